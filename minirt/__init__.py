@@ -1,0 +1,1 @@
+"""A JAX-style array runtime for CPUs whose kernels are numba functions."""

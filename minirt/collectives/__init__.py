@@ -1,0 +1,1 @@
+"""Replica groups, the rendezvous, and the functions that kernels call."""

@@ -1,0 +1,1 @@
+"""Devices and what lives on them: memory, buffers, queues, futures and placement."""

@@ -1,0 +1,1 @@
+"""The global view: meshes, specs, `Array` and `shard_map`."""
