@@ -1,0 +1,92 @@
+"""PJRT's named values, and the check of a client's options against the types it expects."""
+
+import difflib
+import enum
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from minirt.devices.integers import as_int64, as_int64s, as_tuple, describe
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
+
+OptionValue = str | int | tuple[int, ...] | float | bool
+
+
+class OptionType(enum.IntEnum):
+    """The types of PJRT's named values, with the same numbers."""
+
+    STRING = 0
+    INT64 = 1
+    INT64_LIST = 2
+    FLOAT = 3
+    BOOL = 4
+
+
+# The first match counts: a Python bool is also an int.
+_PYTHON_TYPES: dict[OptionType, tuple[type, ...]] = {
+    OptionType.BOOL: (bool, np.bool_),
+    OptionType.STRING: (str,),
+    OptionType.INT64: (int, np.integer),
+    OptionType.FLOAT: (float, np.floating),
+    OptionType.INT64_LIST: (list, tuple, range, np.ndarray),
+}
+_EXAMPLES = {
+    OptionType.STRING: "'text'",
+    OptionType.INT64: "4",
+    OptionType.INT64_LIST: "[0, 1]",
+    OptionType.FLOAT: "4.0",
+    OptionType.BOOL: "True",
+}
+
+
+def validate_options(
+    options: Mapping[str, Any] | Iterable[tuple[str, Any]], expected_types: Mapping[str, OptionType]
+) -> dict[str, OptionValue]:
+    """`options` as a dict of plain Python values, if each has a known name and its exact type.
+
+    Options may be missing. Nothing is coerced: a bool is no int64, and an int is no float.
+    Where a list of (name, value) pairs repeats a name, the last value wins.
+    """
+    checked = {}
+    for name, value in _as_dict(options).items():
+        if name not in expected_types:
+            similar = difflib.get_close_matches(name, expected_types, n=1)
+            advice = f"Did you mean {similar[0]!r}?" if similar else "Leave it out."
+            raise InvalidArgumentError(
+                f"Unknown option {name!r}; the options are {sorted(expected_types)}. {advice}"
+            )
+        checked[name] = _checked_value(name, value, expected_types[name])
+    return checked
+
+
+def _as_dict(options: Any) -> dict[str, Any]:
+    if isinstance(options, Mapping):
+        options = list(options.items())
+    pairs = as_tuple(options, "options", of="(name, value) pairs, or a mapping")
+    for pair in pairs:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise ArgumentTypeError(
+                f"An option must be a str name with a value, got {describe(pair)}."
+            )
+    return dict(pairs)
+
+
+def _checked_value(name: str, value: Any, expected: OptionType) -> OptionValue:
+    given = next((kind for kind, types in _PYTHON_TYPES.items() if isinstance(value, types)), None)
+    if given != expected:
+        raise ArgumentTypeError(
+            f"Option {name!r} has type {expected.name.lower()}, but got {describe(value)}. "
+            f"Options are not converted: give a value such as {_EXAMPLES[expected]}."
+        )
+    match expected:
+        case OptionType.STRING:
+            return str(value)
+        case OptionType.INT64:
+            return as_int64(value, f"options[{name!r}]")
+        case OptionType.INT64_LIST:
+            return as_int64s(value, f"options[{name!r}]")
+        case OptionType.FLOAT:
+            return float(value)
+        case OptionType.BOOL:
+            return bool(value)
