@@ -1,0 +1,22 @@
+import os
+import tempfile
+
+import pytest
+
+import minirt as mrt
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache():
+    """Tests start cold and leave the user's cache alone, unless MINIRT_CACHE_DIR is set."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MINIRT_CACHE_DIR", os.environ.get("MINIRT_CACHE_DIR", folder))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def client(_private_cache):
+    """The default client of all tests. A device's thread starts only when it is used."""
+    with mrt.Client(num_devices=24) as shared:
+        mrt.set_default_client(shared)
+        yield shared

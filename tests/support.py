@@ -1,0 +1,27 @@
+"""What tests in several rooms need."""
+
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def wait_until(condition, timeout=30):
+    """Wait on state. The timeout only turns a hang into a failure."""
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.001)
+
+
+def run_python(*arguments, timeout=120, **options):
+    """Run a new interpreter, which shares this one's cache, and return the finished process."""
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def run_script(source, **options):
+    return run_python("-c", textwrap.dedent(source), **options)
