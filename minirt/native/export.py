@@ -1,0 +1,155 @@
+"""Compile a kernel into an object file with one C entry point."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba import types
+from numba.core import codegen, compiler, event, serialize, targetconfig
+from numba.core.environment import lookup_environment
+from numba.core.errors import NumbaError, UnsupportedBytecodeError
+from numba.core.registry import cpu_target
+
+from minirt.errors import CompileError
+from minirt.native import late_binding, objects
+from minirt.native.compile_errors import explain
+from minirt.native.entry import ENTRY, add_entry, result_tree
+from minirt.native.kernel_code import KernelCode, KernelSource
+from minirt.native.pipeline import KernelCompiler, Twins, current_twins, serial_options
+from minirt.native.primitives import I64
+from minirt.native.value_types import numba_type
+
+_UNRESOLVED = codegen.RuntimeLinker.PREFIX
+
+
+class _UnloadedLibrary(codegen.JITCodeLibrary):
+    """Linked and optimised as usual, but never handed to numba's own JIT."""
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+def _argument_types(source: KernelSource, arguments: tuple[Any, ...]) -> list[Any]:
+    """One numba type for each parameter. Bound and default values become constants."""
+    parameters = inspect.signature(source.function, follow_wrapped=False)
+    given = [*map(types.Omitted, source.bound), *map(numba_type, arguments)]
+    keywords = {name: types.Omitted(value) for name, value in source.keywords.items()}
+    try:
+        bound = parameters.bind(*given, **keywords).arguments
+    except TypeError as error:
+        raise CompileError(
+            f"Kernel {source.name}{parameters} cannot take {len(arguments)} argument(s): {error}."
+        ) from None
+    return [
+        types.StarArgTuple(bound.get(name, ()))
+        if parameter.kind is parameter.VAR_POSITIONAL
+        else bound.get(name, types.Omitted(parameter.default))
+        for name, parameter in parameters.parameters.items()
+    ]
+
+
+def _flags(options: dict[str, Any]) -> Any:
+    flags = compiler.Flags()
+    try:
+        cpu_target.options.parse_as_flags(flags, serial_options(options) | {"nopython": True})
+    except (KeyError, NameError, ValueError) as error:
+        raise CompileError(f"numba refuses the kernel's options: {error}") from None
+    flags.no_compile = flags.no_cfunc_wrapper = True
+    return flags
+
+
+def _link_recursion(module: Any, twins: Twins) -> None:
+    """Define the pointers through which helpers call one another in a cycle."""
+    compiled = {
+        result.fndesc.llvm_func_name: result.library
+        for twin in twins.by_original.values()
+        for result in twin.overloads.values()
+    }
+    while names := [
+        variable.name
+        for variable in module.global_variables
+        if variable.name.startswith(_UNRESOLVED) and variable.is_declaration
+    ]:
+        callee = names[0].removeprefix(_UNRESOLVED)
+        if callee not in compiled:
+            raise CompileError(
+                "A recursive function under an @overload cannot be used in a kernel."
+            )
+        pointer = ir.Module()
+        pointer.triple, pointer.data_layout = module.triple, module.data_layout
+        variable = ir.GlobalVariable(pointer, I64, names[0])
+        variable.initializer = ir.Function(pointer, ir.FunctionType(I64, []), callee).ptrtoint(I64)
+        module.link_in(llvm.parse_assembly(str(pointer)))
+        module.link_in(compiled[callee]._get_module_for_linking(), preserve=True)
+
+
+def _environments(module: Any) -> dict[str, bytes]:
+    found = {}
+    for variable in module.global_variables:
+        if variable.name.startswith(objects.ENVIRONMENT_PREFIX):
+            variable.linkage = "external"
+            environment = lookup_environment(variable.name)
+            found[variable.name] = serialize.dumps(list(environment.consts) if environment else [])
+    return found
+
+
+def _compile(
+    source: KernelSource, arguments: tuple[Any, ...], keep_result: str, twins: Twins
+) -> KernelCode:
+    context, flags = cpu_target.target_context, _flags(source.options)
+    library = _UnloadedLibrary(context.codegen(), source.name)
+    kinds = _argument_types(source, arguments)
+    compile_kernel: Callable[[], Any] = functools.partial(
+        compiler.compile_extra,
+        cpu_target.typing_context,
+        context,
+        source.function,
+        kinds,
+        None,
+        flags,
+        source.locals,
+        library,
+        KernelCompiler,
+    )
+    with event.trigger_event("numba:compile", data={"dispatcher": source.function, "args": kinds}):
+        compiled = compile_kernel()
+    results = result_tree(compiled.signature.return_type, source.name)
+    with targetconfig.ConfigStack().enter(flags):
+        add_entry(compiled, keep_result)
+    library.finalize()
+
+    module = library._final_module
+    _link_recursion(module, twins)
+    labels = late_binding.bind(module)
+    environments = _environments(module)
+    holds_addresses = any(
+        v.name.startswith("numba.dynamic.globals") for v in module.global_variables
+    )
+    code = objects.emit(module, [ENTRY, *environments], optimize=False)
+    if "numba_parallel_for" in code.imports:
+        raise CompileError(
+            f"Kernel {source.name} reaches code that was built with parallel=True inside an "
+            "@overload. Remove that option: the devices are the kernel's parallelism."
+        )
+    code = dataclasses.replace(code, environments=tuple(environments.items()))
+    return KernelCode(code, results, labels, twins.captured if holds_addresses else None)
+
+
+def compile_kernel(
+    source: KernelSource, arguments: tuple[Any, ...], keep_result: str
+) -> KernelCode:
+    """Compile for `arguments`, which are nested tuples of `ValueType`s."""
+    with objects.compiler_lock:
+        cpu_target.target_context.refresh()
+        twins = Twins(bool(source.options.get("boundscheck")))
+        token = current_twins.set(twins)
+        try:
+            return _compile(source, arguments, keep_result, twins)
+        except (NumbaError, UnsupportedBytecodeError) as error:
+            raise CompileError(explain(error, source.name)) from error
+        finally:
+            current_twins.reset(token)

@@ -1,0 +1,131 @@
+"""Object files: emit one from an LLVM module, and load it into this process.
+
+Loaded code is never unloaded, as in numba itself. So a queued launch, an exception record or an
+array that points into an object file needs no reference to keep it there.
+"""
+
+import dataclasses
+import functools
+import itertools
+import pickle
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p, py_object, pythonapi
+from typing import Any
+
+import llvmlite.binding as llvm
+from numba import _dynfunc, _helperlib
+from numba.core import config
+from numba.core.compiler_lock import global_compiler_lock as compiler_lock
+from numba.core.runtime import _nrt_python, nrt  # noqa: F401  (importing nrt sets up the allocator)
+
+from minirt.errors import CompileError
+
+ENVIRONMENT_PREFIX = "_ZN08NumbaEnv"
+
+_providers: dict[str, Callable[[], int]] = {}
+_library_numbers = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectCode:
+    """Machine code for this CPU and toolchain, with what it takes to load it."""
+
+    image: bytes
+    exports: tuple[str, ...]
+    imports: tuple[str, ...]
+    environments: tuple[tuple[str, bytes], ...] = ()
+    """numba's environment globals, each with the pickled constants that it must point to."""
+
+
+def provide(symbol: str, address: Callable[[], int]) -> None:
+    """Offer a symbol to object files. `address` runs when the first one needs it."""
+    _providers[symbol] = address
+
+
+@functools.cache
+def cpu_description() -> tuple[str, str, str]:
+    """The triple, CPU name and features that code is compiled for: the ones numba uses."""
+    from numba.core.codegen import get_host_cpu_features
+
+    name = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
+    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    return llvm.get_process_triple(), name, features
+
+
+@functools.cache
+def _target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple, name, features = cpu_description()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(name, features, opt=3, reloc="pic", codemodel="small")
+
+
+def emit(module: Any, exports: Sequence[str], *, optimize: bool) -> ObjectCode:
+    """Compile `module`, keeping only what `exports` reach."""
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name not in exports:
+            value.linkage = "internal"
+    machine = _target_machine()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = True
+    builder = llvm.create_pass_builder(machine, tuning)
+    if optimize:
+        passes = builder.getModulePassManager()
+    else:
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_global_opt_pass()
+        passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, builder)
+    imports = tuple(
+        value.name
+        for value in (*module.functions, *module.global_variables)
+        if value.is_declaration and not value.name.startswith("llvm.")
+    )
+    return ObjectCode(machine.emit_object(module), tuple(exports), imports)
+
+
+@functools.cache
+def _numba_symbols() -> dict[str, int]:
+    symbols = {f"numba_{name}": at for name, at in _helperlib.c_helpers.items()}
+    symbols |= {f"numba_{name}": at for name, at in _dynfunc.c_helpers.items()}
+    for name, at in _nrt_python.c_helpers.items():
+        symbols[name if name.startswith("_") else f"NRT_{name}"] = at
+    return symbols
+
+
+@functools.cache
+def _jit() -> Any:
+    _target_machine()
+    # JITLink keeps an object's sections together, which the small code model needs.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+def _resolve(symbol: str) -> int | None:
+    if symbol in _providers:
+        return _providers[symbol]()
+    return _numba_symbols().get(symbol) or llvm.address_of_symbol(symbol)
+
+
+def load(code: ObjectCode) -> dict[str, int]:
+    """Link `code` into the process and return the addresses of its exports."""
+    with compiler_lock:
+        builder = llvm.JITLibraryBuilder().add_object_img(code.image).add_current_process()
+        for symbol in code.imports:
+            if address := _resolve(symbol):
+                builder.import_symbol(symbol, address)
+        for symbol in code.exports:
+            builder.export_symbol(symbol)
+        try:
+            library = builder.link(_jit(), f"minirt{next(_library_numbers)}")
+        except RuntimeError as error:
+            raise CompileError(f"Compiled code could not be linked: {error}") from None
+        kept: list[Any] = [library, _jit()]
+        for symbol, constants in code.environments:
+            environment = _dynfunc.Environment({})
+            environment.consts[:] = pickle.loads(constants)
+            c_void_p.from_address(library[symbol]).value = id(environment)
+            kept.append(environment)
+        # A device may still be running this code while the interpreter clears its modules.
+        pythonapi.Py_IncRef(py_object(kept))
+        return {symbol: library[symbol] for symbol in code.exports}

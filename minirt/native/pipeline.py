@@ -1,0 +1,108 @@
+"""numba's pipeline, as kernels and their helpers go through it.
+
+Every helper is compiled again for its kernel, as a *twin*. That gives plain functions, bounds
+checks and read-only blocks the same treatment at any depth, and turns `prange` into `range`: the
+devices are the parallelism, and a thread pool under each of them would oversubscribe or abort.
+"""
+
+import contextvars
+import inspect
+import sys
+from typing import Any
+
+import numba
+from numba.core import compiler, dispatcher, typed_passes, untyped_passes
+from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.errors import TypingError
+from numba.core.registry import CPUDispatcher, cpu_target
+
+from minirt.native import read_only
+from minirt.native.captures import CaptureRewriter
+
+_LIBRARY_PACKAGES = {"numpy", "scipy", "numba", *sys.stdlib_module_names}
+_OVERRIDDEN_OPTIONS = ("nopython", "parallel", "cache", "nogil", "forceobj")
+
+
+def is_plain_helper(value: Any) -> bool:
+    """Whether `value` is a user's Python function that numba does not know."""
+    if not inspect.isfunction(value):
+        return False
+    package = (value.__module__ or "").partition(".")[0]
+    is_library = package in _LIBRARY_PACKAGES and package != "__main__"
+    return not is_library and cpu_target.typing_context._get_global_type(value) is None
+
+
+def serial_options(options: dict[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in options.items() if name not in _OVERRIDDEN_OPTIONS}
+    return kept | {"no_cpython_wrapper": True}
+
+
+class Twins:
+    """The helpers of one compilation."""
+
+    def __init__(self, boundscheck: bool) -> None:
+        self._forced = {"boundscheck": True} if boundscheck else {}
+        self.by_original: dict[Any, Any] = {}
+        self.captured: list[Any] = []
+        """Compiled code may hold the addresses of these."""
+
+    def replace(self, value: Any) -> Any:
+        self.captured.append(value)
+        if isinstance(value, dispatcher.ObjModeLiftedWith):
+            raise TypingError(
+                "objmode cannot be used in a kernel, since devices run without the GIL. Use "
+                "send and recv, or infeed and outfeed, to reach Python."
+            )
+        if isinstance(value, CPUDispatcher) or is_plain_helper(value):
+            return self._twin_of(value)
+        return read_only.SAFE_VERSIONS.get(id(value), value)
+
+    def _twin_of(self, helper: Any) -> Any:
+        if helper not in self.by_original:
+            options = serial_options(getattr(helper, "targetoptions", {})) | self._forced
+            decorate = numba.njit(
+                pipeline_class=KernelCompiler, locals=getattr(helper, "locals", {}), **options
+            )
+            twin = decorate(getattr(helper, "py_func", helper))
+            self.by_original[helper] = self.by_original[twin] = twin
+            if not getattr(helper, "_can_compile", True):
+                for declared in helper.nopython_signatures:
+                    twin.compile(declared)
+                twin.disable_compile()
+        return self.by_original[helper]
+
+
+current_twins: contextvars.ContextVar[Twins] = contextvars.ContextVar("twins")
+
+
+@register_pass(mutates_CFG=False, analysis_only=False)
+class _RewriteCaptures(FunctionPass):
+    _name = "minirt_rewrite_captures"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        CaptureRewriter(state.func_ir, current_twins.get().replace).run()
+        return True
+
+
+@register_pass(mutates_CFG=False, analysis_only=True)
+class _RefuseReadOnlyWrites(FunctionPass):
+    _name = "minirt_refuse_read_only_writes"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        read_only.refuse_writes(state.func_ir, state.typemap)
+        return False
+
+
+class KernelCompiler(compiler.CompilerBase):
+    def define_pipelines(self) -> list[Any]:
+        passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        passes.add_pass_after(_RewriteCaptures, untyped_passes.InlineInlinables)
+        passes.add_pass_after(_RefuseReadOnlyWrites, typed_passes.NopythonTypeInference)
+        passes.finalize()
+        return [passes]

@@ -1,0 +1,59 @@
+"""The native state that a process has once: the thread-context key and the bells."""
+# mypy: disable-error-code=empty-body
+
+import ctypes
+import functools
+
+from minirt.native import libc, objects
+from minirt.native.functions import CORE, native, primitive
+from minirt.native.primitives import symbol_address
+from minirt.native.records import Arena, Record, inline
+
+BELL_COUNT = 1024
+
+
+class Bell(Record):
+    """Where threads sleep. Many words share a bell, so a sleeper checks its word when woken."""
+
+    mutex: int = inline(libc.PTHREAD_OBJECT_BYTES, starts_line=True)
+    condition: int = inline(libc.PTHREAD_OBJECT_BYTES)
+
+
+class Process(Record):
+    context_key: int
+    bells: Bell = inline(BELL_COUNT * Bell.SIZE, starts_line=True)
+
+
+@primitive(symbol_address("minirt_process"))
+def process() -> Process: ...
+
+
+@functools.cache
+def _allocate() -> int:
+    arena = Arena()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(arena))  # devices may outlive this module
+    return arena.allocate(Process.SIZE)
+
+
+objects.provide("minirt_process", _allocate)
+
+
+@CORE.function
+def initialize() -> None:
+    """Set the state up, while no other thread uses it: at first use, and after a fork."""
+    state = process()
+    libc.pthread_key_create(state.address, 0)  # context_key is the first field
+    for index in range(BELL_COUNT):
+        libc.pthread_mutex_init(state.bells[index].mutex, 0)
+        libc.pthread_cond_init(state.bells[index].condition, 0)
+
+
+@native
+def current_context() -> int:
+    """What this thread is running, or 0. It lets helpers reach their device with no argument."""
+    return libc.pthread_getspecific(process().context_key)
+
+
+@native
+def set_context(context: int) -> None:
+    libc.pthread_setspecific(process().context_key, context)

@@ -1,0 +1,85 @@
+"""The disk cache of machine code.
+
+An entry is named by a hash of everything that it depends on, so it can be absent but not stale.
+It carries a checksum and is replaced atomically, so processes share the folder without locks.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+import platformdirs
+
+from minirt.native import objects
+
+MAX_BYTES = 512 * 2**20
+_SUFFIX = ".minirt"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    return Path(os.environ.get("MINIRT_CACHE_DIR") or platformdirs.user_cache_dir("minirt"))
+
+
+@functools.cache
+def toolchain_digest() -> str:
+    """A hash of minirt's source, the versions under it, and the CPU."""
+    versions = (sys.version, numba.__version__, llvmlite.__version__, np.__version__)
+    digest = hashlib.sha256(repr((versions, objects.cpu_description())).encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+def key_for(*parts: str) -> str:
+    return hashlib.sha256(repr((toolchain_digest(), parts)).encode()).hexdigest()
+
+
+def read(key: str) -> Any:
+    """The entry stored under `key`, or None if it is absent or damaged."""
+    path = folder() / (key + _SUFFIX)
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    checksum, payload = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
+    if checksum != _checksum(key, payload):
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # eviction goes by last use
+    return pickle.loads(payload)
+
+
+def write(key: str, entry: object) -> None:
+    """Store `entry` if the folder allows it. Programs run the same without a cache."""
+    payload = pickle.dumps(entry)
+    with contextlib.suppress(OSError):
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        # A partial file has the suffix too, so that eviction finds it if this process dies.
+        with tempfile.NamedTemporaryFile(dir=folder(), suffix=_SUFFIX, delete=False) as file:
+            file.write(_checksum(key, payload) + payload)
+        os.replace(file.name, folder() / (key + _SUFFIX))
+        _evict()
+
+
+def _checksum(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).digest()
+
+
+def _evict() -> None:
+    entries = [(path.stat(), path) for path in folder().glob("*" + _SUFFIX)]
+    excess = sum(status.st_size for status, _ in entries) - MAX_BYTES
+    for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
+        if excess <= 0:
+            break
+        path.unlink(missing_ok=True)
+        excess -= status.st_size
