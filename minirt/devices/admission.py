@@ -1,0 +1,196 @@
+"""How a launch gets in: the throttle, the launch record, and one order for all queues."""
+
+from minirt.devices.cells import new_event, retain_cells
+from minirt.devices.heap import align_to_line
+from minirt.devices.launch import (
+    ClientState,
+    DeviceState,
+    Input,
+    Launch,
+    Member,
+    Plan,
+    Worker,
+    release_launch,
+)
+from minirt.native import libc
+from minirt.native.functions import CORE, native
+from minirt.native.primitives import copy_bytes, fetch_add_relaxed, zero_bytes
+from minirt.native.records import CACHE_LINE, WORD, Record, Words
+from minirt.native.waiting import push, value_of
+
+# What `submit` returns instead of an address. FULL - p means that device p is at its limit.
+CLOSED, NO_MEMORY, FULL = -1, -2, -3
+
+UNTHROTTLED, HELD = 1, 2
+
+_SWEEP_EVERY = 256
+
+
+class Request(Record):
+    """One argument, as the host packs it."""
+
+    cells: int
+    """The address of a table of cells, or 0 for a scalar, whose bytes fill the other two words."""
+    count: int
+    is_donated: int
+
+
+@CORE.function
+def open_client(client: ClientState) -> None:
+    libc.pthread_mutex_init(client.mutex, 0)
+
+
+@native
+def _reap(client: ClientState, all_of_them: bool) -> None:
+    """Free launches that are over. Freeing here keeps the devices off the client's mutex."""
+    launch, kept = client.oldest, Launch(0)
+    while launch.address:
+        newer = launch.newer
+        if value_of(launch.is_over):
+            if kept.address:
+                kept.newer = newer
+            else:
+                client.oldest = newer
+            release_launch(launch)
+        elif all_of_them:
+            kept = launch
+        else:
+            return
+        launch = newer
+    client.newest = kept
+
+
+@native
+def _new_launch(plan: Plan, requests: Request) -> Launch:
+    argument_bytes = align_to_line(WORD * plan.argument_count)
+    head = Launch.SIZE + plan.size * Member.SIZE + plan.shared_bytes
+    nbytes = head + plan.size * argument_bytes + plan.argument_count * Input.SIZE
+    for index in range(plan.argument_count):
+        if requests[index].cells:
+            nbytes += WORD * requests[index].count
+    allocation = libc.malloc(nbytes + CACHE_LINE)
+    if allocation == 0:
+        return Launch(0)
+    event = new_event(plan.results, 2)  # each cell is held by the launch and by the caller
+    if event.address == 0:
+        libc.free(allocation)
+        return Launch(0)
+
+    launch = Launch(align_to_line(allocation))
+    zero_bytes(launch.address, head)
+    launch.allocation = allocation
+    launch.plan = plan
+    launch.event = event
+    launch.running.value = plan.size
+    launch.references.value = 1
+    launch.members = Member(launch.address + Launch.SIZE)
+    launch.shared = launch.members[plan.size].address
+    for position in range(plan.size):
+        member = launch.members[position]
+        member.launch = launch
+        member.position = position
+        member.arguments = Words(launch.address + head + position * argument_bytes)
+    launch.inputs = Input(launch.address + head + plan.size * argument_bytes)
+    table = launch.inputs[plan.argument_count].address
+    for index in range(plan.argument_count):
+        request, given = requests[index], launch.inputs[index]
+        if request.cells:
+            given.cells = Words(table)
+            given.count = request.count
+            given.is_donated = request.is_donated
+            copy_bytes(table, request.cells, WORD * request.count)
+            retain_cells(given.cells, request.count)
+            table += WORD * request.count
+        else:
+            given.count = 0
+            given.data = given.scalar.address
+            given.scalar[0] = request.count
+            given.scalar[1] = request.is_donated
+    return launch
+
+
+@native
+def _admit(plan: Plan, requests: Request, options: int) -> int:
+    client, devices = plan.client, plan.results.accounts
+    if client.is_closed:
+        return CLOSED
+    if not options & UNTHROTTLED:
+        for position in range(plan.size):
+            device = DeviceState(devices[position])
+            if device.admitted - value_of(device.retired) >= client.inflight_limit:
+                return FULL - position
+    launch = _new_launch(plan, requests)
+    if launch.address == 0:
+        return NO_MEMORY
+    for position in range(plan.size):
+        DeviceState(devices[position]).admitted += 1
+    client.submitted += 1
+    if client.newest.address:
+        client.newest.newer = launch
+    else:
+        client.oldest = launch
+    client.newest = launch
+    return launch.address
+
+
+@native
+def _push_members(launch: Launch) -> None:
+    for position in range(launch.plan.size):
+        push(Worker(launch.plan.workers[position]).inbox, launch.members[position].address)
+
+
+@CORE.function
+def submit(plan: Plan, requests: Request, options: int) -> int:
+    """Queue a launch and return its event, or a negative reason why not.
+
+    The caller gets a reference to each result cell. With HELD it also gets one to the event, and
+    this returns the launch, for the caller to `enqueue`.
+    """
+    client = plan.client
+    libc.pthread_mutex_lock(client.mutex)
+    result = _admit(plan, requests, options)
+    if result > 0:
+        launch = Launch(result)
+        if options & HELD:
+            launch.event.references.value += 1
+        else:
+            result = launch.event.address
+            _push_members(launch)
+        _reap(client, client.submitted & (_SWEEP_EVERY - 1) == 0)
+    libc.pthread_mutex_unlock(client.mutex)
+    return result
+
+
+@CORE.function
+def enqueue(launch: Launch) -> None:
+    client = launch.plan.client
+    libc.pthread_mutex_lock(client.mutex)
+    _push_members(launch)
+    libc.pthread_mutex_unlock(client.mutex)
+
+
+@CORE.function
+def list_unfinished(client: ClientState, found: Words, capacity: int) -> int:
+    """Count the launches that are not over. If they fit, retain and list them, oldest first."""
+    libc.pthread_mutex_lock(client.mutex)
+    _reap(client, True)
+    count = 0
+    launch = client.oldest
+    while launch.address:
+        count += 1
+        launch = launch.newer
+    if count <= capacity:
+        launch = client.oldest
+        for index in range(count):
+            fetch_add_relaxed(launch.references, 1)
+            found[index] = launch.address
+            launch = launch.newer
+    libc.pthread_mutex_unlock(client.mutex)
+    return count
+
+
+@CORE.function
+def close_client(client: ClientState) -> None:
+    libc.pthread_mutex_lock(client.mutex)
+    client.is_closed = 1
+    libc.pthread_mutex_unlock(client.mutex)

@@ -1,0 +1,164 @@
+"""`Buffer`: one array on one device, which may not be ready yet."""
+
+import enum
+import math
+from typing import Any
+
+import numpy as np
+
+from minirt.devices import redistribute, transfers
+from minirt.devices.device import Device, Memory, memory_of
+from minirt.devices.future import Future
+from minirt.devices.handles import Cells, EventHandle
+from minirt.devices.layout import Layout
+from minirt.devices.plan import pack_cells
+from minirt.errors import DeletedError, UnimplementedError
+from minirt.native.value_types import ValueType
+
+DLPACK_CPU = (1, 0)
+
+
+class HostBufferSemantics(enum.IntEnum):
+    """For how long the caller leaves a host array alone, as in PJRT."""
+
+    IMMUTABLE_ONLY_DURING_CALL = 0
+    IMMUTABLE_UNTIL_TRANSFER_COMPLETES = 1
+    IMMUTABLE_ZERO_COPY = 2
+    MUTABLE_ZERO_COPY = 3
+
+
+def deleted_error(what: str) -> DeletedError:
+    return DeletedError(
+        f"{what} was deleted, or donated to a launch. Use that launch's result instead, or leave "
+        "it out of donate_argnums."
+    )
+
+
+def export_dlpack(view: np.ndarray, options: dict[str, Any]) -> Any:
+    """A capsule on a read-only view. Before DLPack 1.0 that cannot be said, so those get a copy."""
+    if view.dtype.name == "bfloat16":
+        raise UnimplementedError("bfloat16 cannot be exported through DLPack. Use np.asarray.")
+    if (options.get("max_version") or (0, 0))[0] < 1 and options.get("copy") is not False:
+        view = view.copy()
+    return view.__dlpack__(**options)
+
+
+class Buffer:
+    """Made by a client or a launch. Its contents never change."""
+
+    def __init__(
+        self,
+        cells: Cells,
+        memory: Memory,
+        dtype: np.dtype[Any],
+        ndim: int,
+        shape: tuple[int, ...] | None = None,
+    ) -> None:
+        self._cells: Cells | None = cells
+        self._memory = memory
+        self._dtype = dtype
+        self._ndim = ndim
+        self._shape = shape if ndim else ()
+
+    def _live_cells(self, what: str = "The buffer") -> Cells:
+        cells = self._cells
+        if cells is None:
+            raise deleted_error(what)
+        return cells
+
+    def _ready_cells(self) -> Cells:
+        cells = self._live_cells()
+        cells.scheduler.wait(cells.event)
+        return cells
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """A launch's result has its shape only when it is ready, so this may wait."""
+        if self._shape is None:
+            self._shape = self._ready_cells().shape(0)
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._ndim
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self._dtype.itemsize
+
+    @property
+    def layout(self) -> Layout:
+        return Layout._row_major(self.shape, self._dtype.itemsize)
+
+    @property
+    def device(self) -> Device:
+        return self._memory.device
+
+    @property
+    def memory(self) -> Memory:
+        return self._memory
+
+    def is_ready(self) -> bool:
+        """Whether reading would return, or raise, without waiting."""
+        cells = self._live_cells()
+        return cells.scheduler.is_settled(cells.event)
+
+    def block_until_ready(self) -> "Buffer":
+        self._ready_cells()
+        return self
+
+    def ready_future(self) -> Future:
+        cells = self._live_cells()
+        return Future(EventHandle(cells.scheduler, cells.event), self.device.client)
+
+    def to_numpy(self) -> np.ndarray:
+        """Wait, and return a read-only view. It stays valid after `delete()` or donation."""
+        return self._ready_cells().view(0, self._dtype)
+
+    def copy_to(self, device_or_memory: Device | Memory) -> "Buffer":
+        """A buffer with the same contents in another place. Within a client, it returns at once."""
+        client = getattr(getattr(device_or_memory, "device", device_or_memory), "client", None)
+        memory = memory_of(device_or_memory, client)
+        scheduler, device_ids = memory.device._scheduler, (memory.device.id,)
+        source = self._live_cells()
+        if scheduler is not source.scheduler:
+            cells = transfers.copy_blocks(scheduler, device_ids, [self.to_numpy()])
+        else:
+            value = ValueType(self._dtype, self._ndim)
+            plan = scheduler.plan(
+                ("copy", value),
+                device_ids,
+                0,
+                lambda: redistribute.blueprint(value, [1] * value.ndim, [0], [[0]] * value.ndim),
+            )
+            [cells] = scheduler.run(plan, pack_cells(source.table, 1, 0) + pack_cells(0, 0, 0))
+        return Buffer(cells, memory, self._dtype, self._ndim, self._shape)
+
+    def delete(self) -> None:
+        """Give the memory up. Queued launches and NumPy views keep it until they are done."""
+        self._cells = None
+
+    def is_deleted(self) -> bool:
+        return self._cells is None
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.to_numpy(), dtype=dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return export_dlpack(self.to_numpy(), options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_CPU
+
+    def __reduce__(self) -> Any:
+        raise UnimplementedError(
+            "A Buffer cannot be pickled or copied. Use to_numpy() or copy_to()."
+        )
+
+    def __repr__(self) -> str:
+        shape = "?" if self._shape is None else ",".join(map(str, self._shape))
+        return f"Buffer({self._dtype}[{shape}] on {self.device}{', deleted' * self.is_deleted()})"

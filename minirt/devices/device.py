@@ -1,0 +1,169 @@
+"""`Device` and its `Memory` spaces."""
+
+import weakref
+from typing import Any
+
+from minirt.devices.integers import as_int64
+from minirt.devices.launch import MAX_DEVICES
+from minirt.devices.scheduler import Scheduler
+from minirt.errors import ArgumentTypeError, FailedPreconditionError, InvalidArgumentError
+from minirt.native.waiting import peek
+
+PLATFORM = "cpu"
+MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
+
+_pickled: "weakref.WeakValueDictionary[str, Device]" = weakref.WeakValueDictionary()
+
+
+class Memory:
+    """One of a device's memory spaces. On a CPU all of them are the same RAM."""
+
+    def __init__(self, device: "Device", kind_id: int) -> None:
+        self._device = device
+        self._kind_id = kind_id
+
+    @property
+    def id(self) -> int:
+        return len(MEMORY_KINDS) * self._device.id + self._kind_id
+
+    @property
+    def kind(self) -> str:
+        return MEMORY_KINDS[self._kind_id]
+
+    @property
+    def kind_id(self) -> int:
+        return self._kind_id
+
+    @property
+    def device(self) -> "Device":
+        return self._device
+
+    def __repr__(self) -> str:
+        return f"CpuMemory(id={self.id}, kind={self.kind!r}, device_id={self._device.id})"
+
+
+class Device:
+    """A thread for each stream in use, and an account of memory. Get devices from a client."""
+
+    def __init__(self, client: Any, scheduler: Scheduler, device_id: int) -> None:
+        self._client = client
+        self._scheduler = scheduler
+        self._id = device_id
+        self._memories = tuple(Memory(self, kind_id) for kind_id in range(len(MEMORY_KINDS)))
+
+    @property
+    def id(self) -> int:
+        return self._id
+
+    @property
+    def client(self) -> Any:
+        return self._client
+
+    @property
+    def process_index(self) -> int:
+        return self._id // MAX_DEVICES
+
+    @property
+    def local_device_id(self) -> int:
+        return self._id % MAX_DEVICES
+
+    local_hardware_id = local_device_id
+
+    @property
+    def device_kind(self) -> str:
+        return PLATFORM
+
+    platform = device_kind
+
+    @property
+    def is_addressable(self) -> bool:
+        return self._id in self._scheduler.devices
+
+    @property
+    def inflight_computations(self) -> int:
+        """How many launches on this device have not ended."""
+        state = self._scheduler.devices[self._id]
+        retired = peek(state.retired)  # first, so that the difference is never negative
+        return state.admitted - retired
+
+    def default_memory(self) -> Memory:
+        return self._memories[0]
+
+    def addressable_memories(self) -> list[Memory]:
+        return list(self._memories)
+
+    def memory(self, kind: str | int) -> Memory:
+        """The memory space with this kind, or this kind id."""
+        for memory in self._memories:
+            if kind in (memory.kind, memory.kind_id):
+                return memory
+        raise InvalidArgumentError(
+            f"Device {self._id} has no memory of kind {kind!r}. Use one of {MEMORY_KINDS}, or its "
+            "index."
+        )
+
+    def memory_stats(self) -> dict[str, int]:
+        """The bytes of the device's buffers, in all its spaces, and of its kernels' arrays."""
+        state = self._scheduler.devices[self._id]
+        in_use, limit = state.in_use.value, self._scheduler.memory_limit
+        stats = {"bytes_in_use": in_use, "peak_bytes_in_use": state.peak.value}
+        return stats if limit is None else stats | {"bytes_limit": limit}
+
+    def poison_execution(self, launch_id: int, error: BaseException) -> bool:
+        """Fail this device's unfinished launches with that id. Says whether there was one."""
+        launch_id = as_int64(launch_id, "launch_id")
+        check_is_exception(error)
+        scheduler = self._scheduler
+        scheduler.check_open()
+        with scheduler.unfinished() as launches:
+            hit = [
+                launch
+                for launch in launches
+                if launch.launch_id == launch_id
+                and self._id in scheduler.plan_of(launch).device_ids
+            ]
+            return bool(hit) and scheduler.abort(hit, error)
+
+    def __repr__(self) -> str:
+        return f"CpuDevice(id={self._id})"
+
+    def __str__(self) -> str:
+        return f"{PLATFORM}:{self._id}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A device pickles as a reference, which holds in this process while its client lives."""
+        token = f"{self._scheduler.token}/{self._id}"
+        _pickled[token] = self
+        return _unpickle, (token,)
+
+
+def _unpickle(token: str) -> Device:
+    device = _pickled.get(token)
+    if device is None:
+        raise FailedPreconditionError(
+            "A pickled device can be loaded only in the process that pickled it, while its client "
+            "exists. Store device ids instead, and use client.lookup_device."
+        )
+    return device
+
+
+def check_is_exception(error: object) -> None:
+    if not isinstance(error, BaseException):
+        raise ArgumentTypeError(
+            f"error must be an exception, such as RuntimeError('why'), but it is {error!r}."
+        )
+
+
+def memory_of(place: Any, client: object) -> Memory:
+    """The memory that a device or a memory of `client` stands for."""
+    if not isinstance(place, Device | Memory):
+        raise ArgumentTypeError(
+            f"Expected a Device or a Memory, but got {place!r}. Take one from client.devices()."
+        )
+    memory = place.default_memory() if isinstance(place, Device) else place
+    if memory.device.client is not client:
+        raise InvalidArgumentError(
+            f"{place!r} belongs to another client. Use that client, or one of this client's "
+            "devices."
+        )
+    return memory

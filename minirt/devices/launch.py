@@ -1,0 +1,216 @@
+"""The records of a launch, and how one fails.
+
+A `Plan` is what all launches of one program on the same devices share. A `Launch` has one `Member`
+for each device. Its verdict is set once, by compare-and-exchange: by the first fault, or else by
+the last member to finish.
+"""
+
+from minirt.devices import notes
+from minirt.devices.cells import (
+    FAILING,
+    Event,
+    Failure,
+    ResultLayout,
+    new_failure,
+    release_event,
+    settle,
+)
+from minirt.devices.heap import Account, Heap, align_to_line
+from minirt.native import libc
+from minirt.native.functions import CORE, native
+from minirt.native.primitives import (
+    compare_exchange_acq_rel,
+    fence_seq_cst,
+    fetch_add_acq_rel,
+    fetch_add_relaxed,
+    load_acquire,
+)
+from minirt.native.process import current_context
+from minirt.native.records import CACHE_LINE, WORD, Atomic, Record, Words, inline, new_line
+from minirt.native.views import View
+from minirt.native.waiting import Waiter, interrupt
+
+MAX_DEVICES = 2048
+
+UNDECIDED, ABORTED, SUCCEEDED = 0, 1, -1
+
+# Kinds of fault. Higher rooms number theirs from FIRST_FREE_KIND.
+RAISED, OUT_OF_MEMORY, RULE_BROKEN, FIRST_FREE_KIND = range(4)
+
+
+class DeviceState(Account):
+    admitted: int = new_line()
+    """Launches that ever took a throttle unit. Written under the client's mutex."""
+    retired: Atomic = new_line()
+    """A signal: launches that ever gave theirs back."""
+
+
+class Worker(Record):
+    """The thread and queue of one stream on one device."""
+
+    inbox: Atomic = new_line()
+    waiter: Waiter = inline(starts_line=True)
+    stopping: Atomic
+
+
+class ClientState(Record):
+    mutex: int = inline(libc.PTHREAD_OBJECT_BYTES, starts_line=True)
+    """Orders launches. Only host threads take it, and never across a wait."""
+    oldest: "Launch"
+    newest: "Launch"
+    submitted: int
+    inflight_limit: int
+    is_closed: int
+    mailbox: Atomic = new_line()
+
+
+class Rule(Record):
+    """A check on a launch's arguments or results. `checks.py` gives the fields their meanings."""
+
+    kind: int
+    value: int
+    dim: int
+    position: int
+    other: int
+    other_dim: int
+    line: Words
+    line_length: int
+
+
+class Plan(Record):
+    client: ClientState
+    size: int
+    workers: Words
+    spins: int
+    crowding: int
+    entry: int
+    argument_count: int
+    results: ResultLayout = inline()
+    unit_dims: Words
+    """For each argument, then each result: a dimension of length 1 that the kernel does not see,
+    or -1."""
+    argument_rules: Rule
+    argument_rule_count: int
+    result_rules: Rule
+    result_rule_count: int
+    shared_bytes: int
+    """Zeroed memory that each launch sets aside for its members to meet in."""
+    on_return: int
+    """0, or a function `(member)` that runs when a member's kernel has returned."""
+    routes: Words
+    """A table for the program's own use."""
+
+
+class Input(View):
+    """One argument. With a `count` of 0 it is a scalar for all members, and this is its view."""
+
+    cells: Words
+    count: int
+    is_donated: int
+    scalar: Words = inline(16)
+
+
+class Member(Record):
+    next: "Member" = new_line()
+    launch: "Launch"
+    position: int
+    arguments: Words
+    waiter: Waiter
+    scratch: int
+    """A chain of allocations that peers may read until the whole launch is over."""
+    exception: Words = inline(8)
+    heap: Heap = inline()
+
+
+class Launch(Record):
+    verdict: Atomic = new_line()
+    plan: Plan
+    event: Event
+    inputs: Input
+    members: Member
+    shared: int
+    is_watched: Atomic
+    running: Atomic = new_line()
+    is_over: Atomic
+    """A signal. After it turns 1, no device touches the launch."""
+    references: Atomic = new_line()
+    newer: "Launch"
+    launch_id: int
+    allocation: int
+
+
+@native
+def current_member() -> Member:
+    return Member(current_context())
+
+
+@native
+def is_aborted(launch: Launch) -> bool:
+    return load_acquire(launch.verdict) > 0
+
+
+@native
+def _spread(launch: Launch, failure: Failure) -> None:
+    """After winning the verdict: wake the members, then fail the results."""
+    plan, event = launch.plan, launch.event
+    fetch_add_relaxed(failure.references, 1)
+    fetch_add_relaxed(event.references, 1)
+    event.failure = failure
+    fence_seq_cst()
+    for position in range(plan.size):
+        interrupt(Worker(plan.workers[position]).waiter)
+    settle(event, FAILING, plan.client.mailbox)
+    release_event(event, 1, plan.client.mailbox)
+
+
+@CORE.function
+def abort(launch: Launch, failure: Failure) -> bool:
+    """Fail the launch with a failure from elsewhere, unless its verdict is in."""
+    if not compare_exchange_acq_rel(launch.verdict, UNDECIDED, ABORTED):
+        return False
+    _spread(launch, failure)
+    return True
+
+
+@CORE.function
+def fault(member: Member, kind: int, a: int, b: int, c: int, d: int) -> bool:
+    """Fail the launch for something that this member found, unless its verdict is in."""
+    launch = member.launch
+    if not compare_exchange_acq_rel(launch.verdict, UNDECIDED, ABORTED):
+        return False
+    failure = new_failure()
+    failure.launch = launch.address
+    failure.position = member.position
+    failure.kind = kind
+    failure.details[0] = a
+    failure.details[1] = b
+    failure.details[2] = c
+    failure.details[3] = d
+    fetch_add_relaxed(launch.references, 1)  # for the note, as is the failure's first reference
+    _spread(launch, failure)
+    notes.post(launch.plan.client.mailbox, notes.FAILED, failure.address)
+    return True
+
+
+@native
+def out_of_memory(member: Member, nbytes: int) -> None:
+    fault(member, OUT_OF_MEMORY, nbytes, 0, 0, 0)
+
+
+@CORE.function
+def allocate_scratch(member: Member, nbytes: int) -> int:
+    """Line-aligned memory that lasts until the launch is over. Fails the launch and gives 0 if
+    there is none."""
+    link = Words(libc.malloc(nbytes + 2 * CACHE_LINE))
+    if link.address == 0:
+        out_of_memory(member, nbytes)
+        return 0
+    link[0] = member.scratch
+    member.scratch = link.address
+    return align_to_line(link.address + WORD)
+
+
+@CORE.function
+def release_launch(launch: Launch) -> None:
+    if fetch_add_acq_rel(launch.references, -1) == 1:
+        libc.free(launch.allocation)

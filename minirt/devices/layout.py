@@ -1,0 +1,71 @@
+"""`Layout` and `ShapeSpec`: how a buffer lies in memory, and what an executable takes."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any, Self
+
+import numpy as np
+
+from minirt.devices.dtypes import storage_dtype
+from minirt.devices.integers import as_int64, as_tuple
+from minirt.errors import InvalidArgumentError, UnimplementedError
+from minirt.native.views import MAX_RANK
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The dimensions from the fastest-varying to the slowest, and each one's step in bytes."""
+
+    minor_to_major: tuple[int, ...]
+    byte_strides: tuple[int, ...] | None = None
+    tiles: dataclasses.InitVar[Any] = ()
+
+    def __post_init__(self, tiles: Any) -> None:
+        if tiles:
+            raise UnimplementedError(
+                f"Tiled layouts are not supported, got tiles={tiles!r}. Leave the tiles out."
+            )
+        order = tuple(self.minor_to_major)
+        if sorted(order) != list(range(len(order))):
+            raise InvalidArgumentError(
+                f"minor_to_major must name each dimension once, but it is {order}."
+            )
+        object.__setattr__(self, "minor_to_major", order)
+        if self.byte_strides is not None:
+            object.__setattr__(self, "byte_strides", tuple(self.byte_strides))
+
+    @classmethod
+    def _row_major(cls, shape: tuple[int, ...], itemsize: int) -> Self:
+        dims = range(len(shape))
+        return cls(
+            tuple(reversed(dims)), tuple(itemsize * math.prod(shape[dim + 1 :]) for dim in dims)
+        )
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class ShapeSpec:
+    """A shape and a dtype. A dimension that is None may have any length."""
+
+    shape: tuple[int | None, ...]
+    dtype: np.dtype[Any]
+
+    def __init__(self, shape: Any, dtype: Any) -> None:
+        lengths = (
+            (shape,)
+            if isinstance(shape, numbers.Integral)
+            else as_tuple(shape, "shape", of="lengths")
+        )
+        if len(lengths) > MAX_RANK:
+            raise InvalidArgumentError(
+                f"The shape has {len(lengths)} dimensions, and the limit is {MAX_RANK}."
+            )
+        checked = (
+            None if n is None else as_int64(n, f"shape[{dim}]", 0) for dim, n in enumerate(lengths)
+        )
+        object.__setattr__(self, "shape", tuple(checked))
+        object.__setattr__(self, "dtype", storage_dtype(dtype, "The ShapeSpec"))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)

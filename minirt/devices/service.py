@@ -1,0 +1,148 @@
+"""A client's two Python threads, which do what devices cannot do without the GIL.
+
+The service thread reads the mailbox and never runs users' callbacks, so it is always free to
+explain a failure or to find a deadlock. The callback thread runs those, in order.
+"""
+
+import functools
+import queue
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from minirt.devices import failures, handles, notes
+from minirt.devices.cells import Event, Failure, release_failure
+from minirt.devices.failures import logger
+from minirt.devices.launch import RAISED, UNDECIDED, Launch, release_launch
+from minirt.devices.watchdog import Watch
+from minirt.devices.worker import depart
+from minirt.errors import InternalError
+from minirt.native.waiting import FOREVER, MILLISECOND, now
+
+if TYPE_CHECKING:
+    from minirt.devices.scheduler import Scheduler
+
+_WATCH_INTERVAL = 50 * MILLISECOND
+
+
+class _Thread(threading.local):
+    runs_callbacks = False
+
+
+this_thread = _Thread()
+"""Launches made by a callback skip the throttle, which could be waiting for that very callback."""
+
+
+class Service:
+    def __init__(self, scheduler: "Scheduler") -> None:
+        self._scheduler = scheduler
+        self._mailbox = scheduler.state.mailbox
+        self._watches: list[Watch] = []
+        self._next_look = 0
+        self._is_closing = False
+        self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self.on_settled: dict[int, list[Callable[[BaseException | None], None]]] = {}
+        """By event address. The entry is made under `lock`, together with the native `watch`."""
+        self.lock = threading.Lock()
+        self.threads = [
+            threading.Thread(target=self._serve, name="minirt service", daemon=True),
+            threading.Thread(target=self._run_callbacks, name="minirt callbacks", daemon=True),
+        ]
+        for thread in self.threads:
+            thread.start()
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        self._callbacks.put(callback)
+
+    def _run_callbacks(self) -> None:
+        this_thread.runs_callbacks = True
+        while callback := self._callbacks.get():
+            _logging_errors(callback)
+            del callback  # it may hold the client's last reference
+
+    def _serve(self) -> None:
+        closing_interval = MILLISECOND
+        while not self._is_closing or self._scheduler.has_unfinished():
+            timeout = _WATCH_INTERVAL if self._watches else FOREVER
+            if self._is_closing:
+                timeout = closing_interval = min(2 * closing_interval, _WATCH_INTERVAL)
+            self._read_mail(timeout)
+            if self._watches and now() >= self._next_look:
+                self._watches = [watch for watch in self._watches if self._keeps_watching(watch)]
+                self._next_look = now() + _WATCH_INTERVAL // 2
+        self._scheduler.stop_workers()
+        while self._read_mail(0):
+            pass
+        for watch in self._watches:
+            release_launch(watch.launch)
+        self._callbacks.put(None)
+
+    def _read_mail(self, timeout: int) -> bool:
+        mail = notes.consume(notes.receive(self._mailbox, timeout).address)
+        for kind, subject in mail:
+            _logging_errors(functools.partial(self._handle, kind, subject))
+        return bool(mail)
+
+    def _handle(self, kind: int, subject: int) -> None:
+        scheduler = self._scheduler
+        if kind == notes.FAILED:
+            failure = Failure(subject)
+            self._explain(failure)
+            release_launch(Launch(failure.launch))
+            release_failure(failure, self._mailbox)
+        elif kind == notes.FORGOTTEN:
+            failures.forget(subject)
+        elif kind == notes.SETTLED:
+            self._announce(Event(subject))
+        elif kind == notes.UNPINNED:
+            if on_done := handles.unpin(subject):
+                self.call_soon(on_done)
+        elif kind == notes.STALLED:
+            launch = Launch(subject)
+            self._watches.append(
+                Watch(launch, scheduler.plan_of(launch), scheduler.collective_timeout)
+            )
+        elif kind == notes.SHUT_DOWN:
+            self._is_closing = True
+            scheduler.cancel_everything()
+
+    def _explain(self, failure: Failure) -> None:
+        if failures.is_explained(failure):
+            return
+        launch = Launch(failure.launch)
+        try:
+            failures.explain(failure, self._scheduler.plan_of(launch), self._scheduler.memory_limit)
+        except Exception as error:
+            failures.record_error(
+                failure, InternalError(f"A launch failed in a way that cannot be read: {error!r}")
+            )
+        if failure.kind == RAISED:
+            depart(launch.members[failure.position])
+
+    def _announce(self, event: Event) -> None:
+        error = None
+        if event.failure.address:
+            self._explain(event.failure)
+            error = failures.error_of(event.failure, mark_seen=False)
+        with self.lock:
+            listeners = self.on_settled.pop(event.address)
+        for listener in listeners:
+            listener(error)
+
+    def _keeps_watching(self, watch: Watch) -> bool:
+        if watch.launch.verdict.value != UNDECIDED:
+            release_launch(watch.launch)
+            return False
+        _logging_errors(functools.partial(self._inspect, watch))
+        return True
+
+    def _inspect(self, watch: Watch) -> None:
+        if error := watch.check():
+            self._scheduler.abort([watch.launch], error, was_seen=False)
+
+
+def _logging_errors(work: Callable[[], object]) -> None:
+    try:
+        work()
+    except BaseException:
+        logger.exception("An exception was raised on a minirt thread, which goes on.")

@@ -1,0 +1,116 @@
+"""New cells that the host fills."""
+
+import array
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minirt.devices import failures, handles, upload
+from minirt.devices.cells import OVER, Cell, Event, ResultLayout, announce, drop_event, new_event
+from minirt.devices.handles import Cells
+from minirt.devices.heap import PINNED_IMMUTABLE, PINNED_MUTABLE
+from minirt.devices.scheduler import Scheduler
+from minirt.errors import ResourceExhaustedError
+from minirt.native.records import CACHE_LINE, WORD, Words
+from minirt.native.value_types import ValueType
+
+
+def words(values: Iterable[int]) -> "array.array[int]":
+    return array.array("q", values)
+
+
+def pointer_to(values: "array.array[int]") -> Words:
+    """Valid while the caller holds `values`."""
+    return Words(values.buffer_info()[0])
+
+
+def new_cells(
+    scheduler: Scheduler, device_ids: tuple[int, ...], dtype: np.dtype[Any], ndim: int
+) -> Cells:
+    """An empty cell on each device, with a pending event."""
+    layout: ResultLayout = scheduler.layout(device_ids, ValueType(dtype, ndim))
+    event = new_event(layout, 1)
+    if not event.address:
+        raise ResourceExhaustedError("There is no memory left for a buffer's records.")
+    cells = Cells(scheduler, event.address, event.address + Event.SIZE, len(device_ids))
+    drop_event(event)
+    return cells
+
+
+def mark_ready(cells: Cells) -> Cells:
+    """For cells that nobody else has seen yet."""
+    announce(Event(cells.event).state, OVER)
+    return cells
+
+
+def refuse_bytes(cells: Cells, position: int, device_id: int) -> ResourceExhaustedError:
+    nbytes = int(np.prod(cells.shape(position), dtype=object)) * cells[position].itemsize
+    return failures.exhausted(nbytes, device_id, cells.scheduler.memory_limit)
+
+
+def _copy_in(
+    cells: Cells,
+    first: int,
+    device_ids: Sequence[int],
+    source: np.ndarray,
+    boxes: "array.array[int]",
+) -> None:
+    strides = words(source.strides)
+    table = Words(cells.table + WORD * first)
+    filled = upload.copy_in(
+        table, len(device_ids), source.ctypes.data, pointer_to(strides), pointer_to(boxes)
+    )
+    if filled < len(device_ids):
+        raise refuse_bytes(cells, first + filled, device_ids[filled])
+
+
+def scatter(
+    scheduler: Scheduler, device_ids: tuple[int, ...], source: np.ndarray, boxes: "array.array[int]"
+) -> Cells:
+    """A snapshot of one box of `source` on each device. `upload.copy_in` gives their format."""
+    cells = new_cells(scheduler, device_ids, source.dtype, source.ndim)
+    _copy_in(cells, 0, device_ids, source, boxes)
+    return mark_ready(cells)
+
+
+def copy_blocks(
+    scheduler: Scheduler, device_ids: tuple[int, ...], blocks: Iterable[np.ndarray | int]
+) -> Cells:
+    """A snapshot of one array on each device. All have one dtype and rank.
+
+    An integer stands for the block at that earlier position.
+    """
+    cells, dtype = None, np.dtype(None)
+    for position, (device_id, block) in enumerate(zip(device_ids, blocks, strict=True)):
+        if isinstance(block, int):
+            assert cells is not None
+            block = cells.view(block, dtype)
+        elif cells is None:
+            dtype = block.dtype
+            cells = new_cells(scheduler, device_ids, block.dtype, block.ndim)
+        _copy_in(cells, position, [device_id], block, words([0, *[0] * block.ndim, *block.shape]))
+    assert cells is not None
+    return mark_ready(cells)
+
+
+def can_alias(source: np.ndarray) -> bool:
+    is_aligned = source.ctypes.data % CACHE_LINE == 0
+    return source.ndim > 0 and source.size > 0 and source.flags.c_contiguous and is_aligned
+
+
+def alias(
+    scheduler: Scheduler,
+    device_id: int,
+    source: np.ndarray,
+    is_mutable: bool,
+    on_done: Callable[[], object] | None,
+) -> Cells:
+    """A cell on `source`'s own dense memory. `on_done` runs when nothing uses that any more."""
+    cells = new_cells(scheduler, (device_id,), source.dtype, source.ndim)
+    shape, origin = words(source.shape), PINNED_MUTABLE if is_mutable else PINNED_IMMUTABLE
+    cell: Cell = cells[0]
+    if not upload.alias(cell, pointer_to(shape), source.ctypes.data, origin):
+        raise refuse_bytes(cells, 0, device_id)
+    handles.pinned[cell.owner] = source, on_done
+    return mark_ready(cells)

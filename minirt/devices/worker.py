@@ -1,0 +1,179 @@
+"""A device thread's native loop: take a member, wait for its inputs, run it, finish the launch."""
+
+from minirt.devices.cells import (
+    FAILING,
+    OVER,
+    Cell,
+    cells_of,
+    empty_cell,
+    release_cells,
+    release_event,
+    settle,
+)
+from minirt.devices.checks import check_arguments, check_results
+from minirt.devices.handover import hide_unit_dim, take_donation
+from minirt.devices.heap import Account, open_heap, sweep
+from minirt.devices.launch import (
+    RAISED,
+    SUCCEEDED,
+    UNDECIDED,
+    DeviceState,
+    Launch,
+    Member,
+    Worker,
+    abort,
+    fault,
+    is_aborted,
+)
+from minirt.native import libc, raised
+from minirt.native.functions import CORE, native
+from minirt.native.primitives import (
+    call,
+    compare_exchange_acq_rel,
+    fence_seq_cst,
+    fetch_add_acq_rel,
+    smaller,
+    store_release,
+)
+from minirt.native.process import set_context
+from minirt.native.records import Words
+from minirt.native.views import View
+from minirt.native.waiting import (
+    FOREVER,
+    REACHED,
+    advance,
+    increment,
+    interrupt,
+    spin,
+    take_all,
+    wait_plainly,
+    wait_slowly,
+)
+
+
+@native
+def _await_inputs(member: Member) -> bool:
+    """An input that failed fails this launch too, with the same failure."""
+    launch, waiter = member.launch, member.waiter
+    for index in range(launch.plan.argument_count):
+        given = launch.inputs[index]
+        if given.count == 0:
+            member.arguments[index] = given.address
+            continue
+        # An input whose count is not the launch's size is an Array, whose cells share one event.
+        cell = Cell(given.cells[smaller(member.position, given.count - 1)])
+        member.arguments[index] = cell.address
+        state = cell.event.state
+        if (
+            not spin(waiter, state, FAILING)
+            and wait_slowly(waiter, state, FAILING, FOREVER) != REACHED
+        ):
+            return False
+        if cell.event.failure.address:
+            abort(launch, cell.event.failure)
+            return False
+    return not is_aborted(launch)
+
+
+@native
+def _prepare_arguments(member: Member) -> bool:
+    launch = member.launch
+    for index in range(launch.plan.argument_count):
+        view = View(member.arguments[index])
+        if launch.inputs[index].count and launch.inputs[index].is_donated and view.ndim:
+            view = take_donation(member, Cell(view.address))
+        if view.address != 0 and launch.plan.unit_dims[index] >= 0:
+            view = hide_unit_dim(member, view, launch.plan.unit_dims[index])
+        if view.address == 0:
+            return False
+        member.arguments[index] = view.address
+    return True
+
+
+@native
+def _free_scratch(launch: Launch) -> None:
+    for position in range(launch.plan.size):
+        link = launch.members[position].scratch
+        while link:
+            following = Words(link)[0]
+            libc.free(link)
+            link = following
+
+
+@native
+def _finish(member: Member) -> None:
+    """End the launch. Memory and throttle units are given back before any waiter can tell."""
+    launch = member.launch
+    plan, event, mailbox = launch.plan, launch.event, launch.plan.client.mailbox
+    if not is_aborted(launch):
+        check_results(member)
+    succeeded = compare_exchange_acq_rel(launch.verdict, UNDECIDED, SUCCEEDED)
+    results, result_count = cells_of(event, plan.size, 0), plan.results.count * plan.size
+    if not succeeded:
+        wait_plainly(event.state, FAILING, FOREVER)  # whoever won the verdict may still be at it
+        for index in range(result_count):
+            empty_cell(Cell(results[index]), mailbox)
+    release_cells(results, result_count, mailbox)
+    for index in range(plan.argument_count):
+        release_cells(launch.inputs[index].cells, launch.inputs[index].count, mailbox)
+    _free_scratch(launch)
+    for position in range(plan.size):
+        increment(DeviceState(plan.results.accounts[position]).retired)
+    if succeeded:
+        settle(event, OVER, mailbox)
+    else:
+        advance(event.state, OVER)
+    release_event(event, 1, mailbox)
+    advance(launch.is_over, 1)
+
+
+@CORE.function
+def depart(member: Member) -> None:
+    """The count's acquire-release chain shows the last member what all the others wrote."""
+    sweep(member.heap)
+    if fetch_add_acq_rel(member.launch.running, -1) == 1:
+        _finish(member)
+
+
+@native
+def _run(worker: Worker, member: Member) -> None:
+    launch, plan = member.launch, member.launch.plan
+    member.waiter = worker.waiter
+    worker.waiter.stop = launch.verdict.address
+    worker.waiter.spins = plan.spins
+    worker.waiter.crowding = plan.crowding
+    open_heap(member.heap, Account(plan.results.accounts[member.position]), plan.client.mailbox)
+    if _await_inputs(member) and check_arguments(member) and _prepare_arguments(member):
+        set_context(member.address)
+        status = call(
+            plan.entry, member.address, member.arguments.address, member.exception.address
+        )
+        if status == 0:
+            if plan.on_return:
+                call(plan.on_return, member.address)
+        elif fault(member, RAISED, status, 0, 0, 0):
+            return  # the exception may point into this member's memory: its decoder departs
+        else:
+            raised.discard(member.exception[0])
+    depart(member)
+
+
+@CORE.blocking
+def serve(worker: Worker) -> None:
+    """Run until `dismiss`. An idle worker does not spin, as the host may need its core."""
+    while True:
+        worker.waiter.stop = worker.stopping.address
+        if wait_slowly(worker.waiter, worker.inbox, 1, FOREVER) != REACHED:
+            return
+        member = Member(take_all(worker.inbox))
+        while member.address:
+            following = member.next
+            _run(worker, member)
+            member = following
+
+
+@CORE.function
+def dismiss(worker: Worker) -> None:
+    store_release(worker.stopping, 1)
+    fence_seq_cst()
+    interrupt(worker.waiter)
