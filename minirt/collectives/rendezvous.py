@@ -1,0 +1,233 @@
+"""The verbs that collectives are written in: reserve, publish, meet or hear from, and leave.
+
+A member fills a slot and then advances its signal (release); a peer that has seen the signal
+(acquire) may read the slot and whatever it points to. Slots alternate, and a member cannot pass
+one meeting before everyone has left the previous one, so one rendezvous for each call is enough.
+"""
+
+from minirt.collectives.operations import MISMATCH
+from minirt.collectives.seats import SLOT_BYTES, Seat, Slot, route_of
+from minirt.devices import notes
+from minirt.devices.launch import Member, allocate_scratch, fault, is_aborted
+from minirt.native.functions import CORE, native
+from minirt.native.primitives import (
+    exchange_acq_rel,
+    fence_seq_cst,
+    fetch_add_acq_rel,
+    fetch_add_relaxed,
+    fetch_or_acq_rel,
+    larger,
+    store_relaxed,
+    store_release,
+)
+from minirt.native.records import Atomic
+from minirt.native.waiting import (
+    DESERTED,
+    FOREVER,
+    MILLISECOND,
+    REACHED,
+    TIMED_OUT,
+    advance,
+    now,
+    nudge,
+    spin,
+    value_of,
+    wait_plainly,
+    wait_slowly,
+)
+
+WHOLE_GROUP, NEIGHBOURS = 0, 1
+BROKEN, MET, LAST = range(3)
+EVERYONE = -1
+RETURNED = FOREVER
+
+# Up to here members watch each other's slots. Larger groups count arrivals, and the last to
+# arrive checks all the signatures, so that a meeting costs O(size) in all.
+SMALL_GROUP = 8
+
+STALL_NS = 20 * MILLISECOND
+
+
+@native
+def _report_stall(seat: Seat, signal: Atomic, target: int, rank: int) -> None:
+    """Show the wait to the watchdog, which looks for deadlocks and timeouts from Python."""
+    if seat.stalled_call != seat.calls:
+        seat.stalled_call = seat.calls
+        seat.stalled_since = now() - STALL_NS
+    seat.stalled_for = rank
+    seat.stalled_target = target
+    store_release(seat.stalled_signal, signal.address)
+    launch = seat.member.launch
+    if exchange_acq_rel(launch.is_watched, 1) == 0:
+        fetch_add_relaxed(launch.references, 1)
+        notes.post(launch.plan.client.mailbox, notes.STALLED, launch.address)
+
+
+@CORE.function
+def keep_waiting(seat: Seat, signal: Atomic, target: int, rank: int) -> bool:
+    """The slow part of a wait for member `rank`, or for EVERYONE."""
+    waiter = seat.member.waiter
+    peer = Seat(0)
+    if rank == EVERYONE:
+        waiter.witness, waiter.witness_limit = seat.group.has_deserter.address, 1
+    elif signal.address != seat.group[rank].finished.address:
+        # A peer that has got as far without filling this slot has done something else.
+        peer = seat.group[rank]
+        waiter.witness, waiter.witness_limit = peer.published.address, target
+    outcome = wait_slowly(waiter, signal, target, STALL_NS)
+    if outcome == TIMED_OUT:
+        _report_stall(seat, signal, target, rank)
+        outcome = wait_slowly(waiter, signal, target, FOREVER)
+        store_release(seat.stalled_signal, 0)
+    waiter.witness = 0
+    if outcome == DESERTED:
+        fault(seat.member, MISMATCH, seat.address, peer.address, 0, 0)
+    return outcome == REACHED
+
+
+@native
+def await_signal(seat: Seat, signal: Atomic, target: int, rank: int) -> bool:
+    return spin(seat.member.waiter, signal, target) or keep_waiting(seat, signal, target, rank)
+
+
+@native
+def slot_of(seat: Seat, rank: int) -> Slot:
+    """Member `rank`'s slot for the current call."""
+    return seat.group[rank].slots[seat.slot]
+
+
+@native
+def take_turn(seat: Seat, lane: int) -> None:
+    seat.lane_calls[lane] += 1
+    seat.slot = 2 * lane + (seat.lane_calls[lane] & 1)
+
+
+@native
+def reserve(seat: Seat, nbytes: int) -> int:
+    """Room for this turn's message, or 0 after failing the launch."""
+    slot, turn = seat.slots[seat.slot], seat.turns[seat.slot]
+    if nbytes <= SLOT_BYTES:
+        body = slot.room
+    else:
+        if nbytes > turn.capacity:
+            turn.capacity = larger(nbytes, 2 * turn.capacity)
+            turn.staging = allocate_scratch(seat.member, turn.capacity)
+        body = turn.staging
+    slot.body = body
+    return body
+
+
+@native
+def publish(seat: Seat) -> None:
+    slot = seat.slots[seat.slot]
+    slot.signature = seat.signature
+    advance(slot.call, seat.calls)
+    store_release(seat.published, seat.calls)
+
+
+@native
+def _agrees(seat: Seat, rank: int) -> bool:
+    if slot_of(seat, rank).signature == seat.signature:
+        return True
+    fault(seat.member, MISMATCH, seat.address, seat.group[rank].address, 0, 0)
+    return False
+
+
+@native
+def hear_from(seat: Seat, rank: int) -> bool:
+    """Wait until member `rank` has published the same call."""
+    return await_signal(seat, slot_of(seat, rank).call, seat.calls, rank) and _agrees(seat, rank)
+
+
+@native
+def arrive(seat: Seat) -> int:
+    """Publish and wait for all. In a large group, the one who gets LAST must `release` the rest."""
+    publish(seat)
+    seat.last_meeting = seat.calls
+    if seat.size <= SMALL_GROUP:
+        for rank in range(seat.size):
+            if rank != seat.rank and not hear_from(seat, rank):
+                return BROKEN
+        return MET
+    group = seat.group
+    if fetch_add_acq_rel(group.arrivals, 1) + 1 < seat.size:
+        return MET if await_signal(seat, group.released, seat.calls, EVERYONE) else BROKEN
+    store_relaxed(group.arrivals, 0)  # nobody arrives again before the release
+    for rank in range(seat.size):
+        if not _agrees(seat, rank):
+            return BROKEN
+    return LAST
+
+
+@native
+def release(seat: Seat) -> None:
+    advance(seat.group.released, seat.calls)
+
+
+@CORE.function
+def meet(seat: Seat) -> bool:
+    """After this, all messages of the call may be read, until `leave`."""
+    outcome = arrive(seat)
+    if outcome == LAST:
+        release(seat)
+    return outcome != BROKEN and not is_aborted(seat.member.launch)
+
+
+@native
+def _await_reader(seat: Seat, rank: int) -> None:
+    finished = seat.group[rank].finished
+    if not is_aborted(seat.member.launch) and await_signal(seat, finished, seat.calls, rank):
+        return
+    # The launch has failed. A peer that has published may be using our memory, and will finish
+    # soon. One that has not will acquire this read-modify-write when it does, and see the abort.
+    if fetch_or_acq_rel(slot_of(seat, rank).call, 0) >> 1 >= seat.calls:
+        wait_plainly(finished, seat.calls, FOREVER)
+
+
+@CORE.function
+def leave(seat: Seat, succeeded: bool, reader: int) -> bool:
+    """End a published call. If the caller's own arrays were lent, wait for `reader` or EVERYONE."""
+    advance(seat.finished, seat.calls)
+    if seat.is_lending:
+        for rank in range(seat.size):
+            if rank != seat.rank and (reader == rank or reader < 0):
+                _await_reader(seat, rank)
+    return succeeded and not is_aborted(seat.member.launch)
+
+
+@CORE.function
+def take_neighbour_turn(seat: Seat, first: int, second: int) -> bool:
+    """Take a slot for an exchange with two ranks (-1 for none), once its last readers are done."""
+    take_turn(seat, NEIGHBOURS)
+    old, previous = seat.turns[seat.slot].partners, seat.turns[seat.slot ^ 1].partners
+    old_call = value_of(seat.slots[seat.slot].call)
+    for index in range(2):
+        partner = old[index]
+        # Having heard from a partner since is proof enough, and the usual case.
+        has_moved_on = (
+            seat.last_meeting > old_call or partner == previous[0] or partner == previous[1]
+        )
+        if partner == 0 or has_moved_on:
+            continue
+        if not await_signal(seat, seat.group[partner - 1].finished, old_call, partner - 1):
+            return False
+    old[0] = first + 1
+    old[1] = second + 1
+    return True
+
+
+@CORE.function
+def close_seats(member: Member) -> None:
+    """The member's kernel has returned: whoever waits for it now, or later, waits in vain."""
+    for label in range(member.launch.plan.routes[0]):
+        route = route_of(member, label)
+        group = Seat(member.launch.shared + route.group_offset)
+        seat = group[route.rank]
+        store_release(seat.published, RETURNED)
+        if route.size > SMALL_GROUP:
+            store_release(group.has_deserter, 1)
+        fence_seq_cst()
+        for slot in range(4):
+            nudge(seat.slots[slot].call)
+        if route.size > SMALL_GROUP:
+            nudge(group.released)

@@ -1,0 +1,149 @@
+"""Where the members of a group meet, and how a call describes itself.
+
+Each launch has a `Seat` for each member of each group that its kernel uses, so a failed launch
+leaves nothing behind. A member numbers its calls in the group, and logs what has to match between
+members: the operation, its parameters, dtypes and shapes. The hash of the number and the log is
+the call's *signature*. Equal signatures are what make it safe to read a peer's message.
+"""
+
+from minirt.collectives.operations import BAD_ARGUMENT, COMPLAINT_COUNT, WRONG_AXIS
+from minirt.devices.launch import Member, current_member, fault, is_aborted
+from minirt.native.functions import native
+from minirt.native.records import WORD, Atomic, Record, Words, inline, new_line
+from minirt.native.sites import Operand
+
+SLOT_BYTES = 104
+LOG_WORDS = 32
+FREE_LENGTH = -1
+"""Stands in the log for a length that may differ between members."""
+
+
+class Slot(Record):
+    """One published message. A small one lies in the same cache line as its signal."""
+
+    call: Atomic = new_line()
+    signature: int
+    body: int
+    room: int = inline(SLOT_BYTES)
+
+
+class Turn(Record):
+    """What a seat's owner remembers about one of its slots."""
+
+    staging: int
+    capacity: int
+    partners: Words = inline(2 * WORD)
+    """In a neighbour exchange: the ranks, plus one, that may be reading the slot."""
+
+
+class Seat(Record):
+    slots: Slot = inline(4 * Slot.SIZE, starts_line=True)
+    """Two that alternate for calls of the whole group, then two for neighbour exchanges."""
+    published: Atomic = new_line()
+    """The number of the last call published in any slot."""
+    finished: Atomic
+    """A signal: up to this call, the owner no longer touches its peers' memory."""
+
+    # Used in the first seat of a large group, on behalf of the group.
+    arrivals: Atomic = new_line()
+    released: Atomic = new_line()
+    result: int
+    has_deserter: Atomic
+
+    # The owner's alone, except that Python reads them to diagnose a fault.
+    member: Member = new_line()
+    group: "Seat"
+    rank: int
+    size: int
+    calls: int
+    signature: int
+    slot: int
+    is_lending: int
+    lane_calls: Words = inline(2 * WORD)
+    last_meeting: int
+    log_length: int
+    log: Words = inline(LOG_WORDS * WORD)
+    turns: Turn = inline(4 * Turn.SIZE)
+    stalled_call: int
+    stalled_since: int
+    stalled_for: int
+    """The rank that is waited for, or -1 for the whole group."""
+    stalled_target: int
+    stalled_signal: Atomic
+    """The address of the signal in a long wait, or 0. Stored last, with release."""
+
+
+class Route(Record):
+    """A member's place under one label. A plan's routes are a count of labels, then these."""
+
+    group_offset: int
+    rank: int
+    size: int
+
+
+@native
+def route_of(member: Member, label: int) -> Route:
+    plan = member.launch.plan
+    return Route(plan.routes.address + WORD)[label * plan.size + member.position]
+
+
+@native
+def mix(state: int, word: int) -> int:
+    state = (state ^ word) * 0x2545F4914F6CDD1D
+    return state ^ ((state >> 32) & 0xFFFFFFFF)
+
+
+@native
+def note(seat: Seat, word: int) -> None:
+    seat.signature = mix(seat.signature, word)
+    if seat.log_length < LOG_WORDS:
+        seat.log[seat.log_length] = word
+        seat.log_length += 1
+
+
+@native
+def note_operand(seat: Seat, operand: Operand, free_dim: int) -> None:
+    note(seat, operand.dtype)
+    note(seat, operand.source.ndim)
+    for dim in range(operand.source.ndim):
+        note(seat, FREE_LENGTH if dim == free_dim else operand.source.shape[dim])
+
+
+@native
+def begin(label: int, operation: int) -> Seat:
+    """Start a call. Null if the launch has failed, which makes an abort sticky."""
+    member = current_member()
+    if is_aborted(member.launch):
+        return Seat(0)
+    route = route_of(member, label)
+    group = Seat(member.launch.shared + route.group_offset)
+    seat = group[route.rank]
+    if seat.size == 0:
+        seat.member, seat.group, seat.rank, seat.size = member, group, route.rank, route.size
+    seat.calls += 1
+    seat.signature = seat.calls << 8
+    seat.log_length = 0
+    seat.is_lending = 0
+    note(seat, operation)
+    return seat
+
+
+@native
+def complain(member: Member, operation: int, complaint: int, a: int, b: int, c: int) -> bool:
+    """Fail the launch for a bad argument. Returns False, for the caller to pass on."""
+    fault(member, BAD_ARGUMENT, operation * COMPLAINT_COUNT + complaint, a, b, c)
+    return False
+
+
+@native
+def refuse(seat: Seat, complaint: int, a: int, b: int, c: int) -> bool:
+    return complain(seat.member, seat.log[0], complaint, a, b, c)
+
+
+@native
+def resolve_axis(seat: Seat, axis: int, ndim: int) -> int:
+    """The dimension that `axis` means, or -1 after failing the launch."""
+    if axis < -ndim or axis >= ndim:
+        refuse(seat, WRONG_AXIS, axis, ndim, 0)
+        return -1
+    return axis + ndim if axis < 0 else axis
