@@ -1,1 +1,165 @@
-"""A JAX-style array runtime for CPUs whose kernels are numba functions."""
+"""A JAX-style array runtime for CPUs whose kernels are numba functions.
+
+The names here are the public interface. The subpackages are private.
+"""
+
+from minirt.client import (
+    Client,
+    default_client,
+    device_count,
+    devices,
+    local_device_count,
+    local_devices,
+    process_count,
+    process_index,
+    set_default_client,
+)
+from minirt.collectives.api import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    axis_index,
+    axis_size,
+    barrier,
+    block_range,
+    exclusive_scan,
+    halo_exchange,
+    pbroadcast,
+    pmax,
+    pmean,
+    pmin,
+    ppermute,
+    psum,
+    psum_scatter,
+    ragged_all_to_all,
+    with_halo,
+)
+from minirt.collectives.groups import (
+    AbstractMesh,
+    AxisRef,
+    IotaReplicaGroups,
+    MeshAxesReplicaGroups,
+    ReplicaGroups,
+    parse_replica_groups,
+)
+from minirt.compile.executable import Executable, Execution
+from minirt.devices.assignment import DeviceAssignment
+from minirt.devices.buffer import Buffer, HostBufferSemantics
+from minirt.devices.device import Device, Memory
+from minirt.devices.device_list import DeviceList
+from minirt.devices.future import Future
+from minirt.devices.kv_store import KeyValueStore
+from minirt.devices.layout import Layout, ShapeSpec
+from minirt.devices.placer import ComputationPlacer
+from minirt.errors import (
+    AlreadyExistsError,
+    ArgumentTypeError,
+    CancelledError,
+    CollectiveMismatchError,
+    CompileError,
+    DeadlineExceededError,
+    DeadlockError,
+    DeletedError,
+    Error,
+    FailedPreconditionError,
+    InternalError,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfRangeError,
+    ResourceExhaustedError,
+    StatusCode,
+    UnimplementedError,
+)
+from minirt.sharding.array import Array, Shard
+from minirt.sharding.mesh import Mesh, make_mesh
+from minirt.sharding.named_sharding import NamedSharding
+from minirt.sharding.placement import (
+    block_until_ready,
+    device_get,
+    device_put,
+    make_array_from_callback,
+    make_array_from_single_device_arrays,
+)
+from minirt.sharding.spec import P, PartitionSpec
+from minirt.sharding.transforms import jit, pmap, shard_map
+
+__all__ = [
+    "AbstractMesh",
+    "AlreadyExistsError",
+    "ArgumentTypeError",
+    "Array",
+    "AxisRef",
+    "Buffer",
+    "CancelledError",
+    "Client",
+    "CollectiveMismatchError",
+    "CompileError",
+    "ComputationPlacer",
+    "DeadlineExceededError",
+    "DeadlockError",
+    "DeletedError",
+    "Device",
+    "DeviceAssignment",
+    "DeviceList",
+    "Error",
+    "Executable",
+    "Execution",
+    "FailedPreconditionError",
+    "Future",
+    "HostBufferSemantics",
+    "InternalError",
+    "InvalidArgumentError",
+    "IotaReplicaGroups",
+    "KeyValueStore",
+    "Layout",
+    "Memory",
+    "Mesh",
+    "MeshAxesReplicaGroups",
+    "NamedSharding",
+    "NotFoundError",
+    "OutOfRangeError",
+    "P",
+    "PartitionSpec",
+    "ReplicaGroups",
+    "ResourceExhaustedError",
+    "ShapeSpec",
+    "Shard",
+    "StatusCode",
+    "UnimplementedError",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "axis_index",
+    "axis_size",
+    "barrier",
+    "block_range",
+    "block_until_ready",
+    "default_client",
+    "device_count",
+    "device_get",
+    "device_put",
+    "devices",
+    "exclusive_scan",
+    "halo_exchange",
+    "jit",
+    "local_device_count",
+    "local_devices",
+    "make_array_from_callback",
+    "make_array_from_single_device_arrays",
+    "make_mesh",
+    "parse_replica_groups",
+    "pbroadcast",
+    "pmap",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "process_count",
+    "process_index",
+    "psum",
+    "psum_scatter",
+    "ragged_all_to_all",
+    "set_default_client",
+    "shard_map",
+    "with_halo",
+]

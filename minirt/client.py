@@ -1,0 +1,284 @@
+"""`Client`, which puts devices, buffers and compilation together, and the default client."""
+
+import numbers
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import Any, Self
+
+import numpy as np
+
+from minirt.compile import host_collectives, trees
+from minirt.compile.executable import Executable
+from minirt.compile.program import Kernel
+from minirt.devices import transfers
+from minirt.devices.assignment import DeviceAssignment
+from minirt.devices.buffer import Buffer, HostBufferSemantics
+from minirt.devices.device import PLATFORM, Device, Memory, memory_of
+from minirt.devices.dtypes import check_kernel_dtype, host_array
+from minirt.devices.integers import as_int64, as_tuple
+from minirt.devices.kv_store import KeyValueStore
+from minirt.devices.launch import MAX_DEVICES
+from minirt.devices.layout import ShapeSpec
+from minirt.devices.lifetime import DEFAULT_GRACE_SECONDS
+from minirt.devices.scheduler import Scheduler, usable_cores
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.native.value_types import ValueType, leaves
+
+
+class Client:
+    """A set of devices. Its threads start on first use, and end with `close()`.
+
+    Each device admits `max_inflight_computations` unfinished launches; the next caller blocks.
+    `memory_limit` is in bytes for each device, and `collective_timeout` in seconds.
+    """
+
+    def __init__(
+        self,
+        num_devices: int | None = None,
+        *,
+        max_inflight_computations: int = 32,
+        asynchronous: bool = True,
+        memory_limit: int | None = None,
+        collective_timeout: float | None = None,
+        kv_store: KeyValueStore | None = None,
+    ) -> None:
+        count = _device_count(num_devices)
+        if collective_timeout is not None and not (
+            isinstance(collective_timeout, numbers.Real) and collective_timeout > 0
+        ):
+            raise InvalidArgumentError(
+                f"collective_timeout is {collective_timeout!r}. Give seconds above 0, or None for "
+                "no limit."
+            )
+        self._scheduler = Scheduler(
+            range(count),
+            as_int64(max_inflight_computations, "max_inflight_computations", 1),
+            bool(asynchronous),
+            None if memory_limit is None else as_int64(memory_limit, "memory_limit", 0),
+            collective_timeout,
+        )
+        self._devices = {index: Device(self, self._scheduler, index) for index in range(count)}
+        self._kv_store = KeyValueStore() if kv_store is None else kv_store
+        self._interned: dict[Any, Any] = {}  # for the sharding room, whose values refer to devices
+        weakref.finalize(self, self._scheduler.abandon).atexit = False
+
+    @property
+    def platform(self) -> str:
+        return PLATFORM
+
+    @property
+    def platform_version(self) -> str:
+        return f"minirt {metadata.version('minirt')}"
+
+    @property
+    def process_index(self) -> int:
+        return 0
+
+    @property
+    def kv_store(self) -> KeyValueStore:
+        return self._kv_store
+
+    def devices(self) -> list[Device]:
+        return list(self._devices.values())
+
+    def local_devices(self) -> list[Device]:
+        return [device for device in self._devices.values() if device.is_addressable]
+
+    def device_count(self) -> int:
+        return len(self._devices)
+
+    def lookup_device(self, id: int) -> Device:
+        device = self._devices.get(as_int64(id, "A device id"))
+        if device is None:
+            raise InvalidArgumentError(
+                f"There is no device {id}: the client has {len(self._devices)}. Use an id from "
+                "client.devices(), or make a client with more."
+            )
+        return device
+
+    def default_device_assignment(
+        self, replica_count: int, computation_count: int = 1
+    ) -> DeviceAssignment:
+        """The client's first devices, in row-major order."""
+        shape = (
+            as_int64(replica_count, "replica_count", 1),
+            as_int64(computation_count, "computation_count", 1),
+        )
+        needed = shape[0] * shape[1]
+        if needed > len(self._devices):
+            raise too_few_devices(
+                f"{shape[0]} replicas of {shape[1]} computations", needed, len(self._devices)
+            )
+        return DeviceAssignment(np.reshape(list(self._devices)[:needed], shape))
+
+    def buffer_from_host(
+        self,
+        x: Any,
+        device_or_memory: Device | Memory,
+        *,
+        semantics: HostBufferSemantics = HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
+        on_done: Callable[[], object] | None = None,
+    ) -> Buffer:
+        """A buffer with the contents of `x`. `on_done()` runs when minirt has let go of `x`.
+
+        The zero-copy semantics alias a C-contiguous array that starts on a multiple of 64 bytes.
+        Every other case is copied before this returns.
+        """
+        memory, source = memory_of(device_or_memory, self), host_array(x, "x")
+        if semantics not in list(HostBufferSemantics):
+            raise InvalidArgumentError(f"semantics is {semantics!r}. Use a HostBufferSemantics.")
+        if on_done is not None and not callable(on_done):
+            raise ArgumentTypeError(f"on_done is {on_done!r}. Give a function without arguments.")
+        if semantics >= HostBufferSemantics.IMMUTABLE_ZERO_COPY and transfers.can_alias(source):
+            is_mutable = (
+                semantics == HostBufferSemantics.MUTABLE_ZERO_COPY and source.flags.writeable
+            )
+            cells = transfers.alias(self._scheduler, memory.device.id, source, is_mutable, on_done)
+        else:
+            cells = transfers.copy_blocks(self._scheduler, (memory.device.id,), [source])
+            if on_done is not None:
+                on_done()
+        return Buffer(cells, memory, source.dtype, source.ndim, source.shape)
+
+    def compile(
+        self,
+        kernel: Callable[..., Any],
+        shape_specs: Sequence[Any],
+        *,
+        device_assignment: DeviceAssignment | None = None,
+        donate_argnums: int | Sequence[int] = (),
+        **numba_options: Any,
+    ) -> Executable:
+        """Compile `kernel` for arguments like `shape_specs`, to run on the assignment's devices."""
+        self._scheduler.check_open()
+        specs = trees.normalize(as_tuple(shape_specs, "shape_specs", of="ShapeSpecs"))
+        donated = trees.donated_leaves(donate_argnums, specs)
+        values = []
+        for spec, path, is_donated in zip(
+            leaves(specs), trees.paths(specs, "shape_specs"), donated, strict=True
+        ):
+            if not isinstance(spec, ShapeSpec):
+                raise ArgumentTypeError(f"{path} is {spec!r}. Use ShapeSpec(shape, dtype).")
+            check_kernel_dtype(spec.dtype, path)
+            values.append(ValueType(spec.dtype, spec.ndim, is_donated))
+        if device_assignment is not None and not isinstance(device_assignment, DeviceAssignment):
+            device_assignment = DeviceAssignment(device_assignment)
+        program = Kernel(kernel, numba_options).program(trees.unflatten(specs, values))
+        return Executable(self, program, specs, donated, device_assignment)
+
+    def all_reduce(
+        self, buffers: Sequence[Buffer], groups: Any = None, op: str = "sum"
+    ) -> list[Buffer]:
+        """Reduce one buffer for each device. Ids in `groups` are positions in `buffers`."""
+        return host_collectives.launch(self, host_collectives.reducer(op), buffers, groups)
+
+    def all_gather(
+        self, buffers: Sequence[Buffer], groups: Any = None, *, tiled: bool = False
+    ) -> list[Buffer]:
+        """Give each device its group's buffers: stacked or, if `tiled`, concatenated."""
+        return host_collectives.launch(
+            self, host_collectives.gatherer(bool(tiled)), buffers, groups
+        )
+
+    def synchronize(self) -> None:
+        """Wait until every launch made so far has ended. Errors stay with their results."""
+        self._scheduler.check_open()
+        self._scheduler.synchronize()
+
+    def close(self, grace: float | None = DEFAULT_GRACE_SECONDS) -> None:
+        """Give queued work `grace` seconds (None for no limit), cancel the rest, end the threads.
+
+        Results that were finished stay readable.
+        """
+        self._scheduler.close(grace)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(DEFAULT_GRACE_SECONDS if kind is None else 0)
+
+    def __repr__(self) -> str:
+        return f"Client(num_devices={len(self._devices)})"
+
+
+def too_few_devices(what: str, needed: int, available: int) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{what} needs {needed} devices, but there are only {available}. Make more with "
+        f"set_default_client(Client(num_devices={needed})), or set MINIRT_NUM_DEVICES."
+    )
+
+
+def _device_count(requested: int | None) -> int:
+    what, setting = "num_devices", os.environ.get("MINIRT_NUM_DEVICES", "").strip()
+    if requested is None and not setting:
+        return min(usable_cores(), MAX_DEVICES)
+    count: int | str
+    if requested is None:
+        what, count = "MINIRT_NUM_DEVICES", int(setting) if setting.isdecimal() else setting
+    else:
+        count = as_int64(requested, what)
+    if isinstance(count, str) or not 1 <= count <= MAX_DEVICES:
+        raise InvalidArgumentError(
+            f"{what} is {count!r}, but the limit is 1 to {MAX_DEVICES} devices in a process."
+        )
+    return count
+
+
+_default: Client | None = None
+_default_lock = threading.Lock()
+
+
+def default_client() -> Client:
+    """Made on first use, with `MINIRT_NUM_DEVICES` devices or else one for each usable core."""
+    global _default
+    with _default_lock:
+        if _default is None:
+            _default = Client()
+        return _default
+
+
+def set_default_client(client: Client | None) -> None:
+    """Meshes and arrays that exist keep their client. None brings back the automatic one."""
+    global _default
+    if client is not None and not isinstance(client, Client):
+        raise ArgumentTypeError(f"set_default_client takes a Client, but got {client!r}.")
+    _default = client
+
+
+def _after_fork() -> None:
+    """The child gets a default client of its own, as large as the parent's."""
+    global _default, _default_lock
+    _default_lock = threading.Lock()
+    if _default is not None and _default._scheduler.is_orphan:
+        _default = Client(_default.device_count())
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def devices() -> list[Device]:
+    return default_client().devices()
+
+
+def local_devices() -> list[Device]:
+    return default_client().local_devices()
+
+
+def device_count() -> int:
+    return default_client().device_count()
+
+
+def local_device_count() -> int:
+    return len(local_devices())
+
+
+def process_index() -> int:
+    return default_client().process_index
+
+
+def process_count() -> int:
+    return len({device.process_index for device in devices()})

@@ -1,0 +1,258 @@
+"""`Executable` and `Execution`: the runtime interface to a program."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minirt.compile import trees
+from minirt.compile.program import Program
+from minirt.devices import transfers
+from minirt.devices.assignment import DeviceAssignment
+from minirt.devices.buffer import Buffer
+from minirt.devices.checks import HAS_LENGTH
+from minirt.devices.device import Device, memory_of
+from minirt.devices.dtypes import host_array
+from minirt.devices.future import Future
+from minirt.devices.handles import Cells, EventHandle
+from minirt.devices.integers import as_int64, as_tuple
+from minirt.devices.launch import Launch
+from minirt.devices.layout import ShapeSpec
+from minirt.devices.plan import Blueprint, Check, pack_cells
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.native.records import WORD
+from minirt.native.value_types import leaves
+
+
+class Execution:
+    """A launch. `outputs[device position][result index]` can go into further launches at once."""
+
+    def __init__(self, event: EventHandle, outputs: list[list[Buffer]], client: object) -> None:
+        self._event = event
+        self._client = client
+        self.outputs = outputs
+
+    @functools.cached_property
+    def future(self) -> Future:
+        return Future(self._event, self._client)
+
+    def cancel(self) -> bool:
+        """Stop the launch at its next collective. Returns False if it had already ended."""
+        return self._event.scheduler.cancel(self._event.event)
+
+
+class Executable:
+    """Made by `client.compile`."""
+
+    def __init__(
+        self,
+        client: Any,
+        program: Program,
+        specs: tuple[Any, ...],
+        donated: Sequence[bool],
+        assignment: DeviceAssignment | None,
+        labels: tuple[str, ...] | None = None,
+    ) -> None:
+        self._client = client
+        self._program = program
+        self._spec_tree = specs
+        self._specs: tuple[ShapeSpec, ...] = tuple(leaves(specs))
+        self._donated = tuple(donated)
+        self._assignment = assignment
+        self._labels = labels
+        if assignment is None:
+            self._devices = client.local_devices()[:1]
+            self._axes = {"replica": 1, "partition": 1}
+        else:
+            self._devices = _assigned_devices(client, assignment)
+            self._axes = {
+                "replica": assignment.replica_count,
+                "partition": assignment.computation_count,
+            }
+        self._draft(self._devices)  # so that bad groups are refused now
+
+    @property
+    def name(self) -> str:
+        return self._program.name
+
+    @property
+    def devices(self) -> list[Device]:
+        """In row-major (replica, partition) order. Without an assignment, the default device."""
+        return list(self._devices)
+
+    @property
+    def device_assignment(self) -> DeviceAssignment | None:
+        return self._assignment
+
+    def execute(
+        self,
+        args_per_device: Sequence[Sequence[Any]],
+        *,
+        launch_id: int = 0,
+        stream_id: int = 0,
+        device: Device | None = None,
+    ) -> Execution:
+        """Launch, with a list of buffers and scalars for each of `devices`.
+
+        An executable without an assignment runs on `device`, or else where its buffers are.
+        """
+        launch_id, stream_id = as_int64(launch_id, "launch_id"), as_int64(stream_id, "stream_id")
+        rows = self._flat_arguments(args_per_device)
+        devices = self._devices_for(rows[0], device)
+        device_ids, scheduler = tuple(device.id for device in devices), devices[0]._scheduler
+        key = self._program, self._specs, tuple(self._axes.values()), self._labels
+        plan = scheduler.plan(key, device_ids, stream_id, functools.partial(self._draft, devices))
+
+        columns = [
+            [
+                self._buffer(row[index], index, device)
+                for row, device in zip(rows, devices, strict=True)
+            ]
+            for index in range(len(self._specs))
+        ]
+        donated = self._donated_buffers(columns)
+        held = [[buffer._live_cells("An argument") for buffer in column] for column in columns]
+        tables = [transfers.words(cells[0].address for cells in column) for column in held]
+        request = b"".join(
+            pack_cells(transfers.pointer_to(table).address, plan.size, is_donated)
+            for table, is_donated in zip(tables, self._donated, strict=True)
+        )
+
+        def once_admitted(_: Launch) -> None:
+            held.clear()
+            for buffer in donated:
+                buffer.delete()
+
+        event, results = scheduler.launch(
+            plan, request, launch_id=launch_id, once_admitted=once_admitted
+        )
+        outputs = [
+            [
+                Buffer(
+                    Cells(scheduler, event.event, table + WORD * position, 1),
+                    device.default_memory(),
+                    value.dtype,
+                    value.ndim,
+                )
+                for table, value in zip(results, self._program.results, strict=True)
+            ]
+            for position, device in enumerate(devices)
+        ]
+        scheduler.wait_if_synchronous(event.event)
+        return Execution(event, outputs, self._client)
+
+    def _draft(self, devices: Sequence[Device]) -> Blueprint:
+        def complain(index: int, dim: int, position: int, found: int, expected: int) -> str:
+            return (
+                f"Dimension {dim} of argument {index} on device {ids[position]} has length "
+                f"{found}, "
+                f"but the executable was compiled for {expected}. Use None in the ShapeSpec for a "
+                "length that varies."
+            )
+
+        ids = [device.id for device in devices]
+        checks = [
+            Check(functools.partial(complain, index, dim), HAS_LENGTH, index, dim, length)
+            for index, spec in enumerate(self._specs)
+            for dim, length in enumerate(spec.shape)
+            if length is not None
+        ]
+        blueprint = self._program.blueprint(self._axes, ids, self._labels)
+        return dataclasses.replace(blueprint, argument_checks=checks)
+
+    def _flat_arguments(self, args_per_device: Any) -> list[list[Any]]:
+        rows = as_tuple(args_per_device, "args_per_device", of="argument lists")
+        if len(rows) != len(self._devices):
+            raise InvalidArgumentError(
+                f"execute got {len(rows)} argument lists, but {self.name} runs on "
+                f"{len(self._devices)} device(s). Give one list for each of executable.devices."
+            )
+        flat = []
+        for position, row in enumerate(rows):
+            if not isinstance(row, list | tuple):
+                raise ArgumentTypeError(
+                    f"args_per_device[{position}] is {row!r}. Give a list of arguments for each "
+                    "device."
+                )
+            flat.append(list(leaves(trees.normalize(row))))
+            if len(flat[-1]) != len(self._specs):
+                raise InvalidArgumentError(
+                    f"args_per_device[{position}] has {len(flat[-1])} argument(s), but {self.name} "
+                    f"was compiled for {len(self._specs)}."
+                )
+        return flat
+
+    def _devices_for(self, arguments: list[Any], device: Device | None) -> list[Device]:
+        if self._assignment is not None:
+            if device is not None:
+                raise InvalidArgumentError(
+                    "device= is for an executable without a device assignment. Leave it out."
+                )
+            return self._devices
+        held_on = [argument.device for argument in arguments if isinstance(argument, Buffer)]
+        return [memory_of(device or [*held_on, *self._devices][0], self._client).device]
+
+    def _buffer(self, argument: Any, index: int, device: Device) -> Buffer:
+        spec, what = self._specs[index], f"Argument {index} for device {device.id}"
+        if not isinstance(argument, Buffer):
+            argument = self._client.buffer_from_host(_as_scalar(argument, spec, what), device)
+        if argument.device is not device:
+            owner = "" if argument.device.client is self._client else " of another client"
+            raise InvalidArgumentError(
+                f"{what} is on device {argument.device.id}{owner}. Move it with copy_to."
+            )
+        known = argument._shape or (None,) * argument.ndim
+        fits = len(known) == spec.ndim and all(
+            None in lengths or lengths[0] == lengths[1]
+            for lengths in zip(known, spec.shape, strict=True)
+        )
+        if argument.dtype != spec.dtype or not fits:
+            raise InvalidArgumentError(
+                f"{what} has dtype {argument.dtype} and shape {known}, but the executable was "
+                f"compiled for {spec.dtype} and {spec.shape}."
+            )
+        return argument
+
+    def _donated_buffers(self, columns: list[list[Buffer]]) -> list[Buffer]:
+        pairs = zip(columns, self._donated, strict=True)
+        donated = [buffer for column, is_donated in pairs if is_donated for buffer in column]
+        if donated:
+            uses = [id(buffer) for column in columns for buffer in column]
+            if any(uses.count(id(buffer)) > 1 for buffer in donated):
+                raise InvalidArgumentError(
+                    "A buffer is passed twice in a call that donates it. Pass a copy_to of it the "
+                    "second time."
+                )
+        return donated
+
+    def __repr__(self) -> str:
+        return f"Executable({self.name} on {len(self._devices)} device(s))"
+
+
+def _as_scalar(argument: Any, spec: ShapeSpec, what: str) -> np.ndarray:
+    value = host_array(argument, what)
+    if value.ndim or spec.ndim:
+        raise ArgumentTypeError(
+            f"{what} must be a Buffer of shape {spec.shape}, but it is a "
+            f"{type(argument).__name__}. "
+            "Use client.buffer_from_host."
+        )
+    is_integer = value.dtype.kind in "biu" and spec.dtype.kind in "iu"
+    if not (
+        value.astype(spec.dtype) == value
+        if is_integer
+        else np.can_cast(value.dtype, spec.dtype, "same_kind")
+    ):
+        raise InvalidArgumentError(f"{what} is {argument!r}, which is no {spec.dtype}.")
+    return value.astype(spec.dtype)
+
+
+def _assigned_devices(client: Any, assignment: DeviceAssignment) -> list[Device]:
+    ids = [device_id for row in assignment for device_id in row]
+    if len(set(ids)) < len(ids):
+        raise InvalidArgumentError(
+            f"{assignment} names a device twice. Give each place its own device."
+        )
+    return [client.lookup_device(device_id) for device_id in ids]

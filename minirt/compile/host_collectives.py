@@ -1,0 +1,58 @@
+"""Collectives that the host launches on buffers. One program serves any replica groups."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from minirt.collectives import api
+from minirt.collectives.groups import GroupList, ReplicaGroups
+from minirt.collectives.labels import label_for
+from minirt.compile.executable import Executable
+from minirt.compile.program import Kernel
+from minirt.devices.assignment import DeviceAssignment
+from minirt.devices.buffer import Buffer
+from minirt.devices.dtypes import check_kernel_dtype
+from minirt.devices.integers import as_tuple
+from minirt.devices.layout import ShapeSpec
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.native.value_types import ValueType
+
+
+@functools.cache
+def reducer(op: str) -> Kernel:
+    if op not in ("sum", "prod", "min", "max"):
+        raise InvalidArgumentError(f"op is {op!r}. Use 'sum', 'prod', 'min' or 'max'.")
+
+    def all_reduce(x: Any) -> Any:
+        return api.all_reduce(x, None, op)
+
+    return Kernel(all_reduce, {})
+
+
+@functools.cache
+def gatherer(tiled: bool) -> Kernel:
+    def all_gather(x: Any) -> Any:
+        return api.all_gather(x, None, tiled=tiled)
+
+    return Kernel(all_gather, {})
+
+
+def launch(client: Any, kernel: Kernel, buffers: Sequence[Buffer], groups: Any) -> list[Buffer]:
+    buffers = as_tuple(buffers, "buffers", of="Buffers")
+    if not buffers or not all(isinstance(buffer, Buffer) for buffer in buffers):
+        raise ArgumentTypeError(
+            "buffers must be one Buffer for each device. Use client.buffer_from_host."
+        )
+    if groups is not None and not isinstance(groups, GroupList):
+        groups = ReplicaGroups(groups)
+    first = buffers[0]
+    check_kernel_dtype(first.dtype, "The first buffer")
+    executable = Executable(
+        client,
+        kernel.program((ValueType(first.dtype, first.ndim),)),
+        (ShapeSpec([None] * first.ndim, first.dtype),),
+        [False],
+        DeviceAssignment([[buffer.device.id] for buffer in buffers]),
+        labels=(label_for(groups, None, False),),
+    )
+    return [result for [result] in executable.execute([[buffer] for buffer in buffers]).outputs]

@@ -1,0 +1,207 @@
+"""`Array`: a global array whose blocks lie on the devices of a mesh."""
+
+import dataclasses
+import math
+import operator
+from typing import Any, Self
+
+import numpy as np
+
+from minirt.devices.buffer import DLPACK_CPU, deleted_error, export_dlpack
+from minirt.devices.device import Device
+from minirt.devices.handles import Cells
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.sharding.grid import Lengths
+from minirt.sharding.named_sharding import ArrayKind, NamedSharding, on_device
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One device's block: `data` is `array[index]`."""
+
+    device: Device
+    index: tuple[slice, ...]
+    data: "Array"
+
+
+class Array:
+    """Immutable, and perhaps not computed yet. Made by `device_put` or by a launch."""
+
+    __slots__ = ("__weakref__", "_cells", "_kind", "_lengths")
+
+    def __init__(self, cells: Cells, kind: ArrayKind, lengths: Lengths | None = None) -> None:
+        self._cells: Cells | None = cells
+        self._kind = kind
+        self._lengths = lengths
+
+    def _live_cells(self, what: str = "The array") -> Cells:
+        cells = self._cells
+        if cells is None:
+            raise deleted_error(what)
+        return cells
+
+    def _ready_cells(self) -> Cells:
+        cells = self._live_cells()
+        cells.scheduler.wait(cells.event)
+        return cells
+
+    def _block_lengths(self) -> Lengths:
+        if self._lengths is None:
+            grid = self._kind.grid
+            cells = self._ready_cells() if grid.ndim else None
+            self._lengths = tuple(
+                tuple(cells[position].shape[dim] for position in grid.line(dim))  # type: ignore[index]
+                for dim in range(grid.ndim)
+            )
+        return self._lengths
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """A launch's result has its shape only when it is ready, so this may wait."""
+        return tuple(map(sum, self._block_lengths()))
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._kind.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._kind.grid.ndim
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def sharding(self) -> NamedSharding:
+        return self._kind.sharding
+
+    def devices(self) -> set[Device]:
+        return self.sharding.device_set
+
+    def block_sizes(self, dim: int) -> tuple[int, ...]:
+        """The length of each block along `dim`."""
+        return self._block_lengths()[self._kind.grid.checked_dim(dim, "dim")]
+
+    @property
+    def addressable_shards(self) -> list[Shard]:
+        """One for each device, in the mesh's row-major order."""
+        cells, grid = self._ready_cells(), self._kind.grid
+        indices = grid.slices(self._block_lengths())
+        return [
+            Shard(
+                device,
+                indices[position],
+                Array(cells.only(position), on_device(device)._kind(self.dtype, grid.ndim, "")),
+            )
+            for position, device in enumerate(grid.mesh._flat)
+        ]
+
+    def is_ready(self) -> bool:
+        """Whether reading would return, or raise, without waiting."""
+        cells = self._live_cells()
+        return cells.scheduler.is_settled(cells.event)
+
+    def block_until_ready(self) -> Self:
+        """Wait, and raise the launch's error if it failed."""
+        cells = self._cells or self._live_cells()
+        cells.scheduler.wait(cells.event)
+        return self
+
+    def delete(self) -> None:
+        """Give the memory up. Queued launches and NumPy views keep it until they are done."""
+        self._cells = None
+
+    def is_deleted(self) -> bool:
+        return self._cells is None
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """Read-only, as in JAX, unless it is converted or `np.array` asks for a copy."""
+        cells, grid = self._ready_cells(), self._kind.grid
+        if len(grid.holders) == 1:
+            return np.array(cells.view(0, self.dtype), dtype=dtype, copy=copy)
+        if copy is False:
+            raise InvalidArgumentError(
+                "The array lies in several blocks, so joining them takes a copy. Leave out "
+                "copy=False."
+            )
+        whole = np.empty(self.shape, self.dtype)
+        indices = grid.slices(self._block_lengths())
+        for position in grid.holders.values():
+            whole[indices[position]] = cells.view(position, self.dtype)
+        whole.flags.writeable = bool(copy)
+        return np.asarray(whole, dtype)
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ArgumentTypeError(
+                "Only an array of one element converts to a Python scalar, but this one has shape "
+                f"{self.shape}."
+            )
+        return self.__array__().item()
+
+    def tolist(self) -> Any:
+        return self.__array__().tolist()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise ArgumentTypeError(
+                f"Only a 0-d integer array is an index, but this is {self.ndim}-d {self.dtype}."
+            )
+        return operator.index(self.item())
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise InvalidArgumentError(
+                f"An array of shape {self.shape} has no single truth value. Use np.any or np.all."
+            )
+        return bool(self.item())
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise ArgumentTypeError("A 0-d array has no length.")
+        return self.shape[0]
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.__array__(), format_spec)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return export_dlpack(self.__array__(copy=options.get("copy")), options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_CPU
+
+    def __copy__(self) -> "Array":
+        return Array(self._live_cells(), self._kind, self._lengths)
+
+    def __deepcopy__(self, memo: Any) -> "Array":
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Devices do not travel, so an array unpickles as a NumPy array."""
+        return np.asarray, (self.__array__(copy=True),)
+
+    def __str__(self) -> str:
+        return repr(self) if self.is_deleted() else str(self.__array__())
+
+    def __repr__(self) -> str:
+        cells = self._cells
+        if cells is None:
+            return f"Array(deleted, dtype={self.dtype})"
+        if (error := cells.scheduler.outcome(cells.event)) is not None:
+            return f"Array(failed with {error!r}, dtype={self.dtype})"
+        values = np.array2string(self.__array__(), separator=", ", prefix="Array(")
+        return f"Array({values}, dtype={self.dtype}, spec={self.sharding.spec})"

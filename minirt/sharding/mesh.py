@@ -1,0 +1,116 @@
+"""`Mesh`: a grid of devices with named axes."""
+
+import collections
+import math
+import numbers
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from minirt.client import default_client, too_few_devices
+from minirt.collectives.groups import AbstractMesh
+from minirt.devices.device import Device
+from minirt.devices.integers import as_int64s, as_tuple
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
+
+
+class Mesh:
+    """Immutable and hashable. `devices` is an array of devices, with one axis for each name."""
+
+    def __init__(self, devices: Any, axis_names: str | Sequence[str]) -> None:
+        grid = np.array(devices, dtype=object)
+        names = (
+            (axis_names,)
+            if isinstance(axis_names, str)
+            else as_tuple(axis_names, "axis_names", of="names")
+        )
+        flat: list[Device] = list(grid.flat)
+        if not flat or not all(isinstance(device, Device) for device in flat):
+            raise ArgumentTypeError(
+                f"A mesh is made of one or more devices, but got {devices!r}. Use "
+                "np.array(minirt.devices()).reshape(...), or make_mesh."
+            )
+        if not all(isinstance(name, str) for name in names):
+            raise ArgumentTypeError(f"Axis names must be strings, but they are {names}.")
+        if len(names) != grid.ndim or len(set(names)) < len(names):
+            raise InvalidArgumentError(
+                f"The devices have shape {grid.shape}, but the axis names are {names}. Give each "
+                "axis one name of its own."
+            )
+        if len({id(device.client) for device in flat}) > 1:
+            raise InvalidArgumentError(
+                "The devices belong to several clients. Take them all from one."
+            )
+        [(commonest, uses)] = collections.Counter(flat).most_common(1)
+        if uses > 1:
+            raise InvalidArgumentError(
+                f"{commonest!r} is in the mesh {uses} times. Use each device once."
+            )
+        grid.flags.writeable = False
+        self._devices = grid
+        self._flat = tuple(flat)
+        self._ids = tuple(device.id for device in flat)
+        self._client = flat[0].client
+        self._shape = dict(zip(names, grid.shape, strict=True))
+        self._key = (self._flat, tuple(self._shape.items()))
+        self._hash = hash(self._key)
+
+    @property
+    def devices(self) -> np.ndarray:
+        return self._devices.view()
+
+    @property
+    def device_ids(self) -> np.ndarray:
+        return np.reshape(self._ids, self._devices.shape)
+
+    @property
+    def axis_names(self) -> tuple[str, ...]:
+        return tuple(self._shape)
+
+    @property
+    def axis_sizes(self) -> tuple[int, ...]:
+        return self._devices.shape
+
+    @property
+    def shape(self) -> Mapping[str, int]:
+        return types.MappingProxyType(self._shape)
+
+    @property
+    def size(self) -> int:
+        return len(self._flat)
+
+    @property
+    def abstract_mesh(self) -> AbstractMesh:
+        """The axes alone. Its ids are positions in a launch on this mesh."""
+        return AbstractMesh(self.axis_sizes, self.axis_names, None if self._shape else [0])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mesh) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mesh, (self._devices, self.axis_names)
+
+    def __repr__(self) -> str:
+        return f"Mesh({', '.join(f'{name!r}: {size}' for name, size in self._shape.items())})"
+
+
+def make_mesh(
+    shape: int | Sequence[int],
+    names: str | Sequence[str],
+    *,
+    devices: Sequence[Device] | None = None,
+) -> Mesh:
+    """A mesh of the first devices of `devices`, or of the default client, in row-major order."""
+    sizes = as_int64s([shape] if isinstance(shape, numbers.Integral) else shape, "shape", 1)
+    available = (
+        default_client().devices() if devices is None else list(np.array(devices, object).flat)
+    )
+    needed = math.prod(sizes)
+    if needed > len(available):
+        raise too_few_devices(f"A mesh of shape {sizes}", needed, len(available))
+    return Mesh(np.array(available[:needed], object).reshape(sizes), names)

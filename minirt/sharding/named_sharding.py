@@ -1,0 +1,107 @@
+"""`NamedSharding`, and the kind of array that a sharding, a dtype and a rank make."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minirt.devices.device import Device
+from minirt.devices.integers import as_int64s
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.sharding.grid import Grid
+from minirt.sharding.mesh import Mesh
+from minirt.sharding.spec import PartitionSpec, checked_spec
+
+
+class NamedSharding:
+    """A mesh, and which of its axes cut each dimension. The other axes hold copies."""
+
+    def __init__(self, mesh: Mesh, spec: PartitionSpec) -> None:
+        if not isinstance(mesh, Mesh):
+            raise ArgumentTypeError(
+                f"NamedSharding takes a Mesh first, but got {mesh!r}. Use make_mesh."
+            )
+        self._mesh = mesh
+        self._spec = checked_spec(spec, "The spec")
+        self._spec._check(mesh.axis_names, "The spec")
+        self._hash = hash((mesh, self._spec))
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._mesh
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return self._spec
+
+    @property
+    def device_set(self) -> set[Device]:
+        return set(self._mesh._flat)
+
+    @property
+    def is_fully_replicated(self) -> bool:
+        return all(self._mesh.shape[name] == 1 for names in self._spec._axes() for name in names)
+
+    def devices_indices_map(self, shape: Sequence[int]) -> dict[Device, tuple[slice, ...]]:
+        """Which part of an evenly cut array of this shape each device holds."""
+        shape = as_int64s(shape, "shape", 0)
+        grid = self._grid(len(shape), "The shape")
+        return dict(zip(self._mesh._flat, grid.slices(grid.lengths(shape)), strict=True))
+
+    def _grid(self, ndim: int, what: str) -> Grid:
+        axes = self._spec._axes()
+        if len(axes) > ndim:
+            hint = (
+                "Use P() for a scalar, or make it an array."
+                if ndim == 0
+                else "Drop entries from the spec."
+            )
+            raise InvalidArgumentError(
+                f"{what} has {ndim} dimension(s), but its spec {self._spec} has {len(axes)} "
+                f"entries. {hint}"
+            )
+        key = self._mesh, axes + ((),) * (ndim - len(axes))
+        interned = self._mesh._client._interned
+        return interned.get(key) or interned.setdefault(key, Grid(*key))
+
+    def _kind(self, dtype: np.dtype[Any], ndim: int, what: str, unit_dim: int = -1) -> "ArrayKind":
+        interned, key = self._mesh._client._interned, (self, dtype, ndim, unit_dim)
+        return interned.get(key) or interned.setdefault(
+            key, ArrayKind(self, self._grid(ndim, what), dtype, unit_dim)
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, NamedSharding) and (self._mesh, self._spec) == (
+            other._mesh,
+            other._spec,
+        )
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NamedSharding, (self._mesh, self._spec)
+
+    def __repr__(self) -> str:
+        return f"NamedSharding(mesh={self._mesh}, spec={self._spec})"
+
+
+class ArrayKind:
+    """What is known of an array before its launch ends. Interned, so identity is equality."""
+
+    def __init__(
+        self, sharding: NamedSharding, grid: Grid, dtype: np.dtype[Any], unit_dim: int
+    ) -> None:
+        self.sharding = sharding
+        self.grid = grid
+        self.dtype = dtype
+        self.unit_dim = unit_dim
+        """A dimension along which every block has length 1, or -1."""
+
+
+def on_device(device: Device) -> NamedSharding:
+    """The sharding of an array that lies whole on one device."""
+    interned = device.client._interned
+    return interned.get(device) or interned.setdefault(
+        device, NamedSharding(Mesh(device, ()), PartitionSpec())
+    )

@@ -1,0 +1,292 @@
+"""A kernel as a function of global arrays: what `shard_map`, `pmap` and `jit` have in common."""
+
+import dataclasses
+import functools
+import inspect
+import struct
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minirt.compile import trees
+from minirt.compile.program import Kernel
+from minirt.devices.buffer import Buffer
+from minirt.devices.dtypes import check_kernel_dtype, host_array, pack_scalar
+from minirt.devices.handles import Cells
+from minirt.devices.plan import Blueprint, Plan, pack_cells
+from minirt.devices.scheduler import Scheduler
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.native.value_types import ValueType, leaves
+from minirt.sharding import consistency
+from minirt.sharding.array import Array
+from minirt.sharding.mesh import Mesh
+from minirt.sharding.named_sharding import ArrayKind, NamedSharding
+from minirt.sharding.placement import place
+
+_PACK_NUMBER: dict[type, Callable[[Any], bytes]] = {
+    float: struct.Struct("8xd8x").pack,
+    int: struct.Struct("8xq8x").pack,
+    bool: struct.Struct("8x?15x").pack,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where one argument or result lies. The kernel does not see `unit_dim`, of length 1."""
+
+    sharding: NamedSharding
+    unit_dim: int = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """All that calls with the same kinds of arguments share."""
+
+    scheduler: Scheduler
+    plan: Plan
+    result_tree: Any
+    kinds: Sequence[ArrayKind]
+
+    def results(self, event: int) -> Any:
+        scheduler, size = self.scheduler, self.plan.size
+        arrays = [
+            Array(Cells(scheduler, event, event + offset, size), kind)
+            for offset, kind in zip(self.plan.table_offsets, self.kinds, strict=True)
+        ]
+        scheduler.wait_if_synchronous(event)
+        return trees.unflatten(self.result_tree, arrays)
+
+
+class SpmdFunction:
+    """Calling it launches the kernel on every device of a mesh, and returns at once."""
+
+    def __init__(
+        self, function: Any, donate_argnums: Any, check_vma: bool, options: dict[str, Any]
+    ) -> None:
+        self._kernel = Kernel(function, options)
+        self._donate_argnums = donate_argnums
+        self._check_vma = check_vma
+        self._calls: dict[Hashable, _Call] = {}
+        # Calls whose arguments were flat and in place, by those arguments' kinds.
+        self._shortcuts: dict[tuple[Any, ...], Callable[[bytes], Any]] = {}
+        functools.update_wrapper(self, self._kernel.source.function, updated=())
+
+    def _place_arguments(
+        self, tree: tuple[Any, ...], values: list[Any]
+    ) -> tuple[Mesh, list[Placement]]:
+        """The mesh for this call, and the placement of each leaf."""
+        raise NotImplementedError
+
+    def _place_results(self, mesh: Mesh, tree: Any) -> list[Placement]:
+        raise NotImplementedError
+
+    def _can_remember(self) -> bool:
+        """Whether the arguments' kinds alone decide the placements."""
+        return True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            args = self._as_positional(args, kwargs)
+        kinds: list[Any] = []
+        held = []
+        request = b""
+        for arg in args:
+            kind = type(arg)
+            if kind is Array and (cells := arg._cells) is not None:
+                kinds.append(arg._kind)
+                held.append(cells)
+                request += pack_cells(cells.table, cells.count, 0)
+            elif kind in _PACK_NUMBER and (kind is not int or arg.bit_length() < 64):
+                kinds.append(kind)
+                request += _PACK_NUMBER[kind](arg)
+            else:
+                break
+        else:
+            if shortcut := self._shortcuts.get(tuple(kinds)):
+                return shortcut(request)
+        held.clear()
+        cells = None  # a reference left here would keep a donated block from being reused
+        return self._call(args, tuple(kinds) if len(kinds) == len(args) else None)
+
+    def _as_positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        source = self._kernel.source
+        parameters = list(inspect.signature(source.function).parameters.values())
+        rest = [
+            p
+            for p in parameters[len(source.bound) + len(args) :]
+            if p.kind is p.POSITIONAL_OR_KEYWORD
+        ]
+        expected = [parameter.name for parameter in rest[: len(kwargs)]]
+        if set(expected) != set(kwargs):
+            raise ArgumentTypeError(
+                f"{source.name} got the keyword arguments {list(kwargs)}, but after {len(args)} "
+                f"positional ones come {expected}. Pass them in order, without gaps."
+            )
+        return (*args, *(kwargs[name] for name in expected))
+
+    def _call(self, args: tuple[Any, ...], shortcut_key: tuple[Any, ...] | None) -> Any:
+        tree = trees.normalize(args)
+        names = list(trees.paths(tree, "args"))
+        given = [self._checked(leaf, name) for leaf, name in zip(leaves(tree), names, strict=True)]
+        donated = trees.donated_leaves(self._donate_argnums, tree)
+        mesh, placements = self._place_arguments(tree, given)
+        values = list(map(_in_place, given, placements, names))
+        types = [
+            ValueType(value.dtype, value.ndim - (placement.unit_dim >= 0), is_donated)
+            for value, placement, is_donated in zip(values, placements, donated, strict=True)
+        ]
+        signature = trees.unflatten(tree, types)
+        key = mesh, trees.structure(signature), *placements, *map(type, values)
+        call = self._calls.get(key)
+        if call is None:
+            call = self._calls[key] = self._prepare(mesh, signature, placements, values, names)
+
+        surrendered = _surrendered(given, values, donated, names)
+        held = [
+            value._live_cells(name) if isinstance(value, Array) else value
+            for value, name in zip(values, names, strict=True)
+        ]
+        request = b"".join(map(_packed, held, donated))
+
+        def once_admitted(_: object) -> None:
+            held.clear()
+            for array in surrendered:
+                array.delete()
+
+        event, _ = call.scheduler.launch(call.plan, request, once_admitted=once_admitted)
+        is_unchanged = all(value is original for value, original in zip(values, given, strict=True))
+        if shortcut_key is not None and is_unchanged and not any(donated) and self._can_remember():
+            self._shortcuts[shortcut_key] = _shortcut(call)
+        return call.results(event.event)
+
+    def _checked(self, leaf: Any, name: str) -> Array | Buffer | np.ndarray:
+        what = f"{name} of {self._kernel.source.name}"
+        if isinstance(leaf, Array | Buffer):
+            leaf._live_cells(what)
+        else:
+            leaf = host_array(leaf, what)
+        check_kernel_dtype(leaf.dtype, what)
+        return leaf
+
+    def _prepare(
+        self,
+        mesh: Mesh,
+        signature: tuple[Any, ...],
+        placements: list[Placement],
+        values: list[Any],
+        names: list[str],
+    ) -> _Call:
+        program = self._kernel.program(signature)
+        result_names = [
+            path.replace("output[", "output [", 1)
+            for path in trees.paths(program.code.results, "output")
+        ]
+        outputs = self._place_results(mesh, program.code.results)
+        results = [
+            ValueType(value.dtype, value.ndim + (output.unit_dim >= 0))
+            for value, output in zip(program.results, outputs, strict=True)
+        ]
+        kinds = [
+            output.sharding._kind(
+                value.dtype, value.ndim, f"The {name} of {program.name}", output.unit_dim
+            )
+            for value, output, name in zip(results, outputs, result_names, strict=True)
+        ]
+        grids = [
+            placement.sharding._grid(value.ndim, name) if isinstance(value, Array) else None
+            for value, placement, name in zip(values, placements, names, strict=True)
+        ]
+        unit_dims = tuple(placement.unit_dim for placement in (*placements, *outputs))
+
+        def draft() -> Blueprint:
+            return dataclasses.replace(
+                program.blueprint(mesh.shape, mesh._ids),
+                results=results,
+                unit_dims=unit_dims,
+                argument_checks=list(consistency.argument_checks(grids, names))
+                if self._check_vma
+                else (),
+                result_checks=[
+                    check
+                    for index, (kind, name) in enumerate(zip(kinds, result_names, strict=True))
+                    for check in consistency.result_checks(index, kind.grid, name, self._check_vma)
+                ],
+            )
+
+        cuts = tuple(grid and grid.axes for grid in (*grids, *(kind.grid for kind in kinds)))
+        key = program, tuple(mesh.shape.items()), cuts, unit_dims, self._check_vma
+        scheduler = mesh._client._scheduler
+        return _Call(
+            scheduler, scheduler.plan(key, mesh._ids, 0, draft), program.code.results, kinds
+        )
+
+    def __repr__(self) -> str:
+        return f"<minirt kernel {self._kernel.source.name}>"
+
+
+def _in_place(value: Any, placement: Placement, name: str) -> Array | np.ndarray:
+    """The value as an `Array` laid out as the kernel needs it, or as a scalar for the request."""
+    sharding = placement.sharding
+    grid = sharding._grid(value.ndim, name)
+    if isinstance(value, Array) and value._kind.grid.places_alike(grid):
+        unit_dim = placement.unit_dim
+        if unit_dim in (-1, value._kind.unit_dim) or set(value.block_sizes(unit_dim)) == {1}:
+            return value
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        return value
+    return place(value, sharding, name)
+
+
+def _packed(value: Cells | np.ndarray, is_donated: bool) -> bytes:
+    return (
+        pack_cells(value.table, value.count, is_donated)
+        if isinstance(value, Cells)
+        else pack_scalar(value)
+    )
+
+
+def _surrendered(
+    given: list[Any], values: list[Any], donated: list[bool], names: list[str]
+) -> list[Array | Buffer]:
+    """The donated arrays, and the copies that were made to put them in place."""
+    first_names: dict[int, str] = {}
+    found = []
+    for original, value, is_donated, name in zip(given, values, donated, names, strict=True):
+        if not is_donated:
+            continue
+        if (
+            not isinstance(original, np.ndarray)
+            and first_names.setdefault(id(original), name) != name
+        ):
+            raise InvalidArgumentError(
+                f"{first_names[id(original)]} and {name} are one array, which cannot be donated "
+                "twice."
+            )
+        found += [array for array in (original, value) if not isinstance(array, np.ndarray)]
+    return found
+
+
+def _shortcut(call: _Call) -> Callable[[bytes], Any]:
+    """The launch path with all that can be looked up ahead bound in."""
+    scheduler, plan = call.scheduler, call.plan
+    if not call.kinds or not scheduler.asynchronous:
+
+        def launch_and_hold(request: bytes) -> Any:
+            event, _ = scheduler.launch(plan, request)
+            return call.results(event.event)
+
+        return launch_and_hold
+    if isinstance(call.result_tree, tuple):
+        return lambda request: call.results(scheduler.submit(plan, request))
+
+    try_submit, address, size = scheduler.try_submit, plan.address, plan.size
+    [offset], [kind] = plan.table_offsets, call.kinds
+
+    def launch_for_one_result(request: bytes) -> Array:
+        event = try_submit(address, request, 0)
+        if event < 0:
+            event = scheduler.submit(plan, request)
+        return Array(Cells(scheduler, event, event + offset, size), kind)
+
+    return launch_for_one_result

@@ -1,0 +1,230 @@
+"""`shard_map`, and `pmap` and `jit`, which differ from it only in where they put things."""
+
+import functools
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from minirt.client import default_client, too_few_devices
+from minirt.compile import trees
+from minirt.devices.buffer import Buffer
+from minirt.devices.device import Device
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.native.value_types import leaves
+from minirt.sharding.array import Array
+from minirt.sharding.mesh import Mesh
+from minirt.sharding.named_sharding import NamedSharding, on_device
+from minirt.sharding.placement import as_sharding
+from minirt.sharding.spec import PartitionSpec, checked_spec
+from minirt.sharding.spmd import Placement, SpmdFunction
+
+
+class _ShardMap(SpmdFunction):
+    def __init__(
+        self,
+        function: Any,
+        mesh: Mesh,
+        in_specs: Any,
+        out_specs: Any,
+        donate_argnums: Any,
+        check_vma: bool,
+        options: dict[str, Any],
+    ) -> None:
+        super().__init__(function, donate_argnums, check_vma, options)
+        if not isinstance(mesh, Mesh):
+            raise ArgumentTypeError(f"mesh must be a Mesh, but it is {mesh!r}. Use make_mesh.")
+        self._mesh = mesh
+        self._inputs = self._placements(trees.normalize(in_specs), "in_specs")
+        self._outputs = self._placements(trees.normalize(out_specs), "out_specs")
+
+    def _placements(self, specs: Any, name: str) -> Any:
+        if isinstance(specs, tuple):
+            return trees.map_children(self._placements, specs, name)
+        spec = checked_spec(specs, name)
+        spec._check(self._mesh.axis_names, name)
+        return Placement(NamedSharding(self._mesh, spec))
+
+    def _place_arguments(
+        self, tree: tuple[Any, ...], values: list[Any]
+    ) -> tuple[Mesh, list[Placement]]:
+        return self._mesh, list(trees.broadcast_prefix(self._inputs, tree, "in_specs", "the call"))
+
+    def _place_results(self, mesh: Mesh, tree: Any) -> list[Placement]:
+        return list(trees.broadcast_prefix(self._outputs, tree, "out_specs", "the kernel's result"))
+
+
+def shard_map(
+    f: Any = None,
+    *,
+    mesh: Mesh,
+    in_specs: Any,
+    out_specs: Any,
+    donate_argnums: int | Sequence[int] = (),
+    check_vma: bool = True,
+    **numba_options: Any,
+) -> Any:
+    """Compile `f` with numba, to run once on each device of `mesh` on that device's blocks.
+
+    `in_specs` say how the arguments are cut, and `out_specs` how the results are joined. Without
+    `f` this is a decorator. `check_vma=False` skips the checks for a forgotten reduction and for
+    arguments that are cut differently.
+    """
+    build = functools.partial(
+        _ShardMap,
+        mesh=mesh,
+        in_specs=in_specs,
+        out_specs=out_specs,
+        donate_argnums=donate_argnums,
+        check_vma=check_vma,
+        options=numba_options,
+    )
+    return build if f is None else build(f)
+
+
+class _PMap(SpmdFunction):
+    def __init__(
+        self,
+        function: Any,
+        axis_name: str,
+        in_axes: Any,
+        out_axes: Any,
+        devices: Sequence[Device] | None,
+        donate_argnums: Any,
+        check_vma: bool,
+        options: dict[str, Any],
+    ) -> None:
+        super().__init__(function, donate_argnums, check_vma, options)
+        self._axis_name = axis_name
+        self._in_axes = trees.normalize(in_axes)
+        self._out_axes = trees.normalize(out_axes)
+        self._devices = None if devices is None else list(devices)
+
+    def _can_remember(self) -> bool:
+        return False  # the mesh depends on the arguments' shapes
+
+    def _place_arguments(
+        self, tree: tuple[Any, ...], values: list[Any]
+    ) -> tuple[Mesh, list[Placement]]:
+        axes = trees.broadcast_prefix(self._in_axes, tree, "in_axes", "the call")
+        dims = [
+            _checked_axis(axis, value.ndim, "in_axes")
+            for axis, value in zip(axes, values, strict=True)
+        ]
+        mapped = [(value, dim) for value, dim in zip(values, dims, strict=True) if dim >= 0]
+        sizes = {self._length(value, dim) for value, dim in mapped}
+        if len(sizes) != 1 or 0 in sizes:
+            raise InvalidArgumentError(
+                "pmap needs mapped axes of one length above 0, but their lengths are "
+                f"{sorted(sizes)}. Check in_axes."
+            )
+        [size] = sizes
+        available = self._devices or default_client().local_devices()
+        if size > len(available):
+            raise too_few_devices(f"A pmap over an axis of length {size}", size, len(available))
+        if self._devices is not None and size < len(available):
+            raise InvalidArgumentError(
+                f"pmap was given {len(available)} devices, but the mapped axis has length {size}. "
+                "Make them equal."
+            )
+        mesh = Mesh(available[:size], self._axis_name)
+        return mesh, [self._placement(mesh, dim) for dim in dims]
+
+    def _length(self, value: Any, dim: int) -> int:
+        if isinstance(value, Array) and value._kind.unit_dim == dim:
+            return value._kind.grid.counts[dim]  # known without waiting for the pmap that makes it
+        return value.shape[dim]
+
+    def _place_results(self, mesh: Mesh, tree: Any) -> list[Placement]:
+        axes = trees.broadcast_prefix(self._out_axes, tree, "out_axes", "the kernel's result")
+        pairs = zip(axes, leaves(tree), strict=True)
+        return [
+            self._placement(mesh, _checked_axis(axis, value.ndim + 1, "out_axes"))
+            for axis, value in pairs
+        ]
+
+    def _placement(self, mesh: Mesh, dim: int) -> Placement:
+        spec = PartitionSpec(*[None] * dim, self._axis_name) if dim >= 0 else PartitionSpec()
+        return Placement(NamedSharding(mesh, spec), dim)
+
+
+def _checked_axis(axis: Any, ndim: int, name: str) -> int:
+    """The dimension that is mapped, or -1 for none."""
+    if axis is None:
+        return -1
+    if not isinstance(axis, numbers.Integral) or not -ndim <= int(axis) < ndim:
+        raise InvalidArgumentError(
+            f"{name} has {axis!r} for a value of {ndim} dimension(s). Use one of its axes, or None "
+            "to leave it whole."
+        )
+    return int(axis) % ndim
+
+
+def pmap(
+    f: Any = None,
+    axis_name: str | None = None,
+    *,
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    devices: Sequence[Device] | None = None,
+    donate_argnums: int | Sequence[int] = (),
+    check_vma: bool = True,
+    **numba_options: Any,
+) -> Any:
+    """Run `f` on one device for each index of the mapped axis, and stack the results."""
+    build = functools.partial(
+        _PMap,
+        axis_name="pmap" if axis_name is None else axis_name,
+        in_axes=in_axes,
+        out_axes=out_axes,
+        devices=devices,
+        donate_argnums=donate_argnums,
+        check_vma=check_vma,
+        options=numba_options,
+    )
+    return build if f is None else build(f)
+
+
+class _Jit(SpmdFunction):
+    def __init__(
+        self, function: Any, device: Device | None, donate_argnums: Any, options: dict[str, Any]
+    ) -> None:
+        super().__init__(function, donate_argnums, False, options)
+        self._device = device
+
+    def _can_remember(self) -> bool:
+        return self._device is not None
+
+    def _place_arguments(
+        self, tree: tuple[Any, ...], values: list[Any]
+    ) -> tuple[Mesh, list[Placement]]:
+        homes = [
+            value.device if isinstance(value, Buffer) else value.sharding.mesh._flat[0]
+            for value in values
+            if isinstance(value, Array | Buffer)
+        ]
+        sharding = as_sharding(self._device or next(iter(homes), None))
+        return sharding.mesh, [Placement(sharding)] * len(values)
+
+    def _place_results(self, mesh: Mesh, tree: Any) -> list[Placement]:
+        return [Placement(on_device(mesh._flat[0])) for _ in leaves(tree)]
+
+
+def jit(
+    f: Any = None,
+    *,
+    device: Device | None = None,
+    donate_argnums: int | Sequence[int] = (),
+    **numba_options: Any,
+) -> Any:
+    """Run `f` on whole arrays on one device: `device`, or else that of the first `Array`."""
+    if device is not None and not isinstance(device, Device):
+        raise ArgumentTypeError(
+            f"device must be a Device, but it is {device!r}. Take one from minirt.devices()."
+        )
+
+    def build(function: Any) -> SpmdFunction:
+        if isinstance(function, SpmdFunction):
+            return function
+        return _Jit(function, device, donate_argnums, numba_options)
+
+    return build if f is None else build(f)
