@@ -22,7 +22,10 @@ def argument_checks(grids: Sequence[Grid | None], names: Sequence[str]) -> Itera
     ]
     for (first, first_dim, grid), (second, second_dim, other) in itertools.combinations(cut, 2):
         if grid.axes[first_dim] == other.axes[second_dim]:
-            where = f"Dimension {first_dim} of {names[first]} and dimension {second_dim} of {names[second]}"
+            where = (
+                f"Dimension {first_dim} of {names[first]} and "
+                f"dimension {second_dim} of {names[second]}"
+            )
             complain = functools.partial(
                 _cut_differently, where, grid.axes[first_dim], grid.mesh._ids
             )
