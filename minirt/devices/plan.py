@@ -66,6 +66,8 @@ class Blueprint:
     argument_checks: Sequence[Check] = ()
     result_checks: Sequence[Check] = ()
     unit_dims: Sequence[int] = ()
+    imports: Sequence[str] = ()
+    """The symbols that the program's code needs, which tell whether it talks to the host."""
 
 
 def fill_layout(
