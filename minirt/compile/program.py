@@ -1,6 +1,5 @@
 """A kernel compiled for one signature and loaded, and the kernel that it came from."""
 
-import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -8,23 +7,40 @@ from minirt.collectives.seating import Seating
 from minirt.compile.trees import structure
 from minirt.devices.handover import keep_result
 from minirt.devices.plan import Blueprint
-from minirt.native import objects
+from minirt.errors import CompileError
+from minirt.native import kernel_cache, objects, raised
 from minirt.native.entry import ENTRY
+from minirt.native.fingerprint import Fingerprint, fingerprint
 from minirt.native.kernel_code import KernelCode, KernelSource
+from minirt.native.origins import Translation
 from minirt.native.value_types import ValueType, leaves
 
 
 class Program:
-    def __init__(self, name: str, arguments: tuple[Any, ...], code: KernelCode) -> None:
+    def __init__(
+        self,
+        name: str,
+        arguments: tuple[Any, ...],
+        code: KernelCode,
+        translation: Translation | None = None,
+    ) -> None:
         self.name = name
         self.arguments = arguments
         """Nested tuples of `ValueType`s, as are `code.results`."""
         self.code = code
         self.results: list[ValueType] = list(leaves(code.results))
+        self._translation = translation or Translation()
+        self._entry = 0
 
-    @functools.cached_property
+    @property
     def entry(self) -> int:
-        return objects.load(self.code.code)[ENTRY]
+        if not self._entry:
+            with objects.compiler_lock:
+                if not self._entry:
+                    addresses = objects.load(self.code.code)
+                    raised.translate(addresses.values(), self._translation)
+                    self._entry = addresses[ENTRY]
+        return self._entry
 
     def blueprint(
         self,
@@ -50,11 +66,48 @@ class Kernel:
         if key not in self._programs:
             with objects.compiler_lock:
                 if key not in self._programs:
-                    self._programs[key] = self._compile(arguments)
+                    self._programs[key] = _program_for(self.source, arguments)
         return self._programs[key]
 
-    def _compile(self, arguments: tuple[Any, ...]) -> Program:
-        from minirt.native.export import compile_kernel  # numba's compiler is slow to import
 
-        code = compile_kernel(self.source, arguments, keep_result.symbol)
-        return Program(self.source.name, arguments, code)
+# Plans are keyed on programs and machine code is never unloaded, so equal kernels must share one.
+_shared: dict[Hashable, tuple[Program, Fingerprint]] = {}
+
+
+def _program_for(source: KernelSource, arguments: tuple[Any, ...]) -> Program:
+    found = fingerprint(source, arguments)
+    if found is None:
+        return _compile(source, arguments)
+    identity = kernel_cache.key_for(found), found.classes, found.places
+    if identity in _shared:
+        return _shared[identity][0]
+    program = _restore(source, arguments, found)
+    if program is None:
+        program = _compile(source, arguments)
+        # Compiling takes a while, and may load extensions that the fingerprint has not seen.
+        after = fingerprint(source, arguments)
+        if after is None or after.digest != found.digest:
+            return program
+        kernel_cache.save(found, program.code)
+    _shared[identity] = program, found
+    return program
+
+
+def _restore(
+    source: KernelSource, arguments: tuple[Any, ...], found: Fingerprint
+) -> Program | None:
+    saved = kernel_cache.load(found)
+    if saved is None:
+        return None
+    program = Program(source.name, arguments, *saved)
+    try:
+        _ = program.entry
+    except CompileError:  # it needs a symbol that only compiling it brings into the process
+        return None
+    return program
+
+
+def _compile(source: KernelSource, arguments: tuple[Any, ...]) -> Program:
+    from minirt.native.export import compile_kernel  # numba's compiler is slow to import
+
+    return Program(source.name, arguments, compile_kernel(source, arguments, keep_result.symbol))

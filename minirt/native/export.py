@@ -21,6 +21,7 @@ from minirt.native.entry import ENTRY, add_entry, result_tree
 from minirt.native.kernel_code import KernelCode, KernelSource
 from minirt.native.pipeline import KernelCompiler, Twins, current_twins, serial_options
 from minirt.native.primitives import I64
+from minirt.native.raised import PICKLE_PREFIX
 from minirt.native.value_types import numba_type
 
 _UNRESOLVED = codegen.RuntimeLinker.PREFIX
@@ -64,11 +65,7 @@ def _flags(options: dict[str, Any]) -> Any:
 
 def _link_recursion(module: Any, twins: Twins) -> None:
     """Define the pointers through which helpers call one another in a cycle."""
-    compiled = {
-        result.fndesc.llvm_func_name: result.library
-        for twin in twins.by_original.values()
-        for result in twin.overloads.values()
-    }
+    compiled = {result.fndesc.llvm_func_name: result.library for result in twins.compiled()}
     while names := [
         variable.name
         for variable in module.global_variables
@@ -95,6 +92,13 @@ def _environments(module: Any) -> dict[str, bytes]:
             environment = lookup_environment(variable.name)
             found[variable.name] = serialize.dumps(list(environment.consts) if environment else [])
     return found
+
+
+def _pickles(module: Any) -> list[str]:
+    found = [each for each in module.global_variables if each.name.startswith(PICKLE_PREFIX)]
+    for variable in found:
+        variable.linkage = "external"
+    return [variable.name for variable in found]
 
 
 def _compile(
@@ -129,7 +133,7 @@ def _compile(
     holds_addresses = any(
         v.name.startswith("numba.dynamic.globals") for v in module.global_variables
     )
-    code = objects.emit(module, [ENTRY, *environments], optimize=False)
+    code = objects.emit(module, [ENTRY, *environments, *_pickles(module)], optimize=False)
     if "numba_parallel_for" in code.imports:
         raise CompileError(
             f"Kernel {source.name} reaches code that was built with parallel=True inside an "

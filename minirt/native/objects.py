@@ -4,17 +4,19 @@ Loaded code is never unloaded, as in numba itself. So a queued launch, an except
 array that points into an object file needs no reference to keep it there.
 """
 
+import builtins
 import dataclasses
 import functools
 import itertools
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from ctypes import c_void_p, py_object, pythonapi
 from typing import Any
 
 import llvmlite.binding as llvm
 from numba import _dynfunc, _helperlib
-from numba.core import config
+from numba.core import config, intrinsics
 from numba.core.compiler_lock import global_compiler_lock as compiler_lock
 from numba.core.runtime import _nrt_python, nrt  # noqa: F401  (importing nrt sets up the allocator)
 
@@ -87,16 +89,23 @@ def emit(module: Any, exports: Sequence[str], *, optimize: bool) -> ObjectCode:
 
 @functools.cache
 def _numba_symbols() -> dict[str, int]:
+    """What numba's compiler gives to LLVM when it starts, which a warm process never does."""
     symbols = {f"numba_{name}": at for name, at in _helperlib.c_helpers.items()}
     symbols |= {f"numba_{name}": at for name, at in _dynfunc.c_helpers.items()}
     for name, at in _nrt_python.c_helpers.items():
         symbols[name if name.startswith("_") else f"NRT_{name}"] = at
+    symbols |= {name: _helperlib.c_helpers[name] for name in intrinsics.INTR_MATH}
+    for value in vars(builtins).values():
+        if isinstance(value, type) and issubclass(value, BaseException):
+            symbols[f"PyExc_{value.__name__}"] = id(value)  # the class, not C's pointer to it
     return symbols
 
 
 @functools.cache
 def _jit() -> Any:
     _target_machine()
+    if sys.platform == "linux":  # LLVM turns powers and 128-bit division into calls to it
+        llvm.load_library_permanently("libgcc_s.so.1")
     # JITLink keeps an object's sections together, which the small code model needs.
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 

@@ -6,17 +6,21 @@ devices are the parallelism, and a thread pool under each of them would oversubs
 """
 
 import contextvars
+import dataclasses
 import inspect
 import sys
 from typing import Any
 
 import numba
-from numba.core import compiler, dispatcher, typed_passes, untyped_passes
+from numba import types
+from numba.core import compiler, dispatcher, ir, typed_passes, untyped_passes
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.errors import TypingError
 from numba.core.registry import CPUDispatcher, cpu_target
+from numba.core.typing.templates import make_overload_template
+from numba.core.typing.typeof import typeof_impl
 
-from minirt.native import read_only
+from minirt.native import extensions, read_only
 from minirt.native.captures import CaptureRewriter
 
 _LIBRARY_PACKAGES = {"numpy", "scipy", "numba", *sys.stdlib_module_names}
@@ -37,17 +41,25 @@ def serial_options(options: dict[str, Any]) -> dict[str, Any]:
     return kept | {"no_cpython_wrapper": True}
 
 
+@dataclasses.dataclass(frozen=True)
+class _OverloadTwin:
+    kind: Any
+
+
+typeof_impl.register(_OverloadTwin)(lambda twin, _: twin.kind)
+
+
 class Twins:
     """The helpers of one compilation."""
 
     def __init__(self, boundscheck: bool) -> None:
         self._forced = {"boundscheck": True} if boundscheck else {}
         self.by_original: dict[Any, Any] = {}
+        self._templates: list[Any] = []
         self.captured: list[Any] = []
         """Compiled code may hold the addresses of these."""
 
     def replace(self, value: Any) -> Any:
-        self.captured.append(value)
         if isinstance(value, dispatcher.ObjModeLiftedWith):
             raise TypingError(
                 "objmode cannot be used in a kernel, since devices run without the GIL. Use "
@@ -55,7 +67,37 @@ class Twins:
             )
         if isinstance(value, CPUDispatcher) or is_plain_helper(value):
             return self._twin_of(value)
+        registered = extensions.of_function(value)
+        if registered and all(extension.template for extension in registered):
+            return self._twin_of_overloads(value, [each.template for each in registered])
         return read_only.SAFE_VERSIONS.get(id(value), value)
+
+    def compiled(self) -> list[Any]:
+        """numba's compile results for all twins."""
+        dispatchers = [twin for twin in self.by_original.values() if hasattr(twin, "overloads")]
+        for template in self._templates:
+            dispatchers += [found for found, _ in template._impl_cache.values() if found]
+        return [result for twin in dispatchers for result in twin.overloads.values()]
+
+    def _twin_of_overloads(self, function: Any, templates: list[Any]) -> Any:
+        if function not in self.by_original:
+            copies = [
+                make_overload_template(
+                    function,
+                    template._overload_func,
+                    serial_options(template._jit_options)
+                    | self._forced
+                    | {"nopython": True, "pipeline_class": KernelCompiler},
+                    template._strict,
+                    "never",
+                    template.prefer_literal,
+                    **template.metadata,
+                )
+                for template in templates
+            ]
+            self._templates += copies
+            self.by_original[function] = _OverloadTwin(types.Function(tuple(copies)))
+        return self.by_original[function]
 
     def _twin_of(self, helper: Any) -> Any:
         if helper not in self.by_original:
@@ -75,6 +117,15 @@ class Twins:
 current_twins: contextvars.ContextVar[Twins] = contextvars.ContextVar("twins")
 
 
+def _assignments(function_ir: Any, kind: Any) -> list[Any]:
+    return [
+        assignment
+        for block in function_ir.blocks.values()
+        for assignment in block.find_insts(ir.Assign)
+        if isinstance(assignment.value, kind)
+    ]
+
+
 @register_pass(mutates_CFG=False, analysis_only=False)
 class _RewriteCaptures(FunctionPass):
     _name = "minirt_rewrite_captures"
@@ -83,7 +134,14 @@ class _RewriteCaptures(FunctionPass):
         super().__init__()
 
     def run_pass(self, state: Any) -> bool:
-        CaptureRewriter(state.func_ir, current_twins.get().replace).run()
+        twins = current_twins.get()
+        for assignment in _assignments(state.func_ir, ir.Arg):
+            kind = state.args[assignment.value.index]
+            if isinstance(kind, types.Omitted):  # a default or bound value is a capture too
+                assignment.value = ir.Global(assignment.value.name, kind.value, assignment.loc)
+        CaptureRewriter(state.func_ir, twins.replace).run()
+        captures = _assignments(state.func_ir, ir.Global | ir.FreeVar)
+        twins.captured += [assignment.value.value for assignment in captures]
         return True
 
 

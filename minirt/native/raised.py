@@ -3,17 +3,23 @@
 import copy
 import ctypes
 import dataclasses
-import pickle
+from collections.abc import Iterable
 from typing import Any
 
-from numba.core.serialize import runtime_build_excinfo_struct
+from llvmlite import ir
 
 from minirt.native import libc
 from minirt.native.functions import CORE
+from minirt.native.origins import Translation
 from minirt.native.records import Record
 
 _LOW_HALF = 0xFFFFFFFF
 _STOP_ITERATION = -3
+
+PICKLE_PREFIX = ".const.pickledata."
+"""How numba names the constant part of an exception in an object file."""
+
+_translations: dict[int, Translation] = {}
 
 
 class _ExceptionRecord(Record):
@@ -41,6 +47,11 @@ class Raised:
     """The function, file and line."""
 
 
+def translate(pickles: Iterable[int], translation: Translation) -> None:
+    """Say how to read the exceptions whose constant parts are at these addresses."""
+    _translations.update(dict.fromkeys(pickles, translation))
+
+
 def decode(status: int, address: int) -> Raised:
     """Read and free a record, once. The arrays that the kernel used must still exist."""
     if status == _STOP_ITERATION:
@@ -49,15 +60,15 @@ def decode(status: int, address: int) -> Raised:
         return Raised(RuntimeError, ("A call from the kernel into Python failed.",))
     record = _ExceptionRecord(address)
     pickled = ctypes.string_at(record.pickled, record.pickled_bytes & _LOW_HALF)
+    translation = _translations.get(record.pickled, Translation())
+    kind, arguments, location = translation.loads(pickled)
     if record.run_time_argument_count & _LOW_HALF:
         box = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(record.box_arguments)
-        boxed = box(record.run_time_arguments)
+        # A boxed array still points into the kernel's memory.
+        boxed = iter(copy.deepcopy(box(record.run_time_arguments)))
         record.run_time_arguments = 0  # boxing freed them
         discard(address)
-        kind, arguments, location = runtime_build_excinfo_struct(pickled, boxed)
-        arguments = copy.deepcopy(arguments)  # a boxed array still points into the kernel's memory
-    else:
-        kind, arguments, location = pickle.loads(pickled)
+        arguments = [next(boxed) if isinstance(each, ir.Value) else each for each in arguments]
     if kind is None:
         return Raised(RuntimeError, ("A bare `raise` found no exception to raise again.",))
-    return Raised(kind, tuple(arguments), location)
+    return Raised(kind, tuple(arguments), location and translation.location(location))

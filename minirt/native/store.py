@@ -18,12 +18,18 @@ import llvmlite
 import numba
 import numpy as np
 import platformdirs
+from numba.core import config
 
 from minirt.native import objects
 
 MAX_BYTES = 512 * 2**20
 _SUFFIX = ".minirt"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_SETTINGS_THAT_CHANGE_CODE = (
+    "BOUNDSCHECK DEBUGINFO_DEFAULT DEBUG_JIT DEBUG_NRT DISABLE_JIT ENABLE_AVX "
+    "EXTEND_VARIABLE_LIFETIMES FULL_TRACEBACKS LLVM_REFPRUNE_FLAGS LLVM_REFPRUNE_PASS "
+    "LOOP_VECTORIZE OPT SLP_VECTORIZE USING_SVML"
+)
 
 
 def folder() -> Path:
@@ -41,7 +47,9 @@ def toolchain_digest() -> str:
 
 
 def key_for(*parts: str) -> str:
-    return hashlib.sha256(repr((toolchain_digest(), parts)).encode()).hexdigest()
+    config.reload_config()  # as numba does before it compiles
+    settings = [getattr(config, name) for name in _SETTINGS_THAT_CHANGE_CODE.split()]
+    return hashlib.sha256(repr((toolchain_digest(), settings, parts)).encode()).hexdigest()
 
 
 def read(key: str) -> Any:
@@ -55,7 +63,7 @@ def read(key: str) -> Any:
     if checksum != _checksum(key, payload):
         return None
     with contextlib.suppress(OSError):
-        path.touch()  # eviction goes by last use
+        os.utime(path)  # eviction goes by last use
     return pickle.loads(payload)
 
 
@@ -76,7 +84,10 @@ def _checksum(key: str, payload: bytes) -> bytes:
 
 
 def _evict() -> None:
-    entries = [(path.stat(), path) for path in folder().glob("*" + _SUFFIX)]
+    entries = []
+    for path in folder().glob("*" + _SUFFIX):
+        with contextlib.suppress(FileNotFoundError):  # another process got there first
+            entries.append((path.stat(), path))
     excess = sum(status.st_size for status, _ in entries) - MAX_BYTES
     for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
         if excess <= 0:
