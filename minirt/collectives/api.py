@@ -27,7 +27,7 @@ def axis_size(axis_name: Any = None, *, axis_index_groups: Any = None) -> int:
 
 
 def block_range(n: int, axis_name: Any = None, *, axis_index_groups: Any = None) -> tuple[int, int]:
-    """This member's `(start, stop)` when `n` items are cut as `np.array_split` cuts them."""
+    """This member's `(start, stop)` when `n` items are cut as `P(axis_name)` cuts them."""
     _outside_kernel("block_range")
 
 

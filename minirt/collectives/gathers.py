@@ -29,12 +29,13 @@ from minirt.collectives.seats import (
     note_operand,
     refuse,
     resolve_axis,
+    share_start,
 )
 from minirt.native.functions import Library, exported, native
 from minirt.native.primitives import copy_bytes, stack
 from minirt.native.records import WORD, Words
 from minirt.native.sites import Operand
-from minirt.native.views import SHAPE_BYTES, View, copy_box, cut_start, unpack
+from minirt.native.views import SHAPE_BYTES, View, copy_box, unpack
 
 _NO_SPLIT = -1
 _BY_COUNTS = -2
@@ -89,8 +90,8 @@ def _view_piece(
         starts = Words(slot_of(seat, rank).body)
         split, start, stop = 0, starts[seat.rank], starts[seat.rank + 1]
     else:
-        start = cut_start(shape[split], seat.size, seat.rank)
-        stop = cut_start(shape[split], seat.size, seat.rank + 1)
+        start = share_start(seat.member, seat.route, shape[split], seat.rank)
+        stop = share_start(seat.member, seat.route, shape[split], seat.rank + 1)
     piece.data += start * piece.strides[split]
     shape[split] = stop - start
 

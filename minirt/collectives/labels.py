@@ -75,6 +75,17 @@ def groups_of(text: str, axes: Mapping[str, int]) -> list[Group]:
     return groups
 
 
+def outer_factors(text: str, axes: Mapping[str, int]) -> list[int]:
+    """The parts that a length is cut into, in turn, before the last cut gives each member its own.
+
+    Several axes cut one after the other, as in a `PartitionSpec`. Other groups cut once.
+    """
+    label = json.loads(text)
+    if "list" in label or "within" in label:
+        return []
+    return [axes[name] for name in label.get("axes", axes) if axes[name] > 1][:-1]
+
+
 def groups_along(names: Sequence[str], axes: Mapping[str, int]) -> list[Group]:
     """Groups whose members differ only along `names`, ordered with the first name slowest."""
     dims = [list(axes).index(name) for name in names]

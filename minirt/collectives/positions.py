@@ -1,12 +1,11 @@
 """What a member can know about its group without meeting it."""
 
 from minirt.collectives.operations import BLOCK_RANGE, NEGATIVE_LENGTH
-from minirt.collectives.seats import complain, route_of
+from minirt.collectives.seats import complain, route_of, share_start
 from minirt.devices.launch import current_member
 from minirt.native.functions import CORE
 from minirt.native.records import Words
 from minirt.native.sites import Operand
-from minirt.native.views import cut_start
 
 
 @CORE.function
@@ -24,5 +23,5 @@ def block_range(operands: Operand, count: int, label: int, length: int) -> bool:
         return complain(member, BLOCK_RANGE, NEGATIVE_LENGTH, length, 0, 0)
     route = route_of(member, label)
     for end in range(2):
-        Words(operands[end].target.data)[0] = cut_start(length, route.size, route.rank + end)
+        Words(operands[end].target.data)[0] = share_start(member, route, length, route.rank + end)
     return True

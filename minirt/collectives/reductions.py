@@ -33,6 +33,7 @@ from minirt.collectives.seats import (
     note_operand,
     refuse,
     resolve_axis,
+    share_start,
 )
 from minirt.native.functions import exported, native
 from minirt.native.primitives import call, copy_bytes, divide, larger, smaller, stack, zero_bytes
@@ -188,9 +189,8 @@ def _provide_scattered(seat: Seat, operand: Operand, dim: int, tiled: bool) -> b
     for index in range(operand.target.ndim):
         shape[index] = source.shape[index + 1 if index >= dim and not tiled else index]
     if tiled:
-        shape[dim] = cut_start(length, seat.size, seat.rank + 1) - cut_start(
-            length, seat.size, seat.rank
-        )
+        start = share_start(seat.member, seat.route, length, seat.rank)
+        shape[dim] = share_start(seat.member, seat.route, length, seat.rank + 1) - start
     return provide(seat, operand, shape)
 
 
@@ -198,8 +198,8 @@ def _provide_scattered(seat: Seat, operand: Operand, dim: int, tiled: bool) -> b
 def _fold_scattered(seat: Seat, operand: Operand, dim: int, sources: Words) -> None:
     shape = operand.source.shape
     inner = operand.target.itemsize * product(shape, dim + 1, operand.source.ndim)
-    start = inner * cut_start(shape[dim], seat.size, seat.rank)
-    nbytes = inner * cut_start(shape[dim], seat.size, seat.rank + 1) - start
+    start = inner * share_start(seat.member, seat.route, shape[dim], seat.rank)
+    nbytes = inner * share_start(seat.member, seat.route, shape[dim], seat.rank + 1) - start
     for row in range(product(shape, 0, dim)):
         offset = start + row * inner * shape[dim]
         _fold_range(operand, operand.landing + row * nbytes, sources, seat.size, offset, nbytes)

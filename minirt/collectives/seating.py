@@ -4,7 +4,7 @@ import dataclasses
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from minirt.collectives.labels import Group, describe_label, groups_of
+from minirt.collectives.labels import Group, describe_label, groups_of, outer_factors
 from minirt.collectives.operations import (
     ALL_REDUCE,
     BAD_ARGUMENT,
@@ -14,12 +14,12 @@ from minirt.collectives.operations import (
     REDUCTIONS,
 )
 from minirt.collectives.rendezvous import EVERYONE, RETURNED, close_seats
-from minirt.collectives.seats import FREE_LENGTH, LOG_WORDS, Seat
+from minirt.collectives.seats import FREE_LENGTH, LOG_WORDS, Route, Seat
 from minirt.devices.cells import Failure
 from minirt.devices.launch import Launch
 from minirt.devices.plan import Stall
 from minirt.errors import CollectiveMismatchError, DeadlockError, Error, InvalidArgumentError
-from minirt.native.records import Atomic
+from minirt.native.records import WORD, Atomic
 from minirt.native.value_types import KERNEL_DTYPES
 from minirt.native.waiting import peek
 
@@ -49,8 +49,10 @@ class Seating:
         self._tables: dict[Group, _Table] = {}
         self.shared_bytes = 0
         self.routes = [len(labels)]
+        factors_at = 1 + len(labels) * len(device_ids) * Route.SIZE // WORD
+        factors: list[int] = []
         for label in labels:
-            places = {}
+            places, cut = {}, factors_at + len(factors)
             for group in groups_of(label, axes):
                 if group not in self._tables:
                     devices = _SHORT.repr([device_ids[position] for position in group])
@@ -58,8 +60,11 @@ class Seating:
                     self._tables[group] = _Table(self.shared_bytes, group, name)
                     self.shared_bytes += len(group) * Seat.SIZE
                 for rank, position in enumerate(group):
-                    places[position] = (self._tables[group].offset, rank, len(group))
+                    places[position] = (self._tables[group].offset, rank, len(group), cut)
             self.routes += [word for position in sorted(places) for word in places[position]]
+            outer = outer_factors(label, axes)
+            factors += [len(outer), *outer]
+        self.routes += factors
 
     @property
     def on_return(self) -> int:

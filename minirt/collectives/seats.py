@@ -9,8 +9,10 @@ the call's *signature*. Equal signatures are what make it safe to read a peer's 
 from minirt.collectives.operations import BAD_ARGUMENT, COMPLAINT_COUNT, WRONG_AXIS
 from minirt.devices.launch import Member, current_member, fault, is_aborted
 from minirt.native.functions import native
+from minirt.native.primitives import divide
 from minirt.native.records import WORD, Atomic, Record, Words, inline, new_line
 from minirt.native.sites import Operand
+from minirt.native.views import cut_start
 
 SLOT_BYTES = 104
 LOG_WORDS = 32
@@ -36,6 +38,16 @@ class Turn(Record):
     """In a neighbour exchange: the ranks, plus one, that may be reading the slot."""
 
 
+class Route(Record):
+    """A member's place under one label. A plan's routes are a count of labels, then these."""
+
+    group_offset: int
+    rank: int
+    size: int
+    factors: int
+    """Where in the routes the label's `outer_factors` lie, after their count."""
+
+
 class Seat(Record):
     slots: Slot = inline(4 * Slot.SIZE, starts_line=True)
     """Two that alternate for calls of the whole group, then two for neighbour exchanges."""
@@ -55,6 +67,7 @@ class Seat(Record):
     group: "Seat"
     rank: int
     size: int
+    route: Route
     calls: int
     signature: int
     slot: int
@@ -73,18 +86,25 @@ class Seat(Record):
     """The address of the signal in a long wait, or 0. Stored last, with release."""
 
 
-class Route(Record):
-    """A member's place under one label. A plan's routes are a count of labels, then these."""
-
-    group_offset: int
-    rank: int
-    size: int
-
-
 @native
 def route_of(member: Member, label: int) -> Route:
     plan = member.launch.plan
     return Route(plan.routes.address + WORD)[label * plan.size + member.position]
+
+
+@native
+def share_start(member: Member, route: Route, length: int, rank: int) -> int:
+    """Where member `rank`'s block of `length` items starts. One past the last gives `length`."""
+    factors = Words(member.launch.plan.routes.address + WORD * route.factors)
+    start, members = 0, route.size
+    for level in range(factors[0]):
+        parts = factors[1 + level]
+        members = divide(members, parts)
+        part = divide(rank, members)
+        rank -= part * members
+        start += cut_start(length, parts, part)
+        length = cut_start(length, parts, part + 1) - cut_start(length, parts, part)
+    return start + cut_start(length, members, rank)
 
 
 @native
@@ -120,6 +140,7 @@ def begin(label: int, operation: int) -> Seat:
     seat = group[route.rank]
     if seat.size == 0:
         seat.member, seat.group, seat.rank, seat.size = member, group, route.rank, route.size
+    seat.route = route
     seat.calls += 1
     seat.signature = seat.calls << 8
     seat.log_length = 0

@@ -46,6 +46,17 @@ def launch(client: Any, kernel: Kernel, buffers: Sequence[Buffer], groups: Any) 
     if groups is not None and not isinstance(groups, GroupList):
         groups = ReplicaGroups(groups)
     first = buffers[0]
+    for index, buffer in enumerate(buffers):
+        if (buffer.dtype, buffer.ndim) != (first.dtype, first.ndim):
+            raise InvalidArgumentError(
+                f"buffers[{index}] is {buffer.ndim}-d {buffer.dtype}, but buffers[0] is "
+                f"{first.ndim}-d {first.dtype}. Give buffers of one dtype and rank."
+            )
+    if len({buffer.device for buffer in buffers}) < len(buffers):
+        raise InvalidArgumentError(
+            f"The buffers lie on devices {[buffer.device.id for buffer in buffers]}. Give one for "
+            "each device, or move one with copy_to."
+        )
     check_kernel_dtype(first.dtype, "The first buffer")
     executable = Executable(
         client,

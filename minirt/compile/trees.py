@@ -6,6 +6,7 @@ import keyword
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
+from minirt.devices.integers import as_int64s
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.native.value_types import leaves, map_leaves, rebuild
 
@@ -106,10 +107,10 @@ def broadcast_prefix(prefix: Any, tree: Any, name: str, what: str) -> Iterator[A
 
 def donated_leaves(argnums: Any, arguments: tuple[Any, ...]) -> list[bool]:
     """For each leaf of `arguments`, whether `donate_argnums` covers it."""
-    numbers = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+    numbers = as_int64s(argnums if isinstance(argnums, Iterable) else [argnums], "donate_argnums")
     count = len(arguments)
     for number in numbers:
-        if not isinstance(number, int) or not -count <= number < count:
+        if not -count <= number < count:
             raise InvalidArgumentError(
                 f"donate_argnums has {number!r}, but there are {count} arguments. Use their "
                 "positions."

@@ -1,17 +1,19 @@
 """Rewrite what a kernel's code captures, before numba types it."""
 
+import contextlib
 import inspect
-import types as python_types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numba.core import ir, ir_utils
+from numba.core.compiler import run_frontend
 
 from minirt.native.sites import CONSTANT_PARAMETERS, Constant
 
 # numba unrolls tuples, so a longer captured list compiles far faster as an array.
 _LONGEST_TUPLE = 64
+_SEQUENCES = (list, tuple, range, np.ndarray)
 
 
 class _UnknownError(Exception):
@@ -27,10 +29,11 @@ def _frozen(value: Any) -> Any:
 
 
 def _captured_list(items: list[Any]) -> Any:
-    if len(items) > _LONGEST_TUPLE and len({np.shape(item) for item in items}) == 1:
-        table = np.array(items)
-        if table.dtype.kind in "biufc":
-            return table
+    if len(items) > _LONGEST_TUPLE:
+        with contextlib.suppress(ValueError):  # ragged
+            table = np.array(items)
+            if table.dtype.kind in "biufc":
+                return table
     return tuple(_captured_list(item) if isinstance(item, list) else item for item in items)
 
 
@@ -40,6 +43,7 @@ class CaptureRewriter:
     def __init__(self, function_ir: Any, replace: Callable[[Any], Any]) -> None:
         self._ir = function_ir
         self._replace = replace
+        self._callers: tuple[Any, ...] = ()
         self._ir._definitions = ir_utils.build_definitions(function_ir.blocks)
 
     def run(self) -> None:
@@ -75,35 +79,61 @@ class CaptureRewriter:
 
     def _fold_arguments(self, call: Any, scope: Any) -> list[Any]:
         """Point the call's constant arguments at new variables, and return their assignments."""
-        try:
-            function = self._known(call.func)
-        except _UnknownError:
-            return []
-        if (
-            not isinstance(function, python_types.FunctionType)
-            or function not in CONSTANT_PARAMETERS
-        ):
-            return []
-        assignments = []
+        function, assignments = self._callee(call), []
 
-        def fold(name: str, variable: Any) -> Any:
-            if name not in CONSTANT_PARAMETERS[function]:
-                return variable
+        def fold(key: int | str, variable: Any) -> Any:
             try:
-                value = _frozen(self._known(variable))
+                value = self._known(variable)
+                # numba itself hands a lone name or number to a helper as a constant.
+                needs_help = function in CONSTANT_PARAMETERS or isinstance(value, _SEQUENCES)
+                if not (needs_help and self._takes_constant(function, key)):
+                    return variable
+                value = _frozen(value)
                 hash(value)
             except (_UnknownError, TypeError):
                 return variable
             folded = scope.make_temp(call.loc)
             assignments.append(
-                ir.Assign(ir.Global(name, Constant(value), call.loc), folded, call.loc)
+                ir.Assign(ir.Global(str(key), Constant(value), call.loc), folded, call.loc)
             )
             return folded
 
-        names = list(inspect.signature(function).parameters)
-        call.args = [*map(fold, names, call.args), *call.args[len(names) :]]
-        call.kws = [(name, fold(name, variable)) for name, variable in call.kws]
+        if function is not None:
+            call.args = [fold(index, variable) for index, variable in enumerate(call.args)]
+            call.kws = [(name, fold(name, variable)) for name, variable in call.kws]
         return assignments
+
+    def _callee(self, call: Any) -> Any:
+        """The Python function that is called, or None."""
+        try:
+            function = self._known(call.func)
+        except _UnknownError:
+            return None
+        function = getattr(function, "py_func", function)
+        return function if inspect.isfunction(function) else None
+
+    def _takes_constant(self, function: Any, key: int | str) -> bool:
+        """Whether a parameter is a collective's constant, or is only ever handed on to one."""
+        if function is None or function in self._callers:
+            return False
+        names = function.__code__.co_varnames[: function.__code__.co_argcount]
+        name = key if isinstance(key, str) else names[key] if key < len(names) else None
+        if function in CONSTANT_PARAMETERS:
+            return name in CONSTANT_PARAMETERS[function]
+        if name not in names or self._replace(function) is function:
+            return False  # not one of the user's helpers
+        helper = CaptureRewriter(run_frontend(function), self._replace)
+        helper._callers = (*self._callers, function)
+        users = [user for user, _ in helper._uses(name)]
+        is_rebound = len(helper._ir._definitions[name]) > 1
+        return bool(users) and not is_rebound and all(helper._hands_on(u, name) for u in users)
+
+    def _hands_on(self, user: Any, name: str) -> bool:
+        """Whether `user` is a call that takes the variable only as a constant."""
+        if getattr(user, "op", None) != "call":
+            return False
+        keys = [key for key, given in (*enumerate(user.args), *user.kws) if given.name == name]
+        return bool(keys) and all(self._takes_constant(self._callee(user), key) for key in keys)
 
     def _known(self, node: Any) -> Any:
         if isinstance(node, ir.Var):
@@ -111,7 +141,7 @@ class CaptureRewriter:
             if len(definitions) != 1:
                 raise _UnknownError
             value = self._known(definitions[0])
-            if isinstance(value, list) and self._may_change(node):
+            if isinstance(value, list) and self._may_change(node.name):
                 raise _UnknownError
             return value
         if isinstance(node, ir.Const | ir.Global | ir.FreeVar):
@@ -129,23 +159,28 @@ class CaptureRewriter:
             pass  # numba reports it, with the line
         raise _UnknownError
 
-    def _may_change(self, variable: Any) -> bool:
-        """Whether a list is used for more than building other values and calling minirt."""
+    def _uses(self, name: str) -> Iterator[tuple[Any, Any]]:
+        """Each expression or statement that reads the variable, and what it is assigned to."""
         for block in self._ir.blocks.values():
             for statement in block.body:
-                value = getattr(statement, "value", None)
-                if isinstance(statement, ir.Assign) and not isinstance(value, ir.Expr):
-                    continue
-                user = value if isinstance(statement, ir.Assign) else statement
-                if variable.name not in {used.name for used in user.list_vars()}:  # type: ignore[union-attr]
-                    continue
-                if not self._only_reads(user):
-                    return True
-        return False
+                is_assignment = isinstance(statement, ir.Assign)
+                user = statement.value if is_assignment else statement
+                if isinstance(user, ir.Var):
+                    used = [user]
+                else:
+                    used = user.list_vars() if isinstance(user, ir.Inst) else []
+                if any(variable.name == name for variable in used):
+                    yield user, statement.target if is_assignment else None
 
-    def _only_reads(self, user: Any) -> bool:
-        operation = getattr(user, "op", None)
-        if operation != "call":
-            return operation in ("build_tuple", "build_list")
-        function = self._known(user.func)
-        return any(function is known for known in (len, *CONSTANT_PARAMETERS))
+    def _may_change(self, name: str) -> bool:
+        """Whether a list is written to, under this name or through whatever holds it."""
+        for user, result in self._uses(name):
+            operation = getattr(user, "op", None)
+            if isinstance(user, ir.Var) or operation in ("build_tuple", "build_list"):
+                if len(self._ir._definitions[result.name]) > 1 or self._may_change(result.name):
+                    return True
+            elif not self._hands_on(user, name) and not (
+                operation == "call" and self._known(user.func) is len
+            ):
+                return True
+        return False

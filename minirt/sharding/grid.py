@@ -46,6 +46,8 @@ class Grid:
         """The first position that holds each block."""
         for position, block in enumerate(self.blocks):
             self.holders.setdefault(block, position)
+        cuts = [[parts for parts in factors if parts > 1] for factors in self.factors]
+        self._layout = mesh._flat, self.blocks, cuts
         self.boxes = functools.lru_cache(maxsize=32)(self._boxes)
 
     def _index(self, at: Mapping[str, int], names: Sequence[str]) -> int:
@@ -55,9 +57,8 @@ class Grid:
         return index
 
     def places_alike(self, other: "Grid") -> bool:
-        return self is other or (
-            self.mesh._flat == other.mesh._flat and self.blocks == other.blocks
-        )
+        """Whether both give each device the same part of any shape, even an uneven one."""
+        return self is other or self._layout == other._layout
 
     def line(self, dim: int) -> list[int]:
         """A position that holds each block along `dim`."""
