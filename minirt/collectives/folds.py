@@ -62,27 +62,31 @@ def _fold(dtype: np.dtype[Any], op: str) -> NativeFunction[..., None]:
     finish = NativeFunction(_average if is_mean else _unchanged, variant=variant, dtype=dtype)
 
     def fold(
-        target: int, sources: int, stride: int, members: int, offset: int, nbytes: int
+        target: int, sources: Words, members: int, offset: int, nbytes: int, divisor: int
     ) -> None:
-        """Fold left to right. Member `m`'s data starts at the address stored at
-        `sources + m * stride`, plus `offset`. `target` must not overlap any of them."""
+        """Fold what lies `offset` bytes into each source, left to right. A mean is then divided.
+
+        `target` must not overlap any source.
+        """
         count = divide(nbytes, itemsize)
-        first = Words(sources)[0] + offset
+        first = sources[0] + offset
         if members == 1:
             copy_bytes(target, first, nbytes)
-            return
-        second = Words(sources + stride)[0] + offset
-        for index in range(count):
-            store_number(target, index, step(load_number(first, index), load_number(second, index)))
+        else:
+            second = sources[1] + offset
+            for index in range(count):
+                store_number(
+                    target, index, step(load_number(first, index), load_number(second, index))
+                )
         for member in range(2, members):
-            other = Words(sources + member * stride)[0] + offset
+            other = sources[member] + offset
             for index in range(count):
                 store_number(
                     target, index, step(load_number(target, index), load_number(other, index))
                 )
-        if is_mean:
+        if is_mean and divisor > 1:
             for index in range(count):
-                store_number(target, index, finish(load_number(target, index), members))
+                store_number(target, index, finish(load_number(target, index), divisor))
 
     return NativeFunction(fold, Library(), variant=variant, dtype=dtype)
 

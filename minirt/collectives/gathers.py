@@ -2,6 +2,7 @@
 
 from minirt.collectives.messages import (
     MOVE,
+    data_of,
     offer,
     part_bytes,
     part_of,
@@ -70,7 +71,7 @@ def pbroadcast(operands: Operand, count: int, label: int, source: int) -> bool:
     met = meet(seat)
     offset = 0
     for index in range(count if met else 0):
-        unpack(operands[index].target, part_of(seat, source, offset).data)
+        unpack(operands[index].target, data_of(part_of(seat, source, offset)))
         offset += part_bytes(operands[index])
     return leave(seat, met, EVERYONE)
 

@@ -1,8 +1,8 @@
 """Put a call's operands into its message, read them from a peer's, and make room for results."""
 
 from minirt.collectives.operations import WRONG_OUT
-from minirt.collectives.rendezvous import reserve, slot_of
-from minirt.collectives.seats import Seat, refuse
+from minirt.collectives.rendezvous import COPY_LIMIT, reserve, slot_of
+from minirt.collectives.seats import SLOT_BYTES, Seat, refuse
 from minirt.devices.heap import align_to_line, allocate
 from minirt.devices.launch import Member, out_of_memory
 from minirt.native.functions import CORE, native
@@ -20,10 +20,6 @@ from minirt.native.views import (
     view_dense,
 )
 
-# A message up to this size is copied, so its sender need not wait for its readers. A larger one
-# is read in place.
-COPY_LIMIT = 16 * 1024
-
 # What `offer` prepares: no landing, a landing for each target, or one that may be its own source.
 MOVE, FOLD, FOLD_IN_PLACE = range(3)
 
@@ -31,8 +27,14 @@ MOVE, FOLD, FOLD_IN_PLACE = range(3)
 class Part(Record):
     """An operand's dense data, and where peers may write its result. Its shape follows."""
 
-    data: int
+    data_offset: int
+    """From the part itself, so that a message means the same in another process."""
     landing: int
+
+
+@native
+def data_of(part: Part) -> int:
+    return part.address + part.data_offset
 
 
 @native
@@ -52,13 +54,18 @@ def shape_of(part: Part) -> Words:
 
 @native
 def view_part(view: View, part: Part, operand: Operand) -> None:
-    view_dense(view, part.data, shape_of(part), operand.source.ndim, operand.source.itemsize)
+    view_dense(view, data_of(part), shape_of(part), operand.source.ndim, operand.source.itemsize)
 
 
 @native
 def message_bytes(operand: Operand) -> int:
     """The size of the operand once it has the result's dtype, in whole words."""
     return (element_count(operand.source) * operand.target.itemsize + (WORD - 1)) & -WORD
+
+
+@native
+def result_bytes(operand: Operand) -> int:
+    return element_count(operand.target) * operand.target.itemsize
 
 
 @native
@@ -106,7 +113,7 @@ def _can_lend(operands: Operand, count: int, index: int, mode: int) -> bool:
 def _landing_bytes(operand: Operand, mode: int) -> int:
     if mode == MOVE or is_dense(operand.target):
         return 0
-    return align_to_line(element_count(operand.target) * operand.target.itemsize)
+    return align_to_line(result_bytes(operand))
 
 
 @CORE.function
@@ -120,32 +127,34 @@ def offer(seat: Seat, operands: Operand, count: int, extra_bytes: int, mode: int
     for index in range(count):
         head += part_bytes(operands[index])
         payload += message_bytes(operands[index])
-    is_large = payload > COPY_LIMIT
-    if is_large:
+    # What goes to another process is copied into the body. A reduction in place sends no body.
+    may_lend = payload > COPY_LIMIT and (seat.span.address == 0 or mode == FOLD_IN_PLACE)
+    if payload > SLOT_BYTES:
         head = align_to_line(head)
-    nbytes = head
+    nbytes, landing_bytes = head, 0
     for index in range(count):
-        nbytes += _landing_bytes(operands[index], mode)
-        if not (is_large and _can_lend(operands, count, index, mode)):
+        landing_bytes += _landing_bytes(operands[index], mode)
+        if not (may_lend and _can_lend(operands, count, index, mode)):
             nbytes += message_bytes(operands[index])
-    body = reserve(seat, nbytes)
+    body = reserve(seat, nbytes + landing_bytes)
     if body == 0:
         return 0
-    part, free = Part(body + extra_bytes), body + head
+    seat.message_bytes = 0 if mode == FOLD_IN_PLACE else nbytes
+    part, free, landing = Part(body + extra_bytes), body + head, body + nbytes
     for index in range(count):
         operand = operands[index]
         for dim in range(operand.source.ndim):
             shape_of(part)[dim] = operand.source.shape[dim]
-        if is_large and _can_lend(operands, count, index, mode):
-            part.data = operand.source.data
+        if may_lend and _can_lend(operands, count, index, mode):
+            part.data_offset = operand.source.data - part.address
             seat.is_lending = 1
         else:
-            part.data = free
+            part.data_offset = free - part.address
             pack(free, operand.source, operand.target.itemsize, operand.convert)
             free += message_bytes(operand)
-        operand.landing = free if _landing_bytes(operand, mode) else operand.target.data
+        operand.landing = landing if _landing_bytes(operand, mode) else operand.target.data
         part.landing = operand.landing
-        free += _landing_bytes(operand, mode)
+        landing += _landing_bytes(operand, mode)
         part = Part(part.address + part_bytes(operand))
     return body
 

@@ -2,10 +2,11 @@
 
 from minirt.collectives.messages import (
     MOVE,
+    Part,
     allocate_target,
+    data_of,
     offer,
     part_bytes,
-    part_of,
     provide,
     shape_of,
 )
@@ -22,7 +23,9 @@ from minirt.collectives.operations import (
     WRONG_AXIS,
 )
 from minirt.collectives.rendezvous import (
+    NOBODY,
     hear_from,
+    is_local,
     leave,
     publish,
     reserve,
@@ -43,7 +46,7 @@ from minirt.collectives.seats import (
 from minirt.devices.heap import NO_LIMIT
 from minirt.devices.launch import MAX_DEVICES, current_member, is_aborted
 from minirt.native.functions import exported, native
-from minirt.native.primitives import copy_bytes, divide, smaller, stack, zero_bytes
+from minirt.native.primitives import call, copy_bytes, divide, smaller, stack, zero_bytes
 from minirt.native.records import WORD, Words
 from minirt.native.sites import Operand
 from minirt.native.views import (
@@ -56,7 +59,6 @@ from minirt.native.views import (
     unpack,
 )
 
-_NOBODY = -1
 _MARK_BYTES = 2 * MAX_DEVICES // 8 + WORD
 _PAIR_BYTES = 2 * WORD
 
@@ -77,7 +79,7 @@ def _read_perm(seat: Seat, perm: View, partners: Words) -> bool:
     marks = Words(stack(_MARK_BYTES))
     for word in range((seat.size >> 5) + 1):
         marks[word] = 0
-    partners[0] = partners[1] = _NOBODY
+    partners[0] = partners[1] = NOBODY
     digest = 0
     for index in range(perm.shape[0]):
         pair = perm.data + index * perm.strides[0]
@@ -100,27 +102,33 @@ def _read_perm(seat: Seat, perm: View, partners: Words) -> bool:
 
 
 @native
-def _hear_from_both(seat: Seat, first: int, second: int) -> bool:
+def _swap(seat: Seat, partners: Words, bodies: Words) -> bool:
+    """Publish, and get the message of each of two partners into `bodies`."""
     publish(seat)
-    if first != _NOBODY and not hear_from(seat, first):
-        return False
-    if second != _NOBODY and not hear_from(seat, second):
-        return False
+    if seat.span.address:
+        swap = seat.member.launch.plan.transport.swap
+        if not call(swap, seat.address, partners.address, bodies.address):
+            return False
+    for side in range(2):
+        rank = partners[side]
+        if rank != NOBODY and is_local(seat, rank):
+            if not hear_from(seat, rank):
+                return False
+            bodies[side] = slot_of(seat, rank).body
     return not is_aborted(seat.member.launch)
 
 
 @native
-def _receive(seat: Seat, operand: Operand, source: int, offset: int) -> bool:
-    if source == _NOBODY:
+def _receive(seat: Seat, operand: Operand, source: int, part: Part) -> bool:
+    if source == NOBODY:
         # With no source to take a shape from, a given target keeps its own.
         if not operand.has_target and not provide(seat, operand, operand.source.shape):
             return False
         fill_zeros(operand.target)
         return True
-    part = part_of(seat, source, offset)
     if not provide(seat, operand, shape_of(part)):
         return False
-    unpack(operand.target, part.data)
+    unpack(operand.target, data_of(part))
     return True
 
 
@@ -138,12 +146,13 @@ def ppermute(operands: Operand, count: int, label: int, perm: View) -> bool:
             note(seat, FREE_LENGTH)
     if not take_neighbour_turn(seat, source, target):
         return False
-    if target != _NOBODY and offer(seat, operands, count, 0, MOVE) == 0:
+    if target != NOBODY and offer(seat, operands, count, 0, MOVE) == 0:
         return False
-    succeeded = _hear_from_both(seat, source, target)
+    bodies = Words(stack(_PAIR_BYTES))
+    succeeded = _swap(seat, partners, bodies)
     offset = 0
     for index in range(count):
-        succeeded = succeeded and _receive(seat, operands[index], source, offset)
+        succeeded = succeeded and _receive(seat, operands[index], source, Part(bodies[0] + offset))
         offset += part_bytes(operands[index])
     return leave(seat, succeeded, target)
 
@@ -186,9 +195,9 @@ def halo_exchange(
         nbytes += 2 * _view_layers(layers, shape, block, dim, 0, width)
     before, after = seat.rank - 1, seat.rank + 1
     if before < 0:
-        before = seat.size - 1 if periodic else _NOBODY
+        before = seat.size - 1 if periodic else NOBODY
     if after == seat.size:
-        after = 0 if periodic else _NOBODY
+        after = 0 if periodic else NOBODY
     body = reserve(seat, nbytes) if take_neighbour_turn(seat, before, after) else 0
     if body == 0:
         return False
@@ -197,25 +206,27 @@ def halo_exchange(
         block = operands[index].source
         dim = resolve_axis(seat, axis, block.ndim)
         nbytes = _view_layers(layers, shape, block, dim, width, width)
-        if before != _NOBODY:
+        if before != NOBODY:
             pack(body, layers, block.itemsize, 0)
         layers.data += (block.shape[dim] - 3 * width) * block.strides[dim]
-        if after != _NOBODY:
+        if after != NOBODY:
             pack(body + nbytes, layers, block.itemsize, 0)
         body += 2 * nbytes
-    succeeded = _hear_from_both(seat, before, after)
+    partners, bodies = Words(stack(_PAIR_BYTES)), Words(stack(_PAIR_BYTES))
+    partners[0], partners[1] = before, after
+    succeeded = _swap(seat, partners, bodies)
     offset = 0
     for index in range(count if succeeded else 0):
         block = operands[index].source
         dim = resolve_axis(seat, axis, block.ndim)
         nbytes = _view_layers(layers, shape, block, dim, 0, width)
-        if before != _NOBODY:
-            unpack(layers, slot_of(seat, before).body + offset + nbytes)
+        if before != NOBODY:
+            unpack(layers, bodies[0] + offset + nbytes)
         layers.data += (block.shape[dim] - width) * block.strides[dim]
-        if after != _NOBODY:
-            unpack(layers, slot_of(seat, after).body + offset)
+        if after != NOBODY:
+            unpack(layers, bodies[1] + offset)
         offset += 2 * nbytes
-    return leave(seat, succeeded, _NOBODY)
+    return leave(seat, succeeded, NOBODY)
 
 
 @exported

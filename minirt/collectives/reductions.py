@@ -3,23 +3,28 @@
 from minirt.collectives.messages import (
     FOLD,
     FOLD_IN_PLACE,
+    data_of,
     land,
     message_bytes,
     offer,
     part_bytes,
     part_of,
     provide,
+    result_bytes,
 )
 from minirt.collectives.operations import ALL_REDUCE, EXCLUSIVE_SCAN, NOT_GROUP_SIZED, PSUM_SCATTER
 from minirt.collectives.rendezvous import (
     BROKEN,
     EVERYONE,
     LAST,
+    MET,
     SMALL_GROUP,
     WHOLE_GROUP,
     arrive,
+    counts_arrivals,
     leave,
     meet,
+    reclaim_lines,
     release,
     reserve,
     slot_of,
@@ -27,7 +32,6 @@ from minirt.collectives.rendezvous import (
 )
 from minirt.collectives.seats import (
     Seat,
-    Slot,
     begin,
     note,
     note_operand,
@@ -42,7 +46,6 @@ from minirt.native.sites import Operand
 from minirt.native.views import (
     SHAPE_BYTES,
     cut_start,
-    element_count,
     is_dense,
     pack,
     product,
@@ -54,93 +57,151 @@ EVERYONE_FOLDS_LIMIT = 32 * 1024
 # The last member of a large group folds for all, up to this many bytes from each.
 LAST_FOLDS_LIMIT = 16 * 1024
 
-_PIECE_BYTES = 8 * 1024  # stays in the first-level cache between the fold and the copies
-_BODY_OFFSET = Slot.FIELDS["body"].offset
+PIECE_BYTES = 8 * 1024  # stays in the first-level cache between the fold and the copies
+_TABLE_BYTES = WORD * SMALL_GROUP
 
 
 @native
-def _result_bytes(operand: Operand) -> int:
-    return element_count(operand.target) * operand.target.itemsize
+def fold(
+    operand: Operand, target: int, sources: Words, members: int, offset: int, nbytes: int
+) -> None:
+    call(operand.fold, target, sources.address, members, offset, nbytes, members)
 
 
 @native
-def _reduce_small(seat: Seat, operands: Operand, count: int, total: int) -> bool:
-    """One rendezvous. The message is the bare data, followed by as much room for the result."""
-    body = reserve(seat, 2 * total)
-    if body == 0:
-        return False
+def _offer_bare(seat: Seat, operands: Operand, count: int, total: int, spare_bytes: int) -> int:
+    """A message of only the data, since the signature says the rest. Spare room follows it."""
+    body = reserve(seat, total + spare_bytes)
+    seat.message_bytes = total
     offset = 0
-    for index in range(count):
+    for index in range(count if body else 0):
         operand = operands[index]
         pack(body + offset, operand.source, operand.target.itemsize, operand.convert)
         offset += message_bytes(operand)
-    outcome = arrive(seat)
+    return body
+
+
+@native
+def _reduce_everywhere(seat: Seat, operands: Operand, count: int, total: int) -> bool:
+    """One rendezvous, after which every member folds everything."""
+    body = _offer_bare(seat, operands, count, total, total)
+    if body == 0 or arrive(seat) == BROKEN:
+        return leave(seat, False, EVERYONE)
+    sources = Words(stack(_TABLE_BYTES))
+    for rank in range(seat.size):
+        sources[rank] = slot_of(seat, rank).body
+    may_alias = False
+    if count == 1 and operands.convert == 0 and is_dense(operands.source):
+        # The peers' reads pull our copy's cache lines away, but the original is still here.
+        sources[seat.rank] = operands.source.data
+        distance = operands.target.data - operands.source.data
+        may_alias = -total < distance < total
+    offset = 0
+    for index in range(count):
+        operand = operands[index]
+        is_direct = is_dense(operand.target) and not may_alias
+        landing = operand.target.data if is_direct else body + total
+        fold(operand, landing, sources, seat.size, offset, result_bytes(operand))
+        if not is_direct:
+            unpack(operand.target, landing)
+        offset += message_bytes(operand)
+    reclaim_lines(seat)
+    return True
+
+
+@native
+def _reduce_once(seat: Seat, operands: Operand, count: int, total: int) -> bool:
+    """One rendezvous, in which the last to arrive folds for all."""
+    body = _offer_bare(seat, operands, count, total, total + WORD * seat.size)
+    outcome = arrive(seat) if body else BROKEN
     if outcome == BROKEN:
         return leave(seat, False, EVERYONE)
-    bodies = slot_of(seat, 0).address + _BODY_OFFSET
-    is_small = seat.size <= SMALL_GROUP
-    if is_small or outcome == LAST:
+    if outcome == LAST:
+        sources = Words(body + 2 * total)
+        for rank in range(seat.size):
+            sources[rank] = slot_of(seat, rank).body
         offset = 0
         for index in range(count):
             operand = operands[index]
-            is_direct = is_small and is_dense(operand.target)
-            landing = operand.target.data if is_direct else body + total + offset
-            call(
-                operand.fold, landing, bodies, Seat.SIZE, seat.size, offset, _result_bytes(operand)
-            )
-            if is_small and not is_direct:
-                unpack(operand.target, landing)
+            fold(operand, body + total + offset, sources, seat.size, offset, result_bytes(operand))
             offset += message_bytes(operand)
-    if not is_small:
-        if outcome == LAST:
-            seat.group.result = body + total
-            release(seat)
-        result = seat.group.result
-        for index in range(count):
-            unpack(operands[index].target, result)
-            result += message_bytes(operands[index])
+        seat.group.result = body + total
+        release(seat)
+    result = seat.group.result
+    for index in range(count):
+        unpack(operands[index].target, result)
+        result += message_bytes(operands[index])
     return True
 
 
 @native
 def _list_sources(seat: Seat, sources: Words, members: int, offset: int) -> None:
     for rank in range(members):
-        sources[rank] = part_of(seat, rank, offset).data
+        sources[rank] = data_of(part_of(seat, rank, offset))
 
 
 @native
 def _reduce_share(seat: Seat, operand: Operand, offset: int, sources: Words) -> None:
-    nbytes = _result_bytes(operand)
-    lines = divide(nbytes + CACHE_LINE - 1, CACHE_LINE)
-    start = CACHE_LINE * cut_start(lines, seat.size, seat.rank)
-    stop = smaller(CACHE_LINE * cut_start(lines, seat.size, seat.rank + 1), nbytes)
+    nbytes = result_bytes(operand)
+    start = piece_start(nbytes, seat.size, seat.rank)
+    stop = piece_start(nbytes, seat.size, seat.rank + 1)
     _list_sources(seat, sources, seat.size, offset)
     is_in_place = operand.landing == sources[seat.rank]
-    spare = stack(_PIECE_BYTES)
+    spare = stack(PIECE_BYTES)
     while start < stop:
-        length = smaller(_PIECE_BYTES, stop - start)
+        length = smaller(PIECE_BYTES, stop - start)
         piece = spare if is_in_place else operand.landing + start
-        call(operand.fold, piece, sources.address, WORD, seat.size, start, length)
+        fold(operand, piece, sources, seat.size, start, length)
         for rank in range(seat.size):
             if is_in_place or rank != seat.rank:
                 copy_bytes(part_of(seat, rank, offset).landing + start, piece, length)
         start += length
 
 
-@exported
-def reduce_large(seat: Seat, operands: Operand, count: int) -> bool:
-    """Each member folds its share in place and writes it to all: 2 * nbytes of traffic for each."""
+@native
+def piece_start(nbytes: int, parts: int, index: int) -> int:
+    """Shares are whole cache lines, and so whole elements."""
+    lines = divide(nbytes + CACHE_LINE - 1, CACHE_LINE)
+    return smaller(CACHE_LINE * cut_start(lines, parts, index), nbytes)
+
+
+@native
+def _reduce_across_processes(seat: Seat, operands: Operand, count: int, sources: Words) -> bool:
+    """The last local member has the transport reduce into its landings, and the rest copy those."""
+    outcome, offset = arrive(seat), WORD * seat.size
+    if outcome == LAST:
+        reduce = seat.member.launch.plan.transport.reduce
+        for index in range(count):
+            if not call(reduce, seat.address, operands[index].address, offset, sources.address):
+                return False
+            offset += part_bytes(operands[index])
+        seat.group.result = seat.rank
+        release(seat)
+    elif outcome == MET:
+        for index in range(count):
+            operand = operands[index]
+            result = part_of(seat, seat.group.result, offset).landing
+            copy_bytes(operand.landing, result, result_bytes(operand))
+            offset += part_bytes(operand)
+    return outcome != BROKEN
+
+
+@native
+def _reduce_in_place(seat: Seat, operands: Operand, count: int) -> bool:
+    """Each member folds its share and writes it to all: 2 * nbytes of traffic for each."""
     offset = WORD * seat.size
     sources = Words(offer(seat, operands, count, offset, FOLD_IN_PLACE))
     if sources.address == 0:
         return False
-    seat.is_lending = 1  # peers write to the landings, wherever those are
-    met = meet(seat)
-    if met:
-        for index in range(count):
+    seat.is_lending = 1  # peers use the landings, wherever those are
+    if seat.span.address:
+        succeeded = _reduce_across_processes(seat, operands, count, sources)
+    else:
+        succeeded = meet(seat)
+        for index in range(count if succeeded else 0):
             _reduce_share(seat, operands[index], offset, sources)
             offset += part_bytes(operands[index])
-    if not leave(seat, met, EVERYONE):
+    if not leave(seat, succeeded, EVERYONE):
         return False
     land(operands, count)
     return True
@@ -160,13 +221,12 @@ def all_reduce(operands: Operand, count: int, label: int, op: int) -> bool:
             return False
         total += message_bytes(operand)
     take_turn(seat, WHOLE_GROUP)
-    if seat.size <= SMALL_GROUP:
-        is_small = total * seat.size <= EVERYONE_FOLDS_LIMIT
-    else:
-        is_small = total <= larger(LAST_FOLDS_LIMIT, CACHE_LINE * seat.size)
-    if is_small:
-        return _reduce_small(seat, operands, count, total)
-    return reduce_large(seat, operands, count)
+    if not counts_arrivals(seat.size, seat.span):
+        if total * seat.size <= EVERYONE_FOLDS_LIMIT:
+            return _reduce_everywhere(seat, operands, count, total)
+    elif total <= larger(LAST_FOLDS_LIMIT, CACHE_LINE * seat.size):
+        return _reduce_once(seat, operands, count, total)
+    return _reduce_in_place(seat, operands, count)
 
 
 @native
@@ -175,8 +235,8 @@ def _fold_range(
 ) -> None:
     done = 0
     while done < nbytes:
-        length = smaller(_PIECE_BYTES, nbytes - done)
-        call(operand.fold, target + done, sources.address, WORD, members, start + done, length)
+        length = smaller(PIECE_BYTES, nbytes - done)
+        fold(operand, target + done, sources, members, start + done, length)
         done += length
 
 
@@ -252,10 +312,10 @@ def exclusive_scan(operands: Operand, count: int, label: int) -> bool:
         for index in range(count):
             operand = operands[index]
             if seat.rank == 0:
-                zero_bytes(operand.landing, _result_bytes(operand))
+                zero_bytes(operand.landing, result_bytes(operand))
             else:
                 _list_sources(seat, sources, seat.rank, offset)
-                _fold_range(operand, operand.landing, sources, seat.rank, 0, _result_bytes(operand))
+                _fold_range(operand, operand.landing, sources, seat.rank, 0, result_bytes(operand))
             offset += part_bytes(operand)
         land(operands, count)
     return leave(seat, met, EVERYONE)

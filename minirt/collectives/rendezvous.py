@@ -6,21 +6,24 @@ one meeting before everyone has left the previous one, so one rendezvous for eac
 """
 
 from minirt.collectives.operations import MISMATCH
-from minirt.collectives.seats import SLOT_BYTES, Seat, Slot, route_of
+from minirt.collectives.seats import SLOT_BYTES, Seat, Slot, Span, route_of
 from minirt.devices import notes
-from minirt.devices.launch import Member, allocate_scratch, fault, is_aborted
+from minirt.devices.launch import Launch, Member, allocate_scratch, fault, is_aborted
 from minirt.native.functions import CORE, native
 from minirt.native.primitives import (
+    call,
     exchange_acq_rel,
     fence_seq_cst,
     fetch_add_acq_rel,
     fetch_add_relaxed,
     fetch_or_acq_rel,
     larger,
+    prefetch_for_write,
+    smaller,
     store_relaxed,
     store_release,
 )
-from minirt.native.records import Atomic
+from minirt.native.records import CACHE_LINE, Atomic
 from minirt.native.waiting import (
     DESERTED,
     FOREVER,
@@ -38,18 +41,40 @@ from minirt.native.waiting import (
 
 WHOLE_GROUP, NEIGHBOURS = 0, 1
 BROKEN, MET, LAST = range(3)
-EVERYONE = -1
+EVERYONE = NOBODY = -1
 RETURNED = FOREVER
 
 # Up to here members watch each other's slots. Larger groups count arrivals, and the last to
-# arrive checks all the signatures, so that a meeting costs O(size) in all.
+# arrive checks all the signatures, so that a meeting costs O(size) in all. So do groups that span
+# processes: the last local member speaks for the rest, and fills the remote members' slots.
 SMALL_GROUP = 8
+
+# A message up to this size is copied, so its sender need not wait for its readers. A larger one
+# is read in place.
+COPY_LIMIT = 16 * 1024
 
 STALL_NS = 20 * MILLISECOND
 
 
+@CORE.function
+def ask_for_watch(launch: Launch) -> None:
+    if exchange_acq_rel(launch.is_watched, 1) == 0:
+        fetch_add_relaxed(launch.references, 1)
+        notes.post(launch.plan.client.mailbox, notes.STALLED, launch.address)
+
+
 @native
-def _report_stall(seat: Seat, signal: Atomic, target: int, rank: int) -> None:
+def counts_arrivals(size: int, span: Span) -> bool:
+    return size > SMALL_GROUP or span.address != 0
+
+
+@native
+def is_local(seat: Seat, rank: int) -> bool:
+    return seat.span.address == 0 or seat.span.is_local[rank] != 0
+
+
+@CORE.function
+def report_stall(seat: Seat, signal: Atomic, target: int, rank: int) -> None:
     """Show the wait to the watchdog, which looks for deadlocks and timeouts from Python."""
     if seat.stalled_call != seat.calls:
         seat.stalled_call = seat.calls
@@ -57,10 +82,7 @@ def _report_stall(seat: Seat, signal: Atomic, target: int, rank: int) -> None:
     seat.stalled_for = rank
     seat.stalled_target = target
     store_release(seat.stalled_signal, signal.address)
-    launch = seat.member.launch
-    if exchange_acq_rel(launch.is_watched, 1) == 0:
-        fetch_add_relaxed(launch.references, 1)
-        notes.post(launch.plan.client.mailbox, notes.STALLED, launch.address)
+    ask_for_watch(seat.member.launch)
 
 
 @CORE.function
@@ -76,7 +98,7 @@ def keep_waiting(seat: Seat, signal: Atomic, target: int, rank: int) -> bool:
         waiter.witness, waiter.witness_limit = peer.published.address, target
     outcome = wait_slowly(waiter, signal, target, STALL_NS)
     if outcome == TIMED_OUT:
-        _report_stall(seat, signal, target, rank)
+        report_stall(seat, signal, target, rank)
         outcome = wait_slowly(waiter, signal, target, FOREVER)
         store_release(seat.stalled_signal, 0)
     waiter.witness = 0
@@ -114,7 +136,18 @@ def reserve(seat: Seat, nbytes: int) -> int:
             turn.staging = allocate_scratch(seat.member, turn.capacity)
         body = turn.staging
     slot.body = body
+    seat.message_bytes = nbytes
     return body
+
+
+@native
+def reclaim_lines(seat: Seat) -> None:
+    """Start to take back the cache lines that the next message will need, from its last readers."""
+    turn = seat.turns[seat.slot ^ 1]
+    offset = 0
+    while offset < smaller(seat.message_bytes, turn.capacity):
+        prefetch_for_write(turn.staging + offset)
+        offset += CACHE_LINE
 
 
 @native
@@ -144,18 +177,21 @@ def arrive(seat: Seat) -> int:
     """Publish and wait for all. In a large group, the one who gets LAST must `release` the rest."""
     publish(seat)
     seat.last_meeting = seat.calls
-    if seat.size <= SMALL_GROUP:
+    if not counts_arrivals(seat.size, seat.span):
         for rank in range(seat.size):
             if rank != seat.rank and not hear_from(seat, rank):
                 return BROKEN
         return MET
     group = seat.group
-    if fetch_add_acq_rel(group.arrivals, 1) + 1 < seat.size:
+    expected = seat.span.local_count if seat.span.address else seat.size
+    if fetch_add_acq_rel(group.arrivals, 1) + 1 < expected:
         return MET if await_signal(seat, group.released, seat.calls, EVERYONE) else BROKEN
     store_relaxed(group.arrivals, 0)  # nobody arrives again before the release
     for rank in range(seat.size):
-        if not _agrees(seat, rank):
+        if is_local(seat, rank) and not _agrees(seat, rank):
             return BROKEN
+    if seat.span.address and not call(seat.member.launch.plan.transport.meet, seat.address):
+        return BROKEN
     return LAST
 
 
@@ -188,9 +224,14 @@ def _await_reader(seat: Seat, rank: int) -> None:
 def leave(seat: Seat, succeeded: bool, reader: int) -> bool:
     """End a published call. If the caller's own arrays were lent, wait for `reader` or EVERYONE."""
     advance(seat.finished, seat.calls)
-    if seat.is_lending:
+    if not seat.is_lending:
+        if seat.message_bytes <= COPY_LIMIT:
+            reclaim_lines(seat)
+    elif reader != EVERYONE:
+        _await_reader(seat, reader)
+    else:
         for rank in range(seat.size):
-            if rank != seat.rank and (reader == rank or reader < 0):
+            if rank != seat.rank and is_local(seat, rank):
                 _await_reader(seat, rank)
     return succeeded and not is_aborted(seat.member.launch)
 
@@ -211,8 +252,9 @@ def take_neighbour_turn(seat: Seat, first: int, second: int) -> bool:
             continue
         if not await_signal(seat, seat.group[partner - 1].finished, old_call, partner - 1):
             return False
-    old[0] = first + 1
-    old[1] = second + 1
+    # A partner in another process reads its own copy, not the slot.
+    old[0] = first + 1 if first != NOBODY and is_local(seat, first) else 0
+    old[1] = second + 1 if second != NOBODY and is_local(seat, second) else 0
     return True
 
 
@@ -224,10 +266,10 @@ def close_seats(member: Member) -> None:
         group = Seat(member.launch.shared + route.group_offset)
         seat = group[route.rank]
         store_release(seat.published, RETURNED)
-        if route.size > SMALL_GROUP:
+        if counts_arrivals(route.size, route.span):
             store_release(group.has_deserter, 1)
         fence_seq_cst()
         for slot in range(4):
             nudge(seat.slots[slot].call)
-        if route.size > SMALL_GROUP:
+        if counts_arrivals(route.size, route.span):
             nudge(group.released)

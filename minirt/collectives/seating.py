@@ -60,7 +60,7 @@ class Seating:
                     self._tables[group] = _Table(self.shared_bytes, group, name)
                     self.shared_bytes += len(group) * Seat.SIZE
                 for rank, position in enumerate(group):
-                    places[position] = (self._tables[group].offset, rank, len(group), cut)
+                    places[position] = (self._tables[group].offset, rank, len(group), cut, 0)
             self.routes += [word for position in sorted(places) for word in places[position]]
             outer = outer_factors(label, axes)
             factors += [len(outer), *outer]

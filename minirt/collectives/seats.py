@@ -38,6 +38,13 @@ class Turn(Record):
     """In a neighbour exchange: the ranks, plus one, that may be reading the slot."""
 
 
+class Span(Record):
+    """What all members know about a group that reaches other processes."""
+
+    local_count: int
+    is_local: Words
+
+
 class Route(Record):
     """A member's place under one label. A plan's routes are a count of labels, then these."""
 
@@ -46,6 +53,7 @@ class Route(Record):
     size: int
     factors: int
     """Where in the routes the label's `outer_factors` lie, after their count."""
+    span: Span
 
 
 class Seat(Record):
@@ -56,11 +64,12 @@ class Seat(Record):
     finished: Atomic
     """A signal: up to this call, the owner no longer touches its peers' memory."""
 
-    # Used in the first seat of a large group, on behalf of the group.
+    # Used in the first seat of a group that counts arrivals, on behalf of the group.
     arrivals: Atomic = new_line()
     released: Atomic = new_line()
     result: int
     has_deserter: Atomic
+    group_channels: int
 
     # The owner's alone, except that Python reads them to diagnose a fault.
     member: Member = new_line()
@@ -68,10 +77,15 @@ class Seat(Record):
     rank: int
     size: int
     route: Route
+    span: Span
     calls: int
     signature: int
     slot: int
     is_lending: int
+    message_bytes: int
+    """How much of the body other processes need."""
+    channels: int
+    """The transport's, for this seat's neighbour exchanges."""
     lane_calls: Words = inline(2 * WORD)
     last_meeting: int
     log_length: int
@@ -140,11 +154,12 @@ def begin(label: int, operation: int) -> Seat:
     seat = group[route.rank]
     if seat.size == 0:
         seat.member, seat.group, seat.rank, seat.size = member, group, route.rank, route.size
+        seat.span = route.span
     seat.route = route
     seat.calls += 1
     seat.signature = seat.calls << 8
     seat.log_length = 0
-    seat.is_lending = 0
+    seat.is_lending = seat.message_bytes = 0
     note(seat, operation)
     return seat
 

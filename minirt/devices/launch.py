@@ -77,10 +77,30 @@ class Rule(Record):
     line_length: int
 
 
+class Transport(Record):
+    """The verbs by which a launch reaches other processes. Each is a native function's address."""
+
+    number: int
+    """`(launch)`: under the client's mutex, as the launch is queued."""
+    enter: int
+    """`(member) -> bool`: before a member starts."""
+    close: int
+    """`(member)`: by the last local member. Brings in the verdicts and the remote results' shapes."""
+    meet: int
+    """`(seat) -> bool`: send the local members' messages, and fill the remote members' slots."""
+    swap: int
+    """`(seat, two ranks, two bodies) -> bool`: trade messages with those that are remote."""
+    reduce: int
+    """`(seat, operand, part offset, spare words) -> bool`: all-reduce into the operand's landing."""
+
+
 class Plan(Record):
     client: ClientState
     size: int
     workers: Words
+    """0 for a position in another process, whose cells hold shapes but no data."""
+    local_count: int
+    transport: Transport
     spins: int
     crowding: int
     entry: int

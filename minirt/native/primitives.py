@@ -104,6 +104,19 @@ def pause() -> None:
     """Tell the core that this is a spin loop."""
 
 
+def _prefetch_for_write(builder: Any, address: Any) -> None:
+    i32 = ir.IntType(32)
+    signature = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), i32, i32, i32])
+    for_write, into_every_cache, is_data = i32(1), i32(3), i32(1)
+    pointer = builder.inttoptr(address, _I8.as_pointer())
+    function = declare(builder.module, "llvm.prefetch.p0", signature)
+    builder.call(function, [pointer, for_write, into_every_cache, is_data])
+
+
+@primitive(_prefetch_for_write)
+def prefetch_for_write(address: int) -> None: ...
+
+
 def _stack(builder: Any, nbytes: Any) -> Any:
     with builder.goto_entry_block():
         builder.position_at_start(builder.block)

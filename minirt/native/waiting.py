@@ -23,6 +23,7 @@ from minirt.native.primitives import (
     load_acquire,
     load_relaxed,
     pause,
+    smaller,
     stack,
     store_relaxed,
     zero_bytes,
@@ -41,6 +42,14 @@ MILLISECOND = 1_000_000
 _AWAKE_NS = 200_000
 _MIN_YIELDS = 4
 
+# Yielding to a busy thread costs a whole time slice, while a woken sleeper gets the core at once.
+# So after a yield that took this long, and more for each of our own threads on the core, a waiter
+# is *shy* for a while: it sleeps instead. The while doubles as long as yields stay slow.
+_SLOW_YIELD_NS = 600_000
+_TURN_NS = 20_000
+_LONGEST_SHYNESS_NS = 500_000_000
+_SHY_SPIN_NS = 30_000
+
 _MONOTONIC = time.CLOCK_MONOTONIC
 _REALTIME = time.CLOCK_REALTIME
 
@@ -56,6 +65,8 @@ class Waiter(Record):
     witness: int
     """The address of an `Atomic` that, by reaching `witness_limit`, proves a wait vain; or 0."""
     witness_limit: int
+    shy_until: int
+    shy_for: int
     asleep_on: Atomic
 
 
@@ -183,22 +194,42 @@ def _sleep(waiter: Waiter, signal: Atomic, target: int, duration: int) -> None:
 
 
 @CORE.function
+def doze(waiter: Waiter, duration: int) -> None:
+    """Sleep between two looks at something that cannot ring a bell. The stop word ends it early."""
+    nothing = Atomic(stack(Atomic.SIZE))
+    nothing.value = 0
+    _sleep(waiter, nothing, 1, duration)
+
+
+@native
+def _note_yield(waiter: Waiter, start: int, end: int) -> None:
+    if end - start > _SLOW_YIELD_NS + _TURN_NS * waiter.crowding:
+        is_again = start - waiter.shy_until < waiter.shy_for + (end - start)
+        waiter.shy_for = smaller(
+            2 * waiter.shy_for if is_again else end - start, _LONGEST_SHYNESS_NS
+        )
+        waiter.shy_until = end + waiter.shy_for
+
+
+@CORE.function
 def wait_slowly(waiter: Waiter, signal: Atomic, target: int, timeout: int) -> int:
-    start = now()
-    elapsed = 0
+    start = latest = now()
     yields = 0
     while True:
         outcome = _outcome(waiter, signal, target)
+        elapsed = latest - start
         if outcome != TIMED_OUT or elapsed >= timeout:
             return outcome
-        if yields < _MIN_YIELDS or elapsed < _AWAKE_NS:
+        is_shy = latest < waiter.shy_until
+        if not is_shy and (yields < _MIN_YIELDS or elapsed < _AWAKE_NS):
             libc.sched_yield()
             yields += 1
-        else:
+            before, latest = latest, now()
+            _note_yield(waiter, before, latest)
+            continue
+        if waiter.spins == 0 or elapsed >= _SHY_SPIN_NS:
             _sleep(waiter, signal, target, timeout - elapsed)
-        if value_of(signal) >= target:
-            return REACHED
-        elapsed = now() - start
+        latest = now()
 
 
 @native
