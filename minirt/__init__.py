@@ -42,7 +42,9 @@ from minirt.collectives.groups import (
     ReplicaGroups,
     parse_replica_groups,
 )
+from minirt.collectives.host_io import infeed, outfeed, recv, send
 from minirt.compile.executable import Executable, Execution
+from minirt.compile.memory_stats import CompiledMemoryStats
 from minirt.devices.assignment import DeviceAssignment
 from minirt.devices.buffer import Buffer, HostBufferSemantics
 from minirt.devices.device import Device, Memory
@@ -51,6 +53,8 @@ from minirt.devices.future import Future
 from minirt.devices.kv_store import KeyValueStore
 from minirt.devices.layout import Layout, ShapeSpec
 from minirt.devices.placer import ComputationPlacer
+from minirt.devices.topology import DeviceDescription, Topology
+from minirt.devices.transfer_manager import TransferManager
 from minirt.errors import (
     AlreadyExistsError,
     ArgumentTypeError,
@@ -71,6 +75,7 @@ from minirt.errors import (
     UnimplementedError,
 )
 from minirt.sharding.array import Array, Shard
+from minirt.sharding.dlpack import from_dlpack
 from minirt.sharding.mesh import Mesh, make_mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.placement import (
@@ -94,12 +99,14 @@ __all__ = [
     "Client",
     "CollectiveMismatchError",
     "CompileError",
+    "CompiledMemoryStats",
     "ComputationPlacer",
     "DeadlineExceededError",
     "DeadlockError",
     "DeletedError",
     "Device",
     "DeviceAssignment",
+    "DeviceDescription",
     "DeviceList",
     "Error",
     "Executable",
@@ -125,6 +132,8 @@ __all__ = [
     "ShapeSpec",
     "Shard",
     "StatusCode",
+    "Topology",
+    "TransferManager",
     "UnimplementedError",
     "all_gather",
     "all_reduce",
@@ -140,13 +149,16 @@ __all__ = [
     "device_put",
     "devices",
     "exclusive_scan",
+    "from_dlpack",
     "halo_exchange",
+    "infeed",
     "jit",
     "local_device_count",
     "local_devices",
     "make_array_from_callback",
     "make_array_from_single_device_arrays",
     "make_mesh",
+    "outfeed",
     "parse_replica_groups",
     "pbroadcast",
     "pmap",
@@ -159,6 +171,8 @@ __all__ = [
     "psum",
     "psum_scatter",
     "ragged_all_to_all",
+    "recv",
+    "send",
     "set_default_client",
     "shard_map",
     "with_halo",

@@ -4,28 +4,40 @@ import numbers
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from typing import Any, Self
 
 import numpy as np
 
-from minirt.compile import host_collectives, trees
+from minirt.compile import host_collectives, serialization, trees
 from minirt.compile.executable import Executable
 from minirt.compile.program import Kernel
 from minirt.devices import transfers
 from minirt.devices.assignment import DeviceAssignment
 from minirt.devices.buffer import Buffer, HostBufferSemantics
 from minirt.devices.device import PLATFORM, Device, Memory, memory_of
+from minirt.devices.dlpack import import_dlpack
 from minirt.devices.dtypes import check_kernel_dtype, host_array
 from minirt.devices.integers import as_int64, as_tuple
 from minirt.devices.kv_store import KeyValueStore
 from minirt.devices.launch import MAX_DEVICES
-from minirt.devices.layout import ShapeSpec
+from minirt.devices.layout import Layout, ShapeSpec, check_is_row_major
 from minirt.devices.lifetime import DEFAULT_GRACE_SECONDS
+from minirt.devices.options import OptionType, validate_options
 from minirt.devices.scheduler import Scheduler, usable_cores
+from minirt.devices.topology import Topology
+from minirt.devices.transfer_manager import TransferManager
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.native.value_types import ValueType, leaves
+
+_OPTION_TYPES = {
+    "num_devices": OptionType.INT64,
+    "max_inflight_computations": OptionType.INT64,
+    "asynchronous": OptionType.BOOL,
+    "memory_limit": OptionType.INT64,
+    "collective_timeout": OptionType.FLOAT,
+}
 
 
 class Client:
@@ -65,6 +77,14 @@ class Client:
         self._interned: dict[Any, Any] = {}  # for the sharding room, whose values refer to devices
         weakref.finalize(self, self._scheduler.abandon).atexit = False
 
+    @classmethod
+    def from_options(
+        cls, options: Mapping[str, Any], *, kv_store: KeyValueStore | None = None
+    ) -> Self:
+        """A client from PJRT named values: the constructor's names, each with its exact type."""
+        checked: dict[str, Any] = validate_options(options, _OPTION_TYPES)
+        return cls(**checked, kv_store=kv_store)
+
     @property
     def platform(self) -> str:
         return PLATFORM
@@ -76,6 +96,11 @@ class Client:
     @property
     def process_index(self) -> int:
         return 0
+
+    @property
+    def topology(self) -> Topology:
+        descriptions = [device.description for device in self._devices.values()]
+        return Topology(self.platform, self.platform_version, descriptions)
 
     @property
     def kv_store(self) -> KeyValueStore:
@@ -121,13 +146,20 @@ class Client:
         *,
         semantics: HostBufferSemantics = HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
         on_done: Callable[[], object] | None = None,
+        layout: Layout | None = None,
     ) -> Buffer:
         """A buffer with the contents of `x`. `on_done()` runs when minirt has let go of `x`.
 
-        The zero-copy semantics alias a C-contiguous array that starts on a multiple of 64 bytes.
-        Every other case is copied before this returns.
+        `x` is what NumPy can convert, or a DLPack producer. The zero-copy semantics alias a
+        C-contiguous array that starts on a multiple of 64 bytes. Every other case is copied before
+        this returns. `layout` is the buffer's, which can only be row-major.
         """
-        memory, source = memory_of(device_or_memory, self), host_array(x, "x")
+        memory = memory_of(device_or_memory, self)
+        if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
+            x = import_dlpack(x, "x")
+        source = host_array(x, "x")
+        if layout is not None:
+            check_is_row_major(layout, source.shape, source.itemsize)
         if semantics not in list(HostBufferSemantics):
             raise InvalidArgumentError(f"semantics is {semantics!r}. Use a HostBufferSemantics.")
         if on_done is not None and not callable(on_done):
@@ -142,6 +174,12 @@ class Client:
             if on_done is not None:
                 on_done()
         return Buffer(cells, memory, source.dtype, source.ndim, source.shape)
+
+    def create_transfer_manager(
+        self, shape_specs: Sequence[ShapeSpec], device_or_memory: Device | Memory
+    ) -> TransferManager:
+        """Buffers that can go into launches now, and get their data later."""
+        return TransferManager(shape_specs, memory_of(device_or_memory, self))
 
     def compile(
         self,
@@ -164,10 +202,21 @@ class Client:
                 raise ArgumentTypeError(f"{path} is {spec!r}. Use ShapeSpec(shape, dtype).")
             check_kernel_dtype(spec.dtype, path)
             values.append(ValueType(spec.dtype, spec.ndim, is_donated))
-        if device_assignment is not None and not isinstance(device_assignment, DeviceAssignment):
-            device_assignment = DeviceAssignment(device_assignment)
+        assignment = _as_assignment(device_assignment)
         program = Kernel(kernel, numba_options).program(trees.unflatten(specs, values))
-        return Executable(self, program, specs, donated, device_assignment)
+        return Executable(self, program, specs, donated, assignment)
+
+    def deserialize_executable(
+        self, data: bytes, *, device_assignment: DeviceAssignment | None = None
+    ) -> Executable:
+        """Load what `Executable.serialize` returned. That is running its code: trust its source.
+
+        `device_assignment` replaces the one that it was compiled with.
+        """
+        self._scheduler.check_open()
+        parts = serialization.loads(data)
+        assignment = _as_assignment(device_assignment) or parts.assignment
+        return Executable(self, parts.program, parts.specs, parts.donated, assignment)
 
     def all_reduce(
         self, buffers: Sequence[Buffer], groups: Any = None, op: str = "sum"
@@ -203,6 +252,10 @@ class Client:
 
     def __repr__(self) -> str:
         return f"Client(num_devices={len(self._devices)})"
+
+
+def _as_assignment(given: Any) -> DeviceAssignment | None:
+    return given if isinstance(given, DeviceAssignment | None) else DeviceAssignment(given)
 
 
 def too_few_devices(what: str, needed: int, available: int) -> InvalidArgumentError:

@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from minirt.compile import trees
+from minirt.compile import serialization, trees
+from minirt.compile.memory_stats import CompiledMemoryStats, memory_stats_of
 from minirt.compile.program import Program
 from minirt.devices import transfers
 from minirt.devices.assignment import DeviceAssignment
 from minirt.devices.buffer import Buffer
+from minirt.devices.channels import Callbacks, checked_callbacks
 from minirt.devices.checks import HAS_LENGTH
 from minirt.devices.device import Device, memory_of
 from minirt.devices.dtypes import host_array
@@ -86,19 +89,42 @@ class Executable:
     def device_assignment(self) -> DeviceAssignment | None:
         return self._assignment
 
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the machine code, its groups, the argument specs, donation and assignment."""
+        code = self._program.code
+        settings = code.labels, self._specs, self._donated, str(self._assignment)
+        return hashlib.sha256(code.code.image + repr(settings).encode()).hexdigest()
+
+    def memory_stats(self) -> CompiledMemoryStats:
+        return memory_stats_of(self._program, self._specs, self._donated)
+
+    def serialize(self) -> bytes:
+        """Bytes for `client.deserialize_executable`, which needs no source and compiles nothing."""
+        return serialization.dumps(
+            serialization.Parts(self._program, self._spec_tree, self._donated, self._assignment)
+        )
+
     def execute(
         self,
         args_per_device: Sequence[Sequence[Any]],
         *,
         launch_id: int = 0,
         stream_id: int = 0,
+        send_callbacks: Mapping[int, Callable[[Device, np.ndarray], object]] | None = None,
+        recv_callbacks: Mapping[int, Callable[[Device], Any]] | None = None,
         device: Device | None = None,
     ) -> Execution:
         """Launch, with a list of buffers and scalars for each of `devices`.
 
         An executable without an assignment runs on `device`, or else where its buffers are.
+        Callbacks are `{channel: function}`. Each call runs on a thread of its own, while its device
+        waits: a send callback gets `(device, array)`, and a recv callback gets `(device)` and
+        returns an array or an iterable of byte chunks.
         """
         launch_id, stream_id = as_int64(launch_id, "launch_id"), as_int64(stream_id, "stream_id")
+        senders = checked_callbacks(send_callbacks, "send_callbacks")
+        receivers = checked_callbacks(recv_callbacks, "recv_callbacks")
         rows = self._flat_arguments(args_per_device)
         devices = self._devices_for(rows[0], device)
         device_ids, scheduler = tuple(device.id for device in devices), devices[0]._scheduler
@@ -120,7 +146,10 @@ class Executable:
             for table, is_donated in zip(tables, self._donated, strict=True)
         )
 
-        def once_admitted(_: Launch) -> None:
+        def once_admitted(launch: Launch) -> None:
+            if senders or receivers:
+                callbacks = Callbacks(senders, receivers, tuple(devices))
+                scheduler.start().open_channels(launch, callbacks)
             held.clear()
             for buffer in donated:
                 buffer.delete()

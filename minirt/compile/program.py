@@ -51,7 +51,8 @@ class Program:
         """For a launch on a grid with these `axes`. `labels` replace the kernel's own."""
         seating = Seating(self.code.labels if labels is None else labels, axes, device_ids)
         count = len(list(leaves(self.arguments)))
-        return Blueprint(self.name, self.entry, count, self.results, meeting=seating)
+        imports = self.code.code.imports
+        return Blueprint(self.name, self.entry, count, self.results, seating, imports=imports)
 
 
 class Kernel:

@@ -125,6 +125,7 @@ def _admit(plan: Plan, requests: Request, options: int) -> int:
     for position in range(plan.size):
         DeviceState(devices[position]).admitted += 1
     client.submitted += 1
+    launch.sequence = client.submitted
     if client.newest.address:
         client.newest.newer = launch
     else:

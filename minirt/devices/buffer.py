@@ -8,14 +8,13 @@ import numpy as np
 
 from minirt.devices import redistribute, transfers
 from minirt.devices.device import Device, Memory, memory_of
+from minirt.devices.dlpack import DLPACK_CPU, export_dlpack
 from minirt.devices.future import Future
 from minirt.devices.handles import Cells, EventHandle
 from minirt.devices.layout import Layout
 from minirt.devices.plan import pack_cells
 from minirt.errors import DeletedError, UnimplementedError
 from minirt.native.value_types import ValueType
-
-DLPACK_CPU = (1, 0)
 
 
 class HostBufferSemantics(enum.IntEnum):
@@ -32,15 +31,6 @@ def deleted_error(what: str) -> DeletedError:
         f"{what} was deleted, or donated to a launch. Use that launch's result instead, or leave "
         "it out of donate_argnums."
     )
-
-
-def export_dlpack(view: np.ndarray, options: dict[str, Any]) -> Any:
-    """A capsule on a read-only view. Before DLPack 1.0 that cannot be said, so those get a copy."""
-    if view.dtype.name == "bfloat16":
-        raise UnimplementedError("bfloat16 cannot be exported through DLPack. Use np.asarray.")
-    if (options.get("max_version") or (0, 0))[0] < 1 and options.get("copy") is not False:
-        view = view.copy()
-    return view.__dlpack__(**options)
 
 
 class Buffer:

@@ -41,6 +41,8 @@ class Failure(Record):
     references: Atomic
     explained: Atomic
     """A signal that turns 1 when Python has made an exception of it."""
+    is_known: int
+    """For Python only: whether the user has been given the error, or gave it."""
     launch: int
     position: int
     kind: int

@@ -1,12 +1,20 @@
 """`Device` and its `Memory` spaces."""
 
+import numbers
 import weakref
 from typing import Any
 
+from minirt.devices.dtypes import check_kernel_dtype, host_array
 from minirt.devices.integers import as_int64
 from minirt.devices.launch import MAX_DEVICES
 from minirt.devices.scheduler import Scheduler
-from minirt.errors import ArgumentTypeError, FailedPreconditionError, InvalidArgumentError
+from minirt.devices.topology import DeviceDescription
+from minirt.errors import (
+    ArgumentTypeError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnimplementedError,
+)
 from minirt.native.waiting import peek
 
 PLATFORM = "cpu"
@@ -80,6 +88,11 @@ class Device:
         return self._id in self._scheduler.devices
 
     @property
+    def description(self) -> DeviceDescription:
+        attributes = {"local_hardware_id": self.local_hardware_id}
+        return DeviceDescription(self._id, self.process_index, self.device_kind, attributes)
+
+    @property
     def inflight_computations(self) -> int:
         """How many launches on this device have not ended."""
         state = self._scheduler.devices[self._id]
@@ -108,6 +121,25 @@ class Device:
         in_use, limit = state.in_use.value, self._scheduler.memory_limit
         stats = {"bytes_in_use": in_use, "peak_bytes_in_use": state.peak.value}
         return stats if limit is None else stats | {"bytes_limit": limit}
+
+    def transfer_to_infeed(self, x: Any) -> None:
+        """Queue a copy of `x` for a kernel's `infeed`. A tuple is one value after the other."""
+        self._scheduler.check_open()
+        items = x if isinstance(x, tuple) else (x,)
+        if any(isinstance(item, tuple) for item in items):
+            raise UnimplementedError("An infeed cannot take nested tuples. Pass a flat one.")
+        values = [host_array(item, "An infeed value") for item in items]
+        for value in values:
+            check_kernel_dtype(value.dtype, "An infeed value")
+        self._scheduler.feeds(self._id).write(values)
+
+    def transfer_from_outfeed(self, timeout: float | None = None) -> Any:
+        """Wait for what a kernel next gives to `outfeed`. If its launch fails, raise its error."""
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+            raise InvalidArgumentError(
+                f"timeout is {timeout!r}. Give seconds from 0 up, or None for no limit."
+            )
+        return self._scheduler.feeds(self._id).read(self._scheduler, timeout)
 
     def poison_execution(self, launch_id: int, error: BaseException) -> bool:
         """Fail this device's unfinished launches with that id. Says whether there was one."""

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Generator
 from typing import Any, Self
 
-from minirt.devices.cells import Event, watch
 from minirt.devices.handles import EventHandle
 from minirt.devices.service import this_thread
 from minirt.errors import CancelledError
@@ -30,14 +29,7 @@ class Future(concurrent.futures.Future[None]):
         scheduler, event = self._handle.scheduler, self._handle.event
         if scheduler.is_orphan:
             scheduler.check_open()
-        service = scheduler.start()
-        with service.lock:
-            if event not in service.on_settled:
-                if not watch(Event(event)):
-                    return False
-                service.on_settled[event] = []
-            service.on_settled[event].append(self._resolve)
-        return True
+        return scheduler.start().listen(event, self._resolve)
 
     def _resolve(self, error: BaseException | None) -> None:
         # The service thread and any waiter may each get here.

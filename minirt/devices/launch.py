@@ -19,6 +19,7 @@ from minirt.devices.heap import Account, Heap, align_to_line
 from minirt.native import libc
 from minirt.native.functions import CORE, native
 from minirt.native.primitives import (
+    call,
     compare_exchange_acq_rel,
     fence_seq_cst,
     fetch_add_acq_rel,
@@ -43,6 +44,8 @@ class DeviceState(Account):
     """Launches that ever took a throttle unit. Written under the client's mutex."""
     retired: Atomic = new_line()
     """A signal: launches that ever gave theirs back."""
+    feeds: int
+    """The address of a `FeedPair`, from before the first plan that uses one."""
 
 
 class Worker(Record):
@@ -117,6 +120,10 @@ class Plan(Record):
     """Zeroed memory that each launch sets aside for its members to meet in."""
     on_return: int
     """0, or a function `(member)` that runs when a member's kernel has returned."""
+    feeds: int
+    """Which of its devices' feeds the program uses."""
+    on_failure: int
+    """0, or a function `(launch, failure)` that runs before anyone can see the results fail."""
     routes: Words
     """A table for the program's own use."""
 
@@ -155,6 +162,8 @@ class Launch(Record):
     """A signal. After it turns 1, no device touches the launch."""
     references: Atomic = new_line()
     newer: "Launch"
+    sequence: int
+    """Its place among the client's launches, from 1."""
     launch_id: int
     allocation: int
 
@@ -179,6 +188,8 @@ def _spread(launch: Launch, failure: Failure) -> None:
     fence_seq_cst()
     for position in range(plan.size):
         interrupt(Worker(plan.workers[position]).waiter)
+    if plan.on_failure:
+        call(plan.on_failure, launch.address, failure.address)
     settle(event, FAILING, plan.client.mailbox)
     release_event(event, 1, plan.client.mailbox)
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from minirt.devices.dtypes import storage_dtype
-from minirt.devices.integers import as_int64, as_tuple
-from minirt.errors import InvalidArgumentError, UnimplementedError
+from minirt.devices.integers import as_int64, as_int64s, as_tuple
+from minirt.errors import ArgumentTypeError, InvalidArgumentError, UnimplementedError
 from minirt.native.views import MAX_RANK
 
 
@@ -26,20 +26,42 @@ class Layout:
             raise UnimplementedError(
                 f"Tiled layouts are not supported, got tiles={tiles!r}. Leave the tiles out."
             )
-        order = tuple(self.minor_to_major)
+        order = as_int64s(self.minor_to_major, "minor_to_major")
         if sorted(order) != list(range(len(order))):
             raise InvalidArgumentError(
                 f"minor_to_major must name each dimension once, but it is {order}."
             )
         object.__setattr__(self, "minor_to_major", order)
         if self.byte_strides is not None:
-            object.__setattr__(self, "byte_strides", tuple(self.byte_strides))
+            strides = as_int64s(self.byte_strides, "byte_strides")
+            if len(strides) != len(order):
+                raise InvalidArgumentError(
+                    f"byte_strides is {strides}, but there are {len(order)} dimension(s). Give one "
+                    "for each."
+                )
+            object.__setattr__(self, "byte_strides", strides)
 
     @classmethod
     def _row_major(cls, shape: tuple[int, ...], itemsize: int) -> Self:
         dims = range(len(shape))
         return cls(
             tuple(reversed(dims)), tuple(itemsize * math.prod(shape[dim + 1 :]) for dim in dims)
+        )
+
+
+def check_is_row_major(layout: Any, shape: tuple[int, ...], itemsize: int) -> None:
+    """Kernels get C-contiguous blocks, so that is the only layout that a buffer can be given."""
+    if not isinstance(layout, Layout):
+        raise ArgumentTypeError(f"layout is {layout!r}. Give a Layout, or None.")
+    if len(layout.minor_to_major) != len(shape):
+        raise InvalidArgumentError(
+            f"{layout} has {len(layout.minor_to_major)} dimension(s), but the shape is {shape}."
+        )
+    dense = Layout._row_major(shape, itemsize)
+    if layout not in (dense, Layout(dense.minor_to_major)):
+        raise UnimplementedError(
+            f"Buffers are dense and row-major, which is {dense}, but the layout is {layout}. Leave "
+            "it out: the host array may have any strides."
         )
 
 

@@ -9,7 +9,7 @@ from minirt.native.functions import CORE, native
 from minirt.native.records import Atomic, Record
 from minirt.native.waiting import push, take_all, wait_plainly
 
-FAILED, FORGOTTEN, SETTLED, UNPINNED, STALLED, SHUT_DOWN = range(6)
+FAILED, FORGOTTEN, SETTLED, UNPINNED, STALLED, CALLED, SHUT_DOWN = range(7)
 
 
 class Note(Record):

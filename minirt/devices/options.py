@@ -60,6 +60,22 @@ def validate_options(
     return checked
 
 
+def plain_values(named_values: Mapping[str, Any]) -> dict[str, OptionValue]:
+    """`named_values` as a dict of plain Python values, if each has one of the five types."""
+    checked = {}
+    for name, value in _as_dict(named_values).items():
+        if (kind := _type_of(value)) is None:
+            raise ArgumentTypeError(
+                f"{name!r} is {describe(value)}. Use a str, int, float, bool or list of ints."
+            )
+        checked[name] = _checked_value(name, value, kind)
+    return checked
+
+
+def _type_of(value: Any) -> OptionType | None:
+    return next((kind for kind, types in _PYTHON_TYPES.items() if isinstance(value, types)), None)
+
+
 def _as_dict(options: Any) -> dict[str, Any]:
     if isinstance(options, Mapping):
         options = list(options.items())
@@ -73,8 +89,7 @@ def _as_dict(options: Any) -> dict[str, Any]:
 
 
 def _checked_value(name: str, value: Any, expected: OptionType) -> OptionValue:
-    given = next((kind for kind, types in _PYTHON_TYPES.items() if isinstance(value, types)), None)
-    if given != expected:
+    if _type_of(value) != expected:
         raise ArgumentTypeError(
             f"Option {name!r} has type {expected.name.lower()}, but got {describe(value)}. "
             f"Options are not converted: give a value such as {_EXAMPLES[expected]}."

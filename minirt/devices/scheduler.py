@@ -11,16 +11,18 @@ import time
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
-from minirt.devices import admission, failures, handles, lifetime, notes
+from minirt.devices import admission, failures, handles, lifetime, notes, packets
 from minirt.devices.cells import (
     FAILING,
     OVER,
     Event,
+    Failure,
     ResultLayout,
     await_success,
     drop_cells,
     drop_failure,
 )
+from minirt.devices.feeds import Feeds, feeds_used_by
 from minirt.devices.handles import Cells, EventHandle
 from minirt.devices.heap import NO_LIMIT
 from minirt.devices.launch import ClientState, DeviceState, Launch, Worker, abort, release_launch
@@ -77,12 +79,13 @@ class Scheduler:
         self._plans: dict[Hashable, Plan] = {}
         self._plans_by_address: dict[int, Plan] = {}
         self._layouts: dict[Hashable, ResultLayout] = {}
+        self._feeds: dict[int, Feeds] = {}
         self._lock = threading.RLock()
         self._service: Service | None = None
         self._closed_because = ""
         self.is_orphan = False
         self.on_close: set[Callable[[], None]] = set()
-        """Each is called once, when no launch can be added any more, to end the host's part."""
+        """Each is called when no launch can be added any more, to end the host's part."""
 
     def start(self) -> Service:
         """Load the runtime and start the service threads, if that has not happened yet."""
@@ -97,6 +100,10 @@ class Scheduler:
                     self._await_success = await_success.raw
                     self._service = Service(self)
         return self._service
+
+    @property
+    def is_closed(self) -> bool:
+        return bool(self._closed_because)
 
     def check_open(self) -> None:
         if self._closed_because:
@@ -114,6 +121,9 @@ class Scheduler:
         if (key, device_ids, stream) not in self._plans:
             blueprint = draft()
             self.start()
+            if used_feeds := feeds_used_by(blueprint.imports):
+                for device_id in device_ids:
+                    self.feeds(device_id)
             with self._lock:
                 self.check_open()
                 accounts = [self.devices[device_id].address for device_id in device_ids]
@@ -122,6 +132,9 @@ class Scheduler:
                 plan.record.client = self.state
                 plan.record.crowding = -(-len(device_ids) // usable_cores())
                 plan.record.spins = _SPINS if plan.record.crowding == 1 else 0
+                if used_feeds:
+                    plan.record.feeds = used_feeds
+                    plan.record.on_failure = packets.on_failure.address
                 self._plans_by_address[plan.address] = plan
                 self._plans.setdefault((key, device_ids, stream), plan)
         return self._plans[key, device_ids, stream]
@@ -136,6 +149,18 @@ class Scheduler:
             fill_layout(layout, self._arena, [value], accounts)
             self._layouts[device_ids, value] = layout
         return self._layouts[device_ids, value]
+
+    def feeds(self, device_id: int) -> Feeds:
+        """The device's infeed and outfeed, which are made on first use."""
+        if device_id not in self._feeds or self.is_orphan:
+            self.check_open()
+            self.start()
+            with objects.compiler_lock:
+                if device_id not in self._feeds:
+                    feeds = Feeds(device_id)
+                    self.devices[device_id].feeds = feeds.pair.address
+                    self._feeds[device_id] = feeds
+        return self._feeds[device_id]
 
     def plan_of(self, launch: Launch) -> Plan:
         return self._plans_by_address[launch.plan.address]
@@ -241,10 +266,17 @@ class Scheduler:
         """The error of an event that has settled."""
         self._wait_for(Event(event).state, FAILING, None)  # for its acquire
         failure = Event(event).failure
-        if not failure.address:
-            return None
+        return self.error_behind(failure, mark_seen=mark_seen) if failure.address else None
+
+    def error_behind(self, failure: Failure, *, mark_seen: bool = True) -> BaseException:
         self._wait_for(failure.explained, 1, None)
+        if mark_seen:
+            failure.is_known = 1
         return failures.error_of(failure, mark_seen=mark_seen)
+
+    def wait_briefly(self, signal: Atomic, target: int, seconds: float) -> bool:
+        """Wait for a signal, but no longer than Ctrl-C may be kept waiting."""
+        return wait_plainly(signal, target, int(min(seconds * SECOND, SLICE_NS)))
 
     def _wait_for(self, signal: Atomic, target: int, timeout: float | None) -> bool:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -288,6 +320,7 @@ class Scheduler:
     ) -> bool:
         """Fail those of the launches that have no verdict yet. Says whether there was one."""
         failure = failures.from_error(error, was_seen=was_seen)
+        failure.is_known = was_seen
         hits = [abort(launch, failure) for launch in launches]
         if not any(hits):
             failures.error_of(failure)  # nothing failed, so there is nothing to report
@@ -345,8 +378,8 @@ class Scheduler:
             self._closed_because = self._closed_because or reason
         if self._service is not None:
             admission.close_client(self.state)
-        while self.on_close:
-            self.on_close.pop()()
+        for end in self.on_close.copy():
+            end()
 
     def abandon(self) -> None:
         """Have the service thread wind the client down. Safe inside the garbage collector."""

@@ -10,10 +10,12 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from minirt.devices import failures, handles, notes
+from minirt.devices import channels, failures, handles, notes
 from minirt.devices.cells import Event, Failure, release_failure
+from minirt.devices.cells import watch as watch_event
 from minirt.devices.failures import logger
 from minirt.devices.launch import RAISED, UNDECIDED, Launch, release_launch
+from minirt.devices.packets import Call
 from minirt.devices.watchdog import Watch
 from minirt.devices.worker import depart
 from minirt.errors import InternalError
@@ -33,6 +35,10 @@ this_thread = _Thread()
 """Launches made by a callback skip the throttle, which could be waiting for that very callback."""
 
 
+def _mark_callback_thread() -> None:
+    this_thread.runs_callbacks = True
+
+
 class Service:
     def __init__(self, scheduler: "Scheduler") -> None:
         self._scheduler = scheduler
@@ -41,9 +47,10 @@ class Service:
         self._next_look = 0
         self._is_closing = False
         self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self.on_settled: dict[int, list[Callable[[BaseException | None], None]]] = {}
-        """By event address. The entry is made under `lock`, together with the native `watch`."""
-        self.lock = threading.Lock()
+        # By event address. An entry is made under the lock, together with the native `watch`.
+        self._on_settled: dict[int, list[Callable[[BaseException | None], None]]] = {}
+        self._lock = threading.Lock()
+        self._channels: dict[int, tuple[channels.Callbacks, handles.EventHandle]] = {}
         self.threads = [
             threading.Thread(target=self._serve, name="minirt service", daemon=True),
             threading.Thread(target=self._run_callbacks, name="minirt callbacks", daemon=True),
@@ -54,8 +61,32 @@ class Service:
     def call_soon(self, callback: Callable[[], object]) -> None:
         self._callbacks.put(callback)
 
+    def listen(self, event: int, listener: Callable[[BaseException | None], None]) -> bool:
+        """Have the service thread call `listener(error)`. False if the event has settled.
+
+        The listener must keep the event alive.
+        """
+        with self._lock:
+            if event not in self._on_settled:
+                if not watch_event(Event(event)):
+                    return False
+                self._on_settled[event] = []
+            self._on_settled[event].append(listener)
+        return True
+
+    def open_channels(self, launch: Launch, callbacks: channels.Callbacks) -> None:
+        """Answer the launch's `send` and `recv` until it settles. Call before it is queued."""
+        sequence, event = launch.sequence, launch.event.address
+        self._channels[sequence] = callbacks, handles.EventHandle(self._scheduler, event)
+
+        def close(_: object) -> None:
+            del self._channels[sequence]
+
+        if not self.listen(event, close):
+            close(None)
+
     def _run_callbacks(self) -> None:
-        this_thread.runs_callbacks = True
+        _mark_callback_thread()
         while callback := self._callbacks.get():
             _logging_errors(callback)
             del callback  # it may hold the client's last reference
@@ -102,6 +133,10 @@ class Service:
             self._watches.append(
                 Watch(launch, scheduler.plan_of(launch), scheduler.collective_timeout)
             )
+        elif kind == notes.CALLED:
+            call = Call(subject)
+            callbacks, _ = self._channels.get(call.launch.sequence, (channels.NO_CALLBACKS, None))
+            channels.answer_soon(scheduler, call, callbacks, _mark_callback_thread)
         elif kind == notes.SHUT_DOWN:
             self._is_closing = True
             scheduler.cancel_everything()
@@ -124,8 +159,8 @@ class Service:
         if event.failure.address:
             self._explain(event.failure)
             error = failures.error_of(event.failure, mark_seen=False)
-        with self.lock:
-            listeners = self.on_settled.pop(event.address)
+        with self._lock:
+            listeners = self._on_settled.pop(event.address)
         for listener in listeners:
             listener(error)
 

@@ -1,6 +1,7 @@
 """New cells that the host fills."""
 
 import array
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from minirt.devices import failures, handles, upload
 from minirt.devices.cells import OVER, Cell, Event, ResultLayout, announce, drop_event, new_event
 from minirt.devices.handles import Cells
-from minirt.devices.heap import PINNED_IMMUTABLE, PINNED_MUTABLE
+from minirt.devices.heap import NO_LIMIT, PINNED_IMMUTABLE, PINNED_MUTABLE
 from minirt.devices.scheduler import Scheduler
 from minirt.errors import ResourceExhaustedError
 from minirt.native.records import CACHE_LINE, WORD, Words
@@ -92,6 +93,17 @@ def copy_blocks(
         _copy_in(cells, position, [device_id], block, words([0, *[0] * block.ndim, *block.shape]))
     assert cells is not None
     return mark_ready(cells)
+
+
+def reserve(
+    scheduler: Scheduler, device_id: int, shape: Sequence[int], dtype: np.dtype[Any]
+) -> Cells:
+    """A pending cell with memory that the host will fill."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    cells, lengths = new_cells(scheduler, (device_id,), dtype, len(shape)), words(shape)
+    if nbytes > NO_LIMIT or not upload.reserve(cells[0], pointer_to(lengths)):
+        raise failures.exhausted(nbytes, device_id, scheduler.memory_limit)
+    return cells
 
 
 def can_alias(source: np.ndarray) -> bool:

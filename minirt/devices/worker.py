@@ -155,6 +155,8 @@ def _run(worker: Worker, member: Member) -> None:
             return  # the exception may point into this member's memory: its decoder departs
         else:
             raised.discard(member.exception[0])
+    if plan.on_failure != 0 and is_aborted(launch):
+        wait_plainly(launch.event.state, FAILING, FOREVER)  # the next launch must not overtake it
     depart(member)
 
 

@@ -14,7 +14,8 @@ _stand_ins: dict[tuple[str, str], type] = {}
 
 
 def _descendants(kind: type) -> Iterator[type]:
-    for child in type.__subclasses__(kind):
+    children: list[type] = type.__subclasses__(kind)
+    for child in children:
         yield child
         yield from _descendants(child)
 

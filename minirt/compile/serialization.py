@@ -1,0 +1,114 @@
+"""The bytes of an executable.
+
+They are the magic, the format version, the length of a JSON header, that header, a pickle, and the
+SHA-256 of all that. The header says what the code needs. The pickle is opened only after every
+other check, but the checksum finds accidents, not forgeries: loading is running code.
+"""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import io
+import json
+import pickle
+import struct
+from typing import Any
+
+from minirt.compile.program import Program
+from minirt.devices.assignment import DeviceAssignment
+from minirt.devices.integers import describe
+from minirt.errors import (
+    ArgumentTypeError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnimplementedError,
+)
+from minirt.native import requirements, stand_ins
+
+_MAGIC = b"minirt executable\n"
+_VERSION = 1
+_PREFIX = struct.Struct(f"<{len(_MAGIC)}sII")
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """An executable apart from its client."""
+
+    program: Program
+    specs: tuple[Any, ...]
+    donated: tuple[bool, ...]
+    assignment: DeviceAssignment | None
+
+
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
+    make_class: Any = collections.namedtuple
+    return make_class(name, fields, rename=True)
+
+
+class _Pickler(pickle.Pickler):
+    """Writes users' classes so that they load without the modules that define them."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, type) or value.__module__ == "builtins":
+            return NotImplemented
+        if issubclass(value, tuple) and hasattr(value, "_fields"):
+            return _named_tuple, (value.__name__, value._fields)
+        if issubclass(value, BaseException):
+            bases = tuple(base for base in value.__bases__ if issubclass(base, BaseException))
+            return stand_ins.class_named, (value.__module__, value.__qualname__, bases)
+        return NotImplemented
+
+
+def dumps(parts: Parts) -> bytes:
+    program = parts.program
+    if program.code.pinned is not None:
+        raise UnimplementedError(
+            f"Kernel {program.name} cannot be serialized, because its code holds addresses of this "
+            "process: it captures a large array, or calls a ctypes function. Pass the array as an "
+            "argument, and reach the function by its symbol."
+        )
+    exceptions = stand_ins.exception_classes_in(program.code.code.image)
+    assignment = None if parts.assignment is None else parts.assignment.serialize()
+    body = io.BytesIO()
+    fields = program.name, program.arguments, program.code, parts.specs, parts.donated, assignment
+    _Pickler(body).dump((*fields, exceptions))
+    header = json.dumps(requirements.of_this_process()).encode()
+    data = _PREFIX.pack(_MAGIC, _VERSION, len(header)) + header + body.getvalue()
+    return data + hashlib.sha256(data).digest()
+
+
+def loads(data: Any) -> Parts:
+    name, arguments, code, specs, donated, assignment, _ = pickle.loads(_checked_body(data))
+    assignment = None if assignment is None else DeviceAssignment.deserialize(assignment)
+    return Parts(Program(name, arguments, code), specs, donated, assignment)
+
+
+def _checked_body(given: Any) -> bytes:
+    if not isinstance(given, bytes | bytearray | memoryview):
+        raise ArgumentTypeError(f"A serialized executable must be bytes, got {describe(given)}.")
+    data = bytes(given)
+    if len(data) < _PREFIX.size or not data.startswith(_MAGIC):
+        raise InvalidArgumentError(
+            "The bytes are not a minirt executable. Pass what Executable.serialize() returned."
+        )
+    _, version, header_bytes = _PREFIX.unpack_from(data)
+    if version != _VERSION:
+        raise InvalidArgumentError(
+            f"The executable has format version {version}, and this minirt reads version "
+            f"{_VERSION}. Compile the kernel again."
+        )
+    data, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
+    if hashlib.sha256(data).digest() != checksum:
+        raise InvalidArgumentError(
+            "The executable fails its checksum: it was cut short or altered. Serialize it again."
+        )
+    body_start = _PREFIX.size + header_bytes
+    if unmet := requirements.unmet(json.loads(data[_PREFIX.size : body_start])):
+        raise FailedPreconditionError(
+            f"The executable cannot run here: it needs {'; '.join(unmet)}. Compile the kernel "
+            "again."
+        )
+    return data[body_start:]

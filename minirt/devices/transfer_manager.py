@@ -1,0 +1,183 @@
+"""`TransferManager`: buffers that exist, and can go into launches, before their data does."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minirt.devices import failures, transfers
+from minirt.devices.buffer import Buffer
+from minirt.devices.cells import Event, Failure, settle_from_host
+from minirt.devices.channels import as_bytes
+from minirt.devices.device import Device, Memory, check_is_exception
+from minirt.devices.dtypes import host_array
+from minirt.devices.handles import Cells, EventHandle
+from minirt.devices.integers import as_int64, as_tuple
+from minirt.devices.layout import ShapeSpec
+from minirt.devices.scheduler import Scheduler
+from minirt.errors import (
+    ArgumentTypeError,
+    CancelledError,
+    InternalError,
+    InvalidArgumentError,
+    OutOfRangeError,
+)
+
+
+class _Transfer:
+    """One buffer's way from pending to ready or failed."""
+
+    def __init__(self, cells: Cells) -> None:
+        self.cells: Cells | None = cells
+        self.pieces: list[tuple[int, int]] = []
+        self.lock = threading.RLock()  # the garbage collector may end it while we hold this
+
+    def end(self, error: BaseException | None) -> None:
+        with self.lock:
+            cells, self.cells = self.cells, None
+            if cells is None or cells.scheduler.is_orphan:
+                return
+            handle = EventHandle(cells.scheduler, cells.event)
+            del cells  # first, so that a launch to which the buffer was donated need not copy it
+            failure = Failure(0) if error is None else failures.from_error(error)
+            settle_from_host(Event(handle.event), failure, handle.scheduler.state.mailbox)
+
+
+class _Unfinished:
+    """What has to end when the client closes or the manager is dropped."""
+
+    def __init__(self, scheduler: Scheduler, pending: Sequence[_Transfer]) -> None:
+        self._scheduler = scheduler
+        self._pending = pending
+        scheduler.on_close.add(self.cancel)
+
+    def cancel(self) -> None:
+        self._fail(CancelledError("The client was closed before this buffer's data arrived."))
+
+    def abandon(self) -> None:
+        self._fail(
+            InternalError(
+                "The transfer manager was dropped before this buffer's data arrived. Keep it until "
+                "each buffer has had its last transfer, or set_error."
+            )
+        )
+
+    def _fail(self, error: BaseException) -> None:
+        for transfer in self._pending:
+            transfer.end(error)
+        self._scheduler.on_close.discard(self.cancel)
+
+
+class TransferManager:
+    """Made by `client.create_transfer_manager`. Its data is copied before each call returns."""
+
+    def __init__(self, shape_specs: Sequence[ShapeSpec], memory: Memory) -> None:
+        self._memory = memory
+        self._specs: tuple[Any, ...] = as_tuple(shape_specs, "shape_specs", of="ShapeSpecs")
+        for index, spec in enumerate(self._specs):
+            if not isinstance(spec, ShapeSpec):
+                raise ArgumentTypeError(
+                    f"shape_specs[{index}] is {spec!r}. Use ShapeSpec(shape, dtype)."
+                )
+            if None in spec.shape:
+                raise InvalidArgumentError(
+                    f"shape_specs[{index}] has the shape {spec.shape}, but a transfer's memory is "
+                    "set aside at once. Give every length."
+                )
+        scheduler = memory.device._scheduler
+        self._buffers, self._transfers = [], []
+        for spec in self._specs:
+            cells = transfers.reserve(scheduler, memory.device.id, spec.shape, spec.dtype)
+            self._buffers.append(Buffer(cells, memory, spec.dtype, spec.ndim, spec.shape))
+            self._transfers.append(_Transfer(cells))
+        weakref.finalize(self, _Unfinished(scheduler, self._transfers).abandon).atexit = False
+        scheduler.check_open()  # it may have closed before it knew of these transfers
+
+    @property
+    def device(self) -> Device:
+        return self._memory.device
+
+    @property
+    def buffer_count(self) -> int:
+        return len(self._buffers)
+
+    def buffer(self, i: int) -> Buffer:
+        """Buffer `i`, which may not be ready. Every call gives the same object."""
+        return self._buffers[self._index(i)]
+
+    def transfer(self, i: int, array: Any) -> None:
+        """Fill buffer `i` with an array of its dtype and shape, which makes it ready."""
+        i, source = self._index(i), host_array(array, "array")
+        spec, transfer = self._specs[i], self._transfers[i]
+        if (source.dtype, source.shape) != (spec.dtype, spec.shape):
+            raise InvalidArgumentError(
+                f"Buffer {i} is {spec.dtype} of shape {spec.shape}, but the array is "
+                f"{source.dtype} of shape {source.shape}. Give both the same dtype and shape."
+            )
+        with transfer.lock:
+            self._pending_cells(i).view(0, spec.dtype, writable=True)[...] = source
+            transfer.end(None)
+
+    def transfer_bytes(self, i: int, data: Any, offset: int = 0, is_last: bool = True) -> None:
+        """Write a piece at a byte `offset`. Pieces come in any order, and cover the buffer."""
+        i, offset = self._index(i), as_int64(offset, "offset", 0)
+        piece, transfer, nbytes = (
+            as_bytes(data, "data"),
+            self._transfers[i],
+            self._buffers[i].nbytes,
+        )
+        stop = offset + len(piece)
+        with transfer.lock:
+            room = self._pending_cells(i).view(0, self._specs[i].dtype, writable=True)
+            if stop > nbytes:
+                raise InvalidArgumentError(
+                    f"{len(piece):,} bytes at offset {offset:,} do not fit in buffer {i}, which "
+                    f"has {nbytes:,}."
+                )
+            if is_last and (gap := _first_gap([*transfer.pieces, (offset, stop)], nbytes)):
+                raise InvalidArgumentError(
+                    f"This piece is marked as the last, but bytes {gap[0]:,} to {gap[1]:,} of "
+                    f"buffer {i} have not been transferred. Transfer them first."
+                )
+            room.reshape(-1).view(np.uint8)[offset:stop] = piece
+            del room
+            transfer.pieces.append((offset, stop))
+            if is_last:
+                transfer.end(None)
+
+    def set_error(self, i: int, error: BaseException) -> None:
+        """Fail buffer `i`, and whatever depends on it."""
+        i = self._index(i)
+        check_is_exception(error)
+        with self._transfers[i].lock:
+            self._pending_cells(i)
+            self._transfers[i].end(error)
+
+    def _index(self, i: int) -> int:
+        if not 0 <= (index := as_int64(i, "A buffer's index")) < len(self._buffers):
+            raise OutOfRangeError(f"There is no buffer {i}: the manager has {len(self._buffers)}.")
+        return index
+
+    def _pending_cells(self, i: int) -> Cells:
+        self.device._scheduler.check_open()
+        cells = self._transfers[i].cells
+        if cells is None:
+            raise InvalidArgumentError(
+                f"Buffer {i} has already had its last transfer, or an error. Buffers never change: "
+                "make a new one."
+            )
+        return cells
+
+    def __repr__(self) -> str:
+        return f"TransferManager({len(self._buffers)} buffer(s) on {self.device})"
+
+
+def _first_gap(pieces: list[tuple[int, int]], nbytes: int) -> tuple[int, int] | None:
+    covered = 0
+    for start, stop in [*sorted(pieces), (nbytes, nbytes)]:
+        if start > covered:
+            return covered, start
+        covered = max(covered, stop)
+    return None
