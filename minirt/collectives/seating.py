@@ -84,18 +84,22 @@ class Seating:
         if details[1]:
             rank = (details[1] - seats.address) // Seat.SIZE
         else:
-            rank = next(r for r in range(seat.size) if seats[r].published.value == RETURNED)
-        peer, other = seats[rank], self._device_ids[table.members[rank]]
+            rank = _deserter(seats, seat)
+        peer = seats[rank]
         if peer.published.value == RETURNED and peer.calls < seat.calls:
             return DeadlockError(
-                f"Device {other} returned while device {device} waits for it in "
-                f"{describe_call(seat)}, call {seat.calls} over {table.name}. Every member of a "
-                "group must make the same calls: look for an early return, or a loop whose length "
-                "differs between devices."
+                f"Device {self._device_ids[table.members[rank]]} returned while device {device} "
+                f"waits for it in {describe_call(seat)}, call {seat.calls} over {table.name}. "
+                "Every member of a group must make the same calls: look for an early return, or a "
+                "loop whose length differs between devices."
             )
-        sides = sorted([(device, seat), (other, peer)], key=lambda side: side[0])
+        return self._mismatch(table, seats, seat.rank, rank)
+
+    def _mismatch(self, table: _Table, seats: Seat, *ranks: int) -> CollectiveMismatchError:
         lines = "".join(
-            f"\n  device {who}, call {at.calls}: {describe_call(at)}" for who, at in sides
+            f"\n  device {self._device_ids[table.members[rank]]}, call {seats[rank].calls}: "
+            f"{describe_call(seats[rank])}"
+            for rank in sorted(ranks)
         )
         return CollectiveMismatchError(
             f"The members of {table.name} disagree on a collective:{lines}\nEvery member of a "
@@ -103,29 +107,56 @@ class Seating:
         )
 
     def stalls(self, launch: Launch) -> Iterator[Stall]:
-        """The members that have been waiting for a while, and still have to."""
+        """The members that have been waiting for a while, and still have to.
+
+        Raises `CollectiveMismatchError` if one waits for a peer that made another kind of call.
+        """
         for table in self._tables.values():
-            seats = table.seats(launch)
-            absent: dict[int, frozenset[int]] = {}
-            for rank, position in enumerate(table.members):
-                seat = seats[rank]
-                signal = seat.stalled_signal.value
-                if not signal:
-                    continue
-                call, awaited = seat.stalled_call, seat.stalled_for
-                is_meeting = seat.slot < 2 and seat.last_meeting == call
-                if is_meeting and call not in absent:
-                    slots = (seats[r].slots[seat.slot] for r in range(len(table.members)))
-                    pairs = zip(table.members, slots, strict=True)
+            yield from self._stalls_at(table, table.seats(launch))
+
+    def _stalls_at(self, table: _Table, seats: Seat) -> Iterator[Stall]:
+        absent: dict[int, frozenset[int]] = {}
+        texts: dict[int, str] = {}
+        for rank, position in enumerate(table.members):
+            seat = seats[rank]
+            signal = seat.stalled_signal.value
+            if not signal:
+                continue
+            call, awaited, slot = seat.stalled_call, seat.stalled_for, seat.slot
+            blockers: frozenset[int] = frozenset()
+            if slot < 2 and seat.last_meeting == call:
+                if call not in absent:
                     absent[call] = frozenset(
-                        member for member, slot in pairs if peek(slot.call) < call
+                        member
+                        for other, member in enumerate(table.members)
+                        if peek(seats[other].slots[slot].call) < call
                     )
-                blockers = absent[call] if is_meeting else frozenset()
-                if not blockers and awaited != EVERYONE:
-                    blockers = frozenset([table.members[awaited]])
-                if blockers and peek(Atomic(signal)) < seat.stalled_target:
-                    what = f"{describe_call(seat)} over {table.name}"
-                    yield Stall(position, (signal, call), what, blockers, seat.stalled_since)
+                blockers = absent[call]
+            if awaited != EVERYONE:
+                # A call has the same slot on all members. Nothing wakes a sleeper when its peer
+                # fills another one, and in a large group that peer does not look at the sleeper.
+                if len({_slot_of(seat, call), _slot_of(seats[awaited], call)} - {None}) > 1:
+                    raise self._mismatch(table, seats, rank, awaited)
+                blockers = blockers or frozenset([table.members[awaited]])
+            if blockers and peek(Atomic(signal)) < seat.stalled_target:
+                if (signature := seat.signature) not in texts:
+                    texts[signature] = f"{describe_call(seat)} over {table.name}"
+                yield Stall(
+                    position, (signal, call), texts[signature], blockers, seat.stalled_since
+                )
+
+
+def _slot_of(seat: Seat, call: int) -> int | None:
+    return next((index for index in range(4) if peek(seat.slots[index].call) == call), None)
+
+
+def _deserter(seats: Seat, waiting: Seat) -> int:
+    """The member of a large group that returned. Others may have since, by catching the abort."""
+    returned = (rank for rank in range(waiting.size) if seats[rank].published.value == RETURNED)
+    return min(
+        returned,
+        key=lambda rank: (seats[rank].last_meeting >= waiting.calls, seats[rank].calls),
+    )
 
 
 def describe_call(seat: Seat) -> str:

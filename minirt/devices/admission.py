@@ -21,7 +21,7 @@ from minirt.native.waiting import push, value_of
 # What `submit` returns instead of an address. FULL - p means that device p is at its limit.
 CLOSED, NO_MEMORY, FULL = -1, -2, -3
 
-UNTHROTTLED, HELD = 1, 2
+UNTHROTTLED = 1
 
 _SWEEP_EVERY = 256
 
@@ -144,15 +144,18 @@ def _push_members(launch: Launch) -> None:
 def submit(plan: Plan, requests: Request, options: int) -> int:
     """Queue a launch and return its event, or a negative reason why not.
 
-    The caller gets a reference to each result cell. With HELD it also gets one to the event, and
-    this returns the launch, for the caller to `enqueue`.
+    The caller gets a reference to each result cell. `options` may also hold the address of a
+    word, the *ticket*. Then the caller gets a reference to the event too, and the launch is
+    returned and written to the ticket, for the caller to `enqueue`.
     """
     client = plan.client
     libc.pthread_mutex_lock(client.mutex)
     result = _admit(plan, requests, options)
     if result > 0:
         launch = Launch(result)
-        if options & HELD:
+        ticket = Words(options & -WORD)
+        if ticket.address:
+            ticket[0] = result
             launch.event.references.value += 1
         else:
             result = launch.event.address

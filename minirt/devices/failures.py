@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from minirt.devices import notes
 from minirt.devices.cells import Failure, announce, new_failure
@@ -26,11 +27,18 @@ class _Report:
 _reports: dict[int, _Report] = {}
 
 
+def _without_constructor(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
+    builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    error: BaseException = builtin.__new__(kind)
+    error.args = arguments
+    return error
+
+
 def _clone(error: BaseException) -> BaseException:
     try:
         twin = copy.copy(error)
     except Exception:  # its constructor does not take its `args`
-        twin = type(error).__new__(type(error))
+        twin = _without_constructor(type(error), error.args)
         twin.__dict__.update(error.__dict__)
     twin.args = error.args
     if hasattr(error, "__notes__"):
@@ -63,10 +71,7 @@ def is_explained(failure: Failure) -> bool:
 def error_of(failure: Failure, *, mark_seen: bool = True) -> BaseException:
     report = _reports[failure.address]
     report.was_seen |= mark_seen
-    try:
-        return report.make()
-    except Exception as error:  # the kernel gave its exception arguments that it does not take
-        return error
+    return report.make()
 
 
 def forget(address: int) -> None:
@@ -131,7 +136,10 @@ def _is_refused_allocation(found: raised.Raised, member: Member) -> bool:
 
 
 def _kernel_exception(found: raised.Raised, kernel: str, device_id: int) -> BaseException:
-    error = found.kind(*found.arguments)
+    try:
+        error = found.kind(*found.arguments)
+    except Exception:  # numba does not check the arguments against the constructor
+        error = _without_constructor(found.kind, found.arguments)
     where = (
         "" if found.location is None else ' (file "{1}", line {2}, in {0})'.format(*found.location)
     )

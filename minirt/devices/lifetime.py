@@ -7,7 +7,7 @@ import time
 from typing import Protocol
 
 from minirt.devices import failures
-from minirt.native import process
+from minirt.native import objects, process
 
 DEFAULT_GRACE_SECONDS = 2.0
 
@@ -68,4 +68,10 @@ def _in_forked_child() -> None:
 _orphans: list[Running] = []
 
 atexit.register(_at_exit)
+# A fork waits for another thread's compilation, which would hold the lock for good in the child.
+os.register_at_fork(
+    before=objects.compiler_lock.acquire,
+    after_in_parent=objects.compiler_lock.release,
+    after_in_child=objects.compiler_lock.release,
+)
 os.register_at_fork(after_in_child=_in_forked_child)

@@ -4,6 +4,7 @@ It does not refer to the `Client` or its `Device`s, so those can be collected wh
 """
 
 import contextlib
+import ctypes
 import math
 import os
 import threading
@@ -97,6 +98,7 @@ class Scheduler:
                     admission.open_client(self.state)
                     self.drop_cells = drop_cells.raw
                     self.try_submit = admission.submit.raw
+                    self._enqueue = admission.enqueue.raw
                     self._await_success = await_success.raw
                     self._service = Service(self)
         return self._service
@@ -185,6 +187,9 @@ class Scheduler:
                     f"The system refuses a thread for device {device_id}. Use fewer devices, or "
                     "raise the limit on threads."
                 ) from error
+            except KeyboardInterrupt:
+                dismiss(worker)  # its thread may be running, and nothing else would end it
+                raise
             streams[stream] = worker, thread
         return streams[stream][0]
 
@@ -224,14 +229,18 @@ class Scheduler:
         The caller takes over one reference to each result cell. `once_admitted` runs when the
         launch holds its inputs but cannot start yet, which is the moment to give up donated ones.
         """
-        launch = Launch(self.submit(plan, request, admission.HELD))
+        # Ctrl-C can discard any call's result, and a launch that was admitted but never queued
+        # would never end. So it is written to a ticket, and queued without a Python frame.
+        ticket = ctypes.c_int64()
         try:
+            launch = Launch(self.submit(plan, request, ctypes.addressof(ticket)))
             event = EventHandle(self, launch.event.address, adopt=True)
             launch.launch_id = launch_id
             if once_admitted is not None:
                 once_admitted(launch)
         finally:
-            admission.enqueue(launch)
+            if ticket.value:
+                self._enqueue(ticket.value)
         return event, [event.event + offset for offset in plan.table_offsets]
 
     def wait_if_synchronous(self, event: int) -> None:

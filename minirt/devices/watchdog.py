@@ -1,21 +1,37 @@
 """Watches a launch in which someone has waited long: for deadlocks, timeouts and slow members."""
 
+import collections
+import functools
 import graphlib
 import os
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from minirt.devices.failures import logger
 from minirt.devices.launch import Launch
 from minirt.devices.plan import Plan, Stall
-from minirt.errors import DeadlineExceededError, DeadlockError, Error
-from minirt.native.waiting import SECOND, now
+from minirt.errors import CollectiveMismatchError, DeadlineExceededError, DeadlockError, Error
+from minirt.native.waiting import MILLISECOND, SECOND, now
 
 _MOST_LINES = 16
 _MOST_NAMES = 8
+_DEFAULT_WARNING_SECONDS = 10.0
+
+# A look holds the GIL and its cost grows with the launch, so a pause follows in proportion.
+_PAUSE_PER_LOOK = 50
+_LONGEST_PAUSE = 500 * MILLISECOND
 
 
 def _warning_seconds() -> float:
-    return float(os.environ.get("MINIRT_SLOW_WARNING", "10"))
+    return _parse_seconds(os.environ.get("MINIRT_SLOW_WARNING", "").strip())
+
+
+@functools.cache  # so that a bad setting is reported once
+def _parse_seconds(setting: str) -> float:
+    try:
+        return float(setting or _DEFAULT_WARNING_SECONDS)
+    except ValueError:
+        logger.warning("MINIRT_SLOW_WARNING is %r, and is ignored. Give seconds, or inf.", setting)
+        return _DEFAULT_WARNING_SECONDS
 
 
 class Watch:
@@ -24,9 +40,21 @@ class Watch:
         self._plan = plan
         self._timeout = timeout
         self._has_warned = False
+        self._next_look = 0
 
     def check(self) -> Error | None:
         """The error that should end the launch, if there is one by now."""
+        start = now()
+        if start < self._next_look:
+            return None
+        try:
+            return self._diagnose()
+        except CollectiveMismatchError as error:
+            return error
+        finally:
+            self._next_look = now() + min(_PAUSE_PER_LOOK * (now() - start), _LONGEST_PAUSE)
+
+    def _diagnose(self) -> Error | None:
         stalls = self._look()
         if not stalls:
             return None
@@ -67,12 +95,19 @@ class Watch:
         )
 
     def _describe(self, stalls: Iterable[Stall]) -> str:
-        ids, lines = self._plan.device_ids, []
+        """One line for each set of devices that are in the same wait, so the odd one shows."""
+        crowds = collections.defaultdict(list)
         for stall in sorted(stalls, key=lambda stall: stall.position):
-            names = [f"device {ids[position]}" for position in sorted(stall.blockers)]
-            awaited = ", ".join(_shortened(names, _MOST_NAMES))
-            lines.append(f"device {ids[stall.position]} waits for {awaited} in {stall.what}")
+            crowds[stall.blockers, stall.what].append(stall.position)
+        lines = [
+            f"{self._name(crowd)} wait{'s' * (len(crowd) == 1)} for {self._name(awaited)} in {what}"
+            for (awaited, what), crowd in crowds.items()
+        ]
         return "".join(f"\n  {line}" for line in _shortened(lines, _MOST_LINES))
+
+    def _name(self, positions: Iterable[int]) -> str:
+        ids = [str(self._plan.device_ids[position]) for position in sorted(positions)]
+        return f"device{'s' * (len(ids) > 1)} {', '.join(_shortened(ids, _MOST_NAMES))}"
 
 
 def _shortened(items: list[str], most: int) -> list[str]:
@@ -80,9 +115,13 @@ def _shortened(items: list[str], most: int) -> list[str]:
 
 
 def _has_cycle(stalls: Iterable[Stall]) -> bool:
-    graph = {stall.position: stall.blockers for stall in stalls}
+    # A set of blockers is a node too, so a large group costs its size and not the square.
+    graph: dict[Hashable, Iterable[Hashable]] = {}
+    for stall in stalls:
+        graph[stall.position] = [stall.blockers]
+        graph[stall.blockers] = stall.blockers
     try:
-        graphlib.TopologicalSorter({who: graph.keys() & on for who, on in graph.items()}).prepare()
+        graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError:
         return True
     return False

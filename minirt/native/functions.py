@@ -7,7 +7,6 @@ it, so that it can be inlined. Nothing is compiled before its first use.
 """
 
 import ctypes
-import functools
 import typing
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -39,26 +38,31 @@ class NativeFunction(Generic[_P, _R]):
         self.library = library
         self.blocking = blocking
         self.dtype = dtype
+        self._raw: Callable[..., int] | None = None
         module = source.__module__.removeprefix("minirt.").replace(".", "_")
         self.symbol = f"minirt_{module}_{source.__name__}{variant and '_' + variant}"
         if library is not None:
             library.functions.append(self)
             objects.provide(self.symbol, lambda: self.address)
 
-    @functools.cached_property
+    # No `cached_property` here: before Python 3.12 it holds one lock for all instances, which
+    # deadlocks against the compiler lock.
+    @property
     def address(self) -> int:
         assert self.library is not None, f"{self.symbol} can only be called from native code"
         return self.library.address_of(self.symbol)
 
-    @functools.cached_property
+    @property
     def raw(self) -> Callable[..., int]:
         """The bare foreign function, for hot paths. Only a blocking one releases the GIL."""
-        prototype = ctypes.CFUNCTYPE if self.blocking else ctypes.PYFUNCTYPE
-        arguments = [ctypes.c_void_p] * self.source.__code__.co_argcount
-        return prototype(ctypes.c_int64, *arguments)(self.address)
+        if self._raw is None:
+            prototype = ctypes.CFUNCTYPE if self.blocking else ctypes.PYFUNCTYPE
+            arguments = [ctypes.c_void_p] * self.source.__code__.co_argcount
+            self._raw = prototype(ctypes.c_int64, *arguments)(self.address)
+        return self._raw
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        result = self.raw(*args, **kwargs)
+        result = (self._raw or self.raw)(*args, **kwargs)
         kind = self.source.__annotations__["return"]
         return typing.cast(_R, None if kind is None else kind(result))
 
@@ -78,6 +82,8 @@ class Library:
         return NativeFunction(source, self, blocking=True)
 
     def address_of(self, symbol: str) -> int:
+        if symbol in self._addresses:  # errors must not wait for another thread's compilation
+            return self._addresses[symbol]
         with objects.compiler_lock:
             if symbol not in self._addresses:
                 key = store.key_for(*(function.symbol for function in self.functions))

@@ -1,0 +1,231 @@
+"""Seeded chaos: each launch must give the NumPy answer or the error that was put into it.
+
+    python tests/chaos.py --launches 100000 --seed 1 [--busy]
+
+Two host threads launch random collectives on overlapping sets of 2 to 16 devices, with random
+delays, faults, cancellations and dependencies. The seed fixes the launches, not their timing.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import faulthandler
+import os
+import random
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+import minirt as mrt
+from failures import interpreter as steps
+from failures.interpreter import InjectedError, Machine, step
+
+DEVICES = 16
+SHAPES = ((2, 1), (1, 2), (3, 1), (2, 2), (1, 5), (2, 3), (4, 2), (3, 3), (1, 10), (6, 2), (4, 4))
+HOST_THREADS = 2
+HANG_SECONDS = 120
+
+# Working an answer out takes longer than a launch, so each serves several, disturbed differently.
+_LAUNCHES_PER_ANSWER = 4
+_BREAKABLE = [
+    operation
+    for operation in range(len(steps.COLLECTIVES))
+    if operation not in (steps.BARRIER, steps.PMAX, steps.PSUM_IN_PLACE)
+]
+
+
+@dataclasses.dataclass
+class Fault:
+    kind: type
+    text: str
+
+    def matches(self, error):
+        return type(error) is self.kind and self.text in str(error)
+
+
+@dataclasses.dataclass
+class Launch:
+    machine: Machine
+    program: np.ndarray
+    result: object
+    answer: np.ndarray | None
+    """None if the launch must fail."""
+    faults: list[Fault]
+
+    def check(self):
+        """Wait, and return the name of the outcome."""
+        try:
+            if isinstance(self.result, mrt.Execution):
+                found = np.concatenate([outputs[0].to_numpy() for outputs in self.result.outputs])
+            else:
+                found = np.asarray(self.result)
+        except Exception as error:
+            if any(fault.matches(error) for fault in self.faults):
+                return type(error).__name__
+            raise AssertionError(self._report(repr(error))) from error
+        if self.answer is None or not np.array_equal(found, self.answer):
+            raise AssertionError(self._report(found))
+        return "answer"
+
+    def _report(self, found):
+        return (
+            f"Expected {self.faults or self.answer}, but got {found}, on a {self.machine.shape} "
+            f"grid of devices {self.machine.ids} with the steps {self.program.tolist()}"
+        )
+
+
+class Host:
+    """One thread's stream of launches."""
+
+    def __init__(self, client, seed, on_progress):
+        self._random = random.Random(seed)
+        self._on_progress = on_progress
+        self._machines = [
+            Machine(client, shape, self._random.sample(range(DEVICES), shape[0] * shape[1]))
+            for shape in SHAPES
+        ]
+
+    def run(self, count):
+        outcomes, pending, last = collections.Counter(), collections.deque(), None
+        for index in range(count):
+            if index % _LAUNCHES_PER_ANSWER == 0:
+                machine = self._random.choice(self._machines)
+                script = [self._collective() for _ in range(self._random.randint(1, 6))]
+                answer, last = machine.answer(script), None
+                depth = self._random.choice((0, 1, 4, 12))
+                self._on_progress()
+            last = self._launch(machine, script, answer, last)
+            pending.append(last)
+            while len(pending) > depth:
+                outcomes[pending.popleft().check()] += 1
+        outcomes.update(launch.check() for launch in pending)
+        return outcomes
+
+    def _length(self):
+        # Inside a slot, staged, around the limits for copying and for folding, and beyond them.
+        ranges = ((0, 12), (13, 300), (500, 2100), (2049, 5000))
+        return self._random.randint(*self._random.choices(ranges, (12, 4, 1, 2))[0])
+
+    def _collective(self):
+        pick = self._random.randrange
+        return step(pick(len(steps.COLLECTIVES)), self._length(), group=pick(3), a=pick(DEVICES))
+
+    def _launch(self, machine, script, answer, previous):
+        chance, pick = self._random.random, self._random.randrange
+        columns = [np.tile(common, (machine.size, 1)) for common in script]
+        faults = []
+        if chance() < 0.25:
+            common, odd_one, fault = self._fault(machine, victim := pick(machine.size))
+            columns.insert(pick(len(columns) + 1), _column(machine, common, victim, odd_one))
+            faults.append(fault)
+        if chance() < 0.3:
+            # Long enough that peers go on yielding, fall asleep, or are shown to the watchdog.
+            [longest] = self._random.choices((50, 600, 40_000), (300, 200, 1))
+            delay = step(steps.SLEEP, a=pick(longest))
+            column = _column(machine, step(steps.NOTHING), pick(machine.size), delay)
+            columns.insert(pick(len(columns) + 1), column)
+        if chance() < 0.2 and not (faults and faults[0].kind is InjectedError):
+            columns.insert(0, np.tile(step(steps.SWALLOW), (machine.size, 1)))
+        program = np.stack(columns, axis=1)
+
+        if chance() < 0.08:
+            result = machine.execute_program(program)
+            if chance() < 0.5:
+                time.sleep(0)
+            if result.cancel():
+                faults = [Fault(mrt.CancelledError, "cancelled")]
+        elif previous is not None and isinstance(previous.result, mrt.Array) and chance() < 0.3:
+            result = machine.call(program, previous.result)
+            if previous.answer is None:
+                faults = previous.faults
+            else:
+                answer = answer + previous.answer
+        else:
+            result = machine.call(program, machine.zeros)
+        return Launch(machine, program, result, None if faults else answer, faults)
+
+    def _fault(self, machine, victim):
+        """A step for the others, one for the victim, and the error that must come of them."""
+        choice, length = self._random.choice, self._length()
+        operation, kind = choice(range(len(steps.COLLECTIVES))), self._random.random()
+        common = step(operation, length, a=1)
+        if kind < 0.4:
+            tag = self._random.getrandbits(60)
+            fault = Fault(InjectedError, str((victim, tag)))
+            return choice((common, step(steps.NOTHING))), step(steps.RAISE, length, a=tag), fault
+        if kind < 0.6:
+            fault = Fault(mrt.DeadlockError, f"Device {machine.ids[victim]} returned")
+            return common, step(steps.RETURN), fault
+        if kind < 0.8:
+            odd_one = step(steps.PSUM, length + 1)
+            if operation in (steps.PPERMUTE, steps.HALO_EXCHANGE) and machine.size > 8:
+                # The watchdog may have to find this one, which would slow the run down.
+                odd_one = step(steps.PPERMUTE, length, a=2)
+            return common, odd_one, Fault(mrt.CollectiveMismatchError, "disagree")
+        operation = choice(_BREAKABLE)
+        fault = Fault(mrt.InvalidArgumentError, f"on device {machine.ids[victim]}:")
+        return step(operation, length, a=1), step(operation, length, a=1, b=1), fault
+
+
+def _column(machine, common, position, odd_one):
+    column = np.tile(common, (machine.size, 1))
+    column[position] = odd_one
+    return column
+
+
+def run(launches, seed, on_progress=lambda: None):
+    """Returns how often each outcome came about, or raises AssertionError for a wrong one."""
+    with (
+        mrt.Client(DEVICES, max_inflight_computations=8) as client,
+        concurrent.futures.ThreadPoolExecutor(HOST_THREADS) as pool,
+    ):
+        hosts = [Host(client, f"{seed} {index}", on_progress) for index in range(HOST_THREADS)]
+        shares = [len(range(index, launches, HOST_THREADS)) for index in range(HOST_THREADS)]
+        outcomes = sum(pool.map(Host.run, hosts, shares), collections.Counter())
+        client.synchronize()
+        return outcomes
+
+
+@contextlib.contextmanager
+def busy_process():
+    """It also ends by itself if this process is killed."""
+    source = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): sum(range(100_000))"
+    with subprocess.Popen([sys.executable, "-c", source, str(os.getpid())]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+class _HangAlarm:
+    """Prints all stacks and ends the process if it is not called for HANG_SECONDS."""
+
+    def __init__(self):
+        self._armed_at = -HANG_SECONDS
+
+    def __call__(self):
+        if time.monotonic() > self._armed_at + 1:
+            self._armed_at = time.monotonic()
+            faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--launches", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--busy", action="store_true", help="run beside a process that spins")
+    options = parser.parse_args()
+    faulthandler.enable()
+    start = time.monotonic()
+    with busy_process() if options.busy else contextlib.nullcontext():
+        outcomes = run(options.launches, options.seed, _HangAlarm())
+    counts = ", ".join(f"{count} {name}" for name, count in outcomes.most_common())
+    print(f"{outcomes.total()} launches as expected in {time.monotonic() - start:.0f} s: {counts}")
+
+
+if __name__ == "__main__":
+    main()
