@@ -19,10 +19,10 @@ import sys
 import time
 
 import numpy as np
-
-import minirt as mrt
 from failures import interpreter as steps
 from failures.interpreter import InjectedError, Machine, step
+
+import minirt as mrt
 
 DEVICES = 16
 SHAPES = ((2, 1), (1, 2), (3, 1), (2, 2), (1, 5), (2, 3), (4, 2), (3, 3), (1, 10), (6, 2), (4, 4))

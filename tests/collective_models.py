@@ -6,7 +6,10 @@ import numpy as np
 
 import minirt as mrt
 
-DTYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 c8 c16".split()]
+DTYPES = [
+    np.dtype(code)
+    for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8", "c8", "c16"]
+]
 
 
 def random_array(rng, shape, dtype=np.float64):

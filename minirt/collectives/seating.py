@@ -81,10 +81,7 @@ class Seating:
             t for t in self._tables.values() if t.seats(launch).address == seat.group.address
         )
         seats = table.seats(launch)
-        if details[1]:
-            rank = (details[1] - seats.address) // Seat.SIZE
-        else:
-            rank = _deserter(seats, seat)
+        rank = (details[1] - seats.address) // Seat.SIZE if details[1] else _deserter(seats, seat)
         peer = seats[rank]
         if peer.published.value == RETURNED and peer.calls < seat.calls:
             return DeadlockError(

@@ -28,7 +28,7 @@ _reports: dict[int, _Report] = {}
 
 
 def _without_constructor(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
-    builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     error: BaseException = builtin.__new__(kind)
     error.args = arguments
     return error

@@ -88,13 +88,13 @@ class Transport(Record):
     enter: int
     """`(member) -> bool`: before a member starts."""
     close: int
-    """`(member)`: by the last local member. Brings in the verdicts and the remote results' shapes."""
+    """`(member)`: by the last local member. Brings in the verdicts and remote shapes."""
     meet: int
     """`(seat) -> bool`: send the local members' messages, and fill the remote members' slots."""
     swap: int
     """`(seat, two ranks, two bodies) -> bool`: trade messages with those that are remote."""
     reduce: int
-    """`(seat, operand, part offset, spare words) -> bool`: all-reduce into the operand's landing."""
+    """`(seat, operand, part offset, spare words) -> bool`: all-reduce into the landing."""
 
 
 class Plan(Record):

@@ -120,7 +120,7 @@ class CaptureRewriter:
         name = key if isinstance(key, str) else names[key] if key < len(names) else None
         if function in CONSTANT_PARAMETERS:
             return name in CONSTANT_PARAMETERS[function]
-        if name not in names or self._replace(function) is function:
+        if name is None or name not in names or self._replace(function) is function:
             return False  # not one of the user's helpers
         helper = CaptureRewriter(run_frontend(function), self._replace)
         helper._callers = (*self._callers, function)

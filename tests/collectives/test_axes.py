@@ -32,7 +32,9 @@ def test_every_form_of_group_list_is_an_axis_name():
     iota = mrt.IotaReplicaGroups(4, 2, (2, 4), (1, 0))
     of_mesh = mrt.MeshAxesReplicaGroups(mrt.make_mesh((2, 4), ("a", "b")), ["b"])
     sub_axis = mrt.MeshAxesReplicaGroups(grid, [mrt.AxisRef("b", 1, 2)])
-    ordered = mrt.MeshAxesReplicaGroups(mrt.AbstractMesh((2, 4), ("a", "b"), range(7, -1, -1)), ["a"])
+    ordered = mrt.MeshAxesReplicaGroups(
+        mrt.AbstractMesh((2, 4), ("a", "b"), range(7, -1, -1)), ["a"]
+    )
 
     def kernel(x):
         return (

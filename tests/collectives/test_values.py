@@ -208,7 +208,9 @@ def test_out_takes_tuples_that_swap_the_inputs_and_converted_views(rng):
         counts = np.zeros((len(flags), 2), np.int32)
         mrt.psum(flags[::-1], out=counts[:, 1])
         received = np.zeros(6, np.int64)
-        mrt.ragged_all_to_all(x[:3], [0, 3, 0], out=(np.empty(9 * (mrt.axis_index() == 1)), received[::2]))
+        mrt.ragged_all_to_all(
+            x[:3], [0, 3, 0], out=(np.empty(9 * (mrt.axis_index() == 1)), received[::2])
+        )
         return x, y, counts, received
 
     launch = mrt.pmap(kernel, donate_argnums=(0, 1))
