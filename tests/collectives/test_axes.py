@@ -138,7 +138,7 @@ def test_perm_however_it_is_written():
             mrt.ppermute(x, "x", grown),
             mrt.ppermute(x, "x", given),
             mrt.ppermute(x, "x", given.T),
-        ), (mrt.ppermute(x, "x", ()), mrt.ppermute(x, "x", []))
+        ), (mrt.ppermute(x, "x", ()), mrt.ppermute(x, "x", given[:0]))
 
     shifted, dropped = on_line(kernel, 3, (P("x"), P()))(np.arange(1, 4), table.astype(np.uint8))
     assert_same(shifted, [[0, 1, 2]] * 8)

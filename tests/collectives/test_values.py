@@ -167,7 +167,8 @@ def test_any_strides_as_input_and_as_out_even_overlapping(rng):
             result = mrt.psum_scatter(x, tiled=True, out=out[:1])
         else:
             result, _ = mrt.ragged_all_to_all(x, (1, 1, 1), out=out)
-        assert result.ctypes.data == out.ctypes.data
+        if result.ctypes.data != out.ctypes.data:
+            raise ValueError("the result is not out")
         return memory
 
     models = [

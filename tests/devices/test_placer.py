@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from xla_vectors import each_case
 
+from minirt.client import Client
 from minirt.devices.assignment import DeviceAssignment
 from minirt.devices.placer import ComputationPlacer
 from minirt.errors import ArgumentTypeError, InvalidArgumentError, NotFoundError, OutOfRangeError
@@ -27,6 +28,13 @@ def test_matches_xla(case):
     assert placed == DeviceAssignment(case["devices"])
     if "text" in case:
         assert str(placed) == case["text"]
+
+
+@each_case("default_placement", placer="cpu_client")
+def test_the_client_matches_xla(case):
+    with Client(num_devices=case["local_device_count"]) as client:
+        placed = client.default_device_assignment(case["replica_count"], case["computation_count"])
+    assert placed == DeviceAssignment(case["devices"])
 
 
 def test_the_cpu_placer_is_column_major():
