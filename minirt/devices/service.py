@@ -51,15 +51,29 @@ class Service:
         self._on_settled: dict[int, list[Callable[[BaseException | None], None]]] = {}
         self._lock = threading.Lock()
         self._channels: dict[int, tuple[channels.Callbacks, handles.EventHandle]] = {}
-        self.threads = [
-            threading.Thread(target=self._serve, name="minirt service", daemon=True),
-            threading.Thread(target=self._run_callbacks, name="minirt callbacks", daemon=True),
-        ]
-        for thread in self.threads:
-            thread.start()
+        self._has_ended = False
+        self._ending = threading.RLock()
+        self._server = threading.Thread(target=self._serve, name="minirt service", daemon=True)
+        self._caller = threading.Thread(
+            target=self._run_callbacks, name="minirt callbacks", daemon=True
+        )
+        self._server.start()
+        self._caller.start()
+
+    def join(self, callback_seconds: float) -> None:
+        """Wait for the threads to end, after SHUT_DOWN and once no launch is left."""
+        if threading.current_thread() is not self._server:
+            self._server.join()
+            if threading.current_thread() is not self._caller:
+                self._caller.join(min(callback_seconds, threading.TIMEOUT_MAX))
 
     def call_soon(self, callback: Callable[[], object]) -> None:
-        self._callbacks.put(callback)
+        """Run it on the callback thread or, if that has been told to end, here."""
+        with self._ending:
+            if not self._has_ended:
+                self._callbacks.put(callback)
+                return
+        _logging_errors(callback)
 
     def listen(self, event: int, listener: Callable[[BaseException | None], None]) -> bool:
         """Have the service thread call `listener(error)`. False if the event has settled.
@@ -106,7 +120,9 @@ class Service:
             pass
         for watch in self._watches:
             release_launch(watch.launch)
-        self._callbacks.put(None)
+        with self._ending:
+            self._has_ended = True
+            self._callbacks.put(None)
 
     def _read_mail(self, timeout: int) -> bool:
         mail = notes.consume(notes.receive(self._mailbox, timeout).address)

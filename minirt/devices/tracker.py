@@ -1,0 +1,165 @@
+"""The host's view of one client's launches: wait for them, read their errors, cancel them."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from minirt.devices import admission, failures, handles
+from minirt.devices.cells import FAILING, OVER, Event, Failure, drop_failure
+from minirt.devices.launch import ABORTED, ClientState, DeviceState, Launch, abort, release_launch
+from minirt.devices.plan import Plan
+from minirt.errors import CancelledError, DeadlineExceededError, FailedPreconditionError
+from minirt.native.records import WORD, Arena, Atomic, Words
+from minirt.native.waiting import MILLISECOND, SECOND, peek, wait_plainly
+
+# The host returns to Python this often while it waits, which is when Ctrl-C can get through.
+SLICE_NS = 50 * MILLISECOND
+# After a fault, members that wait stop at once and the launch's memory is freed. One that is busy
+# computing is not waited for longer than this.
+_DRAIN_NS = 50 * MILLISECOND
+
+
+class Tracker:
+    """The base of `Scheduler`, which makes the launches."""
+
+    _await_success: Callable[[int, int], int]
+
+    def __init__(self, state: ClientState, devices: Mapping[int, DeviceState]) -> None:
+        self.state = state
+        self.devices = devices
+        self.is_orphan = False
+        self._closed_because = ""
+        self._plans_by_address: dict[int, Plan] = {}
+
+    @property
+    def is_closed(self) -> bool:
+        return bool(self._closed_because)
+
+    def check_open(self) -> None:
+        if self._closed_because:
+            raise FailedPreconditionError(self._closed_because)
+
+    def plan_of(self, launch: Launch) -> Plan:
+        return self._plans_by_address[launch.plan.address]
+
+    def wait(self, event: int, timeout: float | None = None) -> None:
+        """Return when the event has succeeded, or raise its error."""
+        if (error := self.outcome(event, timeout)) is not None:
+            try:
+                raise error
+            finally:
+                del error  # or this frame, in its traceback, would hold it in a cycle
+
+    def outcome(self, event: int, timeout: float | None = None) -> BaseException | None:
+        """Wait for the event, and return its error if it has one."""
+        try:
+            if timeout is None and self._await_success(event, SLICE_NS):
+                return None
+            record = Event(event)
+            if not self._wait_for(record.state, FAILING, timeout):
+                raise DeadlineExceededError(f"The result was not ready within {timeout} s.")
+            error = self.error_of(event)
+            wait_plainly(record.state, OVER, _DRAIN_NS)
+            return error
+        except KeyboardInterrupt:
+            self._cancel_for_interrupt(event, ())
+            raise
+
+    def error_of(self, event: int, *, mark_seen: bool = True) -> BaseException | None:
+        """The error of an event that has settled."""
+        self._wait_for(Event(event).state, FAILING, None)  # for its acquire
+        failure = Event(event).failure
+        return self.error_behind(failure, mark_seen=mark_seen) if failure.address else None
+
+    def error_behind(self, failure: Failure, *, mark_seen: bool = True) -> BaseException:
+        self._wait_for(failure.explained, 1, None)
+        if mark_seen:
+            failure.is_known = 1
+        return failures.error_of(failure, mark_seen=mark_seen)
+
+    def wait_briefly(self, signal: Atomic, target: int, seconds: float) -> bool:
+        """Wait for a signal, but no longer than Ctrl-C may be kept waiting."""
+        return wait_plainly(signal, target, int(min(seconds * SECOND, SLICE_NS)))
+
+    def _wait_for(self, signal: Atomic, target: int, timeout: float | None) -> bool:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            left = max(0.0, deadline - time.monotonic()) * SECOND
+            if wait_plainly(signal, target, int(min(left, SLICE_NS))):
+                return True
+            if self.is_orphan:
+                self.check_open()
+            if left <= SLICE_NS:
+                return False
+
+    def is_settled(self, event: int) -> bool:
+        return peek(Event(event).state) >= FAILING
+
+    @contextlib.contextmanager
+    def unfinished(self) -> Iterator[list[Launch]]:
+        """The launches that are not over, oldest first. They stay readable inside the block."""
+        launches: list[Launch] = []
+        capacity = 0
+        while self.state.submitted and not self.is_orphan:
+            arena = Arena()
+            found = Words(arena.allocate(WORD * capacity))
+            count = admission.list_unfinished(self.state, found, capacity)
+            if count <= capacity:
+                launches = list(map(Launch, found.read(count)))
+                break
+            capacity = 2 * count
+        try:
+            yield launches
+        finally:
+            for launch in launches:
+                release_launch(launch)
+
+    def has_unfinished(self) -> bool:
+        with self.unfinished() as launches:
+            return bool(launches)
+
+    def abort(
+        self, launches: Iterable[Launch], error: BaseException, *, was_seen: bool = True
+    ) -> bool:
+        """Fail those of the launches that have no verdict yet. Says whether there was one."""
+        failure = failures.from_error(error, was_seen=was_seen)
+        failure.is_known = was_seen
+        hits = [abort(launch, failure) for launch in launches]
+        if not any(hits):
+            failures.error_of(failure)  # nothing failed, so there is nothing to report
+        handles.act_on(drop_failure(failure))
+        return any(hits)
+
+    def cancel(self, event: int) -> bool:
+        with self.unfinished() as launches:
+            mine = [launch for launch in launches if launch.event.address == event]
+            return bool(mine) and self.abort(mine, CancelledError("The launch was cancelled."))
+
+    @contextlib.contextmanager
+    def _cancelling_on_interrupt(self, devices: Iterable[int]) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self._cancel_for_interrupt(0, devices)
+            raise
+
+    def _cancel_for_interrupt(self, event: int, devices: Iterable[int]) -> None:
+        """Cancel the awaited launch, and the earlier ones that could be holding it up."""
+        held_up = set(devices)
+        with self.unfinished() as launches:
+            doomed = []
+            for launch in reversed(launches):
+                used = self.plan_of(launch).device_ids
+                if launch.event.address == event or not held_up.isdisjoint(used):
+                    held_up.update(used)
+                    doomed.append(launch)
+            self.abort(doomed, CancelledError("The launch was cancelled by Ctrl-C."))
+
+    def synchronize(self, timeout: float | None = None, *, skip_failed: bool = False) -> None:
+        """Wait until the launches made so far are over, or until `timeout` has passed."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        with self._cancelling_on_interrupt(self.devices), self.unfinished() as launches:
+            for launch in launches:
+                if not (skip_failed and launch.verdict.value == ABORTED):
+                    self._wait_for(launch.is_over, 1, deadline - time.monotonic())
