@@ -1,4 +1,4 @@
-"""Native functions: the runtime's own code, written in Python and compiled by numba.
+"""Native functions: the runtime's own code, written in the subset of Python of `lowering`.
 
 Such a function takes and returns integers, bools and record pointers, has the C calling
 convention, and cannot raise. One that belongs to a `Library` is compiled once, with that library,

@@ -63,6 +63,10 @@ def _target_machine() -> Any:
     return target.create_target_machine(name, features, opt=3, reloc="pic", codemodel="small")
 
 
+def data_layout() -> str:
+    return str(_target_machine().target_data)
+
+
 def emit(module: Any, exports: Sequence[str], *, optimize: bool) -> ObjectCode:
     """Compile `module`, keeping only what `exports` reach."""
     for value in (*module.functions, *module.global_variables):

@@ -20,7 +20,7 @@ import numpy as np
 import platformdirs
 from numba.core import config
 
-from minirt.native import objects
+from minirt.native import objects, sources
 
 MAX_BYTES = 512 * 2**20
 _SUFFIX = ".minirt"
@@ -41,8 +41,8 @@ def toolchain_digest() -> str:
     """A hash of minirt's source, the versions under it, and the CPU."""
     versions = (sys.version, numba.__version__, llvmlite.__version__, np.__version__)
     digest = hashlib.sha256(repr((versions, objects.cpu_description())).encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(source.read_bytes())
+    for text in sources.TEXTS.values():
+        digest.update(text)
     return digest.hexdigest()
 
 
