@@ -85,6 +85,7 @@ from minirt.sharding.placement import (
     make_array_from_callback,
     make_array_from_single_device_arrays,
 )
+from minirt.sharding.processes import process_allgather
 from minirt.sharding.spec import P, PartitionSpec
 from minirt.sharding.transforms import jit, pmap, shard_map
 
@@ -166,6 +167,7 @@ __all__ = [
     "pmean",
     "pmin",
     "ppermute",
+    "process_allgather",
     "process_count",
     "process_index",
     "psum",
