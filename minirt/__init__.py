@@ -75,9 +75,11 @@ from minirt.errors import (
     UnimplementedError,
 )
 from minirt.sharding.array import Array, Shard
+from minirt.sharding.current_mesh import get_mesh, set_mesh
 from minirt.sharding.dlpack import from_dlpack
 from minirt.sharding.mesh import Mesh, make_mesh
 from minirt.sharding.named_sharding import NamedSharding
+from minirt.sharding.npy import load, save
 from minirt.sharding.placement import (
     block_until_ready,
     device_get,
@@ -151,9 +153,11 @@ __all__ = [
     "devices",
     "exclusive_scan",
     "from_dlpack",
+    "get_mesh",
     "halo_exchange",
     "infeed",
     "jit",
+    "load",
     "local_device_count",
     "local_devices",
     "make_array_from_callback",
@@ -174,8 +178,10 @@ __all__ = [
     "psum_scatter",
     "ragged_all_to_all",
     "recv",
+    "save",
     "send",
     "set_default_client",
+    "set_mesh",
     "shard_map",
     "with_halo",
 ]

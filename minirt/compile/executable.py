@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minirt.compile import serialization, trees
+from minirt.compile import arguments, serialization
 from minirt.compile.memory_stats import CompiledMemoryStats, memory_stats_of
 from minirt.compile.program import Program
 from minirt.devices import transfers
@@ -17,14 +17,13 @@ from minirt.devices.buffer import Buffer
 from minirt.devices.channels import Callbacks, checked_callbacks
 from minirt.devices.checks import HAS_LENGTH
 from minirt.devices.device import Device, memory_of
-from minirt.devices.dtypes import host_array
 from minirt.devices.future import Future
 from minirt.devices.handles import Cells, EventHandle
 from minirt.devices.integers import as_int64, as_tuple
 from minirt.devices.launch import Launch
 from minirt.devices.layout import ShapeSpec
 from minirt.devices.plan import Blueprint, Check, pack_cells
-from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.errors import InvalidArgumentError
 from minirt.native.records import WORD
 from minirt.native.value_types import leaves
 
@@ -133,12 +132,12 @@ class Executable:
 
         columns = [
             [
-                self._buffer(row[index], index, device)
+                arguments.as_buffer(row[index], spec, index, device)
                 for row, device in zip(rows, devices, strict=True)
             ]
-            for index in range(len(self._specs))
+            for index, spec in enumerate(self._specs)
         ]
-        donated = self._donated_buffers(columns)
+        donated = arguments.donated_buffers(columns, self._donated)
         held = [[buffer._live_cells("An argument") for buffer in column] for column in columns]
         tables = [transfers.words(cells[0].address for cells in column) for column in held]
         request = b"".join(
@@ -176,9 +175,8 @@ class Executable:
         def complain(index: int, dim: int, position: int, found: int, expected: int) -> str:
             return (
                 f"Dimension {dim} of argument {index} on device {ids[position]} has length "
-                f"{found}, "
-                f"but the executable was compiled for {expected}. Use None in the ShapeSpec for a "
-                "length that varies."
+                f"{found}, but the executable was compiled for {expected}. Use None in the "
+                "ShapeSpec for a length that varies."
             )
 
         ids = [device.id for device in devices]
@@ -198,84 +196,29 @@ class Executable:
                 f"execute got {len(rows)} argument lists, but {self.name} runs on "
                 f"{len(self._devices)} device(s). Give one list for each of executable.devices."
             )
-        flat = []
-        for position, row in enumerate(rows):
-            if not isinstance(row, list | tuple):
-                raise ArgumentTypeError(
-                    f"args_per_device[{position}] is {row!r}. Give a list of arguments for each "
-                    "device."
-                )
-            flat.append(list(leaves(trees.normalize(row))))
-            if len(flat[-1]) != len(self._specs):
+        flat = [
+            arguments.flatten(row, self._spec_tree, position) for position, row in enumerate(rows)
+        ]
+        for position, row in enumerate(flat):
+            if len(row) != len(self._specs):
                 raise InvalidArgumentError(
-                    f"args_per_device[{position}] has {len(flat[-1])} argument(s), but {self.name} "
-                    f"was compiled for {len(self._specs)}."
+                    f"args_per_device[{position}] has {len(row)} argument(s), but {self.name} was "
+                    f"compiled for {len(self._specs)}."
                 )
         return flat
 
-    def _devices_for(self, arguments: list[Any], device: Device | None) -> list[Device]:
+    def _devices_for(self, row: list[Any], device: Device | None) -> list[Device]:
         if self._assignment is not None:
             if device is not None:
                 raise InvalidArgumentError(
                     "device= is for an executable without a device assignment. Leave it out."
                 )
             return self._devices
-        held_on = [argument.device for argument in arguments if isinstance(argument, Buffer)]
+        held_on = [argument.device for argument in row if isinstance(argument, Buffer)]
         return [memory_of(device or [*held_on, *self._devices][0], self._client).device]
-
-    def _buffer(self, argument: Any, index: int, device: Device) -> Buffer:
-        spec, what = self._specs[index], f"Argument {index} for device {device.id}"
-        if not isinstance(argument, Buffer):
-            argument = self._client.buffer_from_host(_as_scalar(argument, spec, what), device)
-        if argument.device is not device:
-            owner = "" if argument.device.client is self._client else " of another client"
-            raise InvalidArgumentError(
-                f"{what} is on device {argument.device.id}{owner}. Move it with copy_to."
-            )
-        known = argument._shape or (None,) * argument.ndim
-        fits = len(known) == spec.ndim and all(
-            None in lengths or lengths[0] == lengths[1]
-            for lengths in zip(known, spec.shape, strict=True)
-        )
-        if argument.dtype != spec.dtype or not fits:
-            raise InvalidArgumentError(
-                f"{what} has dtype {argument.dtype} and shape {known}, but the executable was "
-                f"compiled for {spec.dtype} and {spec.shape}."
-            )
-        return argument
-
-    def _donated_buffers(self, columns: list[list[Buffer]]) -> list[Buffer]:
-        pairs = zip(columns, self._donated, strict=True)
-        donated = [buffer for column, is_donated in pairs if is_donated for buffer in column]
-        if donated:
-            uses = [id(buffer) for column in columns for buffer in column]
-            if any(uses.count(id(buffer)) > 1 for buffer in donated):
-                raise InvalidArgumentError(
-                    "A buffer is passed twice in a call that donates it. Pass a copy_to of it the "
-                    "second time."
-                )
-        return donated
 
     def __repr__(self) -> str:
         return f"Executable({self.name} on {len(self._devices)} device(s))"
-
-
-def _as_scalar(argument: Any, spec: ShapeSpec, what: str) -> np.ndarray:
-    value = host_array(argument, what)
-    if value.ndim or spec.ndim:
-        raise ArgumentTypeError(
-            f"{what} must be a Buffer of shape {spec.shape}, but it is a "
-            f"{type(argument).__name__}. "
-            "Use client.buffer_from_host."
-        )
-    is_integer = value.dtype.kind in "biu" and spec.dtype.kind in "iu"
-    if not (
-        value.astype(spec.dtype) == value
-        if is_integer
-        else np.can_cast(value.dtype, spec.dtype, "same_kind")
-    ):
-        raise InvalidArgumentError(f"{what} is {argument!r}, which is no {spec.dtype}.")
-    return value.astype(spec.dtype)
 
 
 def _assigned_devices(client: Any, assignment: DeviceAssignment) -> list[Device]:

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from minirt.devices import redistribute, transfers
+from minirt.devices import transfers
 from minirt.devices.device import Device, Memory, memory_of
 from minirt.devices.dlpack import DLPACK_CPU, export_dlpack
 from minirt.devices.future import Future
 from minirt.devices.handles import Cells, EventHandle
 from minirt.devices.layout import Layout
-from minirt.devices.plan import pack_cells
 from minirt.errors import DeletedError, UnimplementedError
 from minirt.native.value_types import ValueType
 
@@ -113,19 +112,12 @@ class Buffer:
         """A buffer with the same contents in another place. Within a client, it returns at once."""
         client = getattr(getattr(device_or_memory, "device", device_or_memory), "client", None)
         memory = memory_of(device_or_memory, client)
-        scheduler, device_ids = memory.device._scheduler, (memory.device.id,)
+        scheduler, device_id = memory.device._scheduler, memory.device.id
         source = self._live_cells()
-        if scheduler is not source.scheduler:
-            cells = transfers.copy_blocks(scheduler, device_ids, [self.to_numpy()])
+        if scheduler is source.scheduler:
+            cells = transfers.copy_cell(source, device_id, ValueType(self._dtype, self._ndim))
         else:
-            value = ValueType(self._dtype, self._ndim)
-            plan = scheduler.plan(
-                ("copy", value),
-                device_ids,
-                0,
-                lambda: redistribute.blueprint(value, [1] * value.ndim, [0], [[0]] * value.ndim),
-            )
-            [cells] = scheduler.run(plan, pack_cells(source.table, 1, 0) + pack_cells(0, 0, 0))
+            cells = transfers.copy_blocks(scheduler, (device_id,), [self.to_numpy()])
         return Buffer(cells, memory, self._dtype, self._ndim, self._shape)
 
     def delete(self) -> None:

@@ -42,10 +42,22 @@ def _tensor_in(capsule: Any) -> _Tensor | None:
     return _Tensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
 
 
+class _Unflagged:
+    """Shows a read-only array's memory as writable, and keeps it alive."""
+
+    def __init__(self, view: np.ndarray) -> None:
+        self._view = view
+        self.__array_interface__ = view.__array_interface__ | {"data": (view.ctypes.data, False)}
+
+
 def export_dlpack(view: np.ndarray, options: dict[str, Any]) -> Any:
-    """A capsule on a read-only view. Before DLPack 1.0 that cannot be said, so those get a copy."""
-    if (options.get("max_version") or (0, 0))[0] < 1 and options.get("copy") is not False:
-        view = view.copy()
+    """A capsule on a read-only view, without a copy.
+
+    Before DLPack 1.0 a capsule cannot say that it is read-only, and NumPy refuses to make one. JAX
+    asks for that kind, so it gets the memory all the same, as it would from an array of its own.
+    """
+    if (options.get("max_version") or (0, 0))[0] < 1:
+        view = np.asarray(_Unflagged(view)).view(view.dtype)
     if view.dtype.name != "bfloat16":
         return view.__dlpack__(**options)
     capsule = view.view(np.uint16).__dlpack__(**options)

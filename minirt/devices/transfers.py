@@ -1,4 +1,4 @@
-"""New cells that the host fills."""
+"""New cells from host arrays, and from other cells."""
 
 import array
 import math
@@ -7,14 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from minirt.devices import failures, handles, upload
+from minirt.devices import failures, handles, redistribute, upload
 from minirt.devices.cells import OVER, Cell, Event, ResultLayout, announce, drop_event, new_event
 from minirt.devices.handles import Cells
 from minirt.devices.heap import NO_LIMIT, PINNED_IMMUTABLE, PINNED_MUTABLE
+from minirt.devices.plan import pack_cells
 from minirt.devices.scheduler import Scheduler
 from minirt.errors import ResourceExhaustedError
 from minirt.native.records import CACHE_LINE, WORD, Words
 from minirt.native.value_types import ValueType
+
+COPY_STREAM = -1
+"""Copies wait for their sources here, where they hold up no kernel."""
 
 
 def words(values: Iterable[int]) -> "array.array[int]":
@@ -93,6 +97,26 @@ def copy_blocks(
         _copy_in(cells, position, [device_id], block, words([0, *[0] * block.ndim, *block.shape]))
     assert cells is not None
     return mark_ready(cells)
+
+
+def copy_cell(source: Cells, device_id: int, value: ValueType) -> Cells:
+    """The value of `source` on a device of its client. This never waits for the value.
+
+    A copy that fails says so through its event, whether or not the source was ready.
+    """
+    scheduler = source.scheduler
+    if scheduler.is_settled(source.event) and not Event(source.event).failure.address:
+        cells = new_cells(scheduler, (device_id,), value.dtype, value.ndim)
+        if upload.duplicate(cells[0], source[0]):
+            return mark_ready(cells)
+    plan = scheduler.plan(
+        ("copy", value),
+        (device_id,),
+        COPY_STREAM,
+        lambda: redistribute.blueprint(value, [1] * value.ndim, [0], [[0]] * value.ndim),
+    )
+    [cells] = scheduler.run(plan, pack_cells(source.table, 1, 0) + pack_cells(0, 0, 0))
+    return cells
 
 
 def reserve(

@@ -1,10 +1,10 @@
-"""Fill new cells from a host array."""
+"""Fill new cells from the host's thread."""
 
 from minirt.devices.cells import Cell, hold_block, reserve_data, set_shape, share_block
-from minirt.devices.heap import Block, charge, new_block
+from minirt.devices.heap import OWNED, Block, charge, new_block
 from minirt.native import libc
 from minirt.native.functions import CORE
-from minirt.native.primitives import stack
+from minirt.native.primitives import copy_bytes, stack
 from minirt.native.records import WORD, Words
 from minirt.native.views import View, pack
 
@@ -35,6 +35,18 @@ def copy_in(cells: Words, count: int, data: int, strides: Words, boxes: Words) -
             return position
         boxes = Words(box.shape.address + WORD * cell.ndim)
     return count
+
+
+@CORE.blocking
+def duplicate(cell: Cell, source: Cell) -> bool:
+    """Give the cell the value of one that is ready. Only a host array's memory is not shared."""
+    nbytes = set_shape(cell, source.shape)
+    if source.owner != 0 and Block(source.owner).origin == OWNED:
+        return share_block(cell, Block(source.owner))
+    if not reserve_data(cell, nbytes):
+        return False
+    copy_bytes(cell.data, source.data, nbytes)
+    return True
 
 
 @CORE.function

@@ -19,13 +19,17 @@ from minirt.devices.plan import Blueprint, pack_cells
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.native.value_types import ValueType, rebuild
 from minirt.sharding.array import Array
+from minirt.sharding.current_mesh import required_mesh
 from minirt.sharding.grid import Grid, edges
 from minirt.sharding.named_sharding import ArrayKind, NamedSharding, on_device
+from minirt.sharding.spec import PartitionSpec
 
 
 def as_sharding(place: Any) -> NamedSharding:
     if isinstance(place, NamedSharding):
         return place
+    if isinstance(place, PartitionSpec):
+        return NamedSharding(required_mesh(f"{place}", "use NamedSharding(mesh, spec)"), place)
     if place is None:
         place = default_client().local_devices()[0]
     if not isinstance(place, Device):

@@ -1,5 +1,7 @@
 """`shard_map`, and `pmap` and `jit`, which differ from it only in where they put things."""
 
+import copy
+import enum
 import functools
 import numbers
 from collections.abc import Sequence
@@ -11,12 +13,18 @@ from minirt.devices.buffer import Buffer
 from minirt.devices.device import Device
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.native.value_types import leaves
+from minirt.sharding import drivers
 from minirt.sharding.array import Array
+from minirt.sharding.current_mesh import current, required_mesh
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding, on_device
 from minirt.sharding.placement import as_sharding
 from minirt.sharding.spec import PartitionSpec, checked_spec
 from minirt.sharding.spmd import Placement, SpmdFunction
+
+
+class _Specs(enum.Enum):
+    OF_THE_ARGUMENTS = enum.auto()
 
 
 class _ShardMap(SpmdFunction):
@@ -34,7 +42,11 @@ class _ShardMap(SpmdFunction):
         if not isinstance(mesh, Mesh):
             raise ArgumentTypeError(f"mesh must be a Mesh, but it is {mesh!r}. Use make_mesh.")
         self._mesh = mesh
-        self._inputs = self._placements(trees.normalize(in_specs), "in_specs")
+        self._inputs = (
+            in_specs
+            if in_specs is _Specs.OF_THE_ARGUMENTS
+            else self._placements(trees.normalize(in_specs), "in_specs")
+        )
         self._outputs = self._placements(trees.normalize(out_specs), "out_specs")
 
     def _placements(self, specs: Any, name: str) -> Any:
@@ -47,17 +59,58 @@ class _ShardMap(SpmdFunction):
     def _place_arguments(
         self, tree: tuple[Any, ...], values: list[Any]
     ) -> tuple[Mesh, list[Placement]]:
+        if self._inputs is _Specs.OF_THE_ARGUMENTS:
+            return self._mesh, list(map(self._as_it_lies, values, trees.paths(tree, "args")))
         return self._mesh, list(trees.broadcast_prefix(self._inputs, tree, "in_specs", "the call"))
+
+    def _as_it_lies(self, value: Any, name: str) -> Placement:
+        spec = value.sharding.spec if isinstance(value, Array) else PartitionSpec()
+        return self._placements(spec, f"With in_specs left out, the sharding of {name}")
 
     def _place_results(self, mesh: Mesh, tree: Any) -> list[Placement]:
         return list(trees.broadcast_prefix(self._outputs, tree, "out_specs", "the kernel's result"))
 
 
+class _ShardMapOnAnyMesh(SpmdFunction):
+    """Finds its mesh at each call, so that a `shard_map` with a mesh pays nothing for that."""
+
+    def __init__(
+        self,
+        function: Any,
+        in_specs: Any,
+        out_specs: Any,
+        donate_argnums: Any,
+        check_vma: bool,
+        options: dict[str, Any],
+    ) -> None:
+        super().__init__(function, donate_argnums, check_vma, options)
+        self._build = functools.partial(
+            _ShardMap, function, in_specs=in_specs, out_specs=out_specs, check_vma=check_vma
+        )
+        self._options = options
+        self._by_mesh: dict[Mesh, _ShardMap] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        mesh = current.mesh or self._mesh_of((*args, *kwargs.values()))
+        bound = self._by_mesh.get(mesh)
+        if bound is None:
+            bound = self._build(mesh, donate_argnums=self._donate_argnums, options=self._options)
+            bound._kernel = self._kernel
+            self._by_mesh[mesh] = bound
+        return bound(*args, **kwargs)
+
+    def _mesh_of(self, args: tuple[Any, ...]) -> Mesh:
+        for leaf in leaves(trees.normalize(args)):
+            if isinstance(leaf, Array) and leaf.sharding.mesh._shape:
+                return leaf.sharding.mesh
+        return required_mesh(f"The shard_map of {self._kernel.source.name}", "pass mesh=")
+
+
 def shard_map(
     f: Any = None,
     *,
-    mesh: Mesh,
-    in_specs: Any,
+    mesh: Mesh | None = None,
+    in_specs: Any = _Specs.OF_THE_ARGUMENTS,
     out_specs: Any,
     donate_argnums: int | Sequence[int] = (),
     check_vma: bool = True,
@@ -68,10 +121,13 @@ def shard_map(
     `in_specs` say how the arguments are cut, and `out_specs` how the results are joined. Without
     `f` this is a decorator. `check_vma=False` skips the checks for a forgotten reduction and for
     arguments that are cut differently.
+
+    Without `mesh`, a call runs on the current mesh, or else on that of its first sharded argument.
+    Without `in_specs`, each `Array` is taken as it is cut, and anything else is replicated.
     """
+    on_mesh: Any = _ShardMapOnAnyMesh if mesh is None else functools.partial(_ShardMap, mesh=mesh)
     build = functools.partial(
-        _ShardMap,
-        mesh=mesh,
+        on_mesh,
         in_specs=in_specs,
         out_specs=out_specs,
         donate_argnums=donate_argnums,
@@ -190,6 +246,13 @@ class _Jit(SpmdFunction):
     ) -> None:
         super().__init__(function, donate_argnums, False, options)
         self._device = device
+        self._function = function
+        self._is_driver: bool | None = None
+
+    def _call(self, args: tuple[Any, ...], shortcut_key: tuple[Any, ...] | None) -> Any:
+        if self._is_driver is None:  # what it launches may have been defined after it
+            self._is_driver = _is_driver(self._function)
+        return self._function(*args) if self._is_driver else super()._call(args, shortcut_key)
 
     def _can_remember(self) -> bool:
         return self._device is not None
@@ -209,6 +272,20 @@ class _Jit(SpmdFunction):
         return [Placement(on_device(mesh._flat[0])) for _ in leaves(tree)]
 
 
+def _is_driver(function: Any) -> bool:
+    return drivers.reaches(function, (shard_map, pmap), (_ShardMap, _ShardMapOnAnyMesh, _PMap))
+
+
+def _donating(function: SpmdFunction, donate_argnums: Any) -> SpmdFunction:
+    """A twin of `function` that has made no call yet, and donates these arguments."""
+    twin = copy.copy(function)
+    twin._donate_argnums = donate_argnums
+    twin._calls, twin._shortcuts = {}, {}
+    if isinstance(twin, _ShardMapOnAnyMesh):
+        twin._by_mesh = {}
+    return twin
+
+
 def jit(
     f: Any = None,
     *,
@@ -216,14 +293,19 @@ def jit(
     donate_argnums: int | Sequence[int] = (),
     **numba_options: Any,
 ) -> Any:
-    """Run `f` on whole arrays on one device: `device`, or else that of the first `Array`."""
+    """Run `f` on whole arrays on one device: `device`, or else that of the first `Array`.
+
+    A `shard_map` or `pmap`, or a Python function that calls one, stays as it is.
+    """
     if device is not None and not isinstance(device, Device):
         raise ArgumentTypeError(
             f"device must be a Device, but it is {device!r}. Take one from minirt.devices()."
         )
 
-    def build(function: Any) -> SpmdFunction:
+    def build(function: Any) -> Any:
         if isinstance(function, SpmdFunction):
+            return function if donate_argnums == () else _donating(function, donate_argnums)
+        if _is_driver(function):
             return function
         return _Jit(function, device, donate_argnums, numba_options)
 

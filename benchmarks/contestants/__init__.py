@@ -1,0 +1,30 @@
+"""Who takes part. Each module here has `prepare(case) -> Trial`, and is imported only by a worker.
+
+To add a contestant, write its module, list it here, and enter it for some cases in `sections.py`.
+"""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Contestant:
+    module: str
+    under_mpiexec: bool = False
+    """Whether each device is a process. The slowest one's time counts, and all are checked."""
+    lacks: tuple[str, ...] = ()
+    """The collectives that it does not offer."""
+
+
+CONTESTANTS = {
+    "minirt": Contestant("with_minirt"),
+    "jax": Contestant("with_jax", lacks=("ragged_all_to_all", "barrier")),
+    "numba-mpi": Contestant(
+        "with_numba_mpi",
+        under_mpiexec=True,
+        lacks=("psum_scatter", "all_to_all", "ragged_all_to_all", "exclusive_scan"),
+    ),
+    "mpi4py": Contestant("with_mpi4py", under_mpiexec=True),
+    "prange": Contestant("with_prange"),
+    "njit": Contestant("with_njit"),
+    "memcpy": Contestant("with_memcpy"),
+}

@@ -1,0 +1,125 @@
+"""JAX's `shard_map` on CPU devices, with the loop inside `jit` and its state donated."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from benchmarks import answers, first_result
+from benchmarks.cases import RESCALE_PERIOD, Case, Trial
+
+_FIRST_PSUM = """
+import sys
+import jax
+import numpy as np
+n = int(sys.argv[1])
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", n)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+mesh = jax.sharding.Mesh(jax.devices(), ("x",))
+f = jax.shard_map(lambda x: jax.lax.psum(x, "x"), mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P())
+result = np.asarray(jax.jit(f)(np.arange(n, dtype=float)))[0]
+"""
+
+
+@functools.cache
+def _mesh(devices: int) -> Mesh:
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", devices)
+    jax.config.update("jax_enable_x64", True)
+    return Mesh(jax.devices(), ("x",))
+
+
+def _step(work: str, first: jax.Array, step: jax.Array, x: jax.Array) -> jax.Array:
+    rank, size = lax.axis_index("x"), lax.axis_size("x")
+
+    def shifted(by: int) -> jax.Array:
+        return lax.ppermute(x, "x", [(source, (source + by) % size) for source in range(size)])
+
+    match work:
+        case "all_reduce":
+            return lax.psum(x, "x")
+        case "all_gather":
+            return lax.all_gather(x.reshape(size, -1)[(rank + 1) % size], "x", tiled=True)
+        case "psum_scatter":
+            return jnp.tile(lax.psum_scatter(x, "x", tiled=True), size)
+        case "all_to_all":
+            return lax.all_to_all(x, "x", 0, 0, tiled=True)
+        case "ppermute":
+            return shifted(1)
+        case "halo_exchange":
+            return jnp.maximum(shifted(1), shifted(-1))
+        # JAX has neither of the next two on CPUs, so its users build them.
+        case "pbroadcast":
+            return lax.psum(jnp.where(rank == step % size, x, 0), "x")
+        case "exclusive_scan":
+            total, distance = x, 1
+            while distance < size:
+                pairs = [(source, source + distance) for source in range(size - distance)]
+                total, distance = total + lax.ppermute(total, "x", pairs), 2 * distance
+            return total - x + first
+    raise ValueError(f"JAX has no {work}")
+
+
+def _loop(case: Case, x: jax.Array, first: jax.Array, start: Any, stop: Any) -> jax.Array:
+    step = functools.partial(_step, case.work, first)
+    if case.work not in ("all_reduce", "psum_scatter"):
+        return lax.fori_loop(start, stop, step, x)
+
+    # The rescaling stays out of the inner loop, where a conditional would slow every step.
+    def period(index: jax.Array, x: jax.Array) -> jax.Array:
+        begin, end = index * RESCALE_PERIOD, (index + 1) * RESCALE_PERIOD
+        x = lax.fori_loop(jnp.maximum(start, begin), jnp.minimum(stop, end), step, x)
+        return lax.cond(end <= stop, lambda x: x * case.shrink, lambda x: x, x)
+
+    return lax.fori_loop(start // RESCALE_PERIOD, (stop - 1) // RESCALE_PERIOD + 1, period, x)
+
+
+def _compiled(f: Callable[..., Any], mesh: Mesh, in_specs: Any, **options: Any) -> Any:
+    mapped = jax.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=P("x"), check_vma=False)
+    return jax.jit(mapped, **options)
+
+
+def prepare(case: Case) -> Trial:
+    if case.work in ("cold_start", "warm_start"):
+        return first_result.trial(case, _FIRST_PSUM, "JAX_COMPILATION_CACHE_DIR")
+    mesh, length = _mesh(case.devices), case.size // 8
+
+    def sharded_input() -> jax.Array:
+        return jax.make_array_from_callback(
+            (case.devices * length,),
+            NamedSharding(mesh, P("x")),
+            lambda index: answers.block(case, (index[0].start or 0) // length),  # type: ignore[index]
+        )
+
+    x, first = sharded_input(), sharded_input() if case.work == "exclusive_scan" else None
+    add_one = _compiled(lambda x: x + 1, mesh, P("x"))
+    specs = P("x"), P("x"), P(), P()
+    loop = _compiled(functools.partial(_loop, case), mesh, specs, donate_argnums=0)
+
+    def wait_for_each(start: int, stop: int) -> None:
+        nonlocal x
+        for _ in range(start, stop):
+            x = add_one(x).block_until_ready()
+
+    def wait_for_last(start: int, stop: int) -> None:
+        nonlocal x
+        for _ in range(start, stop):
+            x = add_one(x)
+        x.block_until_ready()
+
+    def run_loop(start: int, stop: int) -> None:
+        nonlocal x
+        x = loop(x, first, start, stop).block_until_ready()
+
+    launches = {"launch_and_wait": wait_for_each, "chained_launch": wait_for_last}
+    return Trial(
+        launches.get(case.work, run_loop),
+        lambda: {shard.device.id: np.asarray(shard.data) for shard in x.addressable_shards},
+    )

@@ -1,0 +1,52 @@
+"""The benchmark's sections: which cases each has, and who runs them."""
+
+from benchmarks.cases import COLLECTIVES, IN_PIECES, KIB, MIB, Case
+from benchmarks.contestants import CONTESTANTS
+
+SIZES = (8, 4 * KIB, 256 * KIB, 4 * MIB, 64 * MIB)
+DEVICE_COUNTS = (1, 2, 4, 8, 16, 64, 256, 1024)
+GRID_SIDES = (64, 256, 1024)
+LAUNCHES = ("launch_and_wait", "chained_launch")
+
+Section = dict[Case, list[str]]
+
+
+def _entered(cases: list[Case], *contestants: str) -> Section:
+    return {
+        case: [name for name in contestants if case.work not in CONTESTANTS[name].lacks]
+        for case in cases
+    }
+
+
+def collective_cases(sizes: tuple[int, ...] = SIZES) -> list[Case]:
+    """A piece holds at least one number, so the smallest array in pieces exceeds 8 bytes."""
+    return [
+        Case(work, devices, max(size, 8 * devices) if work in IN_PIECES else size)
+        for work in COLLECTIVES
+        for devices in (2, 8)
+        for size in sizes
+    ] + [Case("barrier", devices) for devices in (2, 8)]
+
+
+def sections(quick: bool = False) -> dict[str, Section]:
+    sizes = SIZES[:2] if quick else SIZES
+    everyone = "minirt", "jax", "numba-mpi", "mpi4py"
+    scaling = [Case("all_reduce", devices, 8) for devices in DEVICE_COUNTS]
+    launches = [Case(work, devices, 8) for work in LAUNCHES for devices in (2, 8)]
+    return {
+        "headline": _entered([Case("all_reduce", 2, n) for n in (8, 4 * KIB, 4 * MIB)], *everyone)
+        | _entered([Case("all_reduce", n, 8) for n in (8, 64)] + launches, "minirt", "jax"),
+        "collectives": _entered(collective_cases(sizes), *everyone)
+        | _entered([Case("copy", 1, size) for size in sizes], "memcpy"),
+        "scaling": _entered(scaling, "minirt")
+        | _entered([case for case in scaling if case.devices <= 64], "minirt", "jax"),
+        "pi": _entered([Case("pi", 2)], "minirt", "numba-mpi", "mpi4py"),
+        "cg": _entered(
+            [Case("cg_step", 2, side) for side in GRID_SIDES], "minirt", "numba-mpi", "prange"
+        ),
+        "start": _entered([Case("cold_start", 8), Case("warm_start", 8)], "minirt", "jax"),
+        "compile": _entered([Case("compile", 2)], "minirt", "njit"),
+        "busy": _entered(
+            [Case("all_reduce", 2, 8, busy) for busy in (False, True)], "minirt", "jax", "numba-mpi"
+        ),
+    }

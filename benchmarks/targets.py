@@ -1,0 +1,83 @@
+"""How fast minirt is meant to be, and whether a run shows it."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from benchmarks.cases import KIB, MIB, Case
+from benchmarks.results import Results
+from benchmarks.sections import GRID_SIDES, LAUNCHES, collective_cases
+
+_JAX, _MPI = ("jax",), ("numba-mpi",)
+_TIME_SLICE_SECONDS = 1e-3
+
+# A case, its peers, and how many times as fast as the fastest of them: a floor, then the goal.
+_AGAINST_PEERS: list[tuple[Case, tuple[str, ...], tuple[float, ...]]] = [
+    (Case("all_reduce", 2, 8), _MPI, (3, 5)),
+    (Case("all_reduce", 2, 4 * KIB), _MPI, (5,)),
+    (Case("all_reduce", 2, 8), _JAX, (30, 50)),
+    (Case("all_reduce", 8, 8), _JAX, (10, 20)),
+    (Case("all_reduce", 64, 8), _JAX, (20,)),
+    (Case("all_reduce", 2, 4 * MIB), _JAX + _MPI, (2,)),
+    (Case("launch_and_wait", 2, 8), _JAX, (1.5, 3)),
+    (Case("launch_and_wait", 8, 8), _JAX, (3,)),
+    *((Case(LAUNCHES[1], devices, 8), _JAX, (3,)) for devices in (2, 8)),
+    *(
+        (Case("cg_step", 2, side), (*_MPI, "prange"), (ratio,))
+        for side, ratio in zip(GRID_SIDES, (1.5, 1.1, 0.95), strict=True)
+    ),
+    (Case("warm_start", 8), _JAX, (1,)),
+    (Case("cold_start", 8), _JAX, (0.25,)),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    case: Case
+    seconds: float
+    against: str
+    reference: float
+    at_least: float
+
+    @property
+    def ratio(self) -> float:
+        return self.reference / self.seconds
+
+    @property
+    def is_met(self) -> bool:
+        return self.ratio >= self.at_least
+
+
+def _limits(results: Results) -> Iterator[tuple[Case, str, float]]:
+    """The targets that are a time, not a ratio to a peer."""
+    compiling = Case("compile", 2)
+    if plain := results.seconds("njit", compiling):
+        yield compiling, "1.5 x njit + 0.3 s", 1.5 * plain + 0.3
+    yield Case("all_reduce", 2, 8, busy=True), "a tenth of a 1 ms slice", _TIME_SLICE_SECONDS / 10
+    if few := results.seconds("minirt", Case("all_reduce", 8, 8)):
+        yield Case("all_reduce", 1024, 8), "128 x its time on 8", 128 * few
+    # The larger array leaves the caches, which slows a plain copy too.
+    small = results.seconds("minirt", Case("all_reduce", 2, 4 * MIB))
+    copies = [results.seconds("memcpy", Case("copy", 1, size * MIB)) for size in (4, 64)]
+    if small and copies[0] and copies[1]:
+        growth = max(16, copies[1] / copies[0])
+        yield Case("all_reduce", 2, 64 * MIB), "4 MiB, grown as memcpy", small * growth
+
+
+def verdicts(results: Results) -> Iterator[Verdict]:
+    """One for each named target whose times were measured."""
+    for case, peers, ratios in _AGAINST_PEERS:
+        own, best = results.seconds("minirt", case), results.fastest(peers, case)
+        if own and best:
+            yield from (Verdict(case, own, best[1], best[0], ratio) for ratio in ratios)
+    for case, against, limit in _limits(results):
+        if own := results.seconds("minirt", case):
+            yield Verdict(case, own, against, limit, 1)
+
+
+def against_fastest_peer(results: Results, case: Case) -> Verdict | None:
+    """Every collective is to be at least as fast as every peer. Other cases are only compared."""
+    peers = tuple(name for name, other in results.measurements if other == case)
+    own = results.seconds("minirt", case)
+    best = results.fastest(tuple(name for name in peers if not name.startswith("minirt")), case)
+    at_least = 1 if case in collective_cases() else 0
+    return Verdict(case, own, best[1], best[0], at_least) if own and best else None

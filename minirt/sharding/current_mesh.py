@@ -1,0 +1,53 @@
+"""`set_mesh`: the mesh that stands in wherever a call names none."""
+
+import threading
+
+from minirt.errors import ArgumentTypeError, FailedPreconditionError
+from minirt.sharding.mesh import Mesh
+
+
+class _Current(threading.local):
+    mesh: Mesh | None = None
+
+
+current = _Current()
+
+
+class _MeshScope:
+    def __init__(self, mesh: Mesh | None) -> None:
+        self._mesh = mesh
+        self._previous, current.mesh = current.mesh, mesh
+
+    def __enter__(self) -> Mesh | None:
+        current.mesh = self._mesh
+        return self._mesh
+
+    def __exit__(self, *_: object) -> None:
+        current.mesh = self._previous
+
+    def __repr__(self) -> str:
+        return f"set_mesh({self._mesh})"
+
+
+def set_mesh(mesh: Mesh | None) -> _MeshScope:
+    """Make `mesh` this thread's current mesh: from now on or, in a `with`, until the block ends.
+
+    `shard_map` then needs no `mesh=`, and a bare spec serves as a sharding. None unsets it.
+    """
+    if not isinstance(mesh, Mesh | None):
+        raise ArgumentTypeError(f"set_mesh takes a Mesh or None, but got {mesh!r}. Use make_mesh.")
+    return _MeshScope(mesh)
+
+
+def get_mesh() -> Mesh | None:
+    """This thread's current mesh, or None."""
+    return current.mesh
+
+
+def required_mesh(what: str, alternative: str) -> Mesh:
+    if current.mesh is None:
+        raise FailedPreconditionError(
+            f"{what} needs a mesh, but this thread has none set. Call set_mesh(mesh) first, or "
+            f"{alternative}."
+        )
+    return current.mesh
