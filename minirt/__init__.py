@@ -3,6 +3,7 @@
 The names here are the public interface. The subpackages are private.
 """
 
+from minirt import distributed
 from minirt.client import (
     Client,
     default_client,
@@ -43,6 +44,7 @@ from minirt.collectives.groups import (
     parse_replica_groups,
 )
 from minirt.collectives.host_io import infeed, outfeed, recv, send
+from minirt.collectives.tree_map import tree_map
 from minirt.compile.executable import Executable, Execution
 from minirt.compile.memory_stats import CompiledMemoryStats
 from minirt.devices.assignment import DeviceAssignment
@@ -87,7 +89,7 @@ from minirt.sharding.placement import (
     make_array_from_callback,
     make_array_from_single_device_arrays,
 )
-from minirt.sharding.processes import process_allgather
+from minirt.sharding.processes import make_array_from_process_local_data, process_allgather
 from minirt.sharding.spec import P, PartitionSpec
 from minirt.sharding.transforms import jit, pmap, shard_map
 
@@ -151,6 +153,7 @@ __all__ = [
     "device_get",
     "device_put",
     "devices",
+    "distributed",
     "exclusive_scan",
     "from_dlpack",
     "get_mesh",
@@ -161,6 +164,7 @@ __all__ = [
     "local_device_count",
     "local_devices",
     "make_array_from_callback",
+    "make_array_from_process_local_data",
     "make_array_from_single_device_arrays",
     "make_mesh",
     "outfeed",
@@ -183,5 +187,6 @@ __all__ = [
     "set_default_client",
     "set_mesh",
     "shard_map",
+    "tree_map",
     "with_halo",
 ]

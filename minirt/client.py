@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from minirt.compile import host_collectives, serialization, trees
-from minirt.compile.executable import Executable
+from minirt.compile.executable import Executable, signature_of
 from minirt.compile.program import Kernel
 from minirt.devices import transfers
 from minirt.devices.assignment import DeviceAssignment
@@ -29,7 +29,7 @@ from minirt.devices.scheduler import Scheduler, usable_cores
 from minirt.devices.topology import Topology
 from minirt.devices.transfer_manager import TransferManager
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
-from minirt.native.value_types import ValueType, leaves
+from minirt.native.value_types import leaves
 
 _OPTION_TYPES = {
     "num_devices": OptionType.INT64,
@@ -57,7 +57,7 @@ class Client:
         collective_timeout: float | None = None,
         kv_store: KeyValueStore | None = None,
     ) -> None:
-        count = _device_count(num_devices)
+        count = device_count_for(num_devices, usable_cores())
         if collective_timeout is not None and not (
             isinstance(collective_timeout, numbers.Real) and collective_timeout > 0
         ):
@@ -65,17 +65,20 @@ class Client:
                 f"collective_timeout is {collective_timeout!r}. Give seconds above 0, or None for "
                 "no limit."
             )
-        self._scheduler = Scheduler(
-            range(count),
+        self._scheduler = self._make_scheduler(
+            count,
             as_int64(max_inflight_computations, "max_inflight_computations", 1),
             bool(asynchronous),
             None if memory_limit is None else as_int64(memory_limit, "memory_limit", 0),
             collective_timeout,
         )
-        self._devices = {index: Device(self, self._scheduler, index) for index in range(count)}
+        self._devices = {id: Device(self, self._scheduler, id) for id in self._scheduler.devices}
         self._kv_store = KeyValueStore() if kv_store is None else kv_store
         self._interned: dict[Any, Any] = {}  # for the sharding room, whose values refer to devices
         weakref.finalize(self, self._scheduler.abandon).atexit = False
+
+    def _make_scheduler(self, count: int, *options: Any) -> Scheduler:
+        return Scheduler(range(count), *options)
 
     @classmethod
     def from_options(
@@ -95,7 +98,7 @@ class Client:
 
     @property
     def process_index(self) -> int:
-        return 0
+        return self._scheduler.process_index
 
     @property
     def topology(self) -> Topology:
@@ -194,16 +197,12 @@ class Client:
         self._scheduler.check_open()
         specs = trees.normalize(as_tuple(shape_specs, "shape_specs", of="ShapeSpecs"))
         donated = trees.donated_leaves(donate_argnums, specs)
-        values = []
-        for spec, path, is_donated in zip(
-            leaves(specs), trees.paths(specs, "shape_specs"), donated, strict=True
-        ):
+        for spec, path in zip(leaves(specs), trees.paths(specs, "shape_specs"), strict=True):
             if not isinstance(spec, ShapeSpec):
                 raise ArgumentTypeError(f"{path} is {spec!r}. Use ShapeSpec(shape, dtype).")
             check_kernel_dtype(spec.dtype, path)
-            values.append(ValueType(spec.dtype, spec.ndim, is_donated))
         assignment = _as_assignment(device_assignment)
-        program = Kernel(kernel, numba_options).program(trees.unflatten(specs, values))
+        program = Kernel(kernel, numba_options).executable_form(signature_of(specs, donated))
         return Executable(self, program, specs, donated, assignment)
 
     def deserialize_executable(
@@ -265,10 +264,10 @@ def too_few_devices(what: str, needed: int, available: int) -> InvalidArgumentEr
     )
 
 
-def _device_count(requested: int | None) -> int:
+def device_count_for(requested: int | None, cores: int) -> int:
     what, setting = "num_devices", os.environ.get("MINIRT_NUM_DEVICES", "").strip()
     if requested is None and not setting:
-        return min(usable_cores(), MAX_DEVICES)
+        return min(cores, MAX_DEVICES)
     count: int | str
     if requested is None:
         what, count = "MINIRT_NUM_DEVICES", int(setting) if setting.isdecimal() else setting
@@ -307,7 +306,7 @@ def _after_fork() -> None:
     global _default, _default_lock
     _default_lock = threading.Lock()
     if _default is not None and _default._scheduler.is_orphan:
-        _default = Client(_default.device_count())
+        _default = Client(len(_default.local_devices()))
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,5 +1,6 @@
 """What tests in several rooms need."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -7,6 +8,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def wait_until(condition, timeout=30):
@@ -21,6 +23,21 @@ def run_python(*arguments, timeout=120, **options):
     """Run a new interpreter, which shares this one's cache, and return the finished process."""
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def run_job(processes, *arguments, timeout=200):
+    """Run a new interpreter in each process of an MPI job on this machine."""
+    mpiexec = Path(sys.executable).with_name("mpiexec")
+    command = [mpiexec, "-n", processes, "-iface", LOOPBACK, sys.executable, *arguments]
+    # The launcher's own timeout ends all of its processes.
+    environment = os.environ | {"MPIEXEC_TIMEOUT": str(timeout), "PYTHONPATH": str(ROOT / "tests")}
+    return subprocess.run(
+        list(map(str, command)),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        env=environment,
+    )
 
 
 def run_script(source, **options):

@@ -1,4 +1,4 @@
-"""The functions that kernels call. `planners.py` gives them their meaning in compiled code.
+"""The functions that kernels call. `planners.py` gives them their meaning.
 
 `axis_name` is a constant: a mesh axis name, a tuple of names, a replica group list whose ids are
 positions in the launch, or None for all devices of the launch. `axis_index_groups` cuts each such
@@ -6,34 +6,29 @@ group into smaller ones. `x` is a scalar, an array, or a tuple of them that trav
 rendezvous. With `out`, which has the same nesting, a call allocates no array.
 """
 
-from typing import Any, NoReturn
+from typing import Any
 
-from minirt.errors import FailedPreconditionError
-from minirt.native.sites import outside_kernel_message
-
-
-def _outside_kernel(name: str) -> NoReturn:
-    raise FailedPreconditionError(outside_kernel_message(name))
+from minirt.native.site_calls import call_from_python
 
 
 def axis_index(axis_name: Any = None, *, axis_index_groups: Any = None) -> int:
     """This device's position in its group."""
-    _outside_kernel("axis_index")
+    return call_from_python(axis_index, locals())
 
 
 def axis_size(axis_name: Any = None, *, axis_index_groups: Any = None) -> int:
     """How many members this device's group has."""
-    _outside_kernel("axis_size")
+    return call_from_python(axis_size, locals())
 
 
 def block_range(n: int, axis_name: Any = None, *, axis_index_groups: Any = None) -> tuple[int, int]:
     """This member's `(start, stop)` when `n` items are cut as `P(axis_name)` cuts them."""
-    _outside_kernel("block_range")
+    return call_from_python(block_range, locals())
 
 
 def barrier(axis_name: Any = None, *, axis_index_groups: Any = None) -> None:
     """Wait until every member of the group is here."""
-    _outside_kernel("barrier")
+    return call_from_python(barrier, locals())
 
 
 def all_reduce(
@@ -45,27 +40,27 @@ def all_reduce(
     out: Any = None,
 ) -> Any:
     """Fold the members' `x` left to right with `op`: sum, prod, min or max. `out` may be `x`."""
-    _outside_kernel("all_reduce")
+    return call_from_python(all_reduce, locals())
 
 
 def psum(x: Any, axis_name: Any = None, *, axis_index_groups: Any = None, out: Any = None) -> Any:
     """The sum over the group. Bools are counted, as int32."""
-    _outside_kernel("psum")
+    return call_from_python(psum, locals())
 
 
 def pmin(x: Any, axis_name: Any = None, *, axis_index_groups: Any = None, out: Any = None) -> Any:
     """The minimum over the group. A NaN is passed on."""
-    _outside_kernel("pmin")
+    return call_from_python(pmin, locals())
 
 
 def pmax(x: Any, axis_name: Any = None, *, axis_index_groups: Any = None, out: Any = None) -> Any:
     """The maximum over the group. A NaN is passed on."""
-    _outside_kernel("pmax")
+    return call_from_python(pmax, locals())
 
 
 def pmean(x: Any, axis_name: Any = None, *, axis_index_groups: Any = None, out: Any = None) -> Any:
     """The mean over devices, not elements. Bools and integers give float64."""
-    _outside_kernel("pmean")
+    return call_from_python(pmean, locals())
 
 
 def psum_scatter(
@@ -78,14 +73,14 @@ def psum_scatter(
     out: Any = None,
 ) -> Any:
     """This member's part of the sum: one index of `scatter_dimension` or, if tiled, its block."""
-    _outside_kernel("psum_scatter")
+    return call_from_python(psum_scatter, locals())
 
 
 def exclusive_scan(
     x: Any, axis_name: Any = None, *, axis_index_groups: Any = None, out: Any = None
 ) -> Any:
     """The sum over the members before this one. The first gets zeros."""
-    _outside_kernel("exclusive_scan")
+    return call_from_python(exclusive_scan, locals())
 
 
 def all_gather(
@@ -98,7 +93,7 @@ def all_gather(
     out: Any = None,
 ) -> Any:
     """All members' `x`, stacked along a new `axis` or, if tiled, joined along it."""
-    _outside_kernel("all_gather")
+    return call_from_python(all_gather, locals())
 
 
 def all_to_all(
@@ -112,7 +107,7 @@ def all_to_all(
     out: Any = None,
 ) -> Any:
     """Send piece `j` of `split_axis` to member `j`, and lay what arrives along `concat_axis`."""
-    _outside_kernel("all_to_all")
+    return call_from_python(all_to_all, locals())
 
 
 def ragged_all_to_all(
@@ -122,7 +117,7 @@ def ragged_all_to_all(
 
     `out` is for the rows, or is a pair for the rows and the counts.
     """
-    _outside_kernel("ragged_all_to_all")
+    return call_from_python(ragged_all_to_all, locals())
 
 
 def pbroadcast(
@@ -134,7 +129,7 @@ def pbroadcast(
     out: Any = None,
 ) -> Any:
     """The `x` of member `source`."""
-    _outside_kernel("pbroadcast")
+    return call_from_python(pbroadcast, locals())
 
 
 def ppermute(
@@ -146,7 +141,7 @@ def ppermute(
     out: Any = None,
 ) -> Any:
     """Send `x` along the (source, target) pairs of `perm`. Who gets nothing gets zeros."""
-    _outside_kernel("ppermute")
+    return call_from_python(ppermute, locals())
 
 
 def halo_exchange(
@@ -159,9 +154,9 @@ def halo_exchange(
     axis_index_groups: Any = None,
 ) -> None:
     """Fill the outer `width` layers of `block` along `axis` from the neighbours' inner layers."""
-    _outside_kernel("halo_exchange")
+    return call_from_python(halo_exchange, locals())
 
 
 def with_halo(block: Any, width: int = 1, *, axis: int | None = None) -> Any:
     """A copy of `block` with `width` layers of zeros on both sides of `axis`, or of every axis."""
-    _outside_kernel("with_halo")
+    return call_from_python(with_halo, locals())

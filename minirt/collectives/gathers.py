@@ -32,6 +32,7 @@ from minirt.collectives.seats import (
     resolve_axis,
     share_start,
 )
+from minirt.collectives.timing import end_call
 from minirt.native.functions import Library, exported, native
 from minirt.native.primitives import copy_bytes, stack
 from minirt.native.records import WORD, Words
@@ -50,7 +51,10 @@ def barrier(operands: Operand, count: int, label: int) -> bool:
     if seat.address == 0:
         return False
     take_turn(seat, WHOLE_GROUP)
-    return meet(seat) or leave(seat, False, EVERYONE)
+    if not meet(seat):
+        return leave(seat, False, EVERYONE)
+    end_call(seat)
+    return True
 
 
 @exported

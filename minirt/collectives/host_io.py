@@ -3,14 +3,13 @@
 from typing import Any
 
 from minirt.devices import packets
-from minirt.errors import FailedPreconditionError
 from minirt.native.read_only import READ_ONLY_ADVICE
+from minirt.native.site_calls import call_from_python
 from minirt.native.sites import (
     Argument,
     OperandPlan,
     Site,
     SiteError,
-    outside_kernel_message,
     planner_of,
 )
 
@@ -20,22 +19,22 @@ def infeed(out: Any) -> Any:
 
     A tuple of arrays takes one value for each.
     """
-    raise FailedPreconditionError(outside_kernel_message("infeed"))
+    return call_from_python(infeed, locals())
 
 
 def outfeed(x: Any) -> None:
     """Queue a copy of a scalar, an array or a flat tuple of them for `transfer_from_outfeed`."""
-    raise FailedPreconditionError(outside_kernel_message("outfeed"))
+    return call_from_python(outfeed, locals())
 
 
 def send(x: Any, channel: int) -> None:
     """Give a copy of a scalar or an array to the channel's send callback, and wait for it."""
-    raise FailedPreconditionError(outside_kernel_message("send"))
+    return call_from_python(send, locals())
 
 
 def recv(out: Any, channel: int) -> Any:
     """Fill the array `out` from the channel's recv callback, and return `out`."""
-    raise FailedPreconditionError(outside_kernel_message("recv"))
+    return call_from_python(recv, locals())
 
 
 def _single(value: Argument) -> Argument:

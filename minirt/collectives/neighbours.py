@@ -37,6 +37,7 @@ from minirt.collectives.seats import (
     Seat,
     begin,
     complain,
+    count_bytes,
     mix,
     note,
     note_operand,
@@ -102,12 +103,12 @@ def _read_perm(seat: Seat, perm: View, partners: Words) -> bool:
 
 
 @native
-def _swap(seat: Seat, partners: Words, bodies: Words) -> bool:
+def _swap(seat: Seat, partners: Words, bodies: Words, both_read: bool) -> bool:
     """Publish, and get the message of each of two partners into `bodies`."""
     publish(seat)
     if seat.span.address:
         swap = seat.member.launch.plan.transport.swap
-        if not call(swap, seat.address, partners.address, bodies.address):
+        if not call(swap, seat.address, partners.address, bodies.address, both_read):
             return False
     for side in range(2):
         rank = partners[side]
@@ -140,6 +141,7 @@ def ppermute(operands: Operand, count: int, label: int, perm: View) -> bool:
         return False
     source, target = partners[0], partners[1]
     for index in range(count):
+        count_bytes(seat, operands[index].source)
         note(seat, operands[index].dtype)
         note(seat, operands[index].source.ndim)
         for _ in range(operands[index].source.ndim):
@@ -149,7 +151,7 @@ def ppermute(operands: Operand, count: int, label: int, perm: View) -> bool:
     if target != NOBODY and offer(seat, operands, count, 0, MOVE) == 0:
         return False
     bodies = Words(stack(_PAIR_BYTES))
-    succeeded = _swap(seat, partners, bodies)
+    succeeded = _swap(seat, partners, bodies, False)
     offset = 0
     for index in range(count):
         succeeded = succeeded and _receive(seat, operands[index], source, Part(bodies[0] + offset))
@@ -193,6 +195,7 @@ def halo_exchange(
             return refuse(seat, THIN_INTERIOR, dim, block.shape[dim], width)
         note_operand(seat, operands[index], dim)
         nbytes += 2 * _view_layers(layers, shape, block, dim, 0, width)
+    seat.operand_bytes = nbytes
     before, after = seat.rank - 1, seat.rank + 1
     if before < 0:
         before = seat.size - 1 if periodic else NOBODY
@@ -214,7 +217,7 @@ def halo_exchange(
         body += 2 * nbytes
     partners, bodies = Words(stack(_PAIR_BYTES)), Words(stack(_PAIR_BYTES))
     partners[0], partners[1] = before, after
-    succeeded = _swap(seat, partners, bodies)
+    succeeded = _swap(seat, partners, bodies, True)
     offset = 0
     for index in range(count if succeeded else 0):
         block = operands[index].source

@@ -39,6 +39,7 @@ from minirt.collectives.seats import (
     resolve_axis,
     share_start,
 )
+from minirt.collectives.timing import end_call
 from minirt.native.functions import exported, native
 from minirt.native.primitives import call, copy_bytes, divide, larger, smaller, stack, zero_bytes
 from minirt.native.records import CACHE_LINE, WORD, Words
@@ -106,6 +107,7 @@ def _reduce_everywhere(seat: Seat, operands: Operand, count: int, total: int) ->
             unpack(operand.target, landing)
         offset += message_bytes(operand)
     reclaim_lines(seat)
+    end_call(seat)
     return True
 
 
@@ -131,6 +133,7 @@ def _reduce_once(seat: Seat, operands: Operand, count: int, total: int) -> bool:
     for index in range(count):
         unpack(operands[index].target, result)
         result += message_bytes(operands[index])
+    end_call(seat)
     return True
 
 

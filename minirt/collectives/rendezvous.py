@@ -7,9 +7,10 @@ one meeting before everyone has left the previous one, so one rendezvous for eac
 
 from minirt.collectives.operations import MISMATCH
 from minirt.collectives.seats import SLOT_BYTES, Seat, Slot, Span, route_of
+from minirt.collectives.timing import count_wait, end_call
 from minirt.devices import notes
 from minirt.devices.launch import Launch, Member, allocate_scratch, fault, is_aborted
-from minirt.native.functions import CORE, native
+from minirt.native.functions import CORE, exported, native
 from minirt.native.primitives import (
     call,
     exchange_acq_rel,
@@ -18,6 +19,7 @@ from minirt.native.primitives import (
     fetch_add_relaxed,
     fetch_or_acq_rel,
     larger,
+    load_acquire,
     prefetch_for_write,
     smaller,
     store_relaxed,
@@ -109,7 +111,11 @@ def keep_waiting(seat: Seat, signal: Atomic, target: int, rank: int) -> bool:
 
 @native
 def await_signal(seat: Seat, signal: Atomic, target: int, rank: int) -> bool:
-    return spin(seat.member.waiter, signal, target) or keep_waiting(seat, signal, target, rank)
+    start = now() if seat.started else 0
+    reached = spin(seat.member.waiter, signal, target) or keep_waiting(seat, signal, target, rank)
+    if start:
+        count_wait(seat, start)
+    return reached
 
 
 @native
@@ -233,6 +239,7 @@ def leave(seat: Seat, succeeded: bool, reader: int) -> bool:
         for rank in range(seat.size):
             if rank != seat.rank and is_local(seat, rank):
                 _await_reader(seat, rank)
+    end_call(seat)
     return succeeded and not is_aborted(seat.member.launch)
 
 
@@ -261,6 +268,8 @@ def take_neighbour_turn(seat: Seat, first: int, second: int) -> bool:
 @CORE.function
 def close_seats(member: Member) -> None:
     """The member's kernel has returned: whoever waits for it now, or later, waits in vain."""
+    store_release(member.has_returned, 1)
+    fence_seq_cst()  # pairs with the one in `close_new_seats`
     for label in range(member.launch.plan.routes[0]):
         route = route_of(member, label)
         group = Seat(member.launch.shared + route.group_offset)
@@ -273,3 +282,12 @@ def close_seats(member: Member) -> None:
             nudge(seat.slots[slot].call)
         if counts_arrivals(route.size, route.span):
             nudge(group.released)
+
+
+@exported
+def close_new_seats(launch: Launch) -> None:
+    """After a label was added to a running launch: for the members that returned before that."""
+    fence_seq_cst()
+    for position in range(launch.plan.size):
+        if load_acquire(launch.members[position].has_returned):
+            close_seats(launch.members[position])

@@ -2,7 +2,8 @@
 
 import dataclasses
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from minirt.collectives.labels import Group, describe_label, groups_of, outer_factors
 from minirt.collectives.operations import (
@@ -13,22 +14,29 @@ from minirt.collectives.operations import (
     OPERATIONS,
     REDUCTIONS,
 )
-from minirt.collectives.rendezvous import EVERYONE, RETURNED, close_seats
+from minirt.collectives.rendezvous import EVERYONE, RETURNED, close_new_seats, close_seats
 from minirt.collectives.seats import FREE_LENGTH, LOG_WORDS, Route, Seat
 from minirt.devices.cells import Failure
 from minirt.devices.launch import Launch
 from minirt.devices.plan import Stall
-from minirt.errors import CollectiveMismatchError, DeadlockError, Error, InvalidArgumentError
+from minirt.errors import (
+    CollectiveMismatchError,
+    DeadlockError,
+    Error,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+)
 from minirt.native.records import WORD, Atomic
 from minirt.native.value_types import KERNEL_DTYPES
 from minirt.native.waiting import peek
 
+_ROUTE_WORDS = Route.SIZE // WORD
 _SHORT = reprlib.Repr()
 _SHORT.maxlist = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class _Table:
+class Table:
     """The seats of one group."""
 
     offset: int
@@ -43,32 +51,73 @@ class Seating:
     """Labels that mean the same group share its seats, however each spells it."""
 
     def __init__(
-        self, labels: Sequence[str], axes: Mapping[str, int], device_ids: Sequence[int]
+        self,
+        labels: Sequence[str],
+        axes: Mapping[str, int],
+        device_ids: Sequence[int],
+        room: int = 0,
     ) -> None:
-        self._device_ids = device_ids
-        self._tables: dict[Group, _Table] = {}
-        self.shared_bytes = 0
-        self.routes = [len(labels)]
-        factors_at = 1 + len(labels) * len(device_ids) * Route.SIZE // WORD
-        factors: list[int] = []
-        for label in labels:
-            places, cut = {}, factors_at + len(factors)
-            for group in groups_of(label, axes):
-                if group not in self._tables:
-                    devices = _SHORT.repr([device_ids[position] for position in group])
-                    name = f"{describe_label(label)} (devices {devices})"
-                    self._tables[group] = _Table(self.shared_bytes, group, name)
-                    self.shared_bytes += len(group) * Seat.SIZE
-                for rank, position in enumerate(group):
-                    places[position] = (self._tables[group].offset, rank, len(group), cut, 0)
-            self.routes += [word for position in sorted(places) for word in places[position]]
-            outer = outer_factors(label, axes)
-            factors += [len(outer), *outer]
-        self.routes += factors
+        """`room` is for labels that an interpreted kernel adds as it runs."""
+        self._axes, self._device_ids = axes, device_ids
+        self.room = room
+        self.tables: dict[Group, Table] = {}
+        self._labels: dict[str, int] = {}
+        self._capacity = len(labels) + room
+        self._label_words = len(device_ids) * _ROUTE_WORDS
+        self.routes = [0] * (1 + self._capacity * (self._label_words + 1 + len(axes)))
+        self._span_of: Callable[[Table], int] = lambda table: 0
+        self._seat_bytes = 0
+        self._lock = threading.Lock()
+        for index, label in enumerate(labels):
+            self._add(index, label)
+        self._fixed_labels = labels
+        self.shared_bytes = self._seat_bytes + room * len(device_ids) * Seat.SIZE
+
+    def _add(self, index: int, label: str) -> None:
+        groups, outer = groups_of(label, self._axes), outer_factors(label, self._axes)
+        cut = 1 + self._capacity * self._label_words + index * (1 + len(self._axes))
+        self.routes[cut : cut + 1 + len(outer)] = len(outer), *outer
+        for group in groups:
+            if group not in self.tables:
+                devices = _SHORT.repr([self._device_ids[position] for position in group])
+                name = f"{describe_label(label)} (devices {devices})"
+                self.tables[group] = Table(self._seat_bytes, group, name)
+                self._seat_bytes += len(group) * Seat.SIZE
+            offset, span = self.tables[group].offset, self._span_of(self.tables[group])
+            for rank, position in enumerate(group):
+                at = 1 + index * self._label_words + position * _ROUTE_WORDS
+                self.routes[at : at + _ROUTE_WORDS] = offset, rank, len(group), cut, span
+        self._labels[label] = index
+        self.routes[0] = max(self.routes[0], index + 1)
+
+    def connect(self, span_of: Callable[[Table], int]) -> None:
+        """Give each group the `Span` that `span_of` returns, before the routes are used."""
+        self._span_of = span_of
+        for index, label in enumerate(self._fixed_labels):
+            self._add(index, label)
+
+    def index_of(self, label: str, launch: Launch) -> int:
+        """The label's index in a running launch, whose plan gets the label if it lacks it."""
+        with self._lock:
+            if label not in self._labels:
+                if len(self._labels) == self._capacity:
+                    raise ResourceExhaustedError(
+                        f"An interpreted kernel can use {self._capacity} different axis names or "
+                        "group lists. Use fewer, or compile it."
+                    )
+                self._add(len(self._labels), label)
+                routes = launch.plan.routes
+                for at in reversed(range(len(self.routes))):  # the count last
+                    routes[at] = self.routes[at]
+        close_new_seats(launch)
+        return self._labels[label]
+
+    def table_at(self, offset: int) -> Table:
+        return next(table for table in list(self.tables.values()) if table.offset == offset)
 
     @property
     def on_return(self) -> int:
-        return close_seats.address if self._tables else 0
+        return close_seats.address if self._capacity else 0
 
     def explain(self, failure: Failure) -> Error:
         details, device = failure.details.read(4), self._device_ids[failure.position]
@@ -77,41 +126,35 @@ class Seating:
             text = COMPLAINTS[complaint].format(*details[1:])
             return InvalidArgumentError(f"{OPERATIONS[operation][0]} on device {device}: {text}.")
         launch, seat = Launch(failure.launch), Seat(details[0])
-        table = next(
-            t for t in self._tables.values() if t.seats(launch).address == seat.group.address
-        )
+        table = self.table_at(seat.group.address - launch.shared)
         seats = table.seats(launch)
         rank = (details[1] - seats.address) // Seat.SIZE if details[1] else _deserter(seats, seat)
         peer = seats[rank]
         if peer.published.value == RETURNED and peer.calls < seat.calls:
-            return DeadlockError(
-                f"Device {self._device_ids[table.members[rank]]} returned while device {device} "
-                f"waits for it in {describe_call(seat)}, call {seat.calls} over {table.name}. "
-                "Every member of a group must make the same calls: look for an early return, or a "
-                "loop whose length differs between devices."
-            )
+            deserter = self._device_ids[table.members[rank]]
+            return desertion(f"{deserter}", f"{device}", describe_call(seat), seat.calls, table)
         return self._mismatch(table, seats, seat.rank, rank)
 
-    def _mismatch(self, table: _Table, seats: Seat, *ranks: int) -> CollectiveMismatchError:
-        lines = "".join(
-            f"\n  device {self._device_ids[table.members[rank]]}, call {seats[rank].calls}: "
-            f"{describe_call(seats[rank])}"
+    def _mismatch(self, table: Table, seats: Seat, *ranks: int) -> CollectiveMismatchError:
+        sides = [
+            (
+                f"{self._device_ids[table.members[rank]]}",
+                seats[rank].calls,
+                describe_call(seats[rank]),
+            )
             for rank in sorted(ranks)
-        )
-        return CollectiveMismatchError(
-            f"The members of {table.name} disagree on a collective:{lines}\nEvery member of a "
-            "group must make the same calls in the same order, with matching dtypes and shapes."
-        )
+        ]
+        return disagreement(table, sides)
 
     def stalls(self, launch: Launch) -> Iterator[Stall]:
         """The members that have been waiting for a while, and still have to.
 
         Raises `CollectiveMismatchError` if one waits for a peer that made another kind of call.
         """
-        for table in self._tables.values():
+        for table in list(self.tables.values()):
             yield from self._stalls_at(table, table.seats(launch))
 
-    def _stalls_at(self, table: _Table, seats: Seat) -> Iterator[Stall]:
+    def _stalls_at(self, table: Table, seats: Seat) -> Iterator[Stall]:
         absent: dict[int, frozenset[int]] = {}
         texts: dict[int, str] = {}
         for rank, position in enumerate(table.members):
@@ -141,6 +184,23 @@ class Seating:
                 yield Stall(
                     position, (signal, call), texts[signature], blockers, seat.stalled_since
                 )
+
+
+def desertion(deserter: str, waiter: str, what: str, call: int, table: Table) -> DeadlockError:
+    return DeadlockError(
+        f"Device {deserter} returned while device {waiter} waits for it in {what}, call {call} "
+        f"over {table.name}. Every member of a group must make the same calls: look for an early "
+        "return, or a loop whose length differs between devices."
+    )
+
+
+def disagreement(table: Table, sides: Sequence[tuple[str, int, str]]) -> CollectiveMismatchError:
+    """Each side is a device, the number of its call, and that call."""
+    lines = "".join(f"\n  device {device}, call {call}: {what}" for device, call, what in sides)
+    return CollectiveMismatchError(
+        f"The members of {table.name} disagree on a collective:{lines}\nEvery member of a "
+        "group must make the same calls in the same order, with matching dtypes and shapes."
+    )
 
 
 def _slot_of(seat: Seat, call: int) -> int | None:

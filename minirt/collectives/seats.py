@@ -12,7 +12,8 @@ from minirt.native.functions import native
 from minirt.native.primitives import divide
 from minirt.native.records import WORD, Atomic, Record, Words, inline, new_line
 from minirt.native.sites import Operand
-from minirt.native.views import cut_start
+from minirt.native.views import View, cut_start, element_count
+from minirt.native.waiting import now
 
 SLOT_BYTES = 104
 LOG_WORDS = 32
@@ -70,6 +71,7 @@ class Seat(Record):
     result: int
     has_deserter: Atomic
     group_channels: int
+    group_staging: int
 
     # The owner's alone, except that Python reads them to diagnose a fault.
     member: Member = new_line()
@@ -91,6 +93,13 @@ class Seat(Record):
     log_length: int
     log: Words = inline(LOG_WORDS * WORD)
     turns: Turn = inline(4 * Turn.SIZE)
+    # The current call, in a profiled launch.
+    started: int
+    wait_start: int
+    waited: int
+    operand_bytes: int
+    is_disputed: int
+    """Whether the member that is waited for, in another process, has made a different call."""
     stalled_call: int
     stalled_since: int
     stalled_for: int
@@ -136,7 +145,14 @@ def note(seat: Seat, word: int) -> None:
 
 
 @native
+def count_bytes(seat: Seat, sent: View) -> None:
+    if seat.started:
+        seat.operand_bytes += element_count(sent) * sent.itemsize
+
+
+@native
 def note_operand(seat: Seat, operand: Operand, free_dim: int) -> None:
+    count_bytes(seat, operand.source)
     note(seat, operand.dtype)
     note(seat, operand.source.ndim)
     for dim in range(operand.source.ndim):
@@ -161,6 +177,8 @@ def begin(label: int, operation: int) -> Seat:
     seat.log_length = 0
     seat.is_lending = seat.message_bytes = 0
     note(seat, operation)
+    if member.launch.trace:
+        seat.started, seat.waited, seat.operand_bytes = now(), 0, 0
     return seat
 
 

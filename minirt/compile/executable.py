@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from minirt.compile import arguments, serialization
+from minirt.compile import arguments, interpreter, serialization, trees
 from minirt.compile.memory_stats import CompiledMemoryStats, memory_stats_of
 from minirt.compile.program import Program
+from minirt.compile.python_launch import PythonProgram
 from minirt.devices import transfers
 from minirt.devices.assignment import DeviceAssignment
 from minirt.devices.buffer import Buffer
@@ -23,18 +24,26 @@ from minirt.devices.integers import as_int64, as_tuple
 from minirt.devices.launch import Launch
 from minirt.devices.layout import ShapeSpec
 from minirt.devices.plan import Blueprint, Check, pack_cells
-from minirt.errors import InvalidArgumentError
+from minirt.errors import InvalidArgumentError, UnimplementedError
+from minirt.native.kernel_code import KernelSource
 from minirt.native.records import WORD
-from minirt.native.value_types import leaves
+from minirt.native.value_types import ValueType, leaves
 
 
 class Execution:
     """A launch. `outputs[device position][result index]` can go into further launches at once."""
 
-    def __init__(self, event: EventHandle, outputs: list[list[Buffer]], client: object) -> None:
+    def __init__(
+        self, event: EventHandle, outputs: Callable[[], list[list[Buffer]]], client: object
+    ) -> None:
         self._event = event
         self._client = client
-        self.outputs = outputs
+        self._outputs = outputs
+
+    @property
+    def outputs(self) -> list[list[Buffer]]:
+        """An interpreted kernel's are known only when it has run, so for those this waits."""
+        return self._outputs()
 
     @functools.cached_property
     def future(self) -> Future:
@@ -51,17 +60,23 @@ class Executable:
     def __init__(
         self,
         client: Any,
-        program: Program,
+        kernel: Program | KernelSource,
         specs: tuple[Any, ...],
         donated: Sequence[bool],
         assignment: DeviceAssignment | None,
         labels: tuple[str, ...] | None = None,
     ) -> None:
         self._client = client
-        self._program = program
         self._spec_tree = specs
         self._specs: tuple[ShapeSpec, ...] = tuple(leaves(specs))
         self._donated = tuple(donated)
+        self._signature = signature_of(specs, donated)
+        self._kernel = kernel
+        self._program = (
+            kernel
+            if isinstance(kernel, Program)
+            else interpreter.program_for(kernel, self._signature)
+        )
         self._assignment = assignment
         self._labels = labels
         if assignment is None:
@@ -85,24 +100,37 @@ class Executable:
         return list(self._devices)
 
     @property
+    def addressable_devices(self) -> list[Device]:
+        """Those of `devices` that are in this process."""
+        return [device for device in self._devices if device.is_addressable]
+
+    @property
     def device_assignment(self) -> DeviceAssignment | None:
         return self._assignment
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the machine code, its groups, the argument specs, donation and assignment."""
-        code = self._program.code
+        code = self._compiled().code
         settings = code.labels, self._specs, self._donated, str(self._assignment)
         return hashlib.sha256(code.code.image + repr(settings).encode()).hexdigest()
 
     def memory_stats(self) -> CompiledMemoryStats:
-        return memory_stats_of(self._program, self._specs, self._donated)
+        return memory_stats_of(self._compiled(), self._specs, self._donated)
 
     def serialize(self) -> bytes:
         """Bytes for `client.deserialize_executable`, which needs no source and compiles nothing."""
         return serialization.dumps(
-            serialization.Parts(self._program, self._spec_tree, self._donated, self._assignment)
+            serialization.Parts(self._compiled(), self._spec_tree, self._donated, self._assignment)
         )
+
+    def _compiled(self) -> Program:
+        if not isinstance(self._program, Program):
+            raise UnimplementedError(
+                f"Kernel {self.name} is interpreted, so it has no machine code. Compile it without "
+                "interpret, MINIRT_INTERPRET or NUMBA_DISABLE_JIT."
+            )
+        return self._program
 
     def execute(
         self,
@@ -114,7 +142,7 @@ class Executable:
         recv_callbacks: Mapping[int, Callable[[Device], Any]] | None = None,
         device: Device | None = None,
     ) -> Execution:
-        """Launch, with a list of buffers and scalars for each of `devices`.
+        """Launch, with a list of buffers and scalars for each of `addressable_devices`.
 
         An executable without an assignment runs on `device`, or else where its buffers are.
         Callbacks are `{channel: function}`. Each call runs on a thread of its own, while its device
@@ -126,6 +154,7 @@ class Executable:
         receivers = checked_callbacks(recv_callbacks, "recv_callbacks")
         rows = self._flat_arguments(args_per_device)
         devices = self._devices_for(rows[0], device)
+        local = {at: device for at, device in enumerate(devices) if device.is_addressable}
         device_ids, scheduler = tuple(device.id for device in devices), devices[0]._scheduler
         key = self._program, self._specs, tuple(self._axes.values()), self._labels
         plan = scheduler.plan(key, device_ids, stream_id, functools.partial(self._draft, devices))
@@ -133,19 +162,32 @@ class Executable:
         columns = [
             [
                 arguments.as_buffer(row[index], spec, index, device)
-                for row, device in zip(rows, devices, strict=True)
+                for row, device in zip(rows, local.values(), strict=True)
             ]
             for index, spec in enumerate(self._specs)
         ]
         donated = arguments.donated_buffers(columns, self._donated)
         held = [[buffer._live_cells("An argument") for buffer in column] for column in columns]
-        tables = [transfers.words(cells[0].address for cells in column) for column in held]
+        # Nothing reads the cell at a position in another process, so any one will do there.
+        rows_at = dict.fromkeys(range(plan.size), 0) | {at: row for row, at in enumerate(local)}
+        tables = [
+            transfers.words(column[row][0].address for row in rows_at.values()) for column in held
+        ]
         request = b"".join(
             pack_cells(transfers.pointer_to(table).address, plan.size, is_donated)
             for table, is_donated in zip(tables, self._donated, strict=True)
         )
 
+        source = self._kernel
+        task = (
+            None
+            if isinstance(source, Program)
+            else interpreter.Interpretation(source, self._signature)
+        )
+
         def once_admitted(launch: Launch) -> None:
+            if isinstance(self._program, PythonProgram) and task:
+                self._program.attach(scheduler, task, launch)
             if senders or receivers:
                 callbacks = Callbacks(senders, receivers, tuple(devices))
                 scheduler.start().open_channels(launch, callbacks)
@@ -168,8 +210,12 @@ class Executable:
             ]
             for position, device in enumerate(devices)
         ]
+        outputs = [outputs[position] for position in local]
         scheduler.wait_if_synchronous(event.event)
-        return Execution(event, outputs, self._client)
+        if task:
+            upload = functools.cache(functools.partial(_upload_results, event, task, local))
+            return Execution(event, upload, self._client)
+        return Execution(event, lambda: outputs, self._client)
 
     def _draft(self, devices: Sequence[Device]) -> Blueprint:
         def complain(index: int, dim: int, position: int, found: int, expected: int) -> str:
@@ -191,10 +237,15 @@ class Executable:
 
     def _flat_arguments(self, args_per_device: Any) -> list[list[Any]]:
         rows = as_tuple(args_per_device, "args_per_device", of="argument lists")
-        if len(rows) != len(self._devices):
+        count = len(self.addressable_devices)
+        if not count:
             raise InvalidArgumentError(
-                f"execute got {len(rows)} argument lists, but {self.name} runs on "
-                f"{len(self._devices)} device(s). Give one list for each of executable.devices."
+                f"{self.name} has no device in this process. Execute it in its devices' processes."
+            )
+        if len(rows) != count:
+            raise InvalidArgumentError(
+                f"execute got {len(rows)} argument lists, but {self.name} runs on {count} "
+                "device(s) here. Give one list for each of executable.addressable_devices."
             )
         flat = [
             arguments.flatten(row, self._spec_tree, position) for position, row in enumerate(rows)
@@ -219,6 +270,24 @@ class Executable:
 
     def __repr__(self) -> str:
         return f"Executable({self.name} on {len(self._devices)} device(s))"
+
+
+def signature_of(specs: tuple[Any, ...], donated: Sequence[bool]) -> tuple[Any, ...]:
+    pairs = zip(leaves(specs), donated, strict=True)
+    return trees.unflatten(
+        specs, [ValueType(spec.dtype, spec.ndim, gives) for spec, gives in pairs]
+    )
+
+
+def _upload_results(
+    event: EventHandle, task: interpreter.Interpretation, devices: Mapping[int, Device]
+) -> list[list[Buffer]]:
+    event.scheduler.wait(event.event)
+    _, blocks = task.results()
+    return [
+        [device.client.buffer_from_host(block, device) for block in blocks[position]]
+        for position, device in devices.items()
+    ]
 
 
 def _assigned_devices(client: Any, assignment: DeviceAssignment) -> list[Device]:

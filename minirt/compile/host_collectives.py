@@ -60,7 +60,7 @@ def launch(client: Any, kernel: Kernel, buffers: Sequence[Buffer], groups: Any) 
     check_kernel_dtype(first.dtype, "The first buffer")
     executable = Executable(
         client,
-        kernel.program((ValueType(first.dtype, first.ndim),)),
+        kernel.executable_form((ValueType(first.dtype, first.ndim),)),
         (ShapeSpec([None] * first.ndim, first.dtype),),
         [False],
         DeviceAssignment([[buffer.device.id] for buffer in buffers]),

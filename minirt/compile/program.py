@@ -7,6 +7,7 @@ from minirt.collectives.seating import Seating
 from minirt.compile.trees import structure
 from minirt.devices.handover import keep_result
 from minirt.devices.plan import Blueprint
+from minirt.devices.timeline import traced
 from minirt.errors import CompileError
 from minirt.native import kernel_cache, objects, raised
 from minirt.native.entry import ENTRY
@@ -26,8 +27,9 @@ class Program:
     ) -> None:
         self.name = name
         self.arguments = arguments
-        """Nested tuples of `ValueType`s, as are `code.results`."""
+        """Nested tuples of `ValueType`s, as is `result_tree`."""
         self.code = code
+        self.result_tree = code.results
         self.results: list[ValueType] = list(leaves(code.results))
         self._translation = translation or Translation()
         self._entry = 0
@@ -52,7 +54,15 @@ class Program:
         seating = Seating(self.code.labels if labels is None else labels, axes, device_ids)
         count = len(list(leaves(self.arguments)))
         imports = self.code.code.imports
-        return Blueprint(self.name, self.entry, count, self.results, seating, imports=imports)
+        return Blueprint(
+            self.name,
+            self.entry,
+            count,
+            self.results,
+            seating,
+            imports=imports,
+            identity=self.code.identity + repr(labels),
+        )
 
 
 class Kernel:
@@ -69,6 +79,9 @@ class Kernel:
                 if key not in self._programs:
                     self._programs[key] = _program_for(self.source, arguments)
         return self._programs[key]
+
+    def executable_form(self, arguments: tuple[Any, ...]) -> Program | KernelSource:
+        return self.source if self.source.is_interpreted else self.program(arguments)
 
 
 # Plans are keyed on programs and machine code is never unloaded, so equal kernels must share one.
@@ -94,6 +107,7 @@ def _program_for(source: KernelSource, arguments: tuple[Any, ...]) -> Program:
     return program
 
 
+@traced("look in the cache", "compile", lambda _, source, *rest: {"kernel": source.name})
 def _restore(
     source: KernelSource, arguments: tuple[Any, ...], found: Fingerprint
 ) -> Program | None:
@@ -108,6 +122,7 @@ def _restore(
     return program
 
 
+@traced("compile", "compile", lambda program, *_: {"kernel": program.name})
 def _compile(source: KernelSource, arguments: tuple[Any, ...]) -> Program:
     from minirt.native.export import compile_kernel  # numba's compiler is slow to import
 

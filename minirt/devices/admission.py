@@ -2,6 +2,7 @@
 
 from minirt.devices.cells import new_event, retain_cells
 from minirt.devices.heap import align_to_line
+from minirt.devices.intervals import trace_submission
 from minirt.devices.launch import (
     ClientState,
     DeviceState,
@@ -12,9 +13,11 @@ from minirt.devices.launch import (
     Worker,
     release_launch,
 )
+from minirt.devices.worker import finish
 from minirt.native import libc
 from minirt.native.functions import CORE, native
-from minirt.native.primitives import copy_bytes, fetch_add_relaxed, zero_bytes
+from minirt.native.primitives import call, copy_bytes, fetch_add_relaxed, zero_bytes
+from minirt.native.process import process
 from minirt.native.records import CACHE_LINE, WORD, Record, Words
 from minirt.native.waiting import push, value_of
 
@@ -81,7 +84,7 @@ def _new_launch(plan: Plan, requests: Request) -> Launch:
     launch.allocation = allocation
     launch.plan = plan
     launch.event = event
-    launch.running.value = plan.size
+    launch.running.value = plan.local_count
     launch.references.value = 1
     launch.members = Member(launch.address + Launch.SIZE)
     launch.shared = launch.members[plan.size].address
@@ -102,7 +105,7 @@ def _new_launch(plan: Plan, requests: Request) -> Launch:
             retain_cells(given.cells, request.count)
             table += WORD * request.count
         else:
-            given.count = 0
+            given.count = given.ndim = 0
             given.data = given.scalar.address
             given.scalar[0] = request.count
             given.scalar[1] = request.is_donated
@@ -131,13 +134,21 @@ def _admit(plan: Plan, requests: Request, options: int) -> int:
     else:
         client.oldest = launch
     client.newest = launch
+    if process().trace:
+        trace_submission(launch)
     return launch.address
 
 
 @native
 def _push_members(launch: Launch) -> None:
-    for position in range(launch.plan.size):
-        push(Worker(launch.plan.workers[position]).inbox, launch.members[position].address)
+    plan = launch.plan
+    if plan.transport.address:
+        call(plan.transport.number, launch.address)
+    for position in range(plan.size):
+        if plan.workers[position]:
+            push(Worker(plan.workers[position]).inbox, launch.members[position].address)
+    if plan.local_count == 0:
+        finish(launch.members)
 
 
 @CORE.function

@@ -65,6 +65,8 @@ class Cell(View):
     event: Event
     account: Account
     nbytes: int
+    checksum: int
+    """Stands for the data when copies in different processes are compared."""
     scalar: int = inline(SCALAR_BYTES)
 
 

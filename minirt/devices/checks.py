@@ -45,6 +45,13 @@ def check_arguments(member: Member) -> bool:
 
 
 @native
+def _bits_differ(a: Cell, b: Cell, by_checksum: bool) -> bool:
+    if by_checksum:
+        return a.checksum != b.checksum
+    return a.data != b.data and libc.memcmp(a.data, b.data, a.nbytes) & 0xFFFFFFFF != 0
+
+
+@native
 def check_results(member: Member) -> None:
     """Run by the last member to finish. A result's lengths are checked before its bits."""
     plan = member.launch.plan
@@ -57,6 +64,6 @@ def check_results(member: Member) -> None:
             if a.shape[rule.dim] != b.shape[rule.dim]:
                 fault(member, RULE_BROKEN, number, a.shape[rule.dim], b.shape[rule.dim], 0)
                 return
-        elif a.data != b.data and libc.memcmp(a.data, b.data, a.nbytes) & 0xFFFFFFFF:
+        elif _bits_differ(a, b, plan.transport.address != 0):
             fault(member, RULE_BROKEN, number, 0, 0, 0)
             return

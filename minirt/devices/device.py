@@ -85,7 +85,7 @@ class Device:
 
     @property
     def is_addressable(self) -> bool:
-        return self._id in self._scheduler.devices
+        return self._scheduler.is_local(self._id)
 
     @property
     def description(self) -> DeviceDescription:
@@ -117,6 +117,7 @@ class Device:
 
     def memory_stats(self) -> dict[str, int]:
         """The bytes of the device's buffers, in all its spaces, and of its kernels' arrays."""
+        self._scheduler.check_local(self._id)
         state = self._scheduler.devices[self._id]
         in_use, limit = state.in_use.value, self._scheduler.memory_limit
         stats = {"bytes_in_use": in_use, "peak_bytes_in_use": state.peak.value}
@@ -198,4 +199,5 @@ def memory_of(place: Any, client: object) -> Memory:
             f"{place!r} belongs to another client. Use that client, or one of this client's "
             "devices."
         )
+    memory.device._scheduler.check_local(memory.device.id)
     return memory

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import logging
 from collections.abc import Callable
+from types import TracebackType
 from typing import Any
 
 from minirt.devices import notes
@@ -27,7 +28,7 @@ class _Report:
 _reports: dict[int, _Report] = {}
 
 
-def _without_constructor(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
+def without_constructor(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
     builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     error: BaseException = builtin.__new__(kind)
     error.args = arguments
@@ -38,7 +39,7 @@ def _clone(error: BaseException) -> BaseException:
     try:
         twin = copy.copy(error)
     except Exception:  # its constructor does not take its `args`
-        twin = _without_constructor(type(error), error.args)
+        twin = without_constructor(type(error), error.args)
         twin.__dict__.update(error.__dict__)
     twin.args = error.args
     if hasattr(error, "__notes__"):
@@ -52,15 +53,23 @@ def record(failure: Failure, make: Callable[[], BaseException], *, was_seen: boo
     announce(failure.explained, 1)
 
 
-def record_error(failure: Failure, error: BaseException, *, was_seen: bool = False) -> None:
+def record_error(
+    failure: Failure,
+    error: BaseException,
+    *,
+    was_seen: bool = False,
+    traceback: TracebackType | None = None,
+) -> None:
     original = _clone(error)
-    record(failure, lambda: _clone(original), was_seen=was_seen)
+    record(failure, lambda: _clone(original).with_traceback(traceback), was_seen=was_seen)
 
 
-def from_error(error: BaseException, *, was_seen: bool = True) -> Failure:
+def from_error(
+    error: BaseException, *, was_seen: bool = True, traceback: TracebackType | None = None
+) -> Failure:
     """A failure that starts on the host. The caller holds its one reference."""
     failure = new_failure()
-    record_error(failure, error, was_seen=was_seen)
+    record_error(failure, error, was_seen=was_seen, traceback=traceback)
     return failure
 
 
@@ -111,12 +120,13 @@ def explain(failure: Failure, plan: Plan, memory_limit: int | None) -> None:
     """Record the exception for a fault that a device found. Its launch must still exist."""
     blueprint, position, details = plan.blueprint, failure.position, failure.details.read(4)
     device_id = plan.device_ids[position]
+    device = plan.describe(position)
     error: BaseException
     if failure.kind == RAISED:
         member = Launch(failure.launch).members[position]
         found = raised.decode(details[0], member.exception[0])
         if not _is_refused_allocation(found, member):
-            record(failure, lambda: _kernel_exception(found, blueprint.name, device_id))
+            record(failure, lambda: _kernel_exception(found, blueprint.name, device))
             return
         error = exhausted(member.heap.refused, device_id, memory_limit)
     elif failure.kind == OUT_OF_MEMORY:
@@ -127,7 +137,7 @@ def explain(failure: Failure, plan: Plan, memory_limit: int | None) -> None:
     else:
         assert blueprint.meeting is not None
         error = blueprint.meeting.explain(failure)
-    error.add_note(f"In kernel {blueprint.name}.")
+    error.add_note(f"In kernel {blueprint.name}, on {device}.")
     record_error(failure, error)
 
 
@@ -135,13 +145,13 @@ def _is_refused_allocation(found: raised.Raised, member: Member) -> bool:
     return found.kind is MemoryError and member.heap.refused != 0
 
 
-def _kernel_exception(found: raised.Raised, kernel: str, device_id: int) -> BaseException:
+def _kernel_exception(found: raised.Raised, kernel: str, device: str) -> BaseException:
     try:
         error = found.kind(*found.arguments)
     except Exception:  # numba does not check the arguments against the constructor
-        error = _without_constructor(found.kind, found.arguments)
+        error = without_constructor(found.kind, found.arguments)
     where = (
         "" if found.location is None else ' (file "{1}", line {2}, in {0})'.format(*found.location)
     )
-    error.add_note(f"Raised on device {device_id} by kernel {kernel}{where}.")
+    error.add_note(f"Raised on {device} by kernel {kernel}{where}.")
     return error

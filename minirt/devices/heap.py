@@ -21,6 +21,8 @@ class Account(Record):
     in_use: Atomic = new_line()
     peak: Atomic
     limit: int
+    is_remote: int
+    """If so, the device is in another process, and its cells here have shapes but no data."""
 
 
 class Block(Record):
@@ -165,6 +167,15 @@ def open_heap(heap: Heap, account: Account, outbox: Atomic) -> None:
     heap.free = free_listed.address
     heap.account = account
     heap.outbox = outbox.address
+
+
+@native
+def pin(heap: Heap) -> None:
+    """Keep the blocks until the sweep, even if the kernel lets go of them."""
+    block = heap.first
+    while block.address:
+        fetch_add_relaxed(block.references, 1)
+        block = block.next
 
 
 @native

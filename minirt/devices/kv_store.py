@@ -10,7 +10,7 @@ from minirt.errors import AlreadyExistsError, ArgumentTypeError, InvalidArgument
 
 # A signal that another thread receives does not wake the main thread's wait on a lock, so a
 # wait returns to the interpreter this often to let Ctrl-C through.
-_SIGNAL_CHECK_SECONDS = 0.1
+SIGNAL_CHECK_SECONDS = 0.1
 
 
 class KeyTimeoutError(NotFoundError, TimeoutError):
@@ -31,7 +31,7 @@ class KeyValueStore:
 
     def set(self, key: str | bytes, value: str | bytes) -> None:
         """Stores a copy of `value`, and wakes those who wait for `key`."""
-        key_bytes, value_bytes = _as_bytes(key, "key"), _as_bytes(value, "value")
+        key_bytes, value_bytes = as_bytes(key, "key"), as_bytes(value, "value")
         with self._changed:
             if not self._allow_overwrite and key_bytes in self._values:
                 raise AlreadyExistsError(
@@ -46,29 +46,37 @@ class KeyValueStore:
 
         A timeout raises an error with code NOT_FOUND that is a `KeyError` and a `TimeoutError`.
         """
-        key_bytes = _as_bytes(key, "key")
-        deadline = time.monotonic() + _as_seconds(timeout)
+        key_bytes = as_bytes(key, "key")
+        deadline = time.monotonic() + as_seconds(timeout)
         with self._changed:
             while key_bytes not in self._values:
                 remaining = deadline - time.monotonic()
                 if remaining <= 0:
-                    raise KeyTimeoutError(
-                        f"The key {key!r} was not set within the timeout of {timeout} s. "
-                        f"Check that its writer is running, or wait longer."
-                    )
-                self._changed.wait(min(remaining, _SIGNAL_CHECK_SECONDS))
+                    raise timed_out(key, timeout)
+                self._changed.wait(min(remaining, SIGNAL_CHECK_SECONDS))
             return self._values[key_bytes]
 
     def try_get(self, key: str | bytes) -> bytes:
         """The value of `key`. Raises `NotFoundError` at once if it is not set."""
-        key_bytes = _as_bytes(key, "key")
+        key_bytes = as_bytes(key, "key")
         with self._changed:
             if key_bytes not in self._values:
-                raise NotFoundError(f"The key {key!r} is not set. Use get() to wait for it.")
+                raise missing(key)
             return self._values[key_bytes]
 
 
-def _as_bytes(data: object, what: str) -> bytes:
+def timed_out(key: object, timeout: float | None) -> KeyTimeoutError:
+    return KeyTimeoutError(
+        f"The key {key!r} was not set within the timeout of {timeout} s. Check that its writer is "
+        "running, or wait longer."
+    )
+
+
+def missing(key: object) -> NotFoundError:
+    return NotFoundError(f"The key {key!r} is not set. Use get() to wait for it.")
+
+
+def as_bytes(data: object, what: str) -> bytes:
     if isinstance(data, bytes | bytearray | memoryview):
         return bytes(data)
     if not isinstance(data, str):
@@ -81,7 +89,7 @@ def _as_bytes(data: object, what: str) -> bytes:
         ) from None
 
 
-def _as_seconds(timeout: object) -> float:
+def as_seconds(timeout: object) -> float:
     if timeout is None:
         return math.inf
     if not isinstance(timeout, numbers.Real):

@@ -6,6 +6,7 @@ the last member to finish.
 """
 
 from minirt.devices import notes
+from minirt.devices.blas import Pools
 from minirt.devices.cells import (
     FAILING,
     Event,
@@ -46,6 +47,10 @@ class DeviceState(Account):
     """A signal: launches that ever gave theirs back."""
     feeds: int
     """The address of a `FeedPair`, from before the first plan that uses one."""
+    # Totals over profiled launches. The first includes the other two.
+    running_ns: Atomic
+    waiting_ns: Atomic
+    copying_ns: Atomic
 
 
 class Worker(Record):
@@ -87,12 +92,14 @@ class Transport(Record):
     """`(launch)`: under the client's mutex, as the launch is queued."""
     enter: int
     """`(member) -> bool`: before a member starts."""
+    fail: int
+    """`(launch, failure)`: by whoever aborts the launch."""
     close: int
     """`(member)`: by the last local member. Brings in the verdicts and remote shapes."""
     meet: int
     """`(seat) -> bool`: send the local members' messages, and fill the remote members' slots."""
     swap: int
-    """`(seat, two ranks, two bodies) -> bool`: trade messages with those that are remote."""
+    """`(seat, two ranks, two bodies, whether both read) -> bool`: trade with the remote ones."""
     reduce: int
     """`(seat, operand, part offset, spare words) -> bool`: all-reduce into the landing."""
 
@@ -124,6 +131,9 @@ class Plan(Record):
     """Which of its devices' feeds the program uses."""
     on_failure: int
     """0, or a function `(launch, failure)` that runs before anyone can see the results fail."""
+    blas: Pools
+    """Null, unless the program calls BLAS, which then gets `blas_threads`."""
+    blas_threads: int
     routes: Words
     """A table for the program's own use."""
 
@@ -145,6 +155,9 @@ class Member(Record):
     waiter: Waiter
     scratch: int
     """A chain of allocations that peers may read until the whole launch is over."""
+    posts: int
+    """The transport's."""
+    has_returned: Atomic
     exception: Words = inline(8)
     heap: Heap = inline()
 
@@ -156,6 +169,8 @@ class Launch(Record):
     inputs: Input
     members: Member
     shared: int
+    trace: int
+    """The profiler's `Trace`, or 0."""
     is_watched: Atomic
     running: Atomic = new_line()
     is_over: Atomic
@@ -187,7 +202,10 @@ def _spread(launch: Launch, failure: Failure) -> None:
     event.failure = failure
     fence_seq_cst()
     for position in range(plan.size):
-        interrupt(Worker(plan.workers[position]).waiter)
+        if plan.workers[position]:
+            interrupt(Worker(plan.workers[position]).waiter)
+    if plan.transport.address:
+        call(plan.transport.fail, launch.address, failure.address)
     if plan.on_failure:
         call(plan.on_failure, launch.address, failure.address)
     settle(event, FAILING, plan.client.mailbox)

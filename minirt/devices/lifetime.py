@@ -6,7 +6,7 @@ import os
 import time
 from typing import Protocol
 
-from minirt.devices import failures
+from minirt.devices import blas, failures, timeline
 from minirt.native import objects, process
 
 DEFAULT_GRACE_SECONDS = 2.0
@@ -30,6 +30,8 @@ def register(scheduler: Running) -> None:
         process.initialize()
         _initialized_in = os.getpid()
     running.add(scheduler)
+    if timeline.current is not None:
+        timeline.current.on_scheduler(scheduler)
 
 
 def _at_exit() -> None:
@@ -58,6 +60,7 @@ def _in_forked_child() -> None:
     failures.mark_all_seen()  # they are the parent's to report
     if _initialized_in:
         process.initialize()  # another thread may have held a bell
+        blas.reset_after_fork()
         _initialized_in = os.getpid()
     for scheduler in running:
         scheduler.orphan()

@@ -155,6 +155,8 @@ def on_failure(launch: Launch, failure: Failure) -> None:
     """
     plan = launch.plan
     for position in range(plan.size if plan.feeds & USES_INFEED else 0):
+        if plan.workers[position] == 0:
+            continue
         feed = _feeds_of(plan, position).infeed
         libc.pthread_mutex_lock(feed.mutex)
         packet = feed.first
@@ -163,6 +165,8 @@ def on_failure(launch: Launch, failure: Failure) -> None:
             packet = packet.next
         libc.pthread_mutex_unlock(feed.mutex)
     for position in range(plan.size if plan.feeds & USES_OUTFEED else 0):
+        if plan.workers[position] == 0:
+            continue
         packet = Packet(notes.allocate_small(Packet.SIZE))
         zero_bytes(packet.address, Packet.SIZE)
         packet.nbytes, packet.sequence, packet.failure = Packet.SIZE, launch.sequence, failure

@@ -68,6 +68,8 @@ class Blueprint:
     unit_dims: Sequence[int] = ()
     imports: Sequence[str] = ()
     """The symbols that the program's code needs, which tell whether it talks to the host."""
+    identity: str = ""
+    """Equal in all processes that launch the same kernel."""
 
 
 def fill_layout(
@@ -96,11 +98,12 @@ class Plan:
             Event.SIZE + WORD * self.size * index for index in range(len(blueprint.results))
         ]
         """Where each result's cell table lies in a launch's event."""
-        self._arena = arena = Arena()
+        self.arena = arena = Arena()
         self.record = record = launch.Plan(arena.allocate(launch.Plan.SIZE))
         self.address = record.address
         record.size = self.size
         record.workers = arena.words(workers)
+        record.local_count = sum(map(bool, workers))
         record.entry = blueprint.entry
         record.argument_count = blueprint.argument_count
         fill_layout(record.results, arena, blueprint.results, accounts)
@@ -116,12 +119,18 @@ class Plan:
             record.shared_bytes = meeting.shared_bytes
             record.on_return = meeting.on_return
 
+    def describe(self, position: int) -> str:
+        """The device at `position`, with its process if the plan spans several."""
+        device_id = self.device_ids[position]
+        spans = self.record.local_count < self.size
+        return f"device {device_id}" + f" of process {device_id // launch.MAX_DEVICES}" * spans
+
     def _rules(self, checks: Sequence[Check]) -> Any:
-        rules = launch.Rule(self._arena.allocate(launch.Rule.SIZE * len(checks)))
+        rules = launch.Rule(self.arena.allocate(launch.Rule.SIZE * len(checks)))
         for index, check in enumerate(checks):
             rule = rules[index]
             for name in ("kind", "value", "dim", "position", "other", "other_dim"):
                 setattr(rule, name, getattr(check, name))
             if check.line:
-                rule.line, rule.line_length = self._arena.words(check.line), len(check.line)
+                rule.line, rule.line_length = self.arena.words(check.line), len(check.line)
         return rules

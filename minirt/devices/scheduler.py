@@ -10,24 +10,24 @@ import threading
 import uuid
 from collections.abc import Callable, Hashable, Sequence
 
-from minirt.devices import admission, lifetime, notes, packets
+from minirt.devices import admission, blas, lifetime, notes, packets
 from minirt.devices.cells import ResultLayout, await_success, drop_cells
 from minirt.devices.crew import Crew
 from minirt.devices.feeds import Feeds, feeds_used_by
 from minirt.devices.handles import Cells, EventHandle
 from minirt.devices.heap import NO_LIMIT
-from minirt.devices.launch import ClientState, DeviceState, Launch
+from minirt.devices.launch import MAX_DEVICES, ClientState, DeviceState, Launch
 from minirt.devices.plan import Blueprint, Plan, fill_layout
 from minirt.devices.service import Service, this_thread
 from minirt.devices.tracker import SLICE_NS, Tracker
-from minirt.errors import CancelledError, ResourceExhaustedError
+from minirt.errors import CancelledError, InvalidArgumentError, ResourceExhaustedError
 from minirt.native import objects
 from minirt.native.records import Arena
 from minirt.native.value_types import ValueType
 from minirt.native.waiting import wait_plainly
 
 # How long `close` gives cancelled kernels to reach a collective.
-_STOP_SECONDS = 0.5
+STOP_SECONDS = 0.5
 _SPINS = 100
 
 
@@ -36,6 +36,8 @@ def usable_cores() -> int:
 
 
 class Scheduler(Tracker):
+    process_index = 0
+
     def __init__(
         self,
         device_ids: Sequence[int],
@@ -55,7 +57,8 @@ class Scheduler(Tracker):
             {device_id: states[index] for index, device_id in enumerate(device_ids)},
         )
         self.state.inflight_limit = inflight_limit
-        for device in self.devices.values():
+        for device_id, device in self.devices.items():
+            device.is_remote = not self.is_local(device_id)
             device.limit = NO_LIMIT if memory_limit is None else min(memory_limit, NO_LIMIT)
         self._crew = Crew(self._arena)
         self._plans: dict[Hashable, Plan] = {}
@@ -65,6 +68,16 @@ class Scheduler(Tracker):
         self._service: Service | None = None
         self.on_close: set[Callable[[], None]] = set()
         """Each is called when no launch can be added any more, to end the host's part."""
+
+    def is_local(self, device_id: int) -> bool:
+        return device_id // MAX_DEVICES == self.process_index
+
+    def check_local(self, device_id: int) -> None:
+        if not self.is_local(device_id):
+            raise InvalidArgumentError(
+                f"Device {device_id} is in process {device_id // MAX_DEVICES}, and this is process "
+                f"{self.process_index}. Use one of local_devices()."
+            )
 
     def start(self) -> Service:
         """Load the runtime and start the service threads, if that has not happened yet."""
@@ -93,23 +106,38 @@ class Scheduler(Tracker):
         if (key, device_ids, stream) not in self._plans:
             blueprint = draft()
             self.start()
-            if used_feeds := feeds_used_by(blueprint.imports):
-                for device_id in device_ids:
-                    self.feeds(device_id)
-            with self._lock:
-                self.check_open()
-                accounts = [self.devices[device_id].address for device_id in device_ids]
-                workers = [self._crew.worker(device_id, stream).address for device_id in device_ids]
-                plan = Plan(blueprint, device_ids, accounts, workers)
-                plan.record.client = self.state
-                plan.record.crowding = -(-len(device_ids) // usable_cores())
-                plan.record.spins = _SPINS if plan.record.crowding == 1 else 0
-                if used_feeds:
-                    plan.record.feeds = used_feeds
-                    plan.record.on_failure = packets.on_failure.address
-                self._plans_by_address[plan.address] = plan
-                self._plans.setdefault((key, device_ids, stream), plan)
+            plan = self._place(blueprint, device_ids, stream)
+            self._plans_by_address[plan.address] = plan
+            self._plans.setdefault((key, device_ids, stream), plan)
         return self._plans[key, device_ids, stream]
+
+    def _place(self, blueprint: Blueprint, device_ids: tuple[int, ...], stream: int) -> Plan:
+        with self._lock:
+            self.check_open()
+            workers = [
+                self._crew.worker(device_id, stream).address if self.is_local(device_id) else 0
+                for device_id in device_ids
+            ]
+        accounts = [self.devices[device_id].address for device_id in device_ids]
+        plan = Plan(blueprint, device_ids, accounts, workers)
+        record, (threads, cores) = plan.record, self._threads_and_cores(device_ids)
+        record.client = self.state
+        record.crowding = -(-threads // cores)
+        record.spins = _SPINS if record.crowding == 1 else 0
+        if used_feeds := feeds_used_by(blueprint.imports):
+            for device_id in filter(self.is_local, device_ids):
+                self.feeds(device_id)
+            record.feeds = used_feeds
+            record.on_failure = packets.on_failure.address
+        if blas.is_used_by(blueprint.imports):
+            with objects.compiler_lock:
+                record.blas = blas.pools()
+            record.blas_threads = max(1, cores // threads)
+        return plan
+
+    def _threads_and_cores(self, device_ids: Sequence[int]) -> tuple[int, int]:
+        """How many of the devices compete for how many cores."""
+        return len(device_ids), usable_cores()
 
     def layout(self, device_ids: tuple[int, ...], value: ValueType) -> ResultLayout:
         """The layout of an event that holds one value on each of the devices."""
@@ -126,6 +154,7 @@ class Scheduler(Tracker):
         """The device's infeed and outfeed, which are made on first use."""
         if device_id not in self._feeds or self.is_orphan:
             self.check_open()
+            self.check_local(device_id)
             self.start()
             with objects.compiler_lock:
                 if device_id not in self._feeds:
@@ -198,10 +227,10 @@ class Scheduler(Tracker):
         finally:
             self.abandon()
             self.cancel_everything()
-        self.synchronize(_STOP_SECONDS)
+        self.synchronize(STOP_SECONDS)
         # A kernel that never reaches a collective keeps all the threads alive.
         if not self.has_unfinished():
-            self._service.join(math.inf if grace is None else max(grace, _STOP_SECONDS))
+            self._service.join(math.inf if grace is None else max(grace, STOP_SECONDS))
 
     def _refuse_work(self, reason: str) -> None:
         with self._lock:

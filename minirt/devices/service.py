@@ -14,10 +14,9 @@ from minirt.devices import channels, failures, handles, notes
 from minirt.devices.cells import Event, Failure, release_failure
 from minirt.devices.cells import watch as watch_event
 from minirt.devices.failures import logger
-from minirt.devices.launch import RAISED, UNDECIDED, Launch, release_launch
+from minirt.devices.launch import UNDECIDED, Launch, release_launch
 from minirt.devices.packets import Call
 from minirt.devices.watchdog import Watch
-from minirt.devices.worker import depart
 from minirt.errors import InternalError
 from minirt.native.waiting import FOREVER, MILLISECOND, now
 
@@ -167,8 +166,6 @@ class Service:
             failures.record_error(
                 failure, InternalError(f"A launch failed in a way that cannot be read: {error!r}")
             )
-        if failure.kind == RAISED:
-            depart(launch.members[failure.position])
 
     def _announce(self, event: Event) -> None:
         error = None

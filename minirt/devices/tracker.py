@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import TracebackType
 
 from minirt.devices import admission, failures, handles
 from minirt.devices.cells import FAILING, OVER, Event, Failure, drop_failure
@@ -120,10 +121,15 @@ class Tracker:
             return bool(launches)
 
     def abort(
-        self, launches: Iterable[Launch], error: BaseException, *, was_seen: bool = True
+        self,
+        launches: Iterable[Launch],
+        error: BaseException,
+        *,
+        was_seen: bool = True,
+        traceback: TracebackType | None = None,
     ) -> bool:
         """Fail those of the launches that have no verdict yet. Says whether there was one."""
-        failure = failures.from_error(error, was_seen=was_seen)
+        failure = failures.from_error(error, was_seen=was_seen, traceback=traceback)
         failure.is_known = was_seen
         hits = [abort(launch, failure) for launch in launches]
         if not any(hits):

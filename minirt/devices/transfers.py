@@ -13,6 +13,7 @@ from minirt.devices.handles import Cells
 from minirt.devices.heap import NO_LIMIT, PINNED_IMMUTABLE, PINNED_MUTABLE
 from minirt.devices.plan import pack_cells
 from minirt.devices.scheduler import Scheduler
+from minirt.devices.timeline import traced
 from minirt.errors import ResourceExhaustedError
 from minirt.native.records import CACHE_LINE, WORD, Words
 from minirt.native.value_types import ValueType
@@ -54,6 +55,13 @@ def refuse_bytes(cells: Cells, position: int, device_id: int) -> ResourceExhaust
     return failures.exhausted(nbytes, device_id, cells.scheduler.memory_limit)
 
 
+def _describe_upload(
+    _: None, cells: Cells, first: int, device_ids: Sequence[int], source: np.ndarray, boxes: object
+) -> dict[str, Any]:
+    return {"bytes": source.nbytes, "devices": len(device_ids)}
+
+
+@traced("host to device", "transfer", _describe_upload)
 def _copy_in(
     cells: Cells,
     first: int,
@@ -99,6 +107,7 @@ def copy_blocks(
     return mark_ready(cells)
 
 
+@traced("device to device", "transfer", lambda _, source, device_id, value: {"to": device_id})
 def copy_cell(source: Cells, device_id: int, value: ValueType) -> Cells:
     """The value of `source` on a device of its client. This never waits for the value.
 

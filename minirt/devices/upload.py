@@ -26,7 +26,9 @@ def copy_in(cells: Words, count: int, data: int, strides: Words, boxes: Words) -
         for dim in range(cell.ndim):
             box.data += boxes[1 + dim] * strides[dim]
         nbytes = set_shape(cell, box.shape)
-        if twin.owner:
+        if cell.account.is_remote:
+            pass
+        elif twin.owner:
             if not share_block(cell, Block(twin.owner)):
                 return position
         elif reserve_data(cell, nbytes):

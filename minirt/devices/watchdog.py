@@ -4,7 +4,7 @@ import collections
 import functools
 import graphlib
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 from minirt.devices.failures import logger
 from minirt.devices.launch import Launch
@@ -59,17 +59,13 @@ class Watch:
         if not stalls:
             return None
         name = self._plan.blueprint.name
-        if _has_cycle(stalls.values()):
+        if has_cycle(stalls.values()):
             # Members move on while we read. But one that is in the same wait, for the same
             # members, in a second look was there all the time in between.
             again = self._look()
             lasting = [stall for position, stall in stalls.items() if again.get(position) == stall]
-            if _has_cycle(lasting):
-                return DeadlockError(
-                    f"Deadlock in kernel {name}: devices wait for each other in a cycle."
-                    f"{self._describe(lasting)}\nMake all devices reach their groups' collectives "
-                    "in one order."
-                )
+            if has_cycle(lasting):
+                return deadlock(name, lasting, self._plan.device_ids)
         waited = (now() - min(stall.since for stall in stalls.values())) / SECOND
         if self._timeout is not None and waited >= self._timeout:
             return DeadlineExceededError(
@@ -95,26 +91,39 @@ class Watch:
         )
 
     def _describe(self, stalls: Iterable[Stall]) -> str:
-        """One line for each set of devices that are in the same wait, so the odd one shows."""
-        crowds = collections.defaultdict(list)
-        for stall in sorted(stalls, key=lambda stall: stall.position):
-            crowds[stall.blockers, stall.what].append(stall.position)
-        lines = [
-            f"{self._name(crowd)} wait{'s' * (len(crowd) == 1)} for {self._name(awaited)} in {what}"
-            for (awaited, what), crowd in crowds.items()
-        ]
-        return "".join(f"\n  {line}" for line in _shortened(lines, _MOST_LINES))
+        return _describe(stalls, self._plan.device_ids)
 
-    def _name(self, positions: Iterable[int]) -> str:
-        ids = [str(self._plan.device_ids[position]) for position in sorted(positions)]
+
+def deadlock(kernel: str, stalls: Iterable[Stall], device_ids: Sequence[int]) -> DeadlockError:
+    return DeadlockError(
+        f"Deadlock in kernel {kernel}: devices wait for each other in a cycle."
+        f"{_describe(stalls, device_ids)}\nMake all devices reach their groups' collectives in one "
+        "order."
+    )
+
+
+def _describe(stalls: Iterable[Stall], device_ids: Sequence[int]) -> str:
+    """One line for each set of devices that are in the same wait, so the odd one shows."""
+
+    def name(positions: Iterable[int]) -> str:
+        ids = [str(device_ids[position]) for position in sorted(positions)]
         return f"device{'s' * (len(ids) > 1)} {', '.join(_shortened(ids, _MOST_NAMES))}"
+
+    crowds = collections.defaultdict(list)
+    for stall in sorted(stalls, key=lambda stall: stall.position):
+        crowds[stall.blockers, stall.what].append(stall.position)
+    lines = [
+        f"{name(crowd)} wait{'s' * (len(crowd) == 1)} for {name(awaited)} in {what}"
+        for (awaited, what), crowd in crowds.items()
+    ]
+    return "".join(f"\n  {line}" for line in _shortened(lines, _MOST_LINES))
 
 
 def _shortened(items: list[str], most: int) -> list[str]:
     return items if len(items) <= most else [*items[:most], f"and {len(items) - most} more"]
 
 
-def _has_cycle(stalls: Iterable[Stall]) -> bool:
+def has_cycle(stalls: Iterable[Stall]) -> bool:
     # A set of blockers is a node too, so a large group costs its size and not the square.
     graph: dict[Hashable, Iterable[Hashable]] = {}
     for stall in stalls:

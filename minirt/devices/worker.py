@@ -13,6 +13,7 @@ from minirt.devices.cells import (
 from minirt.devices.checks import check_arguments, check_results
 from minirt.devices.handover import hide_unit_dim, take_donation
 from minirt.devices.heap import Account, open_heap, sweep
+from minirt.devices.intervals import Trace, release_trace, trace_run
 from minirt.devices.launch import (
     RAISED,
     SUCCEEDED,
@@ -44,6 +45,7 @@ from minirt.native.waiting import (
     advance,
     increment,
     interrupt,
+    now,
     spin,
     take_all,
     wait_plainly,
@@ -100,12 +102,16 @@ def _free_scratch(launch: Launch) -> None:
             link = following
 
 
-@native
-def _finish(member: Member) -> None:
+@CORE.function
+def finish(member: Member) -> None:
     """End the launch. Memory and throttle units are given back before any waiter can tell."""
     launch = member.launch
     plan, event, mailbox = launch.plan, launch.event, launch.plan.client.mailbox
-    if not is_aborted(launch):
+    if plan.transport.address:
+        call(plan.transport.close, member.address)
+        for position in range(plan.size):
+            sweep(launch.members[position].heap)
+    if plan.local_count != 0 and not is_aborted(launch):
         check_results(member)
     succeeded = compare_exchange_acq_rel(launch.verdict, UNDECIDED, SUCCEEDED)
     results, result_count = cells_of(event, plan.size, 0), plan.results.count * plan.size
@@ -117,6 +123,8 @@ def _finish(member: Member) -> None:
     for index in range(plan.argument_count):
         release_cells(launch.inputs[index].cells, launch.inputs[index].count, mailbox)
     _free_scratch(launch)
+    if launch.trace:
+        release_trace(Trace(launch.trace))
     for position in range(plan.size):
         increment(DeviceState(plan.results.accounts[position]).retired)
     if succeeded:
@@ -127,12 +135,29 @@ def _finish(member: Member) -> None:
     advance(launch.is_over, 1)
 
 
-@CORE.function
-def depart(member: Member) -> None:
+@native
+def _depart(member: Member) -> None:
     """The count's acquire-release chain shows the last member what all the others wrote."""
-    sweep(member.heap)
-    if fetch_add_acq_rel(member.launch.running, -1) == 1:
-        _finish(member)
+    launch = member.launch
+    # After a failure, the transport may be sending from the heap until it has closed the launch.
+    if launch.plan.transport.address == 0 or not is_aborted(launch):
+        sweep(member.heap)
+    if fetch_add_acq_rel(launch.running, -1) == 1:
+        finish(member)
+
+
+@native
+def _call_entry(member: Member) -> int:
+    plan, start = member.launch.plan, now() if member.launch.trace else 0
+    set_context(member.address)
+    if plan.blas.address:
+        call(plan.blas.enter, plan.blas.address, plan.blas_threads)
+    status = call(plan.entry, member.address, member.arguments.address, member.exception.address)
+    if plan.blas.address:
+        call(plan.blas.leave, plan.blas.address)
+    if start:
+        trace_run(member, start)
+    return status
 
 
 @native
@@ -143,21 +168,22 @@ def _run(worker: Worker, member: Member) -> None:
     worker.waiter.spins = plan.spins
     worker.waiter.crowding = plan.crowding
     open_heap(member.heap, Account(plan.results.accounts[member.position]), plan.client.mailbox)
-    if _await_inputs(member) and check_arguments(member) and _prepare_arguments(member):
-        set_context(member.address)
-        status = call(
-            plan.entry, member.address, member.arguments.address, member.exception.address
-        )
+    may_start = plan.transport.address == 0 or call(plan.transport.enter, member.address) != 0
+    may_start = may_start and _await_inputs(member) and check_arguments(member)
+    if may_start and _prepare_arguments(member):
+        status = _call_entry(member)
         if status == 0:
-            if plan.on_return:
+            # One that has only caught the abort must not be blamed for returning early.
+            if plan.on_return != 0 and not is_aborted(launch):
                 call(plan.on_return, member.address)
         elif fault(member, RAISED, status, 0, 0, 0):
-            return  # the exception may point into this member's memory: its decoder departs
+            # The exception may point into this member's memory, which the next launch may need.
+            wait_plainly(launch.event.failure.explained, 1, FOREVER)
         else:
             raised.discard(member.exception[0])
     if plan.on_failure != 0 and is_aborted(launch):
         wait_plainly(launch.event.state, FAILING, FOREVER)  # the next launch must not overtake it
-    depart(member)
+    _depart(member)
 
 
 @CORE.blocking

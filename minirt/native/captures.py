@@ -9,7 +9,7 @@ import numpy as np
 from numba.core import ir, ir_utils
 from numba.core.compiler import run_frontend
 
-from minirt.native.sites import CONSTANT_PARAMETERS, Constant
+from minirt.native.sites import CONSTANT_PARAMETERS, Constant, frozen
 
 # numba unrolls tuples, so a longer captured list compiles far faster as an array.
 _LONGEST_TUPLE = 64
@@ -18,14 +18,6 @@ _SEQUENCES = (list, tuple, range, np.ndarray)
 
 class _UnknownError(Exception):
     """A variable's value depends on the run."""
-
-
-def _frozen(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        return _frozen(value.tolist())
-    if isinstance(value, list | tuple | range):
-        return tuple(_frozen(item) for item in value)
-    return value
 
 
 def _captured_list(items: list[Any]) -> Any:
@@ -88,7 +80,7 @@ class CaptureRewriter:
                 needs_help = function in CONSTANT_PARAMETERS or isinstance(value, _SEQUENCES)
                 if not (needs_help and self._takes_constant(function, key)):
                     return variable
-                value = _frozen(value)
+                value = frozen(value)
                 hash(value)
             except (_UnknownError, TypeError):
                 return variable

@@ -140,7 +140,8 @@ def _compile(
             "@overload. Remove that option: the devices are the kernel's parallelism."
         )
     code = dataclasses.replace(code, environments=tuple(environments.items()))
-    return KernelCode(code, results, labels, twins.captured if holds_addresses else None)
+    pinned = twins.captured if holds_addresses else None
+    return KernelCode(code, results, labels, source.identity, pinned)
 
 
 def compile_kernel(

@@ -35,6 +35,10 @@ def malloc(nbytes: int) -> int: ...
 
 
 @_external
+def calloc(count: int, nbytes: int) -> int: ...
+
+
+@_external
 def free(address: int) -> None: ...
 
 
@@ -53,6 +57,10 @@ def sched_yield() -> None: ...
 
 @_external
 def clock_gettime(clock: int, result: Timespec) -> None: ...
+
+
+@_external
+def pthread_self() -> int: ...
 
 
 @_external

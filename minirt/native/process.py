@@ -21,6 +21,8 @@ class Bell(Record):
 
 class Process(Record):
     context_key: int
+    trace: int
+    """The profiler's current `Trace`, or 0."""
     bells: Bell = inline(BELL_COUNT * Bell.SIZE, starts_line=True)
 
 

@@ -26,6 +26,7 @@ from minirt.native.views import View
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+PLANNERS: dict[Callable[..., Any], Callable[..., "Site"]] = {}
 CONSTANT_PARAMETERS: dict[Callable[..., Any], tuple[str, ...]] = {}
 """For each kernel function, the parameters whose values are looked up while compiling."""
 
@@ -61,6 +62,14 @@ class Constant:
     """Marks a hashable value that reaches a planner as it is."""
 
     value: Any
+
+
+def frozen(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return frozen(value.tolist())
+    if isinstance(value, list | tuple | range):
+        return tuple(frozen(item) for item in value)
+    return value
 
 
 class _ConstantType(types.Dummy):
@@ -278,6 +287,7 @@ def planner_of(
         function_type = _KernelFunctionType(function, planner)
         infer_global(function, function_type)
         lower_builtin(function, types.VarArg(types.Any))(functools.partial(function_type.lower))
+        PLANNERS[function] = planner
         CONSTANT_PARAMETERS[function] = tuple(constants)
         return planner
 

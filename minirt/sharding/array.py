@@ -10,7 +10,8 @@ import numpy as np
 from minirt.devices.buffer import DLPACK_CPU, deleted_error, export_dlpack
 from minirt.devices.device import Device
 from minirt.devices.handles import Cells
-from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.devices.timeline import traced
+from minirt.errors import ArgumentTypeError, FailedPreconditionError, InvalidArgumentError
 from minirt.sharding.grid import Lengths
 from minirt.sharding.named_sharding import ArrayKind, NamedSharding, on_device
 
@@ -22,6 +23,13 @@ class Shard:
     device: Device
     index: tuple[slice, ...]
     data: "Array"
+
+
+def _held_elsewhere() -> FailedPreconditionError:
+    return FailedPreconditionError(
+        "Blocks of this array lie only in other processes. Call minirt.process_allgather(x) in "
+        "every process, or read x.addressable_shards."
+    )
 
 
 class Array:
@@ -48,6 +56,8 @@ class Array:
     def _block_lengths(self) -> Lengths:
         if self._lengths is None:
             grid = self._kind.grid
+            if grid.ndim and not grid.local_positions:
+                raise _held_elsewhere()
             cells = self._ready_cells() if grid.ndim else None
             self._lengths = tuple(
                 tuple(cells[position].shape[dim] for position in grid.line(dim))  # type: ignore[index]
@@ -89,9 +99,9 @@ class Array:
 
     @property
     def addressable_shards(self) -> list[Shard]:
-        """One for each device, in the mesh's row-major order."""
+        """One for each device in this process, in the mesh's row-major order."""
         cells, grid = self._ready_cells(), self._kind.grid
-        indices = grid.slices(self._block_lengths())
+        indices = grid.slices(self._block_lengths()) if grid.local_positions else []
         return [
             Shard(
                 device,
@@ -99,7 +109,20 @@ class Array:
                 Array(cells.only(position), on_device(device)._kind(self.dtype, grid.ndim, "")),
             )
             for position, device in enumerate(grid.mesh._flat)
+            if device.is_addressable
         ]
+
+    @property
+    def is_fully_addressable(self) -> bool:
+        """Whether all its devices are in this process."""
+        return len(self._kind.grid.local_positions) == self.sharding.mesh.size
+
+    @property
+    def is_fully_replicated(self) -> bool:
+        return self.sharding.is_fully_replicated
+
+    def _is_held_here(self) -> bool:
+        return len(self._kind.grid.local_holders) == len(self._kind.grid.holders)
 
     def is_ready(self) -> bool:
         """Whether reading would return, or raise, without waiting."""
@@ -119,11 +142,15 @@ class Array:
     def is_deleted(self) -> bool:
         return self._cells is None
 
+    @traced("device to host", "transfer", lambda whole, *_: {"bytes": whole.nbytes})
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """Read-only, as in JAX, unless it is converted or `np.array` asks for a copy."""
         cells, grid = self._ready_cells(), self._kind.grid
+        if not self._is_held_here():
+            raise _held_elsewhere()
         if len(grid.holders) == 1:
-            return np.array(cells.view(0, self.dtype), dtype=dtype, copy=copy)
+            view = cells.view(grid.local_positions[0], self.dtype)
+            return np.array(view, dtype=dtype, copy=copy)
         if copy is False:
             raise InvalidArgumentError(
                 "The array lies in several blocks, so joining them takes a copy. Leave out "
@@ -131,7 +158,7 @@ class Array:
             )
         whole = np.empty(self.shape, self.dtype)
         indices = grid.slices(self._block_lengths())
-        for position in grid.holders.values():
+        for position in grid.local_holders.values():
             whole[indices[position]] = cells.view(position, self.dtype)
         whole.flags.writeable = bool(copy)
         return np.asarray(whole, dtype)
@@ -195,7 +222,7 @@ class Array:
         return np.asarray, (self.__array__(copy=True),)
 
     def __str__(self) -> str:
-        return repr(self) if self.is_deleted() else str(self.__array__())
+        return str(self.__array__()) if self._cells and self._is_held_here() else repr(self)
 
     def __repr__(self) -> str:
         cells = self._cells
@@ -203,5 +230,8 @@ class Array:
             return f"Array(deleted, dtype={self.dtype})"
         if (error := cells.scheduler.outcome(cells.event)) is not None:
             return f"Array(failed with {error!r}, dtype={self.dtype})"
-        values = np.array2string(self.__array__(), separator=", ", prefix="Array(")
+        if self._is_held_here():
+            values = np.array2string(self.__array__(), separator=", ", prefix="Array(")
+        else:
+            values = f"shape={self.shape}" if self._kind.grid.local_positions else "elsewhere"
         return f"Array({values}, dtype={self.dtype}, spec={self.sharding.spec})"

@@ -6,10 +6,9 @@ JAX programs put `jit` around both, and numba can compile only the first.
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
-from types import CodeType
 from typing import Any
 
+from minirt.native.uncompiled import names_in
 from minirt.sharding.spmd import SpmdFunction
 
 _LIBRARIES = ("minirt", "numpy", "numba", "scipy")
@@ -37,17 +36,10 @@ def _named_by(value: Any) -> list[Any]:
         return []
     if str(value.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
         return []
-    names = set(_names_in(value.__code__))
+    names = set(names_in(value.__code__))
     found = [value.__globals__[name] for name in names if name in value.__globals__]
     for cell in value.__closure__ or ():
         with contextlib.suppress(ValueError):  # it is still empty
             found.append(cell.cell_contents)
     modules = [vars(module) for module in found if inspect.ismodule(module)]
     return found + [module[name] for module in modules for name in names if name in module]
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)

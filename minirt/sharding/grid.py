@@ -46,6 +46,9 @@ class Grid:
         """The first position that holds each block."""
         for position, block in enumerate(self.blocks):
             self.holders.setdefault(block, position)
+        self.local_positions = [at for at, device in enumerate(mesh._flat) if device.is_addressable]
+        self.local_holders = {self.blocks[at]: at for at in reversed(self.local_positions)}
+        """The first position in this process that holds each block, if one does."""
         cuts = [[parts for parts in factors if parts > 1] for factors in self.factors]
         self._layout = mesh._flat, self.blocks, cuts
         self.boxes = functools.lru_cache(maxsize=32)(self._boxes)
@@ -119,8 +122,8 @@ class Grid:
     def _boxes(self, lengths: Lengths) -> "array.array[int]":
         """Each position's box, as `transfers.scatter` takes them."""
         starts, words = list(map(edges, lengths)), array.array("q")
-        for block in self.blocks:
-            words.append(self.holders[block])
+        for position, block in enumerate(self.blocks):
+            words.append(self.local_holders.get(block, position))
             words.extend(along[index] for along, index in zip(starts, block, strict=True))
             words.extend(along[index] for along, index in zip(lengths, block, strict=True))
         return words

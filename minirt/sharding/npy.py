@@ -11,21 +11,20 @@ import math
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy_format
 
-from minirt.client import Client, default_client
+from minirt.client import default_client
 from minirt.devices.dtypes import host_array, storage_dtype
-from minirt.errors import ArgumentTypeError, Error, FailedPreconditionError, InvalidArgumentError
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.sharding.array import Array
 from minirt.sharding.grid import edges
 from minirt.sharding.placement import as_sharding, make_array_from_callback
-from minirt.sharding.processes import exchange
+from minirt.sharding.processes import in_step
 
-_T = TypeVar("_T")
 _Piece = tuple[Sequence[int], np.ndarray]
 """Where a part of the array starts in each dimension, and its values."""
 
@@ -41,11 +40,13 @@ def save(path: str | os.PathLike[str], array: Any) -> None:
     is_first = client.process_index == 0
     drafts: list[str] = []
 
-    def describe() -> tuple[tuple[int, ...], np.dtype[Any]]:
+    def describe() -> tuple[tuple[int, ...], np.dtype[Any]] | None:
         nonlocal array
         _checked_path(path, "save(path, array)")
         if isinstance(array, Array):
             array.block_until_ready()
+            if not array._kind.grid.local_positions:
+                return None
         else:
             array = host_array(array, "The array to save")
         if array.dtype.name == "bfloat16":
@@ -61,26 +62,26 @@ def save(path: str | os.PathLike[str], array: Any) -> None:
             drafts.append(draft)
             if os.path.exists(target):
                 shutil.copymode(target, draft)
-            header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+            header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
             npy_format.write_array_header_1_0(file, header)
-            file.truncate(file.tell() + array.nbytes)
+            file.truncate(file.tell() + math.prod(shape) * dtype.itemsize)
             return draft, file.tell()
 
     def write() -> None:
         with _blamed_on(path), open(draft, "r+b", buffering=0) as file:
             for piece in _own_pieces(array, is_first):
-                _write_piece(file, data_offset, array.shape, piece)
+                _write_piece(file, data_offset, shape, piece)
             os.fsync(file.fileno())
 
     def finish() -> None:
         with _blamed_on(path):
             os.replace(draft, os.path.realpath(path))
 
-    _check_alike(_in_step(client, describe), "save")
+    shape, dtype = _agreed(in_step(client, "save", describe), "save")
     try:
-        draft, data_offset = _in_step(client, begin if is_first else None)[0]
-        _in_step(client, write)
-        _in_step(client, finish if is_first else None)
+        draft, data_offset = in_step(client, "save", begin if is_first else None)[0]
+        in_step(client, "save", write)
+        in_step(client, "save", finish if is_first else None)
     finally:
         for leftover in drafts:
             with contextlib.suppress(FileNotFoundError):
@@ -101,33 +102,20 @@ def load(path: str | os.PathLike[str], sharding: Any = None, *, sizes: Any = Non
         )
         return source.shape, dtype
 
-    _check_alike(_in_step(client, read), "load")
+    _agreed(in_step(client, "load", read), "load")
     return found[0]
 
 
-def _in_step(client: Client, step: Callable[[], _T] | None) -> list[Any]:
-    """Each process's result of its `step`. If one of them failed, all raise."""
-    try:
-        result = None if step is None else step()
-    except Exception as error:
-        travels = isinstance(error, OSError | Error)  # a kernel's own class may not be picklable
-        exchange(client, error if travels else FailedPreconditionError(repr(error)))
-        raise
-    outcomes = exchange(client, result)
-    for process, outcome in enumerate(outcomes):
-        if isinstance(outcome, Exception):
-            outcome.add_note(f"This happened in process {process}.")
-            raise outcome
-    return outcomes
-
-
-def _check_alike(descriptions: list[Any], verb: str) -> None:
-    for process, (shape, dtype) in enumerate(descriptions):
-        if (shape, dtype) != descriptions[0]:
+def _agreed(descriptions: list[Any], verb: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and dtype. A process outside the array's mesh describes nothing."""
+    (first, agreed), *rest = ((at, found) for at, found in enumerate(descriptions) if found)
+    for process, (shape, dtype) in rest:
+        if (shape, dtype) != agreed:
             raise InvalidArgumentError(
-                f"Process {process} would {verb} {dtype} of shape {shape}, but process 0 "
-                f"{descriptions[0][1]} of shape {descriptions[0][0]}. All must make the same call."
+                f"Process {process} would {verb} {dtype} of shape {shape}, but process {first} "
+                f"{agreed[1]} of shape {agreed[0]}. All must make the same call."
             )
+    return agreed
 
 
 def _checked_path(path: Any, call: str) -> str:
@@ -166,6 +154,8 @@ def _own_pieces(array: Array | np.ndarray, is_first: bool) -> Iterator[_Piece]:
             yield (0,) * array.ndim, array
         return
     cells, grid = array._ready_cells(), array._kind.grid
+    if not grid.local_positions:
+        return
     starts = list(map(edges, array._block_lengths()))
     for _, band in itertools.groupby(sorted(grid.holders), key=lambda block: block[:1]):
         pieces = [

@@ -1,6 +1,7 @@
 """Getting arrays onto devices, from the host or from other devices, and back."""
 
 import functools
+import itertools
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.native.value_types import ValueType, rebuild
 from minirt.sharding.array import Array
 from minirt.sharding.current_mesh import required_mesh
+from minirt.sharding.errands import reshard_across_processes
 from minirt.sharding.grid import Grid, edges
 from minirt.sharding.named_sharding import ArrayKind, NamedSharding, on_device
 from minirt.sharding.spec import PartitionSpec
@@ -110,9 +112,12 @@ def _reshard(x: Array, kind: ArrayKind, what: str, sizes: Any) -> Array:
     # Given sizes are checked against the shape, so they wait for it. Even cuts never do.
     lengths = target.lengths(x.shape, given) if given or x._lengths is not None else None
     scheduler, value = cells.scheduler, ValueType(x.dtype, x.ndim)
+    if not _can_copy_locally(source, target):
+        cut = functools.partial(target.lengths, sizes=given)
+        return Array(reshard_across_processes(cells, value, source, target, cut), kind, lengths)
     draft = functools.partial(_reshard_blueprint, value, source, target, sorted(given))
     plan = scheduler.plan(
-        (source.axes, _shape_key(source), target.axes, _shape_key(target), value, *sorted(given)),
+        (*_plan_key(source), *_plan_key(target), value, *sorted(given)),
         target.mesh._ids,
         0,
         draft,
@@ -120,7 +125,8 @@ def _reshard(x: Array, kind: ArrayKind, what: str, sizes: Any) -> Array:
     request = pack_cells(cells.table, cells.count, 0)
     if given:
         table = np.array([edge for dim in sorted(given) for edge in edges(given[dim])], np.int64)
-        table_cells = transfers.copy_blocks(scheduler, target.mesh._ids[:1], [table])
+        holder = target.mesh._ids[(target.local_positions or [0])[0]]
+        table_cells = transfers.copy_blocks(scheduler, (holder,), [table])
         request += pack_cells(table_cells.table, 1, 0)
     else:
         request += pack_cells(0, 0, 0)
@@ -128,9 +134,24 @@ def _reshard(x: Array, kind: ArrayKind, what: str, sizes: Any) -> Array:
     return Array(result, kind, lengths)
 
 
-def _shape_key(grid: Grid) -> tuple[Any, ...]:
-    """The mesh without its devices: a scheduler that held those would keep its client alive."""
-    return tuple(grid.mesh.shape.items())
+def _can_copy_locally(source: Grid, target: Grid) -> bool:
+    """Whether each process of the target holds every block. All processes find the same."""
+    if (
+        len(source.local_positions) + len(target.local_positions)
+        == source.mesh.size + target.mesh.size
+    ):
+        return True
+    held = {
+        (device.process_index, block)
+        for device, block in zip(source.mesh._flat, source.blocks, strict=True)
+    }
+    processes = {device.process_index for device in target.mesh._flat}
+    return held.issuperset(itertools.product(processes, source.holders))
+
+
+def _plan_key(grid: Grid) -> tuple[Any, ...]:
+    """The grid without its devices: a scheduler that held those would keep its client alive."""
+    return grid.axes, tuple(grid.mesh.shape.items()), grid.mesh._ids
 
 
 def _reshard_blueprint(
@@ -151,7 +172,7 @@ def _reshard_blueprint(
                         *(word for name in names for word in (target.mesh.shape[name], at[name])),
                     ]
                 )
-    holders = [source.holders[block] for block in np.ndindex(source.counts)]
+    holders = [source.local_holders.get(block, 0) for block in np.ndindex(source.counts)]
     return redistribute.blueprint(value, source.counts, holders, cuts)
 
 
@@ -169,27 +190,37 @@ def make_array_from_callback(
     lengths = grid.lengths(shape, sizes)
     found = None if dtype is None else storage_dtype(dtype, "The array")
 
+    indices = grid.slices(lengths)
+    shapes = [tuple(map(tuple.__getitem__, lengths, block)) for block in grid.blocks]
+
+    def fetch(position: int) -> np.ndarray:
+        index = indices[position]
+        data = host_array(data_callback(index), f"The callback's block for {index}")
+        data = data if dtype is None else data.astype(found, copy=False)
+        if (data.shape, data.dtype) != (shapes[position], found or data.dtype):
+            raise InvalidArgumentError(
+                f"For index {index} the callback gave {data.dtype} of shape {data.shape}, but "
+                f"that block is {found or data.dtype} of shape {shapes[position]}."
+            )
+        return data
+
+    first = {position: fetch(position) for position in grid.local_positions[:1]}
+    found = found or next((data.dtype for data in first.values()), None)
+    if found is None:
+        raise InvalidArgumentError("This process holds no block of the array. Pass its dtype.")
+
     def blocks() -> Iterator[np.ndarray | int]:
-        nonlocal found
-        for position, (index, block) in enumerate(
-            zip(grid.slices(lengths), grid.blocks, strict=True)
-        ):
-            if grid.holders[block] != position:
-                yield grid.holders[block]
-                continue
-            data = host_array(data_callback(index), f"The callback's block for {index}")
-            data = data if dtype is None else data.astype(found, copy=False)
-            found = found or data.dtype
-            expected = tuple(along[at] for along, at in zip(lengths, block, strict=True))
-            if (data.shape, data.dtype) != (expected, found):
-                raise InvalidArgumentError(
-                    f"For index {index} the callback gave {data.dtype} of shape {data.shape}, but "
-                    f"that block is {found} of shape {expected}."
-                )
-            yield data
+        for position, block in enumerate(grid.blocks):
+            if not grid.mesh._flat[position].is_addressable:
+                yield np.broadcast_to(
+                    np.zeros((), found), shapes[position]
+                )  # only its shape is kept
+            elif grid.local_holders[block] != position:
+                yield grid.local_holders[block]
+            else:
+                yield first.pop(position) if position in first else fetch(position)
 
     cells = transfers.copy_blocks(sharding.mesh._client._scheduler, sharding.mesh._ids, blocks())
-    assert found is not None
     return Array(cells, sharding._kind(found, len(shape), "The shape"), lengths)
 
 
@@ -198,34 +229,25 @@ def make_array_from_single_device_arrays(
 ) -> Array:
     """An array of the given blocks, without a copy. They may be unequal, if they tile `shape`.
 
-    `arrays` has a `Buffer` or a one-device `Array` for each device of the sharding, in any order.
+    `arrays` has a `Buffer` or a one-device `Array` for each of the sharding's devices in this
+    process, in any order.
     """
     shape, sharding = as_int64s(shape, "shape", 0), as_sharding(sharding)
     grid, mesh = sharding._grid(len(shape), "The shape"), sharding.mesh
     given = as_tuple(arrays, "arrays", of="arrays")
     by_device = {_sole_device(block, index): block for index, block in enumerate(given)}
-    if len(given) != mesh.size or by_device.keys() != set(mesh._flat):
+    local = [mesh._flat[position] for position in grid.local_positions]
+    if not given or len(given) != len(local) or by_device.keys() != set(local):
         raise InvalidArgumentError(
             f"The arrays lie on devices {[device.id for device in by_device]}, but the sharding "
-            f"has {list(mesh._ids)}. Give one array on each."
+            f"has {[device.id for device in local]} in this process. Give one array on each."
         )
-    blocks = [by_device[device] for device in mesh._flat]
+    # Nothing reads the cell at a position in another process, so any one will do there.
+    blocks = [by_device.get(device, given[0]) for device in mesh._flat]
     dtypes = {block.dtype for block in blocks}
     if len(dtypes) > 1 or any(block.ndim != len(shape) for block in blocks):
         raise InvalidArgumentError(
             f"All arrays must have one dtype and {len(shape)} dimension(s), but they are {blocks}."
-        )
-    lengths = tuple(
-        tuple(blocks[position].shape[dim] for position in grid.line(dim))
-        for dim in range(grid.ndim)
-    )
-    tiles = [
-        tuple(along[at] for along, at in zip(lengths, block, strict=True)) for block in grid.blocks
-    ]
-    if tuple(map(sum, lengths)) != shape or tiles != [block.shape for block in blocks]:
-        raise InvalidArgumentError(
-            f"Blocks of shapes {[block.shape for block in blocks]} do not tile an array of shape "
-            f"{shape} under {sharding.spec}."
         )
     value, scheduler = ValueType(dtypes.pop(), len(shape)), mesh._client._scheduler
     plan = scheduler.plan(
@@ -237,6 +259,17 @@ def make_array_from_single_device_arrays(
     held: list[Cells] = [block._live_cells("One of the arrays") for block in blocks]
     table = transfers.words(cells[0].address for cells in held)
     [cells] = scheduler.run(plan, pack_cells(transfers.pointer_to(table).address, mesh.size, 0))
+    is_local = len(local) == mesh.size
+    if not is_local:
+        scheduler.wait(cells.event)  # for the other processes' shapes
+    shapes = [block.shape if is_local else cells.shape(at) for at, block in enumerate(blocks)]
+    lengths = tuple(tuple(shapes[at][dim] for at in grid.line(dim)) for dim in range(grid.ndim))
+    tiles = [tuple(map(tuple.__getitem__, lengths, block)) for block in grid.blocks]
+    if tuple(map(sum, lengths)) != shape or tiles != shapes:
+        raise InvalidArgumentError(
+            f"Blocks of shapes {shapes} do not tile an array of shape {shape} under "
+            f"{sharding.spec}."
+        )
     return Array(cells, sharding._kind(value.dtype, value.ndim, "The shape"), lengths)
 
 

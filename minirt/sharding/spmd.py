@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from minirt.compile import trees
-from minirt.compile.program import Kernel
+from minirt.compile import interpreter, trees
+from minirt.compile.program import Kernel, Program
+from minirt.compile.python_launch import PythonProgram
 from minirt.devices.buffer import Buffer
 from minirt.devices.dtypes import check_kernel_dtype, host_array, pack_scalar
 from minirt.devices.handles import Cells
+from minirt.devices.launch import Launch
 from minirt.devices.plan import Blueprint, Plan, pack_cells
 from minirt.devices.scheduler import Scheduler
-from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.errors import ArgumentTypeError, InvalidArgumentError, UnimplementedError
 from minirt.native.value_types import ValueType, leaves
 from minirt.sharding import consistency
 from minirt.sharding.array import Array
@@ -45,6 +47,7 @@ class _Call:
 
     scheduler: Scheduler
     plan: Plan
+    program: Program | PythonProgram
     result_tree: Any
     kinds: Sequence[ArrayKind]
 
@@ -139,8 +142,15 @@ class SpmdFunction:
         signature = trees.unflatten(tree, types)
         key = mesh, trees.structure(signature), *placements, *map(type, values)
         call = self._calls.get(key)
+        source = self._kernel.source
+        task = interpreter.Interpretation(source, signature) if source.is_interpreted else None
         if call is None:
-            call = self._calls[key] = self._prepare(mesh, signature, placements, values, names)
+            program = (
+                interpreter.program_for(source, signature)
+                if task
+                else self._kernel.program(signature)
+            )
+            call = self._calls[key] = self._prepare(mesh, program, placements, values, names)
 
         surrendered = _surrendered(given, values, donated, names)
         held = [
@@ -149,15 +159,34 @@ class SpmdFunction:
         ]
         request = b"".join(map(_packed, held, donated))
 
-        def once_admitted(_: object) -> None:
+        def once_admitted(launch: Launch) -> None:
+            if isinstance(call.program, PythonProgram) and task:
+                call.program.attach(call.scheduler, task, launch)
             held.clear()
             for array in surrendered:
                 array.delete()
 
         event, _ = call.scheduler.launch(call.plan, request, once_admitted=once_admitted)
+        if task:
+            call.scheduler.wait(event.event)
+            return self._hand_over(mesh, task)
         is_unchanged = all(value is original for value, original in zip(values, given, strict=True))
         if shortcut_key is not None and is_unchanged and not any(donated) and self._can_remember():
             self._shortcuts[shortcut_key] = _shortcut(call)
+        return call.results(event.event)
+
+    def _hand_over(self, mesh: Mesh, task: interpreter.Interpretation) -> Any:
+        """What an interpreted kernel returned, through a launch that makes the usual checks."""
+        if not task.returned:
+            raise UnimplementedError(
+                "An interpreted kernel's results cannot be known in a process that has no device "
+                "in its mesh. Call it in the mesh's processes only."
+            )
+        tree, blocks = task.results()
+        program = PythonProgram(task.source.name, task.source.identity, (), tree, label_room=0)
+        call = self._prepare(mesh, program, [], [], [])
+        attach = functools.partial(program.attach, call.scheduler, lambda at, _: blocks[at])
+        event, _ = call.scheduler.launch(call.plan, b"", once_admitted=attach)
         return call.results(event.event)
 
     def _checked(self, leaf: Any, name: str) -> Array | Buffer | np.ndarray:
@@ -172,17 +201,16 @@ class SpmdFunction:
     def _prepare(
         self,
         mesh: Mesh,
-        signature: tuple[Any, ...],
+        program: Program | PythonProgram,
         placements: list[Placement],
         values: list[Any],
         names: list[str],
     ) -> _Call:
-        program = self._kernel.program(signature)
         result_names = [
             path.replace("output[", "output [", 1)
-            for path in trees.paths(program.code.results, "output")
+            for path in trees.paths(program.result_tree, "output")
         ]
-        outputs = self._place_results(mesh, program.code.results)
+        outputs = self._place_results(mesh, program.result_tree)
         results = [
             ValueType(value.dtype, value.ndim + (output.unit_dim >= 0))
             for value, output in zip(program.results, outputs, strict=True)
@@ -217,9 +245,8 @@ class SpmdFunction:
         cuts = tuple(grid and grid.axes for grid in (*grids, *(kind.grid for kind in kinds)))
         key = program, tuple(mesh.shape.items()), cuts, unit_dims, self._check_vma
         scheduler = mesh._client._scheduler
-        return _Call(
-            scheduler, scheduler.plan(key, mesh._ids, 0, draft), program.code.results, kinds
-        )
+        plan = scheduler.plan(key, mesh._ids, 0, draft)
+        return _Call(scheduler, plan, program, program.result_tree, kinds)
 
     def __repr__(self) -> str:
         return f"<minirt kernel {self._kernel.source.name}>"

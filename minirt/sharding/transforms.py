@@ -114,13 +114,14 @@ def shard_map(
     out_specs: Any,
     donate_argnums: int | Sequence[int] = (),
     check_vma: bool = True,
+    interpret: bool = False,
     **numba_options: Any,
 ) -> Any:
     """Compile `f` with numba, to run once on each device of `mesh` on that device's blocks.
 
     `in_specs` say how the arguments are cut, and `out_specs` how the results are joined. Without
     `f` this is a decorator. `check_vma=False` skips the checks for a forgotten reduction and for
-    arguments that are cut differently.
+    arguments that are cut differently. `interpret=True` runs `f` as Python, and waits for it.
 
     Without `mesh`, a call runs on the current mesh, or else on that of its first sharded argument.
     Without `in_specs`, each `Array` is taken as it is cut, and anything else is replicated.
@@ -132,7 +133,7 @@ def shard_map(
         out_specs=out_specs,
         donate_argnums=donate_argnums,
         check_vma=check_vma,
-        options=numba_options,
+        options=numba_options | {"interpret": interpret},
     )
     return build if f is None else build(f)
 
@@ -224,6 +225,7 @@ def pmap(
     devices: Sequence[Device] | None = None,
     donate_argnums: int | Sequence[int] = (),
     check_vma: bool = True,
+    interpret: bool = False,
     **numba_options: Any,
 ) -> Any:
     """Run `f` on one device for each index of the mapped axis, and stack the results."""
@@ -235,7 +237,7 @@ def pmap(
         devices=devices,
         donate_argnums=donate_argnums,
         check_vma=check_vma,
-        options=numba_options,
+        options=numba_options | {"interpret": interpret},
     )
     return build if f is None else build(f)
 

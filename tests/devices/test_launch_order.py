@@ -146,7 +146,9 @@ def test_a_launch_that_never_starts_returns_its_unit():
         no_memory = plus_one.execute([[put(device, np.zeros(7))]])
         with pytest.raises(ValueError, match="dtype"):
             plus_one.execute([[put(device, [1])]])
-        errors = [type(run.future.exception(LONG)) for run in (failed_input, wrong_length, no_memory)]
+        errors = [
+            type(run.future.exception(LONG)) for run in (failed_input, wrong_length, no_memory)
+        ]
         assert errors == [OSError, mrt.InvalidArgumentError, mrt.ResourceExhaustedError]
         wait_until(lambda: inflight(client) == [0])
 

@@ -189,7 +189,7 @@ class Machine:
 
     def __init__(self, client, shape, ids=None):
         self.client, self.shape, self.size = client, shape, shape[0] * shape[1]
-        self.ids = list(range(self.size) if ids is None else ids)
+        self.ids = list(ids or [device.id for device in client.devices()[: self.size]])
         devices = np.array([client.lookup_device(id) for id in self.ids], object)
         self.mesh = mrt.Mesh(devices.reshape(shape), AXES)
         self.call = mrt.shard_map(interpret, mesh=self.mesh, in_specs=P(AXES), out_specs=P(AXES))
@@ -215,8 +215,9 @@ class Machine:
             )
             self._carries = [
                 self.client.buffer_from_host(np.zeros(1, np.int64), device)
-                for device in self._executable.devices
+                for device in self._executable.addressable_devices
             ]
+        program = program[[device.is_addressable for device in self._executable.devices]]
         return self._executable.execute(
             [
                 [self.client.buffer_from_host(own[None], carry.device), carry]
@@ -252,7 +253,15 @@ class Gate:
             os.close(descriptor)
 
 
-def _exchange(operation, x, a):
+def _cut(x, factors):
+    """Along the last axis, by one mesh axis after the other."""
+    pieces = [x]
+    for parts in factors:
+        pieces = [part for piece in pieces for part in np.array_split(piece, parts, axis=-1)]
+    return pieces
+
+
+def _exchange(operation, x, a, factors):
     """What the members of one group receive, by NumPy. `x` has a row for each."""
     size, length = x.shape
     if operation in (PSUM, PSUM_IN_PLACE):
@@ -260,13 +269,13 @@ def _exchange(operation, x, a):
     if operation == PMAX:
         return [x.max(0)] * size
     if operation == PSUM_SCATTER:
-        return np.array_split(x.sum(0), size)
+        return _cut(x.sum(0), factors)
     if operation == EXCLUSIVE_SCAN:
         return x.cumsum(0) - x
     if operation == ALL_GATHER:
         return [x.ravel()] * size
     if operation == ALL_TO_ALL:
-        return [piece.ravel() for piece in np.array_split(x, size, axis=1)]
+        return [piece.ravel() for piece in _cut(x, factors)]
     if operation == RAGGED_ALL_TO_ALL:
         counts = length // size + length % size * np.roll(np.eye(size, dtype=int), 1, axis=1)
         targets = np.array([np.repeat(np.arange(size), row) for row in counts])
@@ -294,7 +303,8 @@ def answer(shape, steps):
         weights = 2 * np.arange(grid.size * (length + grid.size)) + 1
         lengths, sums = np.empty_like(state), np.empty_like(state)
         for members in (grid.reshape(1, -1), grid.T, grid)[group]:
-            for position, row in zip(members, _exchange(operation, x[members], a), strict=True):
+            rows = _exchange(operation, x[members], a, (shape, shape[:1], shape[1:])[group])
+            for position, row in zip(members, rows, strict=True):
                 lengths[position], sums[position] = len(row), row @ weights[: len(row)]
         state = 31 * state + lengths + sums
     return state

@@ -1,0 +1,75 @@
+"""Interpret mode: a kernel as a Python task. Its results' types are known once it has run."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from minirt.compile import trees
+from minirt.compile.python_launch import PythonProgram
+from minirt.devices import packets
+from minirt.devices.dtypes import check_kernel_dtype, host_array
+from minirt.errors import CompileError
+from minirt.native.kernel_code import KernelSource
+from minirt.native.uncompiled import Translator
+from minirt.native.value_types import ValueType, leaves, map_leaves
+
+
+def program_for(source: KernelSource, arguments: tuple[Any, ...]) -> PythonProgram:
+    dtypes = tuple(value.dtype for value in leaves(arguments))
+    feeds = packets.infeed.symbol, packets.outfeed.symbol  # it might use them
+    return PythonProgram(source.name, source.identity, dtypes, imports=feeds)
+
+
+@dataclasses.dataclass
+class Interpretation:
+    """The task of one launch, which keeps what each device returned."""
+
+    source: KernelSource
+    arguments: tuple[Any, ...]
+    returned: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, position: int, views: list[np.ndarray]) -> list[np.ndarray]:
+        source, translate = self.source, Translator()
+        values = trees.unflatten(self.arguments, map(_own_copy, views, leaves(self.arguments)))
+        views.clear()  # a debugger may look at this frame when their memory is gone
+        keywords = {name: translate(value) for name, value in source.keywords.items()}
+        result = translate(source.function)(*map(translate, source.bound), *values, **keywords)
+        self.returned[position] = map_leaves(self._checked, trees.normalize(result))
+        return []
+
+    def _checked(self, value: Any) -> np.ndarray:
+        what = f"A result of {self.source.name}"
+        array = host_array(value, what)
+        check_kernel_dtype(array.dtype, what)
+        return array
+
+    def results(self) -> tuple[Any, dict[int, list[np.ndarray]]]:
+        """Nested `ValueType`s, and each position's leaves. Dtypes are unified, as numba does."""
+        found = list(self.returned.values())
+        ranks = {trees.structure(map_leaves(np.ndim, tree)) for tree in found}
+        if len(ranks) > 1:
+            raise CompileError(
+                f"Kernel {self.source.name} returned values of different nesting or rank on "
+                "different devices. Every path must return the same kind of value."
+            )
+        columns = list(zip(*map(leaves, found), strict=True))
+        kinds = [
+            ValueType(np.result_type(*{x.dtype for x in each}), each[0].ndim) for each in columns
+        ]
+        return trees.unflatten(found[0], kinds), {
+            position: [x.astype(kind.dtype) for x, kind in zip(leaves(tree), kinds, strict=True)]
+            for position, tree in self.returned.items()
+        }
+
+
+def _own_copy(view: np.ndarray, kind: ValueType) -> Any:
+    """A copy, as Python code can keep it beyond the launch."""
+    if not kind.ndim:
+        return view.item() if kind.dtype.type in _PYTHON_NUMBERS else view[()]
+    block = view.copy()
+    block.flags.writeable = kind.writable
+    return block
+
+
+_PYTHON_NUMBERS = (np.bool_, np.int64, np.float64, np.complex128)

@@ -1,0 +1,40 @@
+"""Run one script on the processes of an MPI job. `initialize` is the only public name here."""
+
+from typing import Any
+
+from minirt.client import Client, set_default_client
+from minirt.errors import FailedPreconditionError
+
+__all__ = ["initialize"]
+
+_clients: list[tuple[Client, tuple[Any, ...]]] = []
+
+
+def initialize(num_local_devices: int | None = None, comm: Any = None, **options: Any) -> Client:
+    """Make and return a default client whose devices span the processes of `comm`, or of the job.
+
+    Every process calls this. Without `num_local_devices` or `MINIRT_NUM_DEVICES`, a machine's
+    cores are shared among its processes. `options` are those of `Client`, except `kv_store`.
+    """
+    from minirt.distributed import library
+    from minirt.distributed.job_client import JobClient
+
+    mpi = library.load_mpi()
+    comm = library.checked_communicator(mpi, comm)
+    request = comm, num_local_devices, options
+    for client, earlier in _clients:
+        if earlier[0] == comm and not client._scheduler.is_closed:
+            if earlier != request:
+                raise FailedPreconditionError(
+                    "initialize was called before, with other arguments. Close that client first."
+                )
+            break
+    else:
+        membership = library.agree_on_membership(mpi, comm, num_local_devices)
+        if comm.size == 1:
+            client = Client(membership.device_counts[0], **options)
+        else:
+            client = JobClient(mpi, comm, membership, **options)
+        _clients.append((client, request))
+    set_default_client(client)
+    return client

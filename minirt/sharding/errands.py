@@ -1,0 +1,133 @@
+"""Built-in launches that move data between processes. They are Python, so they compile nothing."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minirt.collectives import api
+from minirt.compile.python_launch import PythonProgram, Task
+from minirt.devices import transfers
+from minirt.devices.handles import Cells, EventHandle
+from minirt.devices.launch import MAX_DEVICES
+from minirt.devices.plan import pack_cells
+from minirt.devices.scheduler import Scheduler
+from minirt.native.records import WORD
+from minirt.native.value_types import ValueType
+from minirt.sharding.grid import Grid, Lengths, edges
+
+_Box = tuple[tuple[int, int], ...]
+"""A start and a stop for each dimension."""
+_Move = tuple[int, int, _Box]
+"""The position that sends, the one that receives, and what."""
+
+
+def _launch(
+    scheduler: Scheduler, program: PythonProgram, ids: tuple[int, ...], request: bytes, task: Task
+) -> tuple[EventHandle, list[int]]:
+    plan = scheduler.plan(program, ids, 0, lambda: program.blueprint({"all": len(ids)}, ids))
+    attach = functools.partial(program.attach, scheduler, task)
+    return scheduler.launch(plan, request, once_admitted=attach)
+
+
+def gather_bytes(scheduler: Scheduler, data: bytes, purpose: str) -> list[memoryview]:
+    """Every process's `data`, through the first device of each."""
+    found: list[memoryview] = []
+
+    def task(position: int, _: object) -> list[np.ndarray]:
+        mine = np.frombuffer(data, np.uint8), np.array([len(data)])
+        joined, lengths = api.all_gather(mine, tiled=True)
+        found.extend(piece.data for piece in np.split(joined, np.cumsum(lengths[:-1])))
+        return []
+
+    ids = tuple(device_id for device_id in scheduler.devices if device_id % MAX_DEVICES == 0)
+    event, _ = _launch(scheduler, PythonProgram(purpose, "", (), label_room=1), ids, b"", task)
+    scheduler.wait(event.event)
+    return found
+
+
+def reshard_across_processes(
+    cells: Cells, value: ValueType, source: Grid, target: Grid, cut: Callable[[Any], Lengths]
+) -> Cells:
+    """Move each part from a device that holds it to each that needs it, in one launch on both
+    meshes. `cut(shape)` gives the target's block lengths."""
+    # The target's devices come first, so that their results are the start of the table.
+    ids = tuple(dict.fromkeys((*target.mesh._ids, *source.mesh._ids)))
+    in_source = {device_id: position for position, device_id in enumerate(source.mesh._ids)}
+    held = tuple(source.blocks[in_source[id]] if id in in_source else None for id in ids)
+
+    def task(position: int, arguments: list[np.ndarray]) -> list[np.ndarray]:
+        [block] = arguments
+        shapes = api.all_gather(np.array(block.shape, np.int64))
+        lengths = tuple(
+            tuple(int(shapes[ids.index(source.mesh._ids[at]), dim]) for at in source.line(dim))
+            for dim in range(source.ndim)
+        )
+        have = _boxes(held, lengths)
+        want = _boxes(target.blocks, cut(tuple(map(sum, lengths))))
+        own = want[position] if position < len(want) else ((0, 0),) * block.ndim
+        result = np.empty(_shape_of(own), block.dtype)
+        for moves in _rounds(ids, have, want):
+            outgoing = [block[_within(box, have[at])] for at, _, box in moves if at == position]
+            raw = np.ascontiguousarray(outgoing[0] if outgoing else ()).reshape(-1).view(np.uint8)
+            arrived = api.ppermute(raw, None, [move[:2] for move in moves])
+            for box in (box for _, receiver, box in moves if receiver == position):
+                result[_within(box, own)] = arrived.view(block.dtype).reshape(_shape_of(box))
+        return [result]
+
+    identity = repr((held, target.blocks, target.factors))
+    program = PythonProgram("a reshard", identity, (value.dtype,), value, label_room=1)
+    table = transfers.words(cells[in_source.get(device_id, 0)].address for device_id in ids)
+    request = pack_cells(transfers.pointer_to(table).address, len(ids), 0)
+    scheduler, size = cells.scheduler, target.mesh.size
+    event, [results] = _launch(scheduler, program, ids, request, task)
+    Cells(scheduler, event.event, results + WORD * size, len(ids) - size)  # dropped at once
+    moved = Cells(scheduler, event.event, results, size)
+    scheduler.wait_if_synchronous(event.event)
+    return moved
+
+
+def _boxes(blocks: Sequence[tuple[int, ...] | None], lengths: Lengths) -> tuple[Any, ...]:
+    cuts = [list(itertools.pairwise(edges(along))) for along in lengths]
+    return tuple(
+        None if block is None else tuple(map(list.__getitem__, cuts, block)) for block in blocks
+    )
+
+
+def _shape_of(box: _Box) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
+def _within(box: _Box, outer: _Box) -> tuple[Any, ...]:
+    pairs = zip(box, outer, strict=True)
+    return (*(slice(start - origin, stop - origin) for (start, stop), (origin, _) in pairs), ...)
+
+
+@functools.lru_cache(maxsize=8)
+def _rounds(
+    ids: tuple[int, ...], have: tuple[_Box | None, ...], want: tuple[_Box, ...]
+) -> list[list[_Move]]:
+    """The moves, grouped by how far they go, so that each group is a permutation."""
+    holders: dict[_Box, list[int]] = {}
+    for position, box in enumerate(have):
+        if box is not None:
+            holders.setdefault(box, []).append(position)
+    rounds: dict[int, list[_Move]] = {}
+    for (receiver, wanted), (box, senders) in itertools.product(enumerate(want), holders.items()):
+        overlap = tuple(
+            (max(a, c), max(a, c, min(b, d))) for (a, b), (c, d) in zip(wanted, box, strict=True)
+        )
+        if math.prod(_shape_of(overlap)):
+            near = [at for at in senders if ids[at] // MAX_DEVICES == ids[receiver] // MAX_DEVICES]
+            sender = (
+                receiver
+                if receiver in senders
+                else (near or senders)[receiver % len(near or senders)]
+            )
+            rounds.setdefault((receiver - sender) % len(ids), []).append(
+                (sender, receiver, overlap)
+            )
+    return [rounds[distance] for distance in sorted(rounds)]

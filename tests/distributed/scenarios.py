@@ -1,0 +1,329 @@
+"""What every process of a test job runs: `mpiexec -n 3 python scenarios.py FOLDER 2 [NAME...]`."""
+
+import itertools
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from failures import interpreter as steps
+from failures.interpreter import InjectedError, Machine, step
+
+import minirt as mrt
+from minirt import P
+
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def grid():
+    """Axis 0 goes across the processes."""
+    return mrt.process_count(), mrt.local_device_count()
+
+
+def line():
+    return mrt.make_mesh(mrt.device_count(), "x")
+
+
+def plane():
+    return mrt.make_mesh(grid(), ("p", "d"))
+
+
+def machine(shape=None, ids=None):
+    return Machine(mrt.default_client(), shape or grid(), ids)
+
+
+def assert_whole(array, expected):
+    np.testing.assert_array_equal(mrt.process_allgather(array), expected, strict=True)
+
+
+def assert_usable(on):
+    script = [step(steps.PSUM, steps.SMALL), step(steps.PPERMUTE, steps.LARGE, a=1)]
+    assert_whole(on.run(script), on.answer(script))
+
+
+@scenario
+def devices_are_numbered_as_in_pjrt(folder):
+    client, (processes, local) = mrt.default_client(), grid()
+    ids = [2048 * process + index for process in range(processes) for index in range(local)]
+    assert [device.id for device in client.devices()] == ids
+    assert [description.id for description in client.topology.device_descriptions] == ids
+    assert {device.process_index for device in client.local_devices()} == {client.process_index}
+    everything = mrt.DeviceList(client.devices())
+    assert not everything.is_fully_addressable
+    assert list(everything.addressable_device_list) == client.local_devices()
+    remote = next(device for device in everything if not device.is_addressable)
+    with pytest.raises(ValueError, match="local_devices"):
+        client.buffer_from_host(1.0, remote)
+    assert mrt.distributed.initialize(local) is client
+
+
+@scenario
+def every_collective_on_every_group(folder):
+    size, pick = mrt.device_count(), random.Random(0)
+    shuffled = pick.sample([device.id for device in mrt.devices()], size)
+    for on in (machine(), machine(grid()[::-1]), machine(ids=shuffled)):
+        for length, group in itertools.product((0, 3, 400, 1100, 5000, 90_000), range(3)):
+            script = [
+                step(operation, length, group=group, a=pick.randrange(size))
+                for operation in range(len(steps.COLLECTIVES))
+            ]
+            assert_whole(on.run(script), on.answer(script))
+
+
+@scenario
+def messages_are_cut_into_chunks(folder):
+    on = machine((2, 1), [0, 2048])
+    script = [step(operation, 2_200_000, a=1) for operation in (steps.PPERMUTE, steps.PSUM)]
+    assert_whole(on.run(script), on.answer(script))
+
+
+def _reductions(x):
+    return mrt.psum(x[0], "x"), mrt.pmean(x[0], "x"), mrt.pmax(x[0, ::2], "x")
+
+
+@scenario
+def reductions_have_the_same_bits_everywhere(folder):
+    reduce = mrt.shard_map(_reductions, mesh=line(), in_specs=P("x"), out_specs=P())
+    for length in (5, 200_001):
+        x = np.random.default_rng(0).normal(size=(mrt.device_count(), length)) * 1e8
+        total, mean, greatest = first = mrt.device_get(reduce(x))
+        np.testing.assert_allclose(total, x.sum(0), atol=1e-6)
+        np.testing.assert_allclose(mean, x.mean(0), atol=1e-6)
+        np.testing.assert_array_equal(greatest, x.max(0)[::2])
+        assert all(map(np.array_equal, first, mrt.device_get(reduce(x))))
+        assert len({row.tobytes() for row in mrt.process_allgather(total)}) == 1
+
+
+@scenario
+def one_process_can_read_shapes_and_copies(folder):
+    x = np.arange(23.0) % 5
+    kept, count = mrt.shard_map(
+        lambda x: (x[x > 1], mrt.psum((x > 1).sum(), "x")),
+        mesh=line(),
+        in_specs=P("x"),
+        out_specs=(P("x"), P()),
+    )(x)
+    if mrt.process_index() == 1:
+        assert kept.shape == (int(count),) == x[x > 1].shape
+        assert float(mrt.device_put(count, mrt.local_devices()[0])) == len(x[x > 1])
+        assert "shape=(13,)" in repr(kept)
+        with pytest.raises(mrt.Error, match="process_allgather"):
+            np.asarray(kept)
+        assert [shard.device for shard in kept.addressable_shards] == mrt.local_devices()
+    assert_whole(kept, x[x > 1])
+    evened = mrt.device_put(kept, kept.sharding)
+    assert evened.block_sizes(0) == tuple(map(len, np.array_split(range(13), mrt.device_count())))
+    assert_whole(evened, x[x > 1])
+
+
+@scenario
+def resharding_between_any_two_layouts(folder):
+    x, reverse = np.arange(35, dtype=np.float16).reshape(7, 5), mrt.devices()[::-1]
+    places = [
+        *(mrt.NamedSharding(plane(), spec) for spec in (P(), P("d", "p"), P(None, ("p", "d")))),
+        mrt.NamedSharding(mrt.make_mesh(2, "x", devices=reverse), P("x")),
+        mrt.devices()[0],
+        mrt.devices()[-1],
+    ]
+    for source, target in itertools.product(places, repeat=2):
+        assert_whole(mrt.device_put(mrt.device_put(x, source), target), x)
+    sizes = {0: [0] * (mrt.device_count() - 1) + [7]}
+    cut = mrt.device_put(
+        mrt.device_put(x, places[1]), mrt.NamedSharding(line(), P("x")), sizes=sizes
+    )
+    assert_whole(cut, x)
+    assert_whole(mrt.device_put(mrt.device_put(2.5, places[-1]), places[0]), np.array(2.5))
+
+
+@scenario
+def arrays_from_parts(folder):
+    (processes, _), me, rows = grid(), mrt.process_index(), mrt.NamedSharding(line(), P("x"))
+    parts = [np.full((3 * process + 1, 2), process) for process in range(processes)]
+    whole = np.concatenate(parts)
+    assert_whole(mrt.make_array_from_process_local_data(rows, parts[me]), whole)
+    assert_whole(mrt.make_array_from_process_local_data(rows, whole, whole.shape), whole)
+    np.testing.assert_array_equal(mrt.process_allgather(parts[me], tiled=True), whole)
+    with pytest.raises(ValueError, match="do not tile"):
+        mrt.make_array_from_process_local_data(rows, np.zeros((2, 1 + me)))
+
+    asked = []
+    made = mrt.make_array_from_callback(whole.shape, rows, lambda at: asked.append(at) or whole[at])
+    assert asked == [shard.index for shard in made.addressable_shards]
+    blocks = [shard.data for shard in made.addressable_shards]
+    assert_whole(mrt.make_array_from_single_device_arrays(whole.shape, rows, blocks), whole)
+
+
+@scenario
+def save_on_one_mesh_and_load_on_another(folder):
+    x, path = np.arange(77.0).reshape(11, 7), folder / "x.npy"
+    mrt.save(path, mrt.device_put(x, mrt.NamedSharding(plane(), P("d", "p"))))
+    np.testing.assert_array_equal(np.load(path), x)
+    assert_whole(mrt.load(path, mrt.NamedSharding(line(), P("x"))), x)
+    mrt.save(path, mrt.device_put(-x, mrt.devices()[-1]))
+    np.testing.assert_array_equal(np.load(path), -x)
+    on = machine()
+    with pytest.raises(InjectedError):
+        mrt.save(path, on.run([step(steps.RAISE)]))
+    with pytest.raises(FileNotFoundError):
+        mrt.load(folder / "absent" if mrt.process_index() else path, mrt.NamedSharding(line(), P()))
+    np.testing.assert_array_equal(np.load(path), -x)
+
+
+@scenario
+def the_store_is_shared(folder):
+    store, me, count = mrt.default_client().kv_store, mrt.process_index(), mrt.process_count()
+    store.set(f"from {me}", bytes([me]) * 100_000)
+    for process in range(count):
+        assert store.get(f"from {process}", 60) == bytes([process]) * 100_000
+    assert store.get(f"from {me}", 0) == store.try_get(f"from {me}")
+    with pytest.raises(TimeoutError):
+        store.get("absent", 0.01)
+    with pytest.raises(KeyError):
+        store.try_get("absent")
+
+
+@scenario
+def an_exception_reaches_all(folder):
+    on, last = machine(), mrt.devices()[-1]
+    for operation, length in itertools.product((steps.PSUM, steps.PPERMUTE), (3, 90_000)):
+        script = [step(operation, length, a=1)] * 2
+        failed = on.run(script, {on.size - 1: [script[0], step(steps.RAISE, a=7)]})
+        with pytest.raises(InjectedError) as caught:
+            on.run(script, carry=failed).block_until_ready()
+        assert caught.value.args == (on.size - 1, 7)
+        assert f"device {last.id} of process {last.process_index}" in caught.value.__notes__[0]
+        assert_usable(on)
+
+
+@scenario
+def an_early_return_is_an_error(folder):
+    on = machine((2, 1), [0, 2048])
+    for operation in (steps.PSUM, steps.HALO_EXCHANGE):
+        result = on.run([step(operation, 6)], {1: [step(steps.RETURN)]})
+        if mrt.process_index() < 2:
+            with pytest.raises(mrt.DeadlockError, match="Device 2048 of process 1 returned"):
+                result.block_until_ready()
+        assert_usable(on)
+
+
+@scenario
+def a_mismatch_shows_both_sides(folder):
+    on, last = machine(), mrt.local_device_count()
+    for odd, text in (
+        (step(steps.PSUM, 4), r"int64\[4\]"),
+        (step(steps.PSUM, 90_000), r"int64\[90000\]"),
+        (step(steps.PSUM_OF_FLOATS, 3), r"float64\[3\]"),
+        (step(steps.PPERMUTE, 3, a=last), "ppermute"),
+    ):
+        result = on.run([step(steps.PSUM, 3)], {position: [odd] for position in range(last)})
+        with pytest.raises(mrt.CollectiveMismatchError, match=text) as caught:
+            result.block_until_ready()
+        assert "int64[3]" in str(caught.value) and "of process 0" in str(caught.value)
+        assert_usable(on)
+
+
+@scenario
+def a_cycle_through_processes_is_a_deadlock(folder):
+    if mrt.local_device_count() > 1:
+        on = machine((2, 2), [0, 1, 2048, 2049])
+        order = [step(steps.BARRIER, group=group) for group in (steps.REPLICA, steps.PARTITION)]
+        result = on.run(order, {1: order[::-1], 2: order[::-1]})
+        if mrt.process_index() < 2:
+            with pytest.raises(mrt.DeadlockError, match="device 0 waits for device 2048"):
+                result.block_until_ready()
+        assert_usable(on)
+
+
+@scenario
+def a_different_launch_is_an_error(folder):
+    x = np.arange(12.0)
+    for kernels in (
+        (lambda x: x + 1, lambda x: x + 2),
+        (lambda x: mrt.psum(x[:1], "x"), lambda x: mrt.psum(x[:1], "x") * 2),
+    ):
+        kernel = kernels[mrt.process_index() == 1]
+        result = mrt.shard_map(kernel, mesh=line(), in_specs=P("x"), out_specs=P("x"))(x)
+        with pytest.raises(mrt.CollectiveMismatchError, match=r"(?s)different launches.*process 1"):
+            result.block_until_ready()
+        assert_usable(machine())
+
+
+@scenario
+def a_forgotten_psum_is_caught_across_processes(folder):
+    x = np.repeat(np.arange(mrt.process_count()), 5 * mrt.local_device_count())
+    forgetful = mrt.shard_map(lambda x: x, mesh=line(), in_specs=P("x"), out_specs=P())
+    with pytest.raises(ValueError, match="differs along mesh axis 'x'"):
+        forgetful(x).block_until_ready()
+    assert forgetful(x * 0).tolist() == [0] * 5
+
+
+@scenario
+def cancelling_in_one_process_stops_all(folder):
+    on = machine()
+    run = on.execute([step(steps.PSUM, 90_000), step(steps.ALL_GATHER, 5000), step(steps.REPEAT)])
+    if mrt.process_index() == 1:
+        assert run.cancel()
+    with pytest.raises(mrt.CancelledError):
+        run.outputs[0][0].to_numpy()
+    assert len(run.outputs) == mrt.local_device_count()
+    assert_usable(on)
+
+
+@scenario
+def a_slow_process_is_left_alone(folder):
+    on, script = machine(), [step(steps.PSUM, 3), step(steps.HALO_EXCHANGE, 9000)] * 2
+    late = [step(steps.SLEEP, a=150_000), script[0], step(steps.SLEEP, a=150_000), *script[1:]]
+    assert_whole(on.run(script, {on.size - 1: late}), on.answer(script))
+
+
+@scenario
+def random_launches_and_faults(folder):
+    on, pick, pending = machine(), random.Random(1), []
+    for tag in range(120):
+        script = [
+            step(
+                pick.randrange(12),
+                pick.choice((3, 900, 5000, 70_000)),
+                group=pick.randrange(3),
+                a=tag,
+            )
+            for _ in range(4)
+        ]
+        victim, is_faulty = pick.randrange(on.size), pick.random() < 0.4
+        broken = [*script[: pick.randrange(5)], step(steps.RAISE, a=tag)]
+        result = on.run(script, {victim: broken} if is_faulty else None)
+        pending.append((result, None if is_faulty else on.answer(script), (victim, tag)))
+    for result, answer, arguments in pending:
+        if answer is None:
+            with pytest.raises(InjectedError, check=lambda error, a=arguments: error.args == a):
+                result.block_until_ready()
+        else:
+            assert_whole(result, answer)
+
+
+@scenario
+def interpreted_kernels_span_processes(folder):
+    x = np.arange(12.0)
+    centre = mrt.shard_map(
+        lambda x: x - mrt.psum(mrt.psum(sum(x.tolist()), "p"), "d") / 12,
+        mesh=plane(),
+        in_specs=P(("p", "d")),
+        out_specs=P(("p", "d")),
+        interpret=True,
+    )
+    assert_whole(centre(x), x - x.mean())
+
+
+if __name__ == "__main__":
+    folder, local_devices, *names = sys.argv[1:]
+    mrt.distributed.initialize(int(local_devices))
+    for name in names or SCENARIOS:
+        SCENARIOS[name](Path(folder))
+        sys.stdout.write(f"{name} passed\n")
+        sys.stdout.flush()
