@@ -1,0 +1,146 @@
+"""Real MPI jobs on loopback."""
+
+import os
+import textwrap
+
+import pytest
+from distributed.scenarios import SCENARIOS
+from support import ROOT, run_job, run_script
+
+
+@pytest.fixture(scope="module", params=[(2, 1), (2, 2), (3, 2)], ids="{0[0]}x{0[1]}".format)
+def job(request, tmp_path_factory):
+    processes, devices = request.param
+    script = ROOT / "tests/distributed/scenarios.py"
+    return processes, run_job(processes, script, tmp_path_factory.mktemp("job"), devices)
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(job, name):
+    processes, done = job
+    assert done.stdout.count(f"{name} passed") == processes, done.stderr
+
+
+def test_the_job_ends_cleanly(job):
+    _, done = job
+    assert done.returncode == 0, done.stderr
+
+
+PREAMBLE = """
+import os, sys
+import numpy as np, minirt as mrt
+from failures import interpreter as steps
+from failures.interpreter import Gate, Machine, step
+
+client = mrt.distributed.initialize(1)
+me, script = client.process_index, [step(steps.PSUM, steps.LARGE)]
+on = Machine(client, (client.device_count(), 1))
+"""
+
+
+def run(source, processes=2):
+    return run_job(processes, "-c", PREAMBLE + textwrap.dedent(source), timeout=100)
+
+
+def assert_succeeds(done, printed):
+    assert (done.returncode, done.stdout.split()) == (0, printed.split()), done.stderr
+
+
+@pytest.mark.parametrize("ending", ["raise KeyError('oops')", "os.kill(os.getpid(), 9)"])
+def test_a_process_that_dies_ends_the_job(ending):
+    done = run(f"""
+        if me == 1:
+            {ending}
+        from mpi4py import MPI
+        MPI.COMM_WORLD.Barrier()
+    """)
+    assert done.returncode != 0
+    assert "timed out" not in done.stdout + done.stderr
+    assert "oops" in done.stderr or "kill" in ending
+
+
+def test_a_process_that_ends_early_is_named():
+    done = run("""
+        if me == 0:
+            for wait in (lambda: on.run(script).block_until_ready(), lambda: client.kv_store.get("k")):
+                try:
+                    wait()
+                except mrt.Error as error:
+                    print("Process 1 ended" in str(error) or "have ended" in str(error))
+    """)
+    assert_succeeds(done, "True True")
+
+
+def test_queued_work_that_another_process_needs_outlives_the_script():
+    done = run("""
+        result = on.run([step(steps.SLEEP, a=900_000)] * 3 + script)
+        if me == 0:
+            print(result.addressable_shards[0].data.item() == on.answer(script)[0])
+    """)
+    assert_succeeds(done, "True")
+
+
+@pytest.mark.parametrize(
+    "steps", ["[*script, step(steps.REPEAT)]", "script, {1: [Gate().hold]}"], ids=["endless", "stuck"]
+)
+def test_exit_does_not_wait_for_work_that_never_ends(steps):
+    assert_succeeds(run(f"results = [on.run({steps}) for _ in range(3)]"), "")
+
+
+def test_the_script_may_finalize_mpi_itself():
+    done = run("""
+        from mpi4py import MPI
+        result = on.run(script)
+        MPI.Finalize()
+        print(result.addressable_shards[0].data.item() == on.answer(script)[me], end=" ")
+    """)
+    assert_succeeds(done, "True True")
+
+
+def test_launches_that_cross_are_a_deadlock():
+    source = """
+        pairs = [Machine(client, (2, 1), [2048 * p, 2048 * ((p + 1) % 3)]) for p in (me, (me - 1) % 3)]
+        for result in [pair.run(script) for pair in pairs]:
+            try:
+                result.block_until_ready()
+            except mrt.DeadlockError as error:
+                print("in different launches" in str(error), end=" ")
+    """
+    assert_succeeds(run(source, 3), "True " * 6)
+
+
+def test_a_communicator_of_some_processes_and_the_default_device_count():
+    source = """
+        from mpi4py import MPI
+        half = MPI.COMM_WORLD.Split(me // 2)
+        mrt.distributed.initialize(comm=half)
+        cores = len(os.sched_getaffinity(0))
+        assert mrt.device_count() == max(half.size, cores)
+        assert mrt.process_allgather(me).tolist() == half.allgather(me)
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        pytest.skip("this system does not tell which cores a process may use")
+    assert_succeeds(run(source, 3), "")
+
+
+def test_without_mpiexec_the_script_is_one_process():
+    done = run_script("""
+        import minirt as mrt
+        mrt.distributed.initialize(3)
+        print(mrt.process_count(), mrt.device_count(), mrt.process_allgather(5))
+    """)
+    assert_succeeds(done, "1 3 [5]")
+
+
+@pytest.mark.parametrize(
+    ("setup", "advice"),
+    [
+        ("sys.modules['mpi4py'] = None", "pip install 'minirt[mpi]'"),
+        ("import mpi4py; mpi4py.rc.thread_level = 'funneled'", "MPI_THREAD_MULTIPLE"),
+        ("os.environ['OMPI_COMM_WORLD_SIZE'] = '4'", "Use the mpiexec of"),
+    ],
+)
+def test_an_unusable_mpi_is_an_error_at_start_up(setup, advice):
+    done = run_script(f"import os, sys\n{setup}\nimport minirt\nminirt.distributed.initialize()")
+    assert done.returncode == 1
+    assert advice in done.stderr.splitlines()[-1]
