@@ -76,7 +76,9 @@ from minirt.errors import (
     StatusCode,
     UnimplementedError,
 )
+from minirt.profiler.recording import annotate, profile
 from minirt.sharding.array import Array, Shard
+from minirt.sharding.creation import arange, full, ones, zeros
 from minirt.sharding.current_mesh import get_mesh, set_mesh
 from minirt.sharding.dlpack import from_dlpack
 from minirt.sharding.mesh import Mesh, make_mesh
@@ -92,6 +94,7 @@ from minirt.sharding.placement import (
 from minirt.sharding.processes import make_array_from_process_local_data, process_allgather
 from minirt.sharding.spec import P, PartitionSpec
 from minirt.sharding.transforms import jit, pmap, shard_map
+from minirt.sharding.visualize import visualize_sharding
 
 __all__ = [
     "AbstractMesh",
@@ -143,6 +146,8 @@ __all__ = [
     "all_gather",
     "all_reduce",
     "all_to_all",
+    "annotate",
+    "arange",
     "axis_index",
     "axis_size",
     "barrier",
@@ -156,6 +161,7 @@ __all__ = [
     "distributed",
     "exclusive_scan",
     "from_dlpack",
+    "full",
     "get_mesh",
     "halo_exchange",
     "infeed",
@@ -167,6 +173,7 @@ __all__ = [
     "make_array_from_process_local_data",
     "make_array_from_single_device_arrays",
     "make_mesh",
+    "ones",
     "outfeed",
     "parse_replica_groups",
     "pbroadcast",
@@ -178,6 +185,7 @@ __all__ = [
     "process_allgather",
     "process_count",
     "process_index",
+    "profile",
     "psum",
     "psum_scatter",
     "ragged_all_to_all",
@@ -188,5 +196,7 @@ __all__ = [
     "set_mesh",
     "shard_map",
     "tree_map",
+    "visualize_sharding",
     "with_halo",
+    "zeros",
 ]

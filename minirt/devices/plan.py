@@ -90,7 +90,9 @@ class Plan:
         device_ids: Sequence[int],
         accounts: Sequence[int],
         workers: Sequence[int],
+        stream: int,
     ) -> None:
+        self.stream = stream
         self.blueprint = blueprint
         self.device_ids = tuple(device_ids)
         self.size = len(device_ids)

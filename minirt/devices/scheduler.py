@@ -119,7 +119,7 @@ class Scheduler(Tracker):
                 for device_id in device_ids
             ]
         accounts = [self.devices[device_id].address for device_id in device_ids]
-        plan = Plan(blueprint, device_ids, accounts, workers)
+        plan = Plan(blueprint, device_ids, accounts, workers, stream)
         record, (threads, cores) = plan.record, self._threads_and_cores(device_ids)
         record.client = self.state
         record.crowding = -(-threads // cores)

@@ -17,6 +17,7 @@ from minirt.devices.handles import Cells, EventHandle
 from minirt.devices.integers import as_int64, as_tuple
 from minirt.devices.layout import ShapeSpec
 from minirt.devices.scheduler import Scheduler
+from minirt.devices.timeline import traced
 from minirt.errors import (
     ArgumentTypeError,
     CancelledError,
@@ -107,6 +108,7 @@ class TransferManager:
         """Buffer `i`, which may not be ready. Every call gives the same object."""
         return self._buffers[self._index(i)]
 
+    @traced("host to device", "transfer", lambda *_: {})
     def transfer(self, i: int, array: Any) -> None:
         """Fill buffer `i` with an array of its dtype and shape, which makes it ready."""
         i, source = self._index(i), host_array(array, "array")
@@ -120,6 +122,7 @@ class TransferManager:
             self._pending_cells(i).view(0, spec.dtype, writable=True)[...] = source
             transfer.end(None)
 
+    @traced("host to device", "transfer", lambda *_: {})
     def transfer_bytes(self, i: int, data: Any, offset: int = 0, is_last: bool = True) -> None:
         """Write a piece at a byte `offset`. Pieces come in any order, and cover the buffer."""
         i, offset = self._index(i), as_int64(offset, "offset", 0)

@@ -43,7 +43,7 @@ class SpanningMeeting:
         seating = blueprint.meeting or Seating((), {}, device_ids)
         assert isinstance(seating, Seating)
         self._seating = seating
-        self.room, self.index_of = seating.room, seating.index_of
+        self.room, self.index_of, self.table_at = seating.room, seating.index_of, seating.table_at
         self.link = self._new_link(blueprint)
         seating.connect(self._circle_for)
         self.routes = seating.routes if blueprint.meeting else list(blueprint.routes)

@@ -1,6 +1,7 @@
 """`Array`: a global array whose blocks lie on the devices of a mesh."""
 
 import dataclasses
+import itertools
 import math
 import operator
 from typing import Any, Self
@@ -12,8 +13,11 @@ from minirt.devices.device import Device
 from minirt.devices.handles import Cells
 from minirt.devices.timeline import traced
 from minirt.errors import ArgumentTypeError, FailedPreconditionError, InvalidArgumentError
-from minirt.sharding.grid import Lengths
+from minirt.sharding.grid import Lengths, edges
+from minirt.sharding.indexing import bounding_box
 from minirt.sharding.named_sharding import ArrayKind, NamedSharding, on_device
+from minirt.sharding.numpy_methods import NumpyMethods
+from minirt.sharding.visualize import as_html
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,15 +36,16 @@ def _held_elsewhere() -> FailedPreconditionError:
     )
 
 
-class Array:
+class Array(NumpyMethods):
     """Immutable, and perhaps not computed yet. Made by `device_put` or by a launch."""
 
-    __slots__ = ("__weakref__", "_cells", "_kind", "_lengths")
+    __slots__ = ("__weakref__", "_cells", "_found_lengths", "_kind", "_lengths")
 
     def __init__(self, cells: Cells, kind: ArrayKind, lengths: Lengths | None = None) -> None:
         self._cells: Cells | None = cells
         self._kind = kind
         self._lengths = lengths
+        """Only if the host knew them from the start, and so the same in every process."""
 
     def _live_cells(self, what: str = "The array") -> Cells:
         cells = self._cells
@@ -54,16 +59,18 @@ class Array:
         return cells
 
     def _block_lengths(self) -> Lengths:
-        if self._lengths is None:
+        if self._lengths is not None:
+            return self._lengths
+        if not hasattr(self, "_found_lengths"):
             grid = self._kind.grid
             if grid.ndim and not grid.local_positions:
                 raise _held_elsewhere()
             cells = self._ready_cells() if grid.ndim else None
-            self._lengths = tuple(
+            self._found_lengths: Lengths = tuple(
                 tuple(cells[position].shape[dim] for position in grid.line(dim))  # type: ignore[index]
                 for dim in range(grid.ndim)
             )
-        return self._lengths
+        return self._found_lengths
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -156,12 +163,40 @@ class Array:
                 "The array lies in several blocks, so joining them takes a copy. Leave out "
                 "copy=False."
             )
-        whole = np.empty(self.shape, self.dtype)
-        indices = grid.slices(self._block_lengths())
-        for position in grid.local_holders.values():
-            whole[indices[position]] = cells.view(position, self.dtype)
+        whole = self._read_box(list(map(range, self.shape)))
         whole.flags.writeable = bool(copy)
         return np.asarray(whole, dtype)
+
+    def _read_box(self, box: list[range]) -> np.ndarray:
+        cells, grid = self._ready_cells(), self._kind.grid
+        found = np.empty(list(map(len, box)), self.dtype)
+        overlaps = [
+            [
+                (
+                    index,
+                    slice(low - start, high - start),
+                    slice(low - wanted.start, high - wanted.start),
+                )
+                for index, (start, stop) in enumerate(itertools.pairwise(edges(along)))
+                if (low := max(start, wanted.start)) < (high := min(stop, wanted.stop))
+            ]
+            for along, wanted in zip(self._block_lengths(), box, strict=True)
+        ]
+        for overlap in itertools.product(*overlaps):
+            block, source, target = zip(*overlap, strict=True) if overlap else ((), (), ())
+            if block not in grid.local_holders:
+                raise _held_elsewhere()
+            found[target] = cells.view(grid.local_holders[block], self.dtype)[source]
+        return found
+
+    def __getitem__(self, key: Any) -> Any:
+        """A NumPy value. Integers and slices copy only the part that they read."""
+        if len(self._kind.grid.holders) == 1:
+            return self.__array__()[key]
+        box, key = bounding_box(key, self.shape)
+        part = self._read_box(box)
+        part.flags.writeable = False
+        return part[key]
 
     def item(self) -> Any:
         if self.size != 1:
@@ -223,6 +258,13 @@ class Array:
 
     def __str__(self) -> str:
         return str(self.__array__()) if self._cells and self._is_held_here() else repr(self)
+
+    def _repr_html_(self) -> str | None:
+        cells = self._cells
+        has_blocks = (
+            cells and self._kind.grid.local_positions and not cells.scheduler.outcome(cells.event)
+        )
+        return as_html(self) if has_blocks else None
 
     def __repr__(self) -> str:
         cells = self._cells

@@ -62,7 +62,7 @@ def test_a_process_that_dies_ends_the_job(ending):
 def test_a_process_that_ends_early_is_named():
     done = run("""
         if me == 0:
-            for wait in (lambda: on.run(script).block_until_ready(), lambda: client.kv_store.get("k")):
+            for wait in (on.run(script).block_until_ready, lambda: client.kv_store.get("k")):
                 try:
                     wait()
                 except mrt.Error as error:
@@ -81,7 +81,9 @@ def test_queued_work_that_another_process_needs_outlives_the_script():
 
 
 @pytest.mark.parametrize(
-    "steps", ["[*script, step(steps.REPEAT)]", "script, {1: [Gate().hold]}"], ids=["endless", "stuck"]
+    "steps",
+    ["[*script, step(steps.REPEAT)]", "script, {1: [Gate().hold]}"],
+    ids=["endless", "stuck"],
 )
 def test_exit_does_not_wait_for_work_that_never_ends(steps):
     assert_succeeds(run(f"results = [on.run({steps}) for _ in range(3)]"), "")
@@ -99,7 +101,8 @@ def test_the_script_may_finalize_mpi_itself():
 
 def test_launches_that_cross_are_a_deadlock():
     source = """
-        pairs = [Machine(client, (2, 1), [2048 * p, 2048 * ((p + 1) % 3)]) for p in (me, (me - 1) % 3)]
+        before, own, after = (2048 * ((me + k) % 3) for k in (-1, 0, 1))
+        pairs = [Machine(client, (2, 1), ids) for ids in ([own, after], [before, own])]
         for result in [pair.run(script) for pair in pairs]:
             try:
                 result.block_until_ready()

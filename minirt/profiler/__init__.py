@@ -1,0 +1,1 @@
+"""The profiler: `recording` gathers what happened, and `chrome_trace` writes it."""

@@ -1,0 +1,288 @@
+"""Operations on Arrays against NumPy. Few dtypes and ranks are used, as each is a compilation."""
+
+import operator
+import tracemalloc
+
+import numpy as np
+import pytest
+from support import run_script
+
+import minirt as mrt
+from minirt import P
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(2, 7, 5))
+SPECS = [P(), P("a"), P(None, "b"), P("b", "a"), P(("a", "b"))]
+
+
+def put(x, spec=P("a"), **options):
+    return mrt.device_put(x, mrt.NamedSharding(mrt.make_mesh((3, 2), ("a", "b")), spec), **options)
+
+
+def _same(x):
+    return x
+
+
+def from_a_launch(x):
+    """The same array, with lengths that the host does not know."""
+    spec = x.sharding.spec
+    return mrt.shard_map(_same, mesh=x.sharding.mesh, in_specs=spec, out_specs=spec)(x)
+
+
+def assert_same(found, expected, spec=None):
+    assert isinstance(found, mrt.Array)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    tolerance = 1e-5 if expected.dtype in (np.float32, np.complex64) else 1e-12
+    np.testing.assert_allclose(np.asarray(found), expected, rtol=tolerance, atol=tolerance)
+    for shard in found.addressable_shards:
+        assert shard.data.shape == expected[shard.index].shape
+    assert spec is None or found.sharding.spec == spec
+
+
+@pytest.mark.parametrize("left", SPECS)
+@pytest.mark.parametrize("right", SPECS)
+def test_operands_that_lie_differently(left, right):
+    assert_same(put(X, left) - put(Y, right), X - Y)
+
+
+@pytest.mark.parametrize("hide", [_same, from_a_launch])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((7, 5), (1, 5)), ((1, 5), (7, 5)), ((7, 1), (1, 5)), ((1, 1), (1, 1)), ((0, 5), (1, 5))],
+)
+def test_broadcasting_along_cut_dimensions(left, right, hide):
+    x, y = RNG.normal(size=left), RNG.normal(size=right)
+    assert_same(hide(put(x)) - hide(put(y)), x - y)
+    assert_same(hide(put(x)) - y, x - y)
+    assert_same(x - hide(put(y)), x - y)
+
+
+@pytest.mark.parametrize("hide", [_same, from_a_launch])
+def test_ragged_operands(hide):
+    x, y = hide(put(X, sizes={0: [0, 6, 1]})), hide(put(Y, sizes={0: [4, 0, 3]}))
+    assert_same(x - y, X - Y, P("a"))
+    assert (x - y).block_sizes(0) == (0, 6, 1)
+    assert_same(x - Y[0], X - Y[0], P("a"))
+    assert_same(x.T @ y, X.T @ Y, P())
+    assert_same(x.min(axis=0), X.min(axis=0), P())
+    assert_same(x.mean(axis=0), X.mean(axis=0))
+    with pytest.raises(ValueError, match=r"shape"):
+        np.asarray(x - hide(put(Y[:6])))
+    with pytest.raises(ValueError, match=r"shape"):
+        np.asarray(x - hide(put(Y[:, :4])))
+
+
+def test_operands_on_different_meshes():
+    other = mrt.device_put(Y, mrt.NamedSharding(mrt.make_mesh(4, "a"), P("a")))
+    assert_same(other - put(X), Y - X, P("a"))
+    assert_same(mrt.device_put(Y) - put(X), Y - X, P("a"))
+
+
+SMALL = np.array([-128, -7, 0, 3, 127], np.int8)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "i + 1",
+        "i * 0.5",
+        "i // 2",
+        "i % -3",
+        "-i",
+        "~i & i",
+        "i / i.sum()",
+        "f * 0.5",
+        "f * np.float64(2)",
+        "2 ** f",
+        "f + i.astype(np.int64)",
+        "f * 1j",
+        "(f > 0) + (i > 0)",
+        "i.astype(bool)",
+        "np.sqrt(abs(f))",
+        "np.maximum(f, np.nan)",
+        "np.floor(i)",
+        "i @ i",
+        "(i > 0).sum()",
+        "i.mean()",
+        "i.max()",
+        "np.sum(f)",
+        "np.add.reduce(f)",
+        "(i > 0).any() ^ (i > 0).all()",
+    ],
+)
+def test_dtypes_follow_numpy(expression):
+    host = {"i": SMALL, "f": SMALL.astype(np.float32) / 16}
+    placed = {name: put(value) for name, value in host.items()}
+    assert_same(
+        eval(expression, {"np": np}, placed), np.asarray(eval(expression, {"np": np}, host))
+    )
+
+
+def test_what_numpy_refuses_is_refused():
+    with pytest.raises(OverflowError):
+        put(SMALL) + 300
+    with pytest.raises(ValueError, match="negative integer powers"):
+        np.asarray(put(SMALL) ** -1)
+    with pytest.raises(TypeError):
+        put(X) << 1
+    with pytest.raises(ValueError, match="length 0"):
+        np.asarray(put(X[:0]).min(axis=0))
+    with pytest.raises(ValueError, match="cannot be multiplied"):
+        put(X) @ put(Y)
+    with pytest.raises(np.exceptions.AxisError):
+        put(X).sum(2)
+    for write in (lambda x: np.add(x, 1, out=x), lambda x: operator.setitem(x, 0, 1)):
+        with pytest.raises(TypeError, match="cannot be written"):
+            write(put(X))
+
+
+def test_augmented_assignment_makes_a_new_array():
+    x = old = put(X)
+    x -= put(Y)
+    assert_same(x, X - Y)
+    assert_same(old, X)
+
+
+@pytest.mark.parametrize(
+    ("axis", "keepdims", "spec"),
+    [(None, False, P()), (-1, False, P("b")), (0, True, P(None, None, "a")), ((0, 2), False, P())],
+)
+def test_sums_along_axes(axis, keepdims, spec):
+    x = RNG.normal(size=(3, 4, 2))
+    found = put(x, P("b", None, "a")).sum(axis, keepdims=keepdims)
+    assert_same(found, np.asarray(x.sum(axis, keepdims=keepdims)), spec)
+
+
+def test_a_long_float32_sum_is_accurate():
+    assert float(put(np.full(3_000_001, 0.1, np.float32)).sum()) == pytest.approx(300_000.1, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "spec"),
+    [
+        (P("a"), P(), P("a")),
+        (P("a"), P("a"), P("a")),
+        (P("a"), P(None, "b"), P("a", "b")),
+        (P(None, "a"), P("a"), P()),
+        (P("b", "a"), P("a", "b"), P("b")),
+    ],
+)
+def test_matrix_products(left, right, spec):
+    assert_same(put(X, left) @ put(Y.T, right), X @ Y.T, spec)
+
+
+def test_products_with_vectors_and_stacks():
+    stack = RNG.normal(size=(4, 1, 5, 2))
+    assert_same(put(X) @ Y[0], X @ Y[0], P("a"))
+    assert_same(X[:, 0] @ put(Y), X[:, 0] @ Y, P())
+    assert_same(np.stack([X, Y]) @ put(stack), np.stack([X, Y]) @ stack, P("a"))
+    assert_same(put(X[:, :0]) @ put(Y.T[:0], P()), np.zeros((7, 7)))
+
+
+def test_transposition_permutes_the_spec():
+    assert_same(put(X, P("a", "b")).T, X.T, P("b", "a"))
+    assert_same(np.transpose(put(X)), X.T, P(None, "a"))
+
+
+def test_operations_return_before_their_operands_are_ready(client):
+    mesh = mrt.make_mesh((3, 2), ("a", "b"))
+    fed = mrt.shard_map(
+        lambda x: x + mrt.infeed(np.empty(1))[0], mesh=mesh, in_specs=P("a"), out_specs=P("a")
+    )(X)
+    result = ((fed - put(Y)).T @ fed).mean(axis=0)
+    assert not result.is_ready()
+    for device in mesh.devices.flat:
+        device.transfer_to_infeed(np.ones(1))
+    assert_same(result, ((X + 1 - Y).T @ (X + 1)).mean(axis=0))
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        3,
+        -1,
+        (2, 4),
+        np.s_[1:6:2],
+        np.s_[::-2, 3:0:-1],
+        np.s_[..., None, 1],
+        np.s_[5:2],
+        [0, 6],
+        X > 0,
+    ],
+    ids=str,
+)
+def test_indexing(key):
+    np.testing.assert_array_equal(put(X, P("a", "b"))[key], X[key], strict=True)
+
+
+def test_the_rest_of_numpy_works_on_the_host():
+    x = put(X)
+    np.testing.assert_array_equal(np.concatenate([x, x]), np.concatenate([X, X]))
+    np.testing.assert_array_equal(x[put(X > 0)], X[X > 0])
+    np.testing.assert_array_equal(np.add.accumulate(x), X.cumsum(0))
+    np.testing.assert_array_equal(np.sin(put(SMALL)), np.sin(SMALL), strict=True)
+    np.testing.assert_array_equal(put(SMALL) < 300, SMALL < 300)
+    np.testing.assert_array_equal(list(x), X)
+    assert np.std(x) == X.std()
+    assert_same(x.astype(np.float16), X.astype(np.float16), P("a"))
+    with pytest.raises(IndexError, match="axis 1"):
+        x[0, 5]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("zeros", [(4, 3)]),
+        ("ones", [5, np.int8]),
+        ("full", [(2, 3), [1, 2, 3]]),
+        ("full", [7, 2.5, np.float32]),
+        ("arange", [11]),
+        ("arange", [5, -8, -3, np.int16]),
+        ("arange", [0.1, 2.7, 0.3]),
+        ("arange", [0.1, 2.7, 0.3, np.float32]),
+        ("arange", [3, 1]),
+    ],
+)
+def test_creation(name, arguments):
+    sharding = put(X).sharding
+    made = getattr(mrt, name)(*arguments, sharding=sharding)
+    np.testing.assert_array_equal(np.asarray(made), getattr(np, name)(*arguments), strict=True)
+    assert made.sharding == sharding
+
+
+def test_creation_never_builds_the_whole_on_the_host():
+    sharding, length = mrt.NamedSharding(mrt.make_mesh(16, "x"), P("x")), 2**21
+    tracemalloc.start()
+    try:
+        made = mrt.ones(length, sharding=sharding), mrt.arange(length, sharding=sharding)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < made[0].nbytes / 4
+
+
+def test_a_second_process_compiles_nothing():
+    source = """
+        import sys, numpy as np, minirt as mrt
+        x = mrt.ones((4, 3), sharding=mrt.NamedSharding(mrt.make_mesh(1, "a"), mrt.P("a")))
+        print(float((x.T @ np.exp(x - x)).mean(0).max()), "minirt.native.export" in sys.modules)
+    """
+    assert run_script(source).returncode == 0
+    assert run_script(source).stdout == "4.0 False\n"
+
+
+def test_visualize_sharding_shows_blocks_and_keeps_text_as_text(capsys):
+    name = "[bold]<b>:smile:"
+    mesh = mrt.make_mesh((2, 2), (name, "y"))
+    x = mrt.device_put(X, mrt.NamedSharding(mesh, P(name)))
+    mrt.visualize_sharding(x)
+    printed, page = capsys.readouterr().out, x._repr_html_()
+    assert name in printed
+    assert "<b>" not in page
+    assert "[bold]&lt;b&gt;" in page
+    for text in (printed, page):
+        places = [
+            text.index(part)
+            for part in ("devices 0, 1", "[0:4, 0:5]", "devices 2, 3", "[4:7, 0:5]")
+        ]
+        assert places == sorted(places)
