@@ -46,10 +46,23 @@ class CaptureRewriter:
                     body += self._fold_arguments(statement.value, block.scope)
                 body.append(statement)
             block.body = body
+        self._drop_unused_lists()
         for block in self._ir.blocks.values():
             for assignment in block.find_insts(ir.Assign):
                 self._swap_global(assignment)
         self._ir._definitions = ir_utils.build_definitions(self._ir.blocks)
+
+    def _drop_unused_lists(self) -> None:
+        """One that was folded into a call may be empty or ragged, which numba could not type."""
+        for block in self._ir.blocks.values():
+            for assignment in reversed(list(block.find_insts(ir.Assign))):
+                is_list = getattr(assignment.value, "op", None) == "build_list"
+                if (
+                    is_list
+                    and assignment.target.is_temp
+                    and not any(self._uses(assignment.target.name))
+                ):
+                    assignment.value = ir.Const(None, assignment.loc)
 
     def _swap_global(self, assignment: Any) -> None:
         source = assignment.value

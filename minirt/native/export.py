@@ -9,12 +9,11 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
-from numba.core import codegen, compiler, event, serialize, targetconfig
+from numba.core import codegen, compiler, config, event, serialize, targetconfig
 from numba.core.environment import lookup_environment
-from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.core.registry import cpu_target
 
-from minirt.errors import CompileError
+from minirt.errors import CompileError, Error
 from minirt.native import late_binding, objects
 from minirt.native.compile_errors import explain
 from minirt.native.entry import ENTRY, add_entry, result_tree
@@ -154,7 +153,10 @@ def compile_kernel(
         token = current_twins.set(twins)
         try:
             return _compile(source, arguments, keep_result, twins)
-        except (NumbaError, UnsupportedBytecodeError) as error:
-            raise CompileError(explain(error, source.name)) from error
+        except (Error, MemoryError, Warning):
+            raise
+        except Exception as error:  # numba does not keep to its own classes
+            report = error if config.FULL_TRACEBACKS else None
+            raise CompileError(explain(error, source.name)) from report
         finally:
             current_twins.reset(token)

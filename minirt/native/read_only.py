@@ -14,6 +14,16 @@ READ_ONLY_ADVICE = (
 )
 
 
+READ_ONLY_WRITE = "Cannot write to a readonly array."
+
+# Functions that numba lets write to a read-only argument, with its position and name.
+_WRITERS = {
+    np.fill_diagonal: (0, "a"),
+    np.dot: (2, "out"),
+    np.nan_to_num: (0, "x"),  # unless it copies
+}
+
+
 def _is_read_only(kind: Any) -> bool:
     return isinstance(kind, types.Array) and not kind.mutable
 
@@ -49,12 +59,35 @@ SAFE_VERSIONS = {
 
 def refuse_writes(function_ir: Any, typemap: Any) -> None:
     """Raise for the writes that type inference accepts."""
+    iterates_read_only = any(
+        isinstance(kind, types.NumpyNdIterType) and any(map(_is_read_only, kind.arrays))
+        for kind in typemap.values()
+    )
     for block in function_ir.blocks.values():
         for statement in block.body:
-            written = None
+            written, operation = None, getattr(getattr(statement, "value", None), "op", None)
             if isinstance(statement, ir.SetItem | ir.StaticSetItem):
-                written = getattr(typemap[statement.target.name], "array_type", None)
-            elif getattr(getattr(statement, "value", None), "op", None) == "inplace_binop":
+                target = typemap[statement.target.name]
+                written = getattr(target, "array_type", None)
+                if iterates_read_only and isinstance(target, types.Array) and target.ndim == 0:
+                    written = target.copy(readonly=True)  # np.nditer's views are all writable
+            elif operation == "inplace_binop":
                 written = typemap[statement.value.lhs.name]
+            elif operation == "call":
+                written = _written_by(statement.value, typemap)
             if _is_read_only(written):
-                raise TypingError("Cannot write to a readonly array.", loc=statement.loc)
+                raise TypingError(READ_ONLY_WRITE, loc=statement.loc)
+
+
+def _written_by(call: Any, typemap: Any) -> Any:
+    function = getattr(typemap[call.func.name], "typing_key", None)
+    if not callable(function) or function not in _WRITERS:
+        return None
+
+    def argument(position: int, name: str) -> Any:
+        variable = call.args[position] if position < len(call.args) else dict(call.kws).get(name)
+        return variable and typemap[variable.name]
+
+    if function is np.nan_to_num and argument(1, "copy") in (None, types.literal(True)):
+        return None
+    return argument(*_WRITERS[function])
