@@ -31,7 +31,7 @@ HANG_SECONDS = 120
 
 # Working an answer out takes longer than a launch, so each serves several, disturbed differently.
 _LAUNCHES_PER_ANSWER = 4
-_BREAKABLE = [
+BREAKABLE = [
     operation
     for operation in range(len(steps.COLLECTIVES))
     if operation not in (steps.BARRIER, steps.PMAX, steps.PSUM_IN_PLACE)
@@ -166,7 +166,7 @@ class Host:
                 # The watchdog may have to find this one, which would slow the run down.
                 odd_one = step(steps.PPERMUTE, length, a=2)
             return common, odd_one, Fault(mrt.CollectiveMismatchError, "disagree")
-        operation = choice(_BREAKABLE)
+        operation = choice(BREAKABLE)
         fault = Fault(mrt.InvalidArgumentError, f"on device {machine.ids[victim]}:")
         return step(operation, length, a=1), step(operation, length, a=1, b=1), fault
 

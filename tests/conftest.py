@@ -5,6 +5,9 @@ import pytest
 
 import minirt as mrt
 
+# For the tests that compare with JAX, which reads these once.
+os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "12", "JAX_ENABLE_X64": "1"}
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache():

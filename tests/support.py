@@ -7,6 +7,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parents[1]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -42,3 +44,7 @@ def run_job(processes, *arguments, timeout=200):
 
 def run_script(source, **options):
     return run_python("-c", textwrap.dedent(source), **options)
+
+
+def resident_bytes():
+    return psutil.Process().memory_info().rss

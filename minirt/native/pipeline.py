@@ -60,11 +60,6 @@ class Twins:
         """Compiled code may hold the addresses of these."""
 
     def replace(self, value: Any) -> Any:
-        if isinstance(value, dispatcher.ObjModeLiftedWith):
-            raise TypingError(
-                "objmode cannot be used in a kernel, since devices run without the GIL. Use "
-                "send and recv, or infeed and outfeed, to reach Python."
-            )
         if isinstance(value, CPUDispatcher) or is_plain_helper(value):
             return self._twin_of(value)
         registered = extensions.of_function(value)
@@ -135,6 +130,13 @@ class _RewriteCaptures(FunctionPass):
 
     def run_pass(self, state: Any) -> bool:
         twins = current_twins.get()
+        for assignment in _assignments(state.func_ir, ir.Const | ir.Global):
+            if isinstance(assignment.value.value, dispatcher.ObjModeLiftedWith):
+                raise TypingError(
+                    "objmode cannot be used in a kernel, since devices run without the GIL. Use "
+                    "send and recv, or infeed and outfeed, to reach Python.",
+                    loc=assignment.loc,
+                )
         for assignment in _assignments(state.func_ir, ir.Arg):
             kind = state.args[assignment.value.index]
             if isinstance(kind, types.Omitted):  # a default or bound value is a capture too

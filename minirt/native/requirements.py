@@ -4,19 +4,15 @@ import functools
 import hashlib
 import sys
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-from minirt.native import objects
+from minirt.native import objects, sources
 
 
 @functools.cache
 def _source_digest() -> str:
     """Kernels share records with the runtime, and a version number does not pin their layout."""
-    digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
+    return hashlib.sha256(b"".join(sources.TEXTS.values())).hexdigest()[:16]
 
 
 def of_this_process() -> dict[str, Any]:

@@ -48,8 +48,6 @@ class Mesh:
             raise InvalidArgumentError(
                 f"{commonest!r} is in the mesh {uses} times. Use each device once."
             )
-        grid.flags.writeable = False
-        self._devices = grid
         self._flat = tuple(flat)
         self._ids = tuple(device.id for device in flat)
         self._client = flat[0].client
@@ -59,11 +57,14 @@ class Mesh:
 
     @property
     def devices(self) -> np.ndarray:
-        return self._devices.view()
+        # Not kept: the collector cannot see into an object array, so the client would never go.
+        grid = np.array(self._flat, object).reshape(self.axis_sizes)
+        grid.flags.writeable = False
+        return grid
 
     @property
     def device_ids(self) -> np.ndarray:
-        return np.reshape(self._ids, self._devices.shape)
+        return np.reshape(self._ids, self.axis_sizes)
 
     @property
     def axis_names(self) -> tuple[str, ...]:
@@ -71,7 +72,7 @@ class Mesh:
 
     @property
     def axis_sizes(self) -> tuple[int, ...]:
-        return self._devices.shape
+        return tuple(self._shape.values())
 
     @property
     def shape(self) -> Mapping[str, int]:
@@ -93,7 +94,7 @@ class Mesh:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mesh, (self._devices, self.axis_names)
+        return Mesh, (self.devices, self.axis_names)
 
     def __repr__(self) -> str:
         return f"Mesh({', '.join(f'{name!r}: {size}' for name, size in self._shape.items())})"
