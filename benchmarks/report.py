@@ -67,7 +67,7 @@ def _section_table(results: Results, title: str, section: Section) -> Table:
     has_rates = title == "collectives"
     rows = []
     for case in dict.fromkeys(case for _, case in measured):
-        verdict = targets.against_fastest_peer(results, case)
+        verdict = targets.against_fastest_peer(results, case, section[case][0])
         row = [str(case), *(_cell(results.measurements.get((name, case))) for name in names)]
         row.append(f"{_figure(verdict.ratio)}x" if verdict else "")
         if has_rates:

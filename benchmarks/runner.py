@@ -79,8 +79,8 @@ def run(job: Job, settings: Settings) -> list[Measurement]:
     request = {
         "contestant": job.contestant,
         "cases": [dataclasses.asdict(case) for case in job.cases],
-        # Beside a busy process, a sample must span many time slices.
-        "seconds": settings.seconds * (5 if busy else 1),
+        # A sample must span many time slices, and dwarf the waking of its devices.
+        "seconds": settings.seconds * (5 if busy else max(1, devices / 16)),
         "repeats": settings.repeats,
     }
     command = [sys.executable, "-m", "benchmarks.worker", json.dumps(request)]

@@ -28,6 +28,10 @@ def collective_cases(sizes: tuple[int, ...] = SIZES) -> list[Case]:
     ] + [Case("barrier", devices) for devices in (2, 8)]
 
 
+def mpi_cases() -> list[Case]:
+    return [Case("all_reduce", 2, size) for size in (8, 4 * KIB, 256 * KIB, 4 * MIB)]
+
+
 def sections(quick: bool = False) -> dict[str, Section]:
     sizes = SIZES[:2] if quick else SIZES
     everyone = "minirt", "jax", "numba-mpi", "mpi4py"
@@ -40,6 +44,7 @@ def sections(quick: bool = False) -> dict[str, Section]:
         | _entered([Case("copy", 1, size) for size in sizes], "memcpy"),
         "scaling": _entered(scaling, "minirt")
         | _entered([case for case in scaling if case.devices <= 64], "minirt", "jax"),
+        "mpi": _entered(mpi_cases(), "minirt-mpi", "numba-mpi", "mpi4py"),
         "pi": _entered([Case("pi", 2)], "minirt", "numba-mpi", "mpi4py"),
         "cg": _entered(
             [Case("cg_step", 2, side) for side in GRID_SIDES], "minirt", "numba-mpi", "prange"

@@ -69,15 +69,19 @@ def verdicts(results: Results) -> Iterator[Verdict]:
         own, best = results.seconds("minirt", case), results.fastest(peers, case)
         if own and best:
             yield from (Verdict(case, own, best[1], best[0], ratio) for ratio in ratios)
+    for case in (Case("all_reduce", 2, size) for size in (8, 4 * MIB)):
+        own, peer = (results.seconds(name, case) for name in ("minirt-mpi", "numba-mpi"))
+        if own and peer:
+            yield Verdict(case, own, "as processes: 1.3 x numba-mpi", 1.3 * peer, 1)
     for case, against, limit in _limits(results):
         if own := results.seconds("minirt", case):
             yield Verdict(case, own, against, limit, 1)
 
 
-def against_fastest_peer(results: Results, case: Case) -> Verdict | None:
+def against_fastest_peer(results: Results, case: Case, ours: str) -> Verdict | None:
     """Every collective is to be at least as fast as every peer. Other cases are only compared."""
     peers = tuple(name for name, other in results.measurements if other == case)
-    own = results.seconds("minirt", case)
+    own = results.seconds(ours, case)
     best = results.fastest(tuple(name for name in peers if not name.startswith("minirt")), case)
     at_least = 1 if case in collective_cases() else 0
     return Verdict(case, own, best[1], best[0], at_least) if own and best else None

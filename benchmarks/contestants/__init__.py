@@ -17,6 +17,7 @@ class Contestant:
 
 CONTESTANTS = {
     "minirt": Contestant("with_minirt"),
+    "minirt-mpi": Contestant("with_minirt_mpi", under_mpiexec=True),
     "jax": Contestant("with_jax", lacks=("ragged_all_to_all", "barrier")),
     "numba-mpi": Contestant(
         "with_numba_mpi",

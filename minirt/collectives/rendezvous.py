@@ -26,6 +26,7 @@ from minirt.native.primitives import (
     store_release,
 )
 from minirt.native.records import CACHE_LINE, Atomic
+from minirt.native.spreading import spread_out
 from minirt.native.waiting import (
     DESERTED,
     FOREVER,
@@ -91,6 +92,7 @@ def report_stall(seat: Seat, signal: Atomic, target: int, rank: int) -> None:
 def keep_waiting(seat: Seat, signal: Atomic, target: int, rank: int) -> bool:
     """The slow part of a wait for member `rank`, or for EVERYONE."""
     waiter = seat.member.waiter
+    spread_out(waiter)
     peer = Seat(0)
     if rank == EVERYONE:
         waiter.witness, waiter.witness_limit = seat.group.has_deserter.address, 1

@@ -1,4 +1,4 @@
-"""The C functions that native code calls. All are POSIX, or numba's allocator."""
+"""The C functions that native code calls. All are POSIX or numba's, except as marked."""
 # mypy: disable-error-code=empty-body
 
 from collections.abc import Callable
@@ -53,6 +53,19 @@ def NRT_Free(address: int) -> None: ...
 
 @_external
 def sched_yield() -> None: ...
+
+
+@_external
+def sched_getcpu() -> int:
+    """Linux only, as are the next two."""
+
+
+@_external
+def sched_getaffinity(thread: int, nbytes: int, mask: int) -> int: ...
+
+
+@_external
+def sched_setaffinity(thread: int, nbytes: int, mask: int) -> None: ...
 
 
 @_external

@@ -7,9 +7,10 @@ import functools
 from minirt.native import libc, objects
 from minirt.native.functions import CORE, native, primitive
 from minirt.native.primitives import symbol_address
-from minirt.native.records import Arena, Record, inline
+from minirt.native.records import WORD, Arena, Record, inline
 
 BELL_COUNT = 1024
+CORE_COUNT = 1024
 
 
 class Bell(Record):
@@ -23,6 +24,8 @@ class Process(Record):
     context_key: int
     trace: int
     """The profiler's current `Trace`, or 0."""
+    last_waiters: int = inline(CORE_COUNT * WORD, starts_line=True)
+    """For each core, the `Waiter` that last gave up spinning there."""
     bells: Bell = inline(BELL_COUNT * Bell.SIZE, starts_line=True)
 
 

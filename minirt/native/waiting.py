@@ -67,6 +67,8 @@ class Waiter(Record):
     witness_limit: int
     shy_until: int
     shy_for: int
+    turns: int
+    """How often in a row it has found another of our threads waiting on its core."""
     asleep_on: Atomic
 
 
