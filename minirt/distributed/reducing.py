@@ -11,20 +11,24 @@ from minirt.devices.launch import allocate_scratch
 from minirt.distributed.records import TRANSPORT, Circle
 from minirt.distributed.requests import complete, post
 from minirt.native.functions import native
-from minirt.native.primitives import call, copy_bytes, smaller
-from minirt.native.records import Words
+from minirt.native.primitives import call, copy_bytes, larger, smaller, stack
+from minirt.native.records import CACHE_LINE, Words
 from minirt.native.sites import Operand
 
-_SHARE_BYTES = 256 * 1024
+_STEP_BYTES = 4 * 2**20
+_LEAST_SHARE_BYTES = 64 * 1024
 
 
 @native
 def _fold(
     operand: Operand, target: int, sources: Words, count: int, start: int, nbytes: int, divisor: int
 ) -> None:
+    """`target` may be one of the sources."""
+    spare = stack(PIECE_BYTES)
     for done in range(0, nbytes, PIECE_BYTES):
         length = smaller(PIECE_BYTES, nbytes - done)
-        call(operand.fold, target + done, sources.address, count, start + done, length, divisor)
+        call(operand.fold, spare, sources.address, count, start + done, length, divisor)
+        copy_bytes(target + done, spare, length)
 
 
 @native
@@ -60,7 +64,8 @@ def _post_own_share(seat: Seat, is_send: bool, data: int, nbytes: int, step: int
 def reduce(seat: Seat, operand: Operand, offset: int, sources: Words) -> bool:
     circle, total = Circle(seat.span.address), result_bytes(operand)
     own, parties = circle.parties[circle.own_party], circle.party_count
-    step = parties * _SHARE_BYTES
+    share = larger(_STEP_BYTES // parties & -CACHE_LINE, _LEAST_SHARE_BYTES)
+    step = parties * share
     seat.group.group_staging = seat.group.group_staging or allocate_scratch(seat.member, 2 * step)
     inbox = seat.group.group_staging
     if inbox == 0:
@@ -75,14 +80,11 @@ def reduce(seat: Seat, operand: Operand, offset: int, sources: Words) -> bool:
             _fold(operand, partial, sources, own.count, start, nbytes, 1)
         first = piece_start(nbytes, parties, circle.own_party)
         length = piece_start(nbytes, parties, circle.own_party + 1) - first
-        _post_own_share(seat, False, inbox, length, _SHARE_BYTES)
+        _post_own_share(seat, False, inbox, length, share)
         _post_shares(seat, True, partial, nbytes)
         for index in range(parties):
-            sources[index] = inbox + index * _SHARE_BYTES
-        if partial == landing:  # a fold's target must not be one of its sources
-            copy_bytes(sources[circle.own_party], partial + first, length)
-        else:
-            sources[circle.own_party] = partial + first
+            sources[index] = inbox + index * share
+        sources[circle.own_party] = partial + first
         if not complete(seat):
             return False
         _fold(operand, landing + first, sources, parties, 0, length, seat.size)
