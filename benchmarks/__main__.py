@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from benchmarks import machine, plot, report, runner
+from benchmarks.cases import OUT_OF_TIME
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.results import Results
 from benchmarks.sections import sections
@@ -31,14 +32,15 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--quick", action="store_true", help="a smoke run: one short sample, small collectives")
     add("--seconds", type=float, default=0.03, help="the length of a sample (%(default)s)")
     add("--repeats", type=int, default=5, help="samples for each median (%(default)s)")
+    add("--rounds", type=int, default=1, help="runs of everything; each one's best counts (1)")
     add("--patience", type=float, default=25, help="seconds for MPI on too few cores (%(default)s)")
     add("--json", type=Path, default="build/benchmark.json", help="where to save (%(default)s)")
     add("--plot", type=Path, default="build/benchmark.png", help="where to draw (%(default)s)")
     add("--markdown", action="store_true", help="print the tables as Markdown")
     add("--load", type=Path, metavar="JSON", help="report a saved run, and measure nothing")
     options = parser.parse_args(argv)
-    if min(options.seconds, options.repeats, options.patience) <= 0:
-        parser.error("--seconds, --repeats and --patience must be above 0")
+    if min(options.seconds, options.repeats, options.rounds, options.patience) <= 0:
+        parser.error("--seconds, --repeats, --rounds and --patience must be above 0")
     if options.load and not options.load.is_file():
         parser.error(f"there is no file {options.load}")
     return options
@@ -48,12 +50,15 @@ def _measure(options: argparse.Namespace) -> Results:
     settings = runner.Settings(options.seconds, options.repeats, options.patience)
     if options.quick:
         settings = runner.Settings(0.002, 1, options.patience)
-    jobs = runner.jobs(
-        (name, case)
-        for section in options.only
-        for case, names in sections(options.quick)[section].items()
-        for name in names
-        if name in ("minirt", *options.peers) and options.match in str(case)
+    jobs = (
+        runner.jobs(
+            (name, case)
+            for section in options.only
+            for case, names in sections(options.quick)[section].items()
+            for name in names
+            if name in ("minirt", *options.peers) and options.match in str(case)
+        )
+        * options.rounds
     )
     results = Results(machine.describe(), options.only)
     for number, job in enumerate(jobs, 1):
@@ -79,7 +84,7 @@ def main(argv: list[str] | None = None) -> int:
     if results.measurements:
         plot.draw(results, options.plot)
     return any(
-        measurement.seconds is None and measurement.note != runner.OUT_OF_TIME
+        measurement.seconds is None and measurement.note != OUT_OF_TIME
         for measurement in results.measurements.values()
     )
 

@@ -22,6 +22,8 @@ COLLECTIVES = (
 IN_PIECES = ("all_gather", "psum_scatter", "all_to_all", "ragged_all_to_all")
 """The collectives whose array has one piece for each device."""
 
+OUT_OF_TIME = "out of time"
+
 RESCALE_PERIOD = 64
 """A sum that is fed back grows, so all contestants scale it back after this many steps."""
 CG_STEPS = 40

@@ -8,9 +8,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 
 from benchmarks import targets
-from benchmarks.cases import COLLECTIVES, IN_PIECES, Case, Measurement
+from benchmarks.cases import COLLECTIVES, IN_PIECES, OUT_OF_TIME, Case, Measurement
 from benchmarks.results import Results
-from benchmarks.runner import OUT_OF_TIME
 from benchmarks.sections import Section, sections
 
 

@@ -2,10 +2,15 @@
 
 import dataclasses
 import json
+import math
 from pathlib import Path
 from typing import Self
 
-from benchmarks.cases import Case, Measurement
+from benchmarks.cases import OUT_OF_TIME, Case, Measurement
+
+
+def _rank(measurement: Measurement) -> float:
+    return math.inf if measurement.note == OUT_OF_TIME else measurement.seconds or 0
 
 
 @dataclasses.dataclass
@@ -15,7 +20,11 @@ class Results:
     measurements: dict[tuple[str, Case], Measurement] = dataclasses.field(default_factory=dict)
 
     def add(self, measurement: Measurement) -> None:
-        self.measurements[measurement.contestant, measurement.case] = measurement
+        """Of several rounds, the fastest stays. A wrong answer or a failure always does."""
+        key = measurement.contestant, measurement.case
+        self.measurements[key] = min(
+            self.measurements.get(key, measurement), measurement, key=_rank
+        )
 
     def seconds(self, contestant: str, case: Case) -> float | None:
         measurement = self.measurements.get((contestant, case))

@@ -11,12 +11,11 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from benchmarks.cases import Case, Measurement
+from benchmarks.cases import OUT_OF_TIME, Case, Measurement
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.machine import usable_cores
 from benchmarks.worker import MARK
 
-OUT_OF_TIME = "out of time"
 _HANG_SECONDS = 240
 _BUSY_LOOP = """
 import os

@@ -67,7 +67,7 @@ def pbroadcast(a: ndarray, b: ndarray, start: int, stop: int, shrink: float) -> 
 
 def exclusive_scan(a: ndarray, b: ndarray, start: int, stop: int, shrink: float) -> Pair:
     before, first = b[: len(a)], b[len(a) :]
-    received = before if RANK else None  # rank 0 gets nothing, and keeps its zeros
+    received = before if RANK else np.empty_like(a)  # rank 0 gets nothing, and keeps its zeros
     for _ in range(start, stop):
         WORLD.Exscan(a, received)
         np.add(before, first, out=a)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minirt.collectives import api, folds, gathers, neighbours, positions, reductions
+from minirt.collectives import api, folds, gathers, halos, neighbours, positions, reductions
 from minirt.collectives.groups import GroupList
 from minirt.collectives.labels import label_for
 from minirt.collectives.operations import REDUCTIONS
@@ -263,11 +263,11 @@ def _halo_exchange(
 ) -> Site:
     operands = list(leaves(_plan_operands(block, block, lambda leaf: _moved(leaf, least_dims=1))))
     words = [_label(axis_name, groups), axis.integer(), width.integer(), periodic.integer()]
-    return Site(neighbours.halo_exchange, operands, words)
+    return Site(halos.halo_exchange, operands, words)
 
 
 @planner_of(api.with_halo)
 def _with_halo(block: Argument, width: Argument, axis: Argument) -> Site:
     result = _plan_operands(block, None, lambda leaf: _moved(leaf, least_dims=1))
     axis_words = [0, 0] if axis.is_none else [1, axis.integer()]
-    return _site(neighbours.with_halo, result, width.integer(), *axis_words)
+    return _site(halos.with_halo, result, width.integer(), *axis_words)

@@ -218,7 +218,7 @@ def meet(seat: Seat) -> bool:
 
 
 @native
-def _await_reader(seat: Seat, rank: int) -> None:
+def await_reader(seat: Seat, rank: int) -> None:
     finished = seat.group[rank].finished
     if not is_aborted(seat.member.launch) and await_signal(seat, finished, seat.calls, rank):
         return
@@ -236,11 +236,11 @@ def leave(seat: Seat, succeeded: bool, reader: int) -> bool:
         if seat.message_bytes <= COPY_LIMIT:
             reclaim_lines(seat)
     elif reader != EVERYONE:
-        _await_reader(seat, reader)
+        await_reader(seat, reader)
     else:
         for rank in range(seat.size):
             if rank != seat.rank and is_local(seat, rank):
-                _await_reader(seat, rank)
+                await_reader(seat, rank)
     end_call(seat)
     return succeeded and not is_aborted(seat.member.launch)
 
