@@ -74,6 +74,12 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
+def conclude(agrees: bool | np.bool_) -> None:
+    if not agrees:
+        sys.exit("error: the result differs from the reference.")
+    print("It agrees with the reference.")
+
+
 def progress(items: Sequence[Any], unit: str) -> tqdm:
     """`items`, with a bar if they take more than a second."""
     return tqdm(items, unit=unit, delay=1, leave=False, disable=mrt.process_index() != 0)

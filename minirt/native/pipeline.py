@@ -22,6 +22,7 @@ from numba.core.typing.typeof import typeof_impl
 
 from minirt.native import extensions, read_only
 from minirt.native.captures import CaptureRewriter
+from minirt.native.closures import lift_tree_map_closures
 
 _LIBRARY_PACKAGES = {"numpy", "scipy", "numba", *sys.stdlib_module_names}
 _OVERRIDDEN_OPTIONS = ("nopython", "parallel", "cache", "nogil", "forceobj")
@@ -159,9 +160,22 @@ class _RefuseReadOnlyWrites(FunctionPass):
         return False
 
 
+@register_pass(mutates_CFG=False, analysis_only=False)
+class _LiftClosures(FunctionPass):
+    _name = "minirt_lift_closures"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        lift_tree_map_closures(state.func_ir)
+        return True
+
+
 class KernelCompiler(compiler.CompilerBase):
     def define_pipelines(self) -> list[Any]:
         passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        passes.add_pass_after(_LiftClosures, untyped_passes.InlineClosureLikes)
         passes.add_pass_after(_RewriteCaptures, untyped_passes.InlineInlinables)
         passes.add_pass_after(_RefuseReadOnlyWrites, typed_passes.NopythonTypeInference)
         passes.finalize()

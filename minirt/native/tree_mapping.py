@@ -1,6 +1,5 @@
 """`tree_map` in compiled code. It is unrolled, as the leaves may all have different types."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -9,6 +8,8 @@ from numba.core.errors import TypingError
 from numba.extending import overload
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+TREE_MAPS: list[Callable[..., Any]] = []
 
 
 def _children(kind: Any, like: Any) -> Iterator[tuple[int, Any]]:
@@ -25,34 +26,47 @@ def _children(kind: Any, like: Any) -> Iterator[tuple[int, Any]]:
     return ((index, kind[index]) for index in order)
 
 
-def _expression(nodes: list[tuple[str, Any]], classes: dict[str, Any]) -> str:
+def _expression(nodes: list[tuple[str, Any]], leading: str, classes: dict[str, Any]) -> str:
     """Only indices go into the text. Namedtuple classes are reached through `classes`."""
     first = nodes[0][1]
     if first == types.none:
         return "None"
     if not isinstance(first, types.BaseTuple):
-        return f"f({', '.join(path for path, _ in nodes)})"
+        return f"f({leading}{', '.join(path for path, _ in nodes)})"
     columns = [
         [(f"{path}[{index}]", item) for index, item in _children(kind, first)]
         for path, kind in nodes
     ]
-    items = "".join(f"{_expression(list(row), classes)}, " for row in zip(*columns, strict=True))
+    items = "".join(
+        f"{_expression(list(row), leading, classes)}, " for row in zip(*columns, strict=True)
+    )
     if not hasattr(first, "instance_class"):
         return f"({items})"
     classes[name := f"named{len(classes)}"] = first.instance_class
     return f"{name}({items})"
 
 
-def _unrolled(f, tree, *rest):  # type: ignore[no-untyped-def]  # numba compares the signatures
+def _unrolled(parameters: str, leading: str, tree: Any, rest: Any) -> Any:
     if len(rest) == 1 and isinstance(rest[0], types.StarArgTuple | types.StarArgUniTuple):
         rest = rest[0]
-    paths = itertools.chain(["tree"], (f"rest[{index}]" for index in range(len(rest))))
-    scope = {}
-    body = _expression(list(zip(paths, [tree, *rest], strict=True)), scope)
-    exec(f"def tree_map(f, tree, *rest): return {body}", scope)
+    paths = ["tree", *(f"rest[{index}]" for index in range(len(rest)))]
+    scope: dict[str, Any] = {}
+    body = _expression(list(zip(paths, [tree, *rest], strict=True)), leading, scope)
+    exec(f"def tree_map({parameters}, tree, *rest): return {body}", scope)
     return scope["tree_map"]
 
 
+def tree_map_with_captures(f: Any, captured: Any, tree: Any, *rest: Any) -> Any:
+    """What `closures` turns a call into: `f` gets `captured` before the leaves."""
+    raise TypeError("tree_map_with_captures exists in compiled code only")
+
+
+overload(tree_map_with_captures)(
+    lambda f, captured, tree, *rest: _unrolled("f, captured", "captured, ", tree, rest)
+)
+
+
 def compile_as_tree_map(function: _Function) -> _Function:
-    overload(function)(_unrolled)
+    overload(function)(lambda f, tree, *rest: _unrolled("f", "", tree, rest))
+    TREE_MAPS.append(function)
     return function

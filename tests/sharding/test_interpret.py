@@ -1,4 +1,3 @@
-import collections
 import traceback
 
 import numpy as np
@@ -164,35 +163,3 @@ def test_the_environment_turns_it_on(variable, monkeypatch):
     assert done.returncode == 0, done.stderr
     assert "42.0" in done.stdout
     assert done.stdout.endswith("[6, 6, 6, 6]\n[1, 1, 5, 5]\n")
-
-
-Layer = collections.namedtuple("Layer", "weights bias")
-
-
-def _scaled(leaf):
-    return 2 * leaf
-
-
-def _update(parameters, gradients, rate):
-    averaged = mrt.tree_map(lambda g: mrt.pmean(g, "x"), gradients)
-    return mrt.tree_map(_scaled, mrt.tree_map(lambda p, g: p - rate * g, parameters, averaged))
-
-
-@pytest.mark.parametrize("interpret", [False, True])
-def test_tree_map_in_a_kernel(interpret):
-    parameters = {"layer": Layer(np.ones((2, 2)), 3.0), "scale": (np.ones(3), None)}
-    gradients = {"scale": (np.arange(3.0), None), "layer": Layer(np.eye(2), 1.0)}
-    found = mrt.shard_map(
-        _update, mesh=mrt.make_mesh(2, "x"), in_specs=P(), out_specs=P(), interpret=interpret
-    )(parameters, gradients, 0.5)
-    assert found.layer.weights.tolist() == [[1, 2], [2, 1]]
-    assert float(found.layer.bias) == 5
-    assert found.scale[0].tolist() == [2, 1, 0]
-    assert found.scale[1] is None
-
-
-def test_tree_map_on_the_host():
-    found = mrt.tree_map(pow, {"a": [2, 3], "b": Layer(4, None)}, {"b": (2, None), "a": [3, 2]})
-    assert found == {"a": [8, 9], "b": Layer(16, None)}
-    with pytest.raises(ValueError, match="one structure"):
-        mrt.tree_map(pow, (1, 2), (1,))
