@@ -50,7 +50,7 @@ def test_a_local_function_sees_variables_as_they_are_at_the_call():
         for _ in range(2):
             rate /= 2
             tree = tree_map(step, tree)
-        return tree_map(lambda leaf: leaf + step(0.0), tree)
+        return tree_map(lambda leaf: leaf + offset[0], tree)
 
     launch = mrt.shard_map(kernel, mesh=mrt.make_mesh(2, "x"), in_specs=P(), out_specs=P())
     assert list(map(float, launch((1.0, 2.0), 1.0))) == [5, 7]
