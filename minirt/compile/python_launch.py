@@ -60,6 +60,7 @@ class PythonProgram:
             seating,
             imports=self.imports,
             identity=self.identity + repr(labels),
+            is_python=True,
         )
 
     def attach(self, scheduler: Scheduler, task: Task, launch: Launch) -> None:

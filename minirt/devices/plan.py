@@ -70,6 +70,8 @@ class Blueprint:
     """The symbols that the program's code needs, which tell whether it talks to the host."""
     identity: str = ""
     """Equal in all processes that launch the same kernel."""
+    is_python: bool = False
+    """If so, its arrays are NumPy's, and the member's heap cannot keep them alive."""
 
 
 def fill_layout(

@@ -65,6 +65,7 @@ class SpanningMeeting:
         link.owners = arena.words(self._owners)
         compared = {check.value for check in blueprint.result_checks if check.kind == SAME_BITS}
         link.is_compared = arena.words(i in compared for i in range(len(blueprint.results)))
+        link.sends_copies = blueprint.is_python
         return link
 
     def _circle_for(self, table: Table) -> int:

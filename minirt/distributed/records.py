@@ -64,6 +64,8 @@ class Link(Transport):
     """Each position's process."""
     is_compared: Words
     """For each result, whether its copies must have the same bits."""
+    sends_copies: int
+    """Whether operands may be freed while an abandoned send still has to read them."""
 
 
 class Visit(Record):

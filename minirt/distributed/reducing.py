@@ -8,7 +8,7 @@ from minirt.collectives.messages import data_of, part_of, result_bytes
 from minirt.collectives.reductions import PIECE_BYTES, piece_start
 from minirt.collectives.seats import Seat
 from minirt.devices.launch import allocate_scratch
-from minirt.distributed.records import TRANSPORT, Circle
+from minirt.distributed.records import TRANSPORT, Circle, link_of
 from minirt.distributed.requests import complete, post
 from minirt.native.functions import native
 from minirt.native.primitives import call, copy_bytes, larger, smaller, stack
@@ -70,6 +70,7 @@ def reduce(seat: Seat, operand: Operand, offset: int, sources: Words) -> bool:
     inbox = seat.group.group_staging
     if inbox == 0:
         return False
+    sends_copies = link_of(seat.member.launch).sends_copies
     for start in range(0, total, step):
         nbytes, landing = smaller(step, total - start), operand.landing + start
         for index in range(own.count):
@@ -78,6 +79,9 @@ def reduce(seat: Seat, operand: Operand, offset: int, sources: Words) -> bool:
         if own.count > 1:
             partial = inbox + step
             _fold(operand, partial, sources, own.count, start, nbytes, 1)
+        elif sends_copies:
+            partial = inbox + step
+            copy_bytes(partial, sources[0] + start, nbytes)
         first = piece_start(nbytes, parties, circle.own_party)
         length = piece_start(nbytes, parties, circle.own_party + 1) - first
         _post_own_share(seat, False, inbox, length, share)
@@ -89,7 +93,9 @@ def reduce(seat: Seat, operand: Operand, offset: int, sources: Words) -> bool:
             return False
         _fold(operand, landing + first, sources, parties, 0, length, seat.size)
         _post_shares(seat, False, landing, nbytes)
-        _post_own_share(seat, True, landing + first, length, 0)
+        if sends_copies:
+            copy_bytes(inbox, landing + first, length)
+        _post_own_share(seat, True, inbox if sends_copies else landing + first, length, 0)
         if not complete(seat):
             return False
     return True

@@ -89,6 +89,33 @@ def test_exit_does_not_wait_for_work_that_never_ends(steps):
     assert_succeeds(run(f"results = [on.run({steps}) for _ in range(3)]"), "")
 
 
+def test_an_interpreted_kernel_may_free_what_a_failed_reduction_was_sending():
+    done = run("""
+        import signal, time
+
+        def kernel(x, count):
+            try:
+                for _ in range(count):
+                    total = mrt.psum(np.ones(5_000_000))  # large enough to be unmapped when freed
+            finally:
+                if mrt.axis_index() == 0:
+                    time.sleep(0.1)  # the other process's sends are received after this
+            return x + total.sum()
+
+        specs = {"in_specs": (mrt.P("x"), mrt.P()), "out_specs": mrt.P("x")}
+        call = mrt.shard_map(kernel, mesh=mrt.make_mesh(2, "x"), interpret=True, **specs)
+        assert mrt.process_allgather(call(np.zeros(2), 1)).tolist() == [1e7, 1e7]
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for attempt in range(20):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0 if me else 0.03 + 0.003 * attempt)
+                call(np.zeros(2), 10**6)
+            except (KeyboardInterrupt, mrt.CancelledError):
+                mrt.process_allgather(0)
+    """)
+    assert_succeeds(done, "")
+
+
 def test_the_script_may_finalize_mpi_itself():
     done = run("""
         from mpi4py import MPI
