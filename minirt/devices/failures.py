@@ -30,7 +30,8 @@ _reports: dict[int, _Report] = {}
 
 def without_constructor(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
     builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-    error: BaseException = builtin.__new__(kind)
+    is_group = issubclass(kind, BaseExceptionGroup)  # which cannot be made empty
+    error: BaseException = builtin.__new__(kind, *(arguments if is_group else ()))
     error.args = arguments
     return error
 

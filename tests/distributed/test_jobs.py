@@ -116,6 +116,50 @@ def test_an_interpreted_kernel_may_free_what_a_failed_reduction_was_sending():
     assert_succeeds(done, "")
 
 
+def test_errors_that_are_hard_to_pickle_reach_all(tmp_path):
+    source = """
+        class Diverged(Exception):
+            pass
+
+        class Mixin:
+            pass
+
+        class Unprintable(Exception):
+            def __repr__(self):
+                raise TypeError
+
+        def mixed():
+            class Local(Mixin, KeyError):
+                pass
+
+            return Local(1)
+
+        def kernel(x, index):
+            if mrt.axis_index() == 1:
+                raise cases[index][0]
+            return mrt.psum(x)
+
+        cases = [
+            (Diverged(1), Diverged),
+            (ExceptionGroup("several", [Diverged(1)]), ExceptionGroup),
+            (Unprintable(), Unprintable),
+            (mixed(), KeyError),
+        ]
+        call = mrt.shard_map(
+            kernel, mesh=on.mesh, in_specs=mrt.P(), out_specs=mrt.P(), interpret=True
+        )
+        for index, (_, kind) in enumerate(cases):
+            try:
+                call(1, index)
+            except kind:
+                sys.stdout.write("True ")
+    """
+    # While a module is being imported, another thread's import of it waits.
+    (tmp_path / "simulation.py").write_text(PREAMBLE + textwrap.dedent(source))
+    importer = f"import sys; sys.path.append({str(tmp_path)!r}); import simulation"
+    assert_succeeds(run_job(2, "-c", importer, timeout=100), "True " * 8)
+
+
 def test_the_script_may_finalize_mpi_itself():
     done = run("""
         from mpi4py import MPI
