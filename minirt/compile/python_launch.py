@@ -93,12 +93,23 @@ class _Context:
         free_listed(Block(block))
 
 
+def _with_note(error: BaseException, note: str) -> BaseException:
+    """Nothing may escape from `_enter`, whose status would then be whatever was on the stack."""
+    try:
+        error.add_note(note)
+    except Exception:  # a frozen dataclass, say
+        cause, error = error, RuntimeError(f"The kernel raised {type(error).__name__}.")
+        error.__cause__ = cause
+        error.add_note(note)
+    return error
+
+
 def _enter(address: int, arguments: int, exception_slot: int) -> int:
     member = Member(address)
     launch = member.launch
     found = _tasks.get(launch.event.address)
-    if found is None:  # the launch has failed
-        return 0
+    if found is None:  # the launch has failed, or Ctrl-C came before `attach` and now it must
+        return 1
     scheduler, dtypes, task = found
     site_calls.this_thread.context = _Context(launch, scheduler.plan_of(launch).blueprint.meeting)
     try:
@@ -110,11 +121,9 @@ def _enter(address: int, arguments: int, exception_slot: int) -> int:
         pass
     except BaseException as error:
         plan = scheduler.plan_of(launch)
-        error.add_note(
-            f"Raised on {plan.describe(member.position)} by kernel {plan.blueprint.name}."
-        )
+        note = f"Raised on {plan.describe(member.position)} by kernel {plan.blueprint.name}."
         frames = error.__traceback__ and error.__traceback__.tb_next
-        scheduler.abort([launch], error, was_seen=False, traceback=frames)
+        scheduler.abort([launch], _with_note(error, note), was_seen=False, traceback=frames)
     finally:
         site_calls.this_thread.context = None
     return 0

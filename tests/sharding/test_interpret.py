@@ -1,3 +1,4 @@
+import dataclasses
 import traceback
 
 import numpy as np
@@ -83,6 +84,19 @@ def test_a_return_before_the_first_use_of_an_axis_is_no_hang(size):
 
     with pytest.raises(mrt.DeadlockError, match="Device 0 returned"):
         interpreted(kernel, (size,))(np.arange(size))
+
+
+def test_an_exception_that_cannot_be_changed_is_the_cause():
+    @dataclasses.dataclass(frozen=True)
+    class FrozenError(Exception):
+        code: int
+
+    def kernel(x):
+        raise FrozenError(7)
+
+    with pytest.raises(RuntimeError, match="raised FrozenError") as caught:
+        interpreted(kernel)(np.arange(3))
+    assert caught.value.__cause__.code == 7
 
 
 def test_the_usual_checks_hold():
