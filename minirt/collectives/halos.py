@@ -39,6 +39,7 @@ from minirt.native.views import (
     View,
     copy_box,
     element_count,
+    may_overlap,
     pack,
     unpack,
 )
@@ -95,6 +96,16 @@ def _fill_halo(
         packed += 2 * nbytes
 
 
+@native
+def _share_memory(operands: Operand, count: int) -> bool:
+    """If so, one block's halo may be another's inner layers, which peers would be reading."""
+    for index in range(count):
+        for other in range(index):
+            if may_overlap(operands[index].source, operands[other].source):
+                return True
+    return False
+
+
 @exported
 def halo_exchange(
     operands: Operand, count: int, label: int, axis: int, width: int, periodic: bool
@@ -132,9 +143,8 @@ def halo_exchange(
     partners, bodies = Words(stack(PAIR_BYTES)), Words(stack(PAIR_BYTES))
     partners[0], partners[1] = before, after
     # Peers would pull in a whole cache line for each element of a column.
-    seat.is_lending = (
-        nbytes > COPY_LIMIT and has_long_rows and seat.span.address == 0 and seat.size > 1
-    )
+    may_lend = nbytes > COPY_LIMIT and has_long_rows and seat.span.address == 0 and seat.size > 1
+    seat.is_lending = may_lend and not _share_memory(operands, count)
     if not take_neighbour_turn(seat, before, after):
         return False
     body = Words(reserve(seat, WORD + (0 if seat.is_lending else nbytes)))

@@ -225,6 +225,18 @@ def test_out_takes_tuples_that_swap_the_inputs_and_converted_views(rng):
         assert_same(found[3], [[0] * 6, [3, 0] * 3, [0] * 6])
 
 
+def test_halos_of_overlapping_blocks_do_not_depend_on_their_size():
+    @mrt.shard_map(mesh=model.line(3), in_specs=(P("x"), P()), out_specs=P("x"))
+    def kernel(x, length):
+        block = x.reshape(-1, 1) + np.zeros(length)
+        mrt.halo_exchange((block, block[1:-1]), axis=0, periodic=True)
+        return block[:, 0].copy()
+
+    expected = kernel(np.arange(24.0), 1).tolist()
+    for _ in range(20):
+        assert kernel(np.arange(24.0), COPY_LIMIT).tolist() == expected
+
+
 def test_one_halo_exchange_for_each_axis_fills_the_corners(rng):
     @mrt.shard_map(
         mesh=mrt.make_mesh((2, 3), ("a", "b")),
