@@ -44,7 +44,8 @@ class Pools(Record):
 
 @native
 def _threads_of(pool: Pool) -> int:
-    return call(pool.get) & 0xFFFFFFFF
+    """A C int, with its sign: BLIS gives -1 until a count is chosen, and then uses one thread."""
+    return ((call(pool.get) & 0xFFFFFFFF) ^ 0x80000000) - 0x80000000
 
 
 @_LIBRARY.function
