@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import time
 from types import TracebackType
 from typing import Any
 
@@ -12,6 +13,9 @@ from minirt.devices.scheduler import Scheduler
 from minirt.distributed.job_scheduler import JobScheduler
 from minirt.distributed.library import Membership
 from minirt.distributed.shared_store import SharedStore
+
+# The launcher drops whatever output it has not passed on when the job is aborted.
+_OUTPUT_SECONDS = 0.2
 
 
 class JobClient(Client):
@@ -46,4 +50,7 @@ class JobClient(Client):
         if os.getpid() == self._pid and not self._has_ended:
             sys.stdout.flush()
             sys.stderr.flush()
-            self._mpi.COMM_WORLD.Abort(1)
+            try:
+                time.sleep(_OUTPUT_SECONDS)
+            finally:  # even after Ctrl-C
+                self._mpi.COMM_WORLD.Abort(1)
