@@ -125,7 +125,7 @@ def poisson(side: int) -> sparse.csr_array:
 def read_matrix(path: Path) -> sparse.csr_array:
     """Any Matrix Market file whose matrix could be definite, in double precision."""
     try:
-        entries = sparse.coo_array(scipy.io.mmread(path))
+        entries = sparse.coo_array(scipy.io.mmread(path, spmatrix=False))
     except (ValueError, OverflowError, EOFError) as error:
         raise ValueError(f"{path} cannot be read as a Matrix Market file: {error}") from None
     rows, columns = entries.shape

@@ -1,6 +1,8 @@
 """Interpret mode: a kernel as a Python task. Its results' types are known once it has run."""
 
 import dataclasses
+import pickle
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,18 +46,25 @@ class Interpretation:
         check_kernel_dtype(array.dtype, what)
         return array
 
-    def results(self) -> tuple[Any, dict[int, list[np.ndarray]]]:
-        """Nested `ValueType`s, and each position's leaves. Dtypes are unified, as numba does."""
+    def results(
+        self, gather: Callable[[bytes], Sequence[Any]] = lambda data: [data]
+    ) -> tuple[Any, dict[int, list[np.ndarray]]]:
+        """Nested `ValueType`s, and each position's leaves.
+
+        Dtypes are unified, as numba does, over the processes that `gather` reaches.
+        """
         found = list(self.returned.values())
         ranks = {trees.structure(map_leaves(np.ndim, tree)) for tree in found}
-        if len(ranks) > 1:
+        own = [[(x.dtype, x.ndim) for x in leaves(tree)] for tree in found]
+        rows = [row for data in gather(pickle.dumps(own)) for row in pickle.loads(data)]
+        if len(ranks) > 1 or len({tuple(ndim for _, ndim in row) for row in rows}) > 1:
             raise CompileError(
                 f"Kernel {self.source.name} returned values of different nesting or rank on "
                 "different devices. Every path must return the same kind of value."
             )
-        columns = list(zip(*map(leaves, found), strict=True))
+        columns = list(zip(*rows, strict=True))
         kinds = [
-            ValueType(np.result_type(*{x.dtype for x in each}), each[0].ndim) for each in columns
+            ValueType(np.result_type(*{dtype for dtype, _ in each}), each[0][1]) for each in columns
         ]
         return trees.unflatten(found[0], kinds), {
             position: [x.astype(kind.dtype) for x, kind in zip(leaves(tree), kinds, strict=True)]

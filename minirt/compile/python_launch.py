@@ -81,12 +81,12 @@ _tasks: dict[int, tuple[Scheduler, tuple[np.dtype[Any], ...], Task]] = {}
 
 class _Context:
     def __init__(self, launch: Launch, seating: Any) -> None:
-        self._launch, self._seating = launch, seating
+        self.launch, self._seating = launch, seating
         self._indices: dict[str, int] = {}
 
     def label_index(self, text: str) -> int:
         if text not in self._indices and self._seating.room:
-            self._indices[text] = self._seating.index_of(text, self._launch)
+            self._indices[text] = self._seating.index_of(text, self.launch)
         return self._indices.get(text, 0)
 
     def free(self, block: int) -> None:

@@ -11,6 +11,7 @@ from minirt.devices.cells import FAILING, OVER, Event, Failure, drop_failure
 from minirt.devices.launch import ABORTED, ClientState, DeviceState, Launch, abort, release_launch
 from minirt.devices.plan import Plan
 from minirt.errors import CancelledError, DeadlineExceededError, FailedPreconditionError
+from minirt.native import site_calls
 from minirt.native.records import WORD, Arena, Atomic, Words
 from minirt.native.waiting import MILLISECOND, SECOND, peek, wait_plainly
 
@@ -58,6 +59,7 @@ class Tracker:
             if timeout is None and self._await_success(event, SLICE_NS):
                 return None
             record = Event(event)
+            self._refuse_to_wait_behind_this_kernel(event)
             if not self._wait_for(record.state, FAILING, timeout):
                 raise DeadlineExceededError(f"The result was not ready within {timeout} s.")
             error = self.error_of(event)
@@ -66,6 +68,19 @@ class Tracker:
         except KeyboardInterrupt:
             self._cancel_for_interrupt(event, ())
             raise
+
+    def _refuse_to_wait_behind_this_kernel(self, event: int) -> None:
+        """An interpreted kernel can launch, but what it launches may need its own device."""
+        context = site_calls.this_thread.context
+        if context is None or context.launch.plan.client.address != self.state.address:
+            return
+        with self.unfinished() as launches:
+            later = [launch for launch in launches if launch.sequence >= context.launch.sequence]
+            if any(launch.event.address == event for launch in later):
+                raise FailedPreconditionError(
+                    "A kernel cannot wait for a launch that was made after its own. Pass the array "
+                    "as an argument, or use np.asarray(x) before computing with it."
+                )
 
     def error_of(self, event: int, *, mark_seen: bool = True) -> BaseException | None:
         """The error of an event that has settled."""

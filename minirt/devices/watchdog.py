@@ -21,7 +21,7 @@ _PAUSE_PER_LOOK = 50
 _LONGEST_PAUSE = 500 * MILLISECOND
 
 
-def _warning_seconds() -> float:
+def warning_seconds() -> float:
     return _parse_seconds(os.environ.get("MINIRT_SLOW_WARNING", "").strip())
 
 
@@ -72,7 +72,7 @@ class Watch:
                 f"A collective in kernel {name} passed collective_timeout={self._timeout} s."
                 f"{self._describe(stalls.values())}\nBalance the work, or raise the timeout."
             )
-        if not self._has_warned and waited >= _warning_seconds():
+        if not self._has_warned and waited >= warning_seconds():
             self._has_warned = True
             logger.warning(
                 "Kernel %s has waited %.1f s in a collective, and goes on waiting.%s",

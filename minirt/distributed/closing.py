@@ -8,7 +8,8 @@ it is left over from a failure, and is thrown away.
 from minirt.collectives.rendezvous import STALL_NS, ask_for_watch
 from minirt.collectives.seats import mix
 from minirt.devices import notes
-from minirt.devices.cells import Cell, Failure, cells_of
+from minirt.devices.cells import Cell, Failure, cells_of, retain_cells
+from minirt.devices.heap import Block
 from minirt.devices.launch import Launch, Member, abort, is_aborted
 from minirt.distributed.records import (
     CLOSING_TAG,
@@ -171,6 +172,8 @@ def _hear_closings(member: Member, start: int) -> bool:
             if is_over:
                 count -= 1
                 pending[index] = pending[count]
+        visit_of(launch).closing_since = start
+        visit_of(launch).awaited = pending[0] + 1 if count else 0
         if count:
             _pause(member, start)
     libc.free(pending.address)
@@ -184,6 +187,17 @@ def _await_sends(member: Member, posts: Post, count: int, start: int) -> None:
             if is_complete(link_of(member.launch).job, posts[index]):
                 break
             _pause(member, start)
+
+
+@native
+def _leak_what_is_being_sent(launch: Launch) -> None:
+    """Nobody will complete those sends, and MPI may read their memory at any time."""
+    for position in range(launch.plan.size):
+        member = launch.members[position]
+        if member.posts != 0 and Posts(member.posts).count != 0:
+            member.scratch, member.heap.first = 0, Block(0)
+            for index in range(launch.plan.argument_count):
+                retain_cells(launch.inputs[index].cells, launch.inputs[index].count)
 
 
 @TRANSPORT.function
@@ -221,6 +235,8 @@ def close(member: Member) -> None:
                 _await_sends(member, posts.posts, posts.count, start)
         while not (is_good or is_aborted(launch) or _is_broken(launch)):
             _pause(member, start)  # the control thread brings the cause
-        if not _is_broken(launch):  # or MPI may still read it
+        if not _is_broken(launch):
             libc.free(closing.address)
+    if _is_broken(launch):
+        _leak_what_is_being_sent(launch)
     advance(job.served, ticket)

@@ -9,13 +9,16 @@ from minirt.collectives.labels import Group
 from minirt.collectives.seating import Seating, Table
 from minirt.devices.cells import Failure
 from minirt.devices.checks import SAME_BITS
+from minirt.devices.failures import logger
 from minirt.devices.launch import MAX_DEVICES, Launch
 from minirt.devices.plan import Blueprint, Stall
+from minirt.devices.watchdog import warning_seconds
 from minirt.distributed import closing, reducing, trading
 from minirt.distributed.records import Circle, Job, Link, Party, Visit
 from minirt.distributed.status import Status, look_at_members
 from minirt.errors import Error, ResourceExhaustedError
 from minirt.native.records import CACHE_LINE, WORD, Arena, round_up
+from minirt.native.waiting import SECOND, now
 
 
 class SpanningMeeting:
@@ -32,6 +35,7 @@ class SpanningMeeting:
         self._name, self._device_ids, self._job = blueprint.name, tuple(device_ids), job
         self._report = report
         self._reported: Status | None = None
+        self._warned_ticket = 0
         self._arena = Arena()
         self._owners = [device_id // MAX_DEVICES for device_id in device_ids]
         self.others = sorted(set(self._owners) - {job.process})
@@ -135,4 +139,18 @@ class SpanningMeeting:
         if status != self._reported:
             self._report(status)
             self._reported = status
+        self._warn_of_a_late_process(Visit(launch.shared + self.link.visit_offset))
         return self._seating.stalls(launch)
+
+    def _warn_of_a_late_process(self, visit: Visit) -> None:
+        """This is no collective, so no timeout applies: the process may have more work."""
+        awaited, waited = visit.awaited, (now() - visit.closing_since) / SECOND
+        if awaited and waited >= warning_seconds() and self._warned_ticket != visit.ticket:
+            self._warned_ticket = visit.ticket
+            logger.warning(
+                "Kernel %s has waited %.1f s for process %d to make or finish the same launch, "
+                "and goes on waiting.",
+                self._name,
+                waited,
+                awaited - 1,
+            )

@@ -72,6 +72,9 @@ class Visit(Record):
     """A launch's place in the order. It lies in the launch's shared memory."""
 
     ticket: int
+    closing_since: int
+    awaited: int
+    """While the launch closes: a process that has not, plus one. For the watchdog only."""
     numbers: Words = inline(8)
     """Each process's `Peer.issued`, with this launch counted."""
 

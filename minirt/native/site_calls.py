@@ -35,6 +35,8 @@ from minirt.native.value_types import KERNEL_DTYPES, map_leaves, rebuild
 class Context(Protocol):
     """What a device that runs Python provides."""
 
+    launch: Any
+
     def label_index(self, text: str) -> int: ...
     def free(self, block: int) -> None: ...
 

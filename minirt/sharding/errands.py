@@ -33,8 +33,10 @@ def _launch(
     return scheduler.launch(plan, request, once_admitted=attach)
 
 
-def gather_bytes(scheduler: Scheduler, data: bytes, purpose: str) -> list[memoryview]:
-    """Every process's `data`, through the first device of each."""
+def gather_bytes(
+    scheduler: Scheduler, data: bytes, purpose: str, among: Sequence[int] = ()
+) -> list[memoryview]:
+    """The `data` of every process, or of those that have the devices `among`."""
     found: list[memoryview] = []
 
     def task(position: int, _: object) -> list[np.ndarray]:
@@ -43,7 +45,7 @@ def gather_bytes(scheduler: Scheduler, data: bytes, purpose: str) -> list[memory
         found.extend(piece.data for piece in np.split(joined, np.cumsum(lengths[:-1])))
         return []
 
-    ids = tuple(device_id for device_id in scheduler.devices if device_id % MAX_DEVICES == 0)
+    ids = tuple(sorted({id - id % MAX_DEVICES for id in among or scheduler.devices}))
     event, _ = _launch(scheduler, PythonProgram(purpose, "", (), label_room=1), ids, b"", task)
     scheduler.wait(event.event)
     return found

@@ -17,9 +17,13 @@ from minirt.sharding.grid import Grid, Lengths, edges, split_evenly
 from minirt.sharding.placement import as_sharding, make_array_from_callback
 
 
+def _is_alone(client: Client) -> bool:
+    return len(client.local_devices()) == client.device_count()
+
+
 def in_step(client: Client, purpose: str, step: Callable[[], Any] | None) -> list[Any]:
     """Each process's result of its `step`, in process order. If one of them failed, all raise."""
-    if len(client.local_devices()) == client.device_count():
+    if _is_alone(client):
         return [step and step()]
     try:
         result = step and step()
@@ -51,7 +55,7 @@ def _gathered(x: Any, tiled: bool) -> np.ndarray:
         values = in_step(default_client(), "process_allgather", lambda: np.asarray(x))
         return np.concatenate(list(map(np.atleast_1d, values))) if tiled else np.stack(values)
     grid, client = x._kind.grid, x.sharding.mesh._client
-    if len(client.local_devices()) == client.device_count():
+    if _is_alone(client):
         return np.asarray(x)
 
     def own_blocks() -> dict[tuple[int, ...], np.ndarray]:

@@ -22,6 +22,7 @@ from minirt.errors import ArgumentTypeError, InvalidArgumentError, Unimplemented
 from minirt.native.value_types import ValueType, leaves
 from minirt.sharding import consistency
 from minirt.sharding.array import Array
+from minirt.sharding.errands import gather_bytes
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayKind, NamedSharding
 from minirt.sharding.placement import place
@@ -182,8 +183,12 @@ class SpmdFunction:
                 "An interpreted kernel's results cannot be known in a process that has no device "
                 "in its mesh. Call it in the mesh's processes only."
             )
-        tree, blocks = task.results()
-        program = PythonProgram(task.source.name, task.source.identity, (), tree, label_room=0)
+        scheduler, name = mesh._client._scheduler, task.source.name
+        if len(task.returned) == mesh.size:
+            tree, blocks = task.results()
+        else:
+            tree, blocks = task.results(lambda own: gather_bytes(scheduler, own, name, mesh._ids))
+        program = PythonProgram(name, task.source.identity, (), tree, label_room=0)
         call = self._prepare(mesh, program, [], [], [])
         attach = functools.partial(program.attach, call.scheduler, lambda at, _: blocks[at])
         event, _ = call.scheduler.launch(call.plan, b"", once_admitted=attach)

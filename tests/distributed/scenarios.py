@@ -318,6 +318,15 @@ def interpreted_kernels_span_processes(folder):
         interpret=True,
     )
     assert_whole(centre(x), x - x.mean())
+    # An empty sum is the integer 0, in all processes but the last.
+    last = mrt.shard_map(
+        lambda x: np.array([sum(x[x > 10].tolist())]),
+        mesh=line(),
+        in_specs=P("x"),
+        out_specs=P("x"),
+        interpret=True,
+    )
+    assert_whole(last(x), np.append(np.zeros(mrt.device_count() - 1), 11))
 
 
 if __name__ == "__main__":

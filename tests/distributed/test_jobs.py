@@ -32,6 +32,9 @@ import numpy as np, minirt as mrt
 from failures import interpreter as steps
 from failures.interpreter import Gate, Machine, step
 
+def say(value):  # in one write, so that the processes' output does not interleave
+    os.write(1, f"{value}\\n".encode())
+
 client = mrt.distributed.initialize(1)
 me, script = client.process_index, [step(steps.PSUM, steps.LARGE)]
 on = Machine(client, (client.device_count(), 1))
@@ -160,12 +163,27 @@ def test_errors_that_are_hard_to_pickle_reach_all(tmp_path):
     assert_succeeds(run_job(2, "-c", importer, timeout=100), "True " * 8)
 
 
+def test_a_wait_for_a_process_that_has_not_launched_is_logged(monkeypatch):
+    monkeypatch.setenv("MINIRT_SLOW_WARNING", "0.05")
+    done = run("""
+        import logging
+        class Release(logging.Handler):
+            def emit(self, record):
+                client.kv_store.set("warning", record.getMessage())
+        logging.getLogger("minirt").addHandler(Release())
+        if me == 1:
+            say("for process 1" in client.kv_store.get("warning").decode())
+        on.run([step(steps.NOTHING)]).block_until_ready()
+    """)
+    assert_succeeds(done, "True")
+
+
 def test_the_script_may_finalize_mpi_itself():
     done = run("""
         from mpi4py import MPI
         result = on.run(script)
         MPI.Finalize()
-        print(result.addressable_shards[0].data.item() == on.answer(script)[me], end=" ")
+        say(result.addressable_shards[0].data.item() == on.answer(script)[me])
     """)
     assert_succeeds(done, "True True")
 
@@ -178,7 +196,7 @@ def test_launches_that_cross_are_a_deadlock():
             try:
                 result.block_until_ready()
             except mrt.DeadlockError as error:
-                print("in different launches" in str(error), end=" ")
+                say("in different launches" in str(error))
     """
     assert_succeeds(run(source, 3), "True " * 6)
 

@@ -45,7 +45,7 @@ def test_devices_hold_the_same_indices(seed):
         np.testing.assert_array_equal(shard.data, x[expected[shard.device.id]])
 
 
-def collectives(api, axes, perm, groups, split, concat, full):
+def collectives(api, axes, perm, groups, split, concat, full, permuted):
     """The same text for both libraries."""
 
     def kernel(x):
@@ -57,7 +57,7 @@ def collectives(api, axes, perm, groups, split, concat, full):
             api.all_gather(x, axes, axis=split, axis_index_groups=groups)[0],
             api.psum_scatter(x, axes, scatter_dimension=split, tiled=True),
             api.all_to_all(x, axes, split, concat, tiled=True),
-            api.ppermute(x, axes, perm),
+            api.ppermute(x, permuted, perm),
             full((1, 1), api.axis_index(axes) * 100 + api.axis_size(axes), np.int64),
         )
 
@@ -86,14 +86,15 @@ def test_collectives_give_the_same_blocks(seed, interpret):
     )
 
     found = mrt.shard_map(
-        collectives(mrt, *settings, np.full),
+        collectives(mrt, *settings, np.full, axes),
         mesh=ours,
         in_specs=mrt.P(*given),
         out_specs=mrt.P(everywhere),
         interpret=interpret,
     )(x)
     reference = jax.shard_map(
-        collectives(lax, *settings, jax.numpy.full),
+        # JAX 0.10 reads the axes of ppermute in the mesh's order, and later ones insist on that.
+        collectives(lax, *settings, jax.numpy.full, tuple(sorted(axes))),
         mesh=theirs,
         in_specs=jax.P(*given),
         out_specs=jax.P(everywhere),

@@ -112,6 +112,12 @@ def test_the_usual_checks_hold():
         interpreted(lambda x: x if x[0] else x[0])(np.arange(6))
 
 
+def test_waiting_for_a_launch_on_the_own_device_is_no_hang():
+    captured = mrt.device_put(np.ones(3))
+    with pytest.raises(mrt.FailedPreconditionError, match="cannot wait for a launch"):
+        mrt.jit(lambda: float(captured.sum()), interpret=True)()
+
+
 def test_a_donated_block_is_writable():
     def kernel(x):
         x += 1
