@@ -1,5 +1,6 @@
 """The part of `Array` that is NumPy's interface."""
 
+import copy
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +24,14 @@ def _reduction(name: str, *parameters: str) -> Any:
         return _dispatch().reduce(self, name, {"axis": axis} | given | options)
 
     method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`, on the devices."
+    return method
+
+
+def _on_host(name: str) -> Any:
+    def method(self: Any, *arguments: Any, **options: Any) -> Any:
+        return getattr(np.asarray(self), name)(*arguments, **options)
+
+    method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`, on the host."
     return method
 
 
@@ -58,12 +67,26 @@ class NumpyMethods(NDArrayOperatorsMixin):
     def T(self) -> Any:
         return self.transpose()
 
-    def reshape(self, *shape: Any, **options: Any) -> np.ndarray:
-        """On the host, as are `ravel` and iteration."""
-        return np.asarray(self).reshape(*shape, **options)
+    @property
+    def real(self) -> Any:
+        return _dispatch().part(self, "real")
 
-    def ravel(self) -> np.ndarray:
-        return np.asarray(self).ravel()
+    @property
+    def imag(self) -> Any:
+        return _dispatch().part(self, "imag")
+
+    def conj(self: Any) -> Any:
+        return np.conjugate(self)
+
+    def copy(self) -> Any:
+        return copy.copy(self)
+
+    reshape, ravel, flatten, squeeze = map(_on_host, ("reshape", "ravel", "flatten", "squeeze"))
+    std, var, argmin, argmax = map(_on_host, ("std", "var", "argmin", "argmax"))
+    cumsum, round, clip, dot = map(_on_host, ("cumsum", "round", "clip", "dot"))
+
+    def __round__(self: Any, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(np.asarray(self))

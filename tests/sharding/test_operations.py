@@ -101,6 +101,9 @@ SMALL = np.array([-128, -7, 0, 3, 127], np.int8)
         "np.sqrt(abs(f))",
         "np.maximum(f, np.nan)",
         "np.floor(i)",
+        "(f * 1j).conj().imag + i.imag",
+        "np.sign(i.astype(np.uint8))",
+        "(f * 1j) ** (3 - 2j)",
         "i @ i",
         "(i > 0).sum()",
         "i.mean()",
@@ -116,6 +119,26 @@ def test_dtypes_follow_numpy(expression):
     assert_same(
         eval(expression, {"np": np}, placed), np.asarray(eval(expression, {"np": np}, host))
     )
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.uint64])
+@pytest.mark.parametrize(
+    "name", ["floor_divide", "remainder", "fmod", "left_shift", "right_shift", "power"]
+)
+def test_integer_operations_at_their_edges(name, dtype):
+    edges = np.array([0, 1, 2, 7, 8, 63, 64, -1, -7, -(2**7), -(2**63), 2**63 - 1]).astype(dtype)
+    a, b = np.repeat(edges, len(edges)), np.tile(edges, len(edges))
+    ufunc, b = getattr(np, name), b.clip(0) if name == "power" else b
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(np.asarray(ufunc(put(a), put(b))), ufunc(a, b), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_floor_division_of_floats(dtype):
+    edges = np.array([0, -0.0, 1, -1, 0.1, -2.5, 7, 1e-8, 1e30, np.inf, -np.inf, np.nan], dtype)
+    a, b = np.repeat(edges, len(edges)), np.tile(edges, len(edges))
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(np.asarray(put(a) // put(b)), a // b, strict=True)
 
 
 def test_what_numpy_refuses_is_refused():

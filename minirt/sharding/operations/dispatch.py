@@ -73,4 +73,4 @@ def transpose(x: Array, axes: Any) -> Any:
     return np.asarray(x).transpose(axes) if result is None else result
 
 
-astype = elementwise.astype
+astype, part = elementwise.astype, elementwise.part

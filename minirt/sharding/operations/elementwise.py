@@ -9,16 +9,17 @@ from minirt.devices.dtypes import storage_dtype
 from minirt.native.value_types import KERNEL_DTYPES
 from minirt.sharding.array import Array
 from minirt.sharding.operations.alignment import align
+from minirt.sharding.operations.exact_loops import exact_loop
 from minirt.sharding.operations.launching import launch, source_index, with_lengths
 from minirt.sharding.placement import place
 
 # Those for which numba has NumPy's loops.
 _NAMES = """absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or
 bitwise_xor cbrt ceil conjugate copysign cos cosh deg2rad degrees divide equal exp exp2 expm1 fabs
-float_power floor floor_divide fmax fmin fmod gcd greater greater_equal hypot invert isfinite isinf
-isnan lcm left_shift less less_equal log log10 log1p log2 logaddexp logaddexp2 logical_and
+floor floor_divide fmax fmin fmod greater greater_equal hypot invert isfinite isinf
+isnan left_shift less less_equal log log10 log1p log2 logaddexp logaddexp2 logical_and
 logical_not logical_or logical_xor maximum minimum multiply negative nextafter not_equal positive
-power rad2deg radians reciprocal remainder right_shift rint sign signbit sin sinh spacing sqrt
+power rad2deg radians reciprocal remainder right_shift rint sign signbit sin sinh sqrt
 square subtract tan tanh trunc"""
 UFUNCS = frozenset(getattr(np, name) for name in _NAMES.split())
 _ROUNDINGS = (np.ceil, np.floor, np.trunc)
@@ -37,14 +38,29 @@ def apply(ufunc: np.ufunc, inputs: list[Any]) -> Array | None:
         return None
     if len(inputs) == 1:
         is_whole = ufunc in _ROUNDINGS and loop[0].kind in "biu"
-        return _map(inputs[0], _unchanged if is_whole else ufunc, loop[0], dtype)
+        operation = _unchanged if is_whole else exact_loop(ufunc, loop[0])
+        return _map(inputs[0], operation, loop[0], dtype)
     rank = max(x.ndim for x in inputs)
+    settings = exact_loop(ufunc, loop[0]), loop[0].type, dtype.type, *(x.ndim for x in inputs)
+    if (model := _model_if_aligned(inputs)) is not None:
+        grid = model._kind.grid
+        result = launch(grid.mesh, _binary_kernel, settings, inputs, [grid.axes])
+        return with_lengths(result, model._lengths)
     aligned = align(inputs, [range(rank - x.ndim, rank) for x in inputs], range(rank))
-    operation = _power if ufunc is np.power and dtype.kind == "i" else ufunc
-    settings = operation, loop[0].type, dtype.type, *(x.ndim for x in inputs)
     layout = aligned.axes_of(range(rank))
     result = launch(aligned.mesh, _binary_kernel, settings, aligned.operands, [layout])
     return with_lengths(result, aligned.lengths_of(range(rank)))
+
+
+def _model_if_aligned(inputs: list[Any]) -> Array | None:
+    """The operand that the result is like, in the commonest cases, which need no alignment."""
+    first, *others = (x for x in inputs if isinstance(x, Array) or x.ndim)
+    for other in others:
+        is_alike = isinstance(first, Array) and isinstance(other, Array)
+        is_alike = is_alike and first._kind.grid is other._kind.grid
+        if not (is_alike and (first is other or first._lengths == other._lengths is not None)):
+            return None
+    return first
 
 
 def astype(x: Array, dtype: Any) -> Array:
@@ -63,6 +79,21 @@ def astype(x: Array, dtype: Any) -> Array:
     return _map(x, _unchanged, dtype, dtype)
 
 
+def part(x: Array, name: str) -> Array:
+    """`name` is "real" or "imag"."""
+    if x.dtype.kind != "c" and name == "real":
+        return x.__copy__()
+    if x.dtype not in KERNEL_DTYPES:
+        return astype(part(astype(x, np.float32), name), x.dtype)
+    return _map(
+        x, _real if name == "real" else _imaginary, x.dtype, np.empty(0, x.dtype).real.dtype
+    )
+
+
+def _imaginary(x: Any) -> Any:
+    return (x + 0j).imag
+
+
 def _unchanged(x: Any) -> Any:
     return x
 
@@ -73,12 +104,6 @@ def _real(x: Any) -> Any:
 
 def _is_nonzero(x: Any) -> Any:
     return x != 0
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    if exponent < 0:
-        raise ValueError("Integers to negative integer powers are not allowed.")
-    return np.power(base, exponent)
 
 
 def _map(x: Array, operation: Any, loop: np.dtype[Any], dtype: np.dtype[Any]) -> Array:
