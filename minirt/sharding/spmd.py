@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-import struct
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -22,16 +22,11 @@ from minirt.errors import ArgumentTypeError, InvalidArgumentError, Unimplemented
 from minirt.native.value_types import ValueType, leaves
 from minirt.sharding import consistency
 from minirt.sharding.array import Array
+from minirt.sharding.call_keys import PACK_NUMBER, flatten
 from minirt.sharding.errands import gather_bytes
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayKind, NamedSharding
 from minirt.sharding.placement import place
-
-_PACK_NUMBER: dict[type, Callable[[Any], bytes]] = {
-    float: struct.Struct("8xd8x").pack,
-    int: struct.Struct("8xq8x").pack,
-    bool: struct.Struct("8x?15x").pack,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +57,21 @@ class _Call:
         return trees.unflatten(self.result_tree, arrays)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Routine:
+    """What to do with each leaf of a call."""
+
+    call: _Call
+    shortcut: Callable[[bytes], Any]
+    mesh: Mesh
+    signature: tuple[Any, ...]
+    placements: list[Placement]
+    names: list[str]
+    donated: list[bool]
+    is_lasting: bool
+    """Whether it holds for all calls with the same nesting and kinds."""
+
+
 class SpmdFunction:
     """Calling it launches the kernel on every device of a mesh, and returns at once."""
 
@@ -72,6 +82,7 @@ class SpmdFunction:
         self._donate_argnums = donate_argnums
         self._check_vma = check_vma
         self._calls: dict[Hashable, _Call] = {}
+        self._routines: dict[Hashable, _Routine] = {}
         # Calls whose arguments were flat and in place, by those arguments' kinds.
         self._shortcuts: dict[tuple[Any, ...], Callable[[bytes], Any]] = {}
         functools.update_wrapper(self, self._kernel.source.function, updated=())
@@ -85,7 +96,7 @@ class SpmdFunction:
     def _place_results(self, mesh: Mesh, tree: Any) -> list[Placement]:
         raise NotImplementedError
 
-    def _can_remember(self) -> bool:
+    def _can_remember(self, mesh: Mesh, values: list[Any], placements: list[Placement]) -> bool:
         """Whether the arguments' kinds alone decide the placements."""
         return True
 
@@ -101,9 +112,9 @@ class SpmdFunction:
                 kinds.append(arg._kind)
                 held.append(cells)
                 request += pack_cells(cells.table, cells.count, 0)
-            elif kind in _PACK_NUMBER and (kind is not int or arg.bit_length() < 64):
+            elif kind in PACK_NUMBER and (kind is not int or arg.bit_length() < 64):
                 kinds.append(kind)
-                request += _PACK_NUMBER[kind](arg)
+                request += PACK_NUMBER[kind](arg)
             else:
                 break
         else:
@@ -130,6 +141,49 @@ class SpmdFunction:
         return (*args, *(kwargs[name] for name in expected))
 
     def _call(self, args: tuple[Any, ...], shortcut_key: tuple[Any, ...] | None) -> Any:
+        kinds: list[Any] = []
+        given: list[Any] = []
+        key = tuple(kinds) if flatten(args, kinds, given) else None
+        routine = self._routines.get(key)
+        if routine is None:
+            routine, given, values = self._work_out(args)
+            if key is not None and routine.is_lasting:
+                self._routines[key] = routine
+        else:
+            values = list(map(_in_place, given, routine.placements, routine.names))
+        call, names, donated = routine.call, routine.names, routine.donated
+        source = self._kernel.source
+        task = (
+            interpreter.Interpretation(source, routine.signature) if source.is_interpreted else None
+        )
+
+        surrendered = _surrendered(given, values, donated, names) if any(donated) else []
+        held = [
+            value._live_cells(name) if isinstance(value, Array) else value
+            for value, name in zip(values, names, strict=True)
+        ]
+        request = b"".join(map(_packed, held, donated))
+        if not (task or any(donated)):
+            is_unchanged = all(map(operator.is_, values, given))
+            if shortcut_key is not None and is_unchanged and routine.is_lasting:
+                self._shortcuts[shortcut_key] = routine.shortcut
+            return routine.shortcut(request)
+
+        def once_admitted(launch: Launch) -> None:
+            if isinstance(call.program, PythonProgram) and task:
+                call.program.attach(call.scheduler, task, launch)
+            held.clear()
+            for array in surrendered:
+                array.delete()
+
+        event, _ = call.scheduler.launch(call.plan, request, once_admitted=once_admitted)
+        if task:
+            call.scheduler.wait(event.event)
+            return self._hand_over(routine.mesh, task)
+        return call.results(event.event)
+
+    def _work_out(self, args: tuple[Any, ...]) -> tuple[_Routine, list[Any], list[Any]]:
+        """Returns the leaves too: as they were given, and put in place."""
         tree = trees.normalize(args)
         names = list(trees.paths(tree, "args"))
         given = [self._checked(leaf, name) for leaf, name in zip(leaves(tree), names, strict=True)]
@@ -142,39 +196,19 @@ class SpmdFunction:
         ]
         signature = trees.unflatten(tree, types)
         key = mesh, trees.structure(signature), *placements, *map(type, values)
-        call = self._calls.get(key)
-        source = self._kernel.source
-        task = interpreter.Interpretation(source, signature) if source.is_interpreted else None
-        if call is None:
+        if key not in self._calls:
+            source = self._kernel.source
             program = (
                 interpreter.program_for(source, signature)
-                if task
+                if source.is_interpreted
                 else self._kernel.program(signature)
             )
-            call = self._calls[key] = self._prepare(mesh, program, placements, values, names)
-
-        surrendered = _surrendered(given, values, donated, names)
-        held = [
-            value._live_cells(name) if isinstance(value, Array) else value
-            for value, name in zip(values, names, strict=True)
-        ]
-        request = b"".join(map(_packed, held, donated))
-
-        def once_admitted(launch: Launch) -> None:
-            if isinstance(call.program, PythonProgram) and task:
-                call.program.attach(call.scheduler, task, launch)
-            held.clear()
-            for array in surrendered:
-                array.delete()
-
-        event, _ = call.scheduler.launch(call.plan, request, once_admitted=once_admitted)
-        if task:
-            call.scheduler.wait(event.event)
-            return self._hand_over(mesh, task)
-        is_unchanged = all(value is original for value, original in zip(values, given, strict=True))
-        if shortcut_key is not None and is_unchanged and not any(donated) and self._can_remember():
-            self._shortcuts[shortcut_key] = _shortcut(call)
-        return call.results(event.event)
+            self._calls[key] = self._prepare(mesh, program, placements, values, names)
+        call, is_lasting = self._calls[key], self._can_remember(mesh, given, placements)
+        routine = _Routine(
+            call, _shortcut(call), mesh, signature, placements, names, donated, is_lasting
+        )
+        return routine, given, values
 
     def _hand_over(self, mesh: Mesh, task: interpreter.Interpretation) -> Any:
         """What an interpreted kernel returned, through a launch that makes the usual checks."""

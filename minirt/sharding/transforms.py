@@ -156,8 +156,13 @@ class _PMap(SpmdFunction):
         self._out_axes = trees.normalize(out_axes)
         self._devices = None if devices is None else list(devices)
 
-    def _can_remember(self) -> bool:
-        return False  # the mesh depends on the arguments' shapes
+    def _can_remember(self, mesh: Mesh, values: list[Any], placements: list[Placement]) -> bool:
+        """The mesh depends on the mapped length, which only a pmap's result has in its kind."""
+        return all(
+            isinstance(x, Array) and (x.sharding.mesh, x._kind.unit_dim) == (mesh, place.unit_dim)
+            for x, place in zip(values, placements, strict=True)
+            if place.unit_dim >= 0
+        )
 
     def _place_arguments(
         self, tree: tuple[Any, ...], values: list[Any]
@@ -256,8 +261,8 @@ class _Jit(SpmdFunction):
             self._is_driver = _is_driver(self._function)
         return self._function(*args) if self._is_driver else super()._call(args, shortcut_key)
 
-    def _can_remember(self) -> bool:
-        return self._device is not None
+    def _can_remember(self, mesh: Mesh, values: list[Any], placements: list[Placement]) -> bool:
+        return self._device is not None or any(isinstance(value, Array) for value in values)
 
     def _place_arguments(
         self, tree: tuple[Any, ...], values: list[Any]
@@ -282,7 +287,7 @@ def _donating(function: SpmdFunction, donate_argnums: Any) -> SpmdFunction:
     """A twin of `function` that has made no call yet, and donates these arguments."""
     twin = copy.copy(function)
     twin._donate_argnums = donate_argnums
-    twin._calls, twin._shortcuts = {}, {}
+    twin._calls, twin._routines, twin._shortcuts = {}, {}, {}
     if isinstance(twin, _ShardMapOnAnyMesh):
         twin._by_mesh = {}
     return twin

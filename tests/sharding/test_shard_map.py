@@ -31,6 +31,27 @@ def test_nested_arguments_and_prefix_specs():
     assert (float(found.scale), found.scale.shape, nothing) == (2 * X.sum() + 3, (), None)
 
 
+def test_repeated_calls_tell_their_arguments_apart():
+    launch = on_line(lambda tree: tree, 3, P(), P())
+    x = mrt.device_put(X, mrt.NamedSharding(line(3), P()))
+    trees = [
+        (x, 1),
+        (x, 1.5),
+        ((x,), 1),
+        (x, np.float32(2)),
+        (X, 1),
+        (X[0], None),
+        {"a": x, "b": 2},
+        {"b": x, "a": 2},
+    ]
+    for tree in trees * 2:
+        found = mrt.device_get(launch(tree))
+        assert getattr(found, "_fields", None) == (tuple(tree) if type(tree) is dict else None)
+        mrt.tree_map(assert_same, tree, found)
+    with pytest.raises(ValueError, match="int64"):
+        launch((x, 2**63))
+
+
 def test_results_may_be_views_or_inputs():
     found = on_line(njit(lambda x: (x, x[:, ::-1], x.T.copy().T, x[:, 1])), 3)(X)
     for result, expected in zip(found, (X, X[:, ::-1], X, X[:, 1]), strict=True):

@@ -33,7 +33,7 @@ def apply(ufunc: np.ufunc, inputs: list[Any]) -> Array | None:
     if len(set(loop)) > 1 or not set(used).issubset(KERNEL_DTYPES):
         return None
     try:
-        inputs = [x if isinstance(x, Array) else np.asarray(x, loop[0]) for x in inputs]
+        inputs = [x if isinstance(x, Array) else np.asarray(x, loop[0])[()] for x in inputs]
     except OverflowError:  # an error, except in a comparison
         return None
     if len(inputs) == 1:
