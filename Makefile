@@ -7,7 +7,7 @@ demo: .venv/has-examples
 	$(BIN)/python examples/kmeans.py
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

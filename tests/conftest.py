@@ -1,5 +1,4 @@
 import os
-import tempfile
 
 import pytest
 
@@ -10,10 +9,12 @@ os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "12", "JAX_ENABLE_
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache():
+def _private_cache(tmp_path_factory):
     """Tests start cold and leave the user's cache alone, unless MINIRT_CACHE_DIR is set."""
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MINIRT_CACHE_DIR", os.environ.get("MINIRT_CACHE_DIR", folder))
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MINIRT_CACHE_DIR", os.environ.get("MINIRT_CACHE_DIR", str(folder)))
         yield
 
 
