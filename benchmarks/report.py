@@ -66,7 +66,7 @@ def _section_table(results: Results, title: str, section: Section) -> Table:
     has_rates = title == "collectives"
     rows = []
     for case in dict.fromkeys(case for _, case in measured):
-        verdict = targets.against_fastest_peer(results, case, section[case][0])
+        verdict = targets.against_fastest_peer(results, case, names)
         row = [str(case), *(_cell(results.measurements.get((name, case))) for name in names)]
         row.append(f"{_figure(verdict.ratio)}x" if verdict else "")
         if has_rates:
@@ -98,8 +98,13 @@ def tables(results: Results) -> Iterator[Table]:
 def markdown(results: Results) -> str:
     lines = [f"{results.machine}."]
     for table in tables(results):
+        title = table.title.upper() if table.title in ("cg", "mpi") else table.title.capitalize()
         rule = ["---", *["---:"] * (len(table.header) - 1)]
-        lines += ["", f"### {'CG' if table.title == 'cg' else table.title.capitalize()}", ""]
+        lines += [
+            "",
+            f"### {title}",
+            "",
+        ]
         lines += [f"| {' | '.join(row)} |" for row in (table.header, rule, *table.rows)]
     return "\n".join(lines)
 

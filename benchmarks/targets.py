@@ -78,10 +78,8 @@ def verdicts(results: Results) -> Iterator[Verdict]:
             yield Verdict(case, own, against, limit, 1)
 
 
-def against_fastest_peer(results: Results, case: Case, ours: str) -> Verdict | None:
+def against_fastest_peer(results: Results, case: Case, names: list[str]) -> Verdict | None:
     """Every collective is to be at least as fast as every peer. Other cases are only compared."""
-    peers = tuple(name for name, other in results.measurements if other == case)
-    own = results.seconds(ours, case)
-    best = results.fastest(tuple(name for name in peers if not name.startswith("minirt")), case)
+    own, best = results.seconds(names[0], case), results.fastest(tuple(names[1:]), case)
     at_least = 1 if case in collective_cases() else 0
     return Verdict(case, own, best[1], best[0], at_least) if own and best else None

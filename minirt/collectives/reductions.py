@@ -89,8 +89,8 @@ def _reduce_everywhere(seat: Seat, operands: Operand, count: int, total: int) ->
     if body == 0 or arrive(seat) == BROKEN:
         return leave(seat, False, EVERYONE)
     sources = Words(stack(_TABLE_BYTES))
-    for rank in range(seat.size):
-        sources[rank] = slot_of(seat, rank).body
+    for rank in range(seat.size):  # our own slot's cache line is with its readers now
+        sources[rank] = body if rank == seat.rank else slot_of(seat, rank).body
     may_alias = False
     if count == 1 and operands.convert == 0 and is_dense(operands.source):
         # The peers' reads pull our copy's cache lines away, but the original is still here.

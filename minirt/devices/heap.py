@@ -1,5 +1,7 @@
 """Device memory: counted blocks, each device's account, and the heap of a running kernel."""
 
+import mmap
+
 from minirt.devices import notes
 from minirt.native import libc
 from minirt.native.functions import CORE, native
@@ -13,6 +15,11 @@ from minirt.native.records import CACHE_LINE, Atomic, Record, new_line
 
 NO_LIMIT = 1 << 56
 OWNED, PINNED_MUTABLE, PINNED_IMMUTABLE = range(3)
+
+# As in NumPy, large arrays ask for huge pages, which saves most of their page faults.
+_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)
+_HUGE_BYTES = 4 * 2**20
+_PAGE_BYTES = mmap.PAGESIZE
 
 
 class Account(Record):
@@ -94,6 +101,9 @@ def new_block(nbytes: int) -> Block:
         block.nbytes = nbytes
         block.heap = 0
         block.origin = OWNED
+        if _HUGE_PAGES != 0 and nbytes >= _HUGE_BYTES:
+            start = (block.data + _PAGE_BYTES - 1) & -_PAGE_BYTES
+            libc.madvise(start, block.data + nbytes - start, _HUGE_PAGES)
     return block
 
 

@@ -43,6 +43,11 @@ def free(address: int) -> None: ...
 
 
 @_external
+def madvise(address: int, nbytes: int, advice: int) -> None:
+    """Used on Linux only."""
+
+
+@_external
 def memcmp(a: int, b: int, nbytes: int) -> int:
     """Only the low 32 bits of the result are defined."""
 
