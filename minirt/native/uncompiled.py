@@ -6,7 +6,6 @@ has in numba. The user's own functions and modules are left as they are.
 """
 
 import contextlib
-import functools
 import inspect
 import sys
 import threading
@@ -23,14 +22,15 @@ _LIBRARIES = {"minirt", "numpy", "scipy", "numba", *sys.stdlib_module_names} - {
 
 
 class _Random(threading.local):
-    def __init__(self) -> None:
-        self._state = np.random.RandomState()
+    _state: Any = None
 
     def __getattr__(self, name: str) -> Any:
+        if self._state is None:
+            self._state = np.random.RandomState()
         return getattr(self._state if hasattr(self._state, name) else np.random, name)
 
 
-_random = functools.cache(_Random)
+_random = _Random()
 
 
 def names_in(code: CodeType) -> Iterator[str]:
@@ -63,7 +63,7 @@ class Translator:
         if not inspect.ismodule(value):
             return value
         if value.__name__ == "numpy.random":
-            return _random()
+            return _random
         is_library = value is not np and value.__name__.partition(".")[0] in _LIBRARIES
         return value if is_library else _Module(value, self)
 
