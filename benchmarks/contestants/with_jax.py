@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from benchmarks import answers, first_result
+from benchmarks import answers, first_result, launches
 from benchmarks.cases import RESCALE_PERIOD, Case, Trial
 
 _FIRST_PSUM = """
@@ -86,6 +86,10 @@ def _compiled(f: Callable[..., Any], mesh: Mesh, in_specs: Any, **options: Any) 
     return jax.jit(mapped, **options)
 
 
+def _blocks(x: jax.Array) -> dict[int, np.ndarray]:
+    return {shard.device.id: np.asarray(shard.data) for shard in x.addressable_shards}
+
+
 def prepare(case: Case) -> Trial:
     if case.work in ("cold_start", "warm_start"):
         return first_result.trial(case, _FIRST_PSUM, "JAX_COMPILATION_CACHE_DIR")
@@ -99,27 +103,13 @@ def prepare(case: Case) -> Trial:
         )
 
     x, first = sharded_input(), sharded_input() if case.work == "exclusive_scan" else None
-    add_one = _compiled(lambda x: x + 1, mesh, P("x"))
+    if case.work in ("launch_and_wait", "chained_launch"):
+        return launches.trial(case, _compiled(lambda x: x + 1, mesh, P("x")), x, _blocks)
     specs = P("x"), P("x"), P(), P()
     loop = _compiled(functools.partial(_loop, case), mesh, specs, donate_argnums=0)
-
-    def wait_for_each(start: int, stop: int) -> None:
-        nonlocal x
-        for _ in range(start, stop):
-            x = add_one(x).block_until_ready()
-
-    def wait_for_last(start: int, stop: int) -> None:
-        nonlocal x
-        for _ in range(start, stop):
-            x = add_one(x)
-        x.block_until_ready()
 
     def run_loop(start: int, stop: int) -> None:
         nonlocal x
         x = loop(x, first, start, stop).block_until_ready()
 
-    launches = {"launch_and_wait": wait_for_each, "chained_launch": wait_for_last}
-    return Trial(
-        launches.get(case.work, run_loop),
-        lambda: {shard.device.id: np.asarray(shard.data) for shard in x.addressable_shards},
-    )
+    return Trial(run_loop, lambda: _blocks(x))

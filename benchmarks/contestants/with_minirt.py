@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import minirt as mrt
-from benchmarks import answers, first_result
+from benchmarks import answers, first_result, launches
 from benchmarks.cases import Case, Trial
 from benchmarks.contestants import minirt_kernels, state
 from minirt import P
@@ -72,20 +72,7 @@ def loop_trial(case: Case, mesh: mrt.Mesh) -> Trial:
 def _launch_trial(case: Case, mesh: mrt.Mesh) -> Trial:
     add_one = mrt.shard_map(lambda x: x + 1, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     x = _sharded(mesh, [answers.block(case, rank) for rank in range(case.devices)])
-
-    def wait_for_each(start: int, stop: int) -> None:
-        nonlocal x
-        for _ in range(start, stop):
-            x = add_one(x).block_until_ready()
-
-    def wait_for_last(start: int, stop: int) -> None:
-        nonlocal x
-        for _ in range(start, stop):
-            x = add_one(x)
-        x.block_until_ready()
-
-    advance = wait_for_each if case.work == "launch_and_wait" else wait_for_last
-    return Trial(advance, lambda: _blocks(x))
+    return launches.trial(case, add_one, x, _blocks)
 
 
 def _new_kernel() -> Callable[[np.ndarray], float]:

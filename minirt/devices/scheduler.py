@@ -31,8 +31,14 @@ STOP_SECONDS = 0.5
 _SPINS = 100
 
 
+def usable_core_ids() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(usable_core_ids())
 
 
 class Scheduler(Tracker):

@@ -1,11 +1,6 @@
 """A process's control thread: it passes failures on, and notices who has left the job."""
 
-import contextlib
 import dataclasses
-import functools
-import io
-import pickle
-import sys
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -14,6 +9,7 @@ from minirt.devices import failures, handles, notes
 from minirt.devices.cells import Failure, drop_failure
 from minirt.devices.launch import Launch, release_launch
 from minirt.distributed import diagnosis
+from minirt.distributed.error_packing import pack_error, unpack_error
 from minirt.distributed.linking import SpanningMeeting
 from minirt.distributed.messenger import Messenger
 from minirt.distributed.records import Job
@@ -54,7 +50,7 @@ class Control:
         self.messenger.handlers |= {
             "abort": lambda _, abort: self._aborts.append(abort),
             "status": self._on_status,
-            "broken": lambda _, error: self.break_job(_unpack(error)),
+            "broken": lambda _, error: self.break_job(unpack_error(error)),
             "leaving": self._on_leaving,
         }
         self._aborts: list[_Abort] = []
@@ -140,7 +136,7 @@ class Control:
         error = self._scheduler.error_behind(failure, mark_seen=False)
         if not told and not any("process" in note for note in getattr(error, "__notes__", ())):
             error.add_note(f"This happened in process {self._job.process}.")
-        packed, everyone = _pack(error), told | {*meeting.others, self._job.process}
+        packed, everyone = pack_error(error), told | {*meeting.others, self._job.process}
         for process in set(meeting.others) - told:
             abort = _Abort(self._job.process, numbers[process], packed, everyone, True)
             self.messenger.send(process, "abort", abort)
@@ -155,7 +151,7 @@ class Control:
         for launch, meeting, numbers in self._spanning():
             for abort in self._aborts:
                 if abort.peer in meeting.others and numbers[abort.peer] == abort.number:
-                    error, was_seen = _unpack(abort.error), abort.is_reported_elsewhere
+                    error, was_seen = unpack_error(abort.error), abort.is_reported_elsewhere
                     if self._scheduler.abort([launch], error, was_seen=was_seen):
                         self._told[launch.address] = abort.told
             for process in self._left.intersection(meeting.others):
@@ -180,13 +176,13 @@ class Control:
             if error := diagnosis.fault_in(launch):
                 for status in launch:
                     peer = status.others[0]
-                    abort = _Abort(peer, status.numbers[peer], _pack(error), told, False)
+                    abort = _Abort(peer, status.numbers[peer], pack_error(error), told, False)
                     self.messenger.send(status.process, "abort", abort)
                     del self._statuses[status.process]
         if error := diagnosis.cycle_of_processes(self._statuses):
             self._statuses.clear()
             for process in range(self._job.process_count):
-                self.messenger.send(process, "broken", _pack(error))
+                self.messenger.send(process, "broken", pack_error(error))
 
     def _discard_data(self) -> None:
         """What still comes is for launches that this process never made. Its senders wait."""
@@ -200,54 +196,3 @@ def _never_launched(process: int, name: str) -> FailedPreconditionError:
         f"Process {process} ended, or closed its client, without launching {name}. Every process "
         "of a mesh must make its launches: look for a call that only some processes reach."
     )
-
-
-class _Pickler(pickle.Pickler):
-    """Names a class without importing its module. An import would wait for a module that is still
-    running, whose top level may be waiting for this very error."""
-
-    def persistent_id(self, value: Any) -> tuple[str, str] | None:
-        if isinstance(value, type):
-            with contextlib.suppress(KeyError, AttributeError):
-                if _loaded(value.__module__, value.__qualname__) is value:
-                    return value.__module__, value.__qualname__
-            if value.__module__ != "builtins":
-                raise pickle.PicklingError(f"{value} cannot be found by its name.")
-        return None
-
-
-class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, name: tuple[str, str]) -> Any:
-        return _loaded(*name) if name[0] in sys.modules else self.find_class(*name)
-
-
-def _loaded(module: str, name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), sys.modules[module])
-
-
-def _pack(error: BaseException) -> bytes:
-    """A class that cannot be pickled is replaced by its nearest base that can."""
-    text = type(error).__name__
-    with contextlib.suppress(Exception):
-        text = repr(error)
-    notes_only = {"__notes__": getattr(error, "__notes__", [])}
-    message = text
-    with contextlib.suppress(Exception):
-        message = str(error)
-    for kind in (base for base in type(error).__mro__ if issubclass(base, BaseException)):
-        for arguments, attributes in ((error.args, vars(error)), ((message,), notes_only)):
-            with contextlib.suppress(Exception):
-                _Pickler(file := io.BytesIO()).dump((kind, arguments, attributes))
-                return pickle.dumps((file.getvalue(), text))
-    return pickle.dumps((b"", text))
-
-
-def _unpack(packed: bytes) -> BaseException:
-    pickled, text = pickle.loads(packed)
-    try:
-        kind, arguments, attributes = _Unpickler(io.BytesIO(pickled)).load()
-        error = failures.without_constructor(kind, arguments)
-        vars(error).update(attributes)
-    except Exception:  # for one, its class may exist in the other process only
-        return FailedPreconditionError(f"Another process failed with {text}.")
-    return error

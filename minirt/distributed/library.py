@@ -7,6 +7,7 @@ from typing import Any
 
 from minirt.client import device_count_for
 from minirt.devices.launch import MAX_DEVICES
+from minirt.devices.scheduler import usable_core_ids
 from minirt.distributed.records import Job, Peer
 from minirt.errors import ArgumentTypeError, Error, FailedPreconditionError
 from minirt.native.records import Arena
@@ -73,8 +74,7 @@ class Membership:
 
 def agree_on_membership(mpi: Any, comm: Any, num_local_devices: int | None) -> Membership:
     """A bad count in one process is an error in all."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    own = os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1))
+    own = usable_core_ids()
     machine = comm.Split_type(mpi.COMM_TYPE_SHARED)
     masks = dict(machine.allgather((comm.rank, own)))
     machine.Free()

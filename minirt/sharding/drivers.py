@@ -8,6 +8,7 @@ import functools
 import inspect
 from typing import Any
 
+from minirt.native.extensions import package_of
 from minirt.native.uncompiled import names_in
 from minirt.sharding.spmd import SpmdFunction
 
@@ -34,7 +35,7 @@ def _named_by(value: Any) -> list[Any]:
         return [value._kernel.source.function]
     if not inspect.isfunction(value):
         return []
-    if str(value.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
+    if package_of(value) in _LIBRARIES:
         return []
     names = set(names_in(value.__code__))
     found = [value.__globals__[name] for name in names if name in value.__globals__]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minirt.client import default_client
+from minirt.collectives.tree_map import tree_map
 from minirt.devices import redistribute, transfers
 from minirt.devices.buffer import Buffer
 from minirt.devices.device import Device
@@ -284,12 +285,7 @@ def _sole_device(block: Any, index: int) -> Device:
 
 
 def _map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _map_arrays(function, item) for key, item in tree.items()}
-    if isinstance(tree, tuple | list):
-        items = [_map_arrays(function, item) for item in tree]
-        return items if isinstance(tree, list) else rebuild(tree, items)
-    return function(tree) if isinstance(tree, Array | Buffer) else tree
+    return tree_map(lambda x: function(x) if isinstance(x, Array | Buffer) else x, tree)
 
 
 def device_get(x: Any) -> Any:

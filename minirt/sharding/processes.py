@@ -109,13 +109,14 @@ def make_array_from_process_local_data(
             f"The processes' parts make an array of shape {shape}, but global_shape is "
             f"{tuple(global_shape)}. Make them equal, or leave it out."
         )
+    _, own_lengths = reports[sharding.mesh._client.process_index]
     # For each dimension: how far a block's start in the whole lies beyond its start in the part.
     shifts = [
         {
-            edges(along)[index]: edges(along)[index] - start
+            starts[index]: starts[index] - start
             for index, start in zip(own, edges(list(own.values())), strict=False)
         }
-        for along, own in zip(lengths, reports[sharding.mesh._client.process_index][1], strict=True)
+        for starts, own in zip(map(edges, lengths), own_lengths, strict=True)
     ]
 
     def block_at(index: tuple[slice, ...]) -> np.ndarray:

@@ -44,7 +44,6 @@ class _Call:
     scheduler: Scheduler
     plan: Plan
     program: Program | PythonProgram
-    result_tree: Any
     kinds: Sequence[ArrayKind]
 
     def results(self, event: int) -> Any:
@@ -54,7 +53,7 @@ class _Call:
             for offset, kind in zip(self.plan.table_offsets, self.kinds, strict=True)
         ]
         scheduler.wait_if_synchronous(event)
-        return trees.unflatten(self.result_tree, arrays)
+        return trees.unflatten(self.program.result_tree, arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -285,7 +284,7 @@ class SpmdFunction:
         key = program, tuple(mesh.shape.items()), cuts, unit_dims, self._check_vma
         scheduler = mesh._client._scheduler
         plan = scheduler.plan(key, mesh._ids, 0, draft)
-        return _Call(scheduler, plan, program, program.result_tree, kinds)
+        return _Call(scheduler, plan, program, kinds)
 
     def __repr__(self) -> str:
         return f"<minirt kernel {self._kernel.source.name}>"
@@ -343,7 +342,7 @@ def _shortcut(call: _Call) -> Callable[[bytes], Any]:
             return call.results(event.event)
 
         return launch_and_hold
-    if isinstance(call.result_tree, tuple):
+    if isinstance(call.program.result_tree, tuple):
         return lambda request: call.results(scheduler.submit(plan, request))
 
     try_submit, address, size = scheduler.try_submit, plan.address, plan.size
