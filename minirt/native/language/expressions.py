@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import collections
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -37,10 +38,23 @@ from minirt.native.language.structs import (
     Struct,
     Words,
 )
+from minirt.native.loader import sources
 
 
 def _is_subclass(kind: object, base: type) -> bool:
     return isinstance(kind, type) and issubclass(kind, base)
+
+
+def _reassigned_in(function: ast.FunctionDef) -> set[str]:
+    assignments = collections.Counter(
+        parameter.arg for parameter in function.args.posonlyargs + function.args.args
+    )
+    assignments.update(
+        node.id
+        for node in ast.walk(function)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    )
+    return {name for name, count in assignments.items() if count > 1}
 
 
 class Expressions(ast.NodeVisitor):
@@ -51,7 +65,10 @@ class Expressions(ast.NodeVisitor):
         self.builder = ir.IRBuilder(module.declare(function).append_basic_block())
         self.line = function.source.__code__.co_firstlineno
         self.flow = Flow()
+        self.definition = sources.definition_in(function.text, self.line)
         self._variables: dict[str, Value] = {}
+        self._in_memory = _reassigned_in(self.definition)
+        """The other variables are their values, which leaves LLVM a third less to read."""
 
     def generic_visit(self, node: ast.AST) -> object:
         raise TypeError(f"native code has no {type(node).__name__}")
@@ -113,8 +130,12 @@ class Expressions(ast.NodeVisitor):
 
     def set_variable(self, name: str, given: object) -> None:
         value = as_value(given, self._variables.get(name) if isinstance(given, float) else None)
+        kind = int if value.kind is bool else value.kind
+        self.flow.assign(self.builder.block, name)
+        if name not in self._in_memory:
+            self._variables[name] = Value(kind, convert(self.builder, value, kind))
+            return
         if name not in self._variables:
-            kind = int if value.kind is bool else value.kind
             self._variables[name] = Value(kind, self.stack_slot(kind))
         variable = self._variables[name]
         mixes = is_pointer(variable.kind) != is_pointer(value.kind)
@@ -123,7 +144,6 @@ class Expressions(ast.NodeVisitor):
                 f"{name} holds a {name_of(variable.kind)}, and cannot take a {name_of(value.kind)}"
             )
         self.builder.store(convert(self.builder, value, variable.kind), variable.code)
-        self.flow.assign(self.builder.block, name)
 
     def visit_Name(self, node: ast.Name) -> object:
         source = self.function.source
@@ -132,6 +152,8 @@ class Expressions(ast.NodeVisitor):
                 raise TypeError(f"{node.id} may be read before it is assigned")
             self.flow.read(self.builder.block, node.id, self.line)
             variable = self._variables[node.id]
+            if node.id not in self._in_memory:
+                return variable
             return Value(variable.kind, self.builder.load(variable.code))
         if source.__closure__ and node.id in source.__code__.co_freevars:
             return source.__closure__[source.__code__.co_freevars.index(node.id)].cell_contents
@@ -163,7 +185,9 @@ class Expressions(ast.NodeVisitor):
             offset = combine(self.builder, ast.Mult(), self.visit(node.slice), step)
         else:
             raise TypeError(f"{ast.unparse(node.value)} is not a pointer to an array")
-        address = self.builder.add(as_value(owner).code, convert(self.builder, offset, int))
+        address = as_value(owner).code
+        if offset != 0:
+            address = self.builder.add(address, convert(self.builder, offset, int))
         return address, declared, is_inline
 
     def pointer(self, address: ir.Value, declared: Declared) -> ir.Value:

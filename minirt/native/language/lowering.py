@@ -10,13 +10,14 @@ from collections.abc import Callable, Sequence
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from minirt.native.language import inlining
 from minirt.native.language.declarations import Definition
 from minirt.native.language.expressions import Expressions
 from minirt.native.language.intrinsics import I64
 from minirt.native.language.module import Module
 from minirt.native.language.operators import Value, compare, convert
 from minirt.native.language.structs import Declared
-from minirt.native.loader import object_code, sources
+from minirt.native.loader import object_code
 
 
 class _Body(Expressions):
@@ -35,7 +36,7 @@ class _Body(Expressions):
                 code.co_varnames, self._parameters, arguments, strict=False
             ):
                 self.set_variable(name, self.unpack(argument, declared, self.function.dtype))
-            self._statements(sources.definition_in(self.function.text, code.co_firstlineno).body)
+            self._statements(self.definition.body)
             self._finish()
         except Exception as error:
             error.add_note(f"In the native function at {code.co_filename}:{self.line}")
@@ -101,11 +102,14 @@ class _Body(Expressions):
         self.builder.ret(I64(0) if value is None else self.pack(value, self._result, dtype))
 
     def visit_If(self, node: ast.If) -> None:
-        body, otherwise, after = self.blocks(3)
+        body, after = self.blocks(2)
+        [otherwise] = self.blocks(1) if node.orelse else [after]
         self._branch(node.test, body, otherwise)
-        for block, statements in ((body, node.body), (otherwise, node.orelse)):
-            self.builder.position_at_end(block)
-            self._statements(statements, after)
+        self.builder.position_at_end(body)
+        self._statements(node.body, after)
+        if node.orelse:
+            self.builder.position_at_end(otherwise)
+            self._statements(node.orelse, after)
         self.builder.position_at_end(after)
 
     def _loop(self, node: ast.While | ast.For, test: Callable[[ir.Block, ir.Block], None]) -> None:
@@ -199,9 +203,22 @@ def emit_module(functions: Sequence[Definition], *, checked: bool) -> Module:
 
 
 def compile_unit(functions: Sequence[Definition], *, checked: bool) -> object_code.ObjectCode:
-    module = llvm.parse_assembly(str(emit_module(functions, checked=checked).code))
-    module.verify()
-    # Only loops over numbers repay vectorising and unrolling, which take a third of the time.
-    has_numbers = any(function.dtype is not None for function in functions)
+    code = emit_module(functions, checked=checked).code
     exports = [function.symbol for function in functions]
-    return object_code.emit(module, exports, optimize=True, widen_loops=has_numbers)
+    inlining.mark(code, exports)
+    module = llvm.parse_assembly(str(code))
+    module.verify()
+    # Only loops over numbers repay LLVM's whole pipeline, which takes ten times as long.
+    if any(function.dtype is not None for function in functions):
+        return object_code.emit(module, exports, optimize=True)
+    return object_code.emit(module, exports, optimize=False, add_passes=_add_passes)
+
+
+def _add_passes(manager: llvm.ModulePassManager) -> None:
+    manager.add_sroa_pass()
+    manager.add_simplify_cfg_pass()
+    manager.add_always_inliner_pass()
+    manager.add_global_dead_code_eliminate_pass()
+    manager.add_instruction_combine_pass()
+    manager.add_jump_threading_pass()
+    manager.add_simplify_cfg_pass()

@@ -92,7 +92,6 @@ def emit(
     exports: Sequence[str],
     *,
     optimize: bool,
-    widen_loops: bool = True,
     add_passes: Callable[[llvm.ModulePassManager], None] | None = None,
 ) -> ObjectCode:
     """Compile `module`, keeping only what `exports` reach."""
@@ -101,7 +100,7 @@ def emit(
             value.linkage = "internal"
     machine = _target_machine()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = widen_loops
+    tuning.loop_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = True
     builder = llvm.create_pass_builder(machine, tuning)
     if optimize:
         passes = builder.getModulePassManager()
