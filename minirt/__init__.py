@@ -5,10 +5,9 @@ The public interface is the names here, and `numpy`, `random`, `jax` and `distri
 
 import sys as _sys
 from importlib import import_module as _import_module
-from types import ModuleType as _ModuleType
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from minirt import distributed, pickling
-from minirt.checkpoints.folder import load_checkpoint, save_checkpoint
 from minirt.client import (
     Client,
     default_client,
@@ -90,7 +89,6 @@ from minirt.errors import (
     UnimplementedError,
 )
 from minirt.profiler.network import Network
-from minirt.profiler.profile import annotate, profile
 from minirt.sharding.array import Array, Shard
 from minirt.sharding.assembly import make_array_from_callback, make_array_from_single_device_arrays
 from minirt.sharding.creation import arange, full, ones, zeros
@@ -104,10 +102,23 @@ from minirt.sharding.npy import load, save
 from minirt.sharding.partition_spec import P, PartitionSpec
 from minirt.sharding.transfer_guard import transfer_guard
 from minirt.sharding.visualize import visualize_sharding
-from minirt.tracing.control_flow import cond, fori_loop, scan, while_loop, with_sharding_constraint
-from minirt.transforms.jit import jit
 from minirt.transforms.pmap import pmap
 from minirt.transforms.shard_map import shard_map
+
+if _TYPE_CHECKING:  # see _ON_FIRST_USE
+    from minirt import jax as jax
+    from minirt import numpy as numpy
+    from minirt import random as random
+    from minirt.checkpoints.folder import load_checkpoint, save_checkpoint
+    from minirt.profiler.profile import annotate, profile
+    from minirt.tracing.control_flow import (
+        cond,
+        fori_loop,
+        scan,
+        while_loop,
+        with_sharding_constraint,
+    )
+    from minirt.transforms.jit import jit
 
 __all__ = [
     "ANY",
@@ -233,11 +244,31 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> _ModuleType:
-    """The public subpackages that take long to import, or need JAX, load on first use."""
+# A program of kernels alone starts faster without these modules.
+_ON_FIRST_USE = {
+    **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "checkpoints.folder"),
+    **dict.fromkeys(["annotate", "profile"], "profiler.profile"),
+    **dict.fromkeys(
+        ["cond", "fori_loop", "scan", "while_loop", "with_sharding_constraint"],
+        "tracing.control_flow",
+    ),
+    "jit": "transforms.jit",
+}
+
+
+def __getattr__(name: str) -> object:
     if name in ("jax", "numpy", "random"):
         return _import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(_import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
+    value.__module__ = __name__  # as `pickling.publish` does for the others
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 pickling.publish(_sys.modules[__name__])

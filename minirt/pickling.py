@@ -68,13 +68,19 @@ def _reduce_device(value: Device) -> tuple[Callable[..., Device], tuple[str, int
 
 def publish(package: ModuleType) -> None:
     """Have pickles name things by their public modules, and let those of 0.1.0 find them."""
-    everything = ModuleType(f"{__name__}.everything")
-    for module in (package, sys.modules[__name__]):
-        for name in module.__all__:
-            value = getattr(module, name)
-            setattr(everything, name, value)
-            if callable(value):
+    this = sys.modules[__name__]
+    for module in (package, this):
+        for name in vars(module).keys() & module.__all__:
+            if callable(value := getattr(module, name)):
                 value.__module__ = module.__name__
+
+    def find(name: str) -> object:
+        if name in __all__ or name in package.__all__:
+            return getattr(this if name in __all__ else package, name)
+        raise AttributeError(f"minirt has no public name {name!r}")
+
+    everything = ModuleType(f"{__name__}.everything")
+    vars(everything)["__getattr__"] = find
     for name in _MODULES_OF_0_1_0:
         sys.modules[f"{package.__name__}.{name}"] = everything
     copyreg.pickle(Device, _reduce_device)

@@ -13,8 +13,6 @@ from minirt.sharding.current_mesh import current, required_mesh
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec, checked_spec
-from minirt.tracing.trace import is_tracing
-from minirt.transforms import traced_kernels
 from minirt.transforms.binding import Statics
 from minirt.transforms.dispatch import KernelOptions, Leaf, SpmdFunction
 from minirt.transforms.loading import Placement
@@ -79,6 +77,10 @@ class _ShardMapWithShapes(ShardMap):
     out_shapes: Any
 
     def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
+        # Other kernels do without the tracer, which is slow to import.
+        from minirt.tracing.trace import is_tracing
+        from minirt.transforms import traced_kernels
+
         args = self._with_implicit_statics(self._binder.bind(args, kwargs))
         if not is_tracing():
             run = functools.partial(self._call, args)

@@ -6,7 +6,6 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.base import BaseContext
-from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype
 
 from minirt.native.language.intrinsics import I64, word_pointer
@@ -113,5 +112,7 @@ class ViewBuilder:
             for name in ("shape", "strides")
         )
         owner = self.builder.inttoptr(field("owner"), array.meminfo.type) if owned else None
+        from numba.np.arrayobj import populate_array  # slow to import, and a warm start emits none
+
         populate_array(array, data, shape, strides, as_dtype(number).itemsize, owner)
         return array._getvalue()

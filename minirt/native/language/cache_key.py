@@ -7,6 +7,7 @@ thought of costs a compilation and never runs stale code.
 import enum
 import hashlib
 import opcode
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType, NoneType
@@ -18,7 +19,7 @@ from minirt.native.language.structs import CInteger, Field, Function, Pointer, S
 from minirt.native.loader import disk_cache, sources
 
 _COMPILER = "native/language"
-_LOAD_GLOBAL = opcode.opmap["LOAD_GLOBAL"]
+_LOADS_A_GLOBAL = re.compile(rb"\x%02x*\x%02x" % (opcode.EXTENDED_ARG, opcode.opmap["LOAD_GLOBAL"]))
 _PLAIN = (NoneType, bool, int, float, str, bytes, range, CInteger, np.dtype)
 # The toolchain's versions cover these.
 _LIBRARIES = {"llvmlite", "numpy", *sys.stdlib_module_names} - {"__main__"}
@@ -50,11 +51,10 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 def _globals_in(code: CodeType) -> Iterator[str]:
     """`dis.get_instructions` would add a tenth of a second to every start."""
-    words, argument = code.co_code, 0
-    for operation, low_bits in zip(words[::2], words[1::2], strict=True):
-        if operation == _LOAD_GLOBAL:
-            yield code.co_names[(argument | low_bits) >> 1]
-        argument = (argument | low_bits) << 8 if operation == opcode.EXTENDED_ARG else 0
+    words = code.co_code
+    for load in _LOADS_A_GLOBAL.finditer(words[::2]):
+        argument = int.from_bytes(words[2 * load.start() + 1 : 2 * load.end() : 2])
+        yield code.co_names[argument >> 1]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _globals_in(constant)
@@ -81,6 +81,8 @@ class _Walk:
     def _value(self, value: object, names: Sequence[str] = ()) -> None:
         if isinstance(value, _PLAIN):
             self.facts.append(value)
+        elif id(value) in self._numbers:
+            self.facts.append(("object", self._numbers[id(value)]))
         elif isinstance(value, tuple | list):
             self.facts.append(("sequence", len(value), getattr(value, "_fields", None)))
             for item in value:
@@ -105,10 +107,9 @@ class _Walk:
         elif type(value).__module__ == "llvmlite.ir.types":
             self.facts.append(str(value))
         else:
-            if id(value) not in self._numbers:
-                self._numbers[id(value)] = len(self._objects)
-                self._objects.append(value)
-            self.facts.append(("object", self._numbers[id(value)]))
+            self._numbers[id(value)] = len(self._objects)
+            self._objects.append(value)
+            self._value(value)
 
     def _object(self, value: object, *, with_body: bool = False) -> None:
         if isinstance(value, Declaration):

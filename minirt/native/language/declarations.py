@@ -21,10 +21,12 @@ class Declaration:
 
     def __init__(self, source: Callable[..., object]) -> None:
         self.source = source
+        self._signature: Signature | None = None
 
     @property
     def signature(self) -> Signature:
-        return signature_of(self.source)
+        self._signature = self._signature or signature_of(self.source)
+        return self._signature
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{self.source.__name__} exists in native code only")

@@ -7,11 +7,24 @@ an upgrade, which would then find this version's code under its own key.
 import ast
 import functools
 import hashlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
-TEXTS = {str(path): path.read_bytes() for path in sorted(_ROOT.rglob("*.py"))}
+
+
+def _read_all() -> Iterator[tuple[str, bytes]]:
+    """With pathlib, this would take three times as long, at every start."""
+    for folder, folders, names in os.walk(_ROOT):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith(".py"):
+                with open(path := os.path.join(folder, name), "rb", buffering=0) as file:
+                    yield path, file.read()
+
+
+TEXTS = dict(_read_all())
 
 
 def text_of(function: Callable[..., object]) -> bytes:
