@@ -1,13 +1,20 @@
 """The array IR: one device's program in SSA form, with explicit collectives."""
 
 from minirt.ir.builder import Builder
+from minirt.ir.dtypes import (
+    BOOL,
+    INDEX,
+    DType,
+    bit_width,
+    is_bfloat16,
+    is_narrow_float,
+    kind,
+    widened,
+)
 from minirt.ir.elementwise import ARITHMETIC, ELEMENTWISE
 from minirt.ir.text import digest, to_text
 from minirt.ir.values import (
-    BOOL,
     COLLECTIVES,
-    INDEX,
-    DType,
     Function,
     Groups,
     Kernel,
@@ -18,8 +25,6 @@ from minirt.ir.values import (
     Type,
     Value,
     binary_name,
-    is_bfloat16,
-    kind,
 )
 from minirt.ir.verifier import verify
 
@@ -41,9 +46,12 @@ __all__ = [
     "Type",
     "Value",
     "binary_name",
+    "bit_width",
     "digest",
     "is_bfloat16",
+    "is_narrow_float",
     "kind",
     "to_text",
     "verify",
+    "widened",
 ]

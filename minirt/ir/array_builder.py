@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from minirt.ir.dtypes import BOOL, INDEX, DType
 from minirt.ir.elementwise import result_dtype
 from minirt.ir.scopes import ScopedBuilder, as_shape
-from minirt.ir.values import BOOL, INDEX, DType, Length, Shape, Type, Value
+from minirt.ir.values import Length, Shape, Type, Value
 
 
 def common_shape(shapes: Iterable[Shape]) -> Shape:
@@ -49,7 +50,8 @@ class ArrayBuilder(ScopedBuilder):
 
     def bitcast_convert(self, x: Value, dtype: DTypeLike) -> Value:
         """The same bytes. A narrower dtype adds a last axis, and a wider one consumes it: that
-        operation is named `reinterpret`, as it is not elementwise."""
+        operation is named `reinterpret`, as it is not elementwise. An element narrower than a byte
+        counts as the low bits of one."""
         dtype = np.dtype(dtype)
         if dtype.itemsize == x.dtype.itemsize:
             return x if x.dtype == dtype else self._map("bitcast_convert", [x], dtype)

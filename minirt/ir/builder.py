@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from minirt.ir.array_builder import common_shape
+from minirt.ir.dtypes import INDEX
 from minirt.ir.scopes import Body, as_length, as_shape
 from minirt.ir.structured_builder import Combiner, StructuredBuilder
-from minirt.ir.values import INDEX, Groups, Kernel, Length, Shape, Type, Value
+from minirt.ir.values import Groups, Kernel, Length, Shape, Type, Value
 
 GroupsLike = Iterable[Iterable[int]]
 

@@ -9,7 +9,7 @@ pass a NaN on. Anything converts to bool by comparing with zero.
 
 import numpy as np
 
-from minirt.ir.values import BOOL, DType
+from minirt.ir.dtypes import BOOL, DType
 
 _BY_SIGNATURE = {
     (2, "biufc"): "add multiply maximum minimum",

@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minirt.ir.values import COLLECTIVES, INDEX, Function, Length, Op, Region, Shape, Type, Value
+from minirt.ir.dtypes import INDEX
+from minirt.ir.values import COLLECTIVES, Function, Length, Op, Region, Shape, Type, Value
 
 Body: TypeAlias = Callable[..., Value | Sequence[Value]]
 """Builds a region's operations from its parameters, with the same builder."""

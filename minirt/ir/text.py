@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from minirt.ir.values import Function, Op, Region, Value, binary_name, is_bfloat16
+from minirt.ir.dtypes import widened
+from minirt.ir.values import Function, Op, Region, Value, binary_name
 
 _LONGEST_LITERAL = 8
 
@@ -68,7 +69,7 @@ class _Printer:
 
 
 def _literal(array: np.ndarray) -> str:
-    numbers = array.astype(np.float32) if is_bfloat16(array.dtype) else array
+    numbers = array.astype(widened(array.dtype), copy=False)
     # A NaN prints without its sign and payload, which a bitcast can see.
     if array.size <= _LONGEST_LITERAL and not np.isnan(numbers).any():
         return repr(numbers.tolist())

@@ -6,27 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias, Union
 
-import numpy as np
+from minirt.ir.dtypes import DType
 
-DType: TypeAlias = np.dtype[Any]
 Length: TypeAlias = Union[int, "Value"]
 """A constant, or an int64 scalar that is computed when the program runs."""
 Shape: TypeAlias = tuple[Length, ...]
 Groups: TypeAlias = tuple[tuple[int, ...], ...]
 """Disjoint groups of positions in the launch, which together hold all of them."""
-
-BOOL = np.dtype(np.bool_)
-INDEX = np.dtype(np.int64)
-
-
-def is_bfloat16(dtype: DType) -> bool:
-    """Without importing ml_dtypes, which takes longer than importing numba."""
-    return dtype.type.__name__ == "bfloat16"
-
-
-def kind(dtype: DType) -> str:
-    """NumPy's kind ("b", "i", "u", "f" or "c"), with bfloat16 among the floats."""
-    return "f" if is_bfloat16(dtype) else dtype.kind
 
 
 class Type(NamedTuple):

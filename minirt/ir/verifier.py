@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from minirt.errors import CompileError
+from minirt.ir.dtypes import BOOL, INDEX, kind
 from minirt.ir.elementwise import ARITHMETIC, DIRECTIONS, ELEMENTWISE
-from minirt.ir.values import BOOL, INDEX, Function, Length, Op, Region, Type, Value, kind
+from minirt.ir.values import Function, Length, Op, Region, Type, Value
 
 
 class _Violation(Exception):

@@ -84,7 +84,8 @@ def elementwise(
         case "bitcast_convert":
             return conversions.bitcast(builder, x[0], dtype, result)
         case "reduce_precision":
-            return conversions.reduce_precision(builder, x[0], **attrs)
+            reduced = conversions.reduce_precision(builder, x[0], **attrs)
+            return conversions.rounded(builder, reduced, result)
         case "complex":
             return Complex(*x)
     if dtype.kind == "c":
@@ -92,7 +93,7 @@ def elementwise(
     if ir.kind(dtype) == "f":
         return conversions.rounded(builder, _float(builder, name, *x), result)
     name = _BOOL_SYNONYMS.get(name, name) if dtype == ir.BOOL else name
-    return _integer(builder, name, dtype.kind == "i", *x)
+    return _integer(builder, name, ir.kind(dtype) == "i", *x)
 
 
 def _compare(
@@ -105,7 +106,7 @@ def _compare(
 ) -> llvm.Value:
     predicate = _PREDICATES[direction]
     if ir.kind(dtype) not in "fc":
-        compare = builder.icmp_signed if dtype.kind == "i" else builder.icmp_unsigned
+        compare = builder.icmp_signed if ir.kind(dtype) == "i" else builder.icmp_unsigned
         return compare(predicate, x, y)
     compare = builder.fcmp_unordered if direction == "NE" else builder.fcmp_ordered
     if isinstance(x, Complex):

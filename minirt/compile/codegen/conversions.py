@@ -4,10 +4,10 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from minirt import ir
+from minirt.compile.codegen import small_floats
 from minirt.compile.codegen.registers import (
     DOUBLE,
     FLOAT,
-    I8,
     I16,
     I32,
     Complex,
@@ -15,7 +15,6 @@ from minirt.compile.codegen.registers import (
     element_of,
     filled,
     intrinsic,
-    is_half,
     memory_type,
     part_dtype,
     register_type,
@@ -32,12 +31,12 @@ def from_memory(builder: llvm.IRBuilder, bits: llvm.Value, dtype: ir.DType) -> l
     if dtype == np.float16:
         half = builder.bitcast(bits, shaped_like(llvm.HalfType(), bits))
         return builder.fpext(half, shaped_like(FLOAT, bits))
-    return bits
+    if ir.is_narrow_float(dtype):
+        return small_floats.decode(builder, bits, dtype)
+    return builder.trunc(bits, shaped_like(register_type(dtype), bits))
 
 
 def to_memory(builder: llvm.IRBuilder, x: llvm.Value, dtype: ir.DType) -> llvm.Value:
-    if dtype == ir.BOOL:
-        return builder.zext(x, shaped_like(I8, x))
     if ir.is_bfloat16(dtype):
         exact = builder.bitcast(x, shaped_like(I32, x))
         # Rounding could turn a NaN into a number. Its low bits only have to keep it a NaN.
@@ -48,12 +47,16 @@ def to_memory(builder: llvm.IRBuilder, x: llvm.Value, dtype: ir.DType) -> llvm.V
     if dtype == np.float16:
         half = builder.fptrunc(x, shaped_like(llvm.HalfType(), x))
         return builder.bitcast(half, shaped_like(I16, x))
-    return x
+    if ir.is_narrow_float(dtype):
+        return small_floats.encode(builder, x, dtype)
+    return builder.zext(x, shaped_like(memory_type(dtype), x))
 
 
 def rounded(builder: llvm.IRBuilder, x: llvm.Value, dtype: ir.DType) -> llvm.Value:
     """A float result with only the precision of `dtype`."""
-    return from_memory(builder, to_memory(builder, x, dtype), dtype) if is_half(dtype) else x
+    if not ir.is_narrow_float(dtype):
+        return x
+    return from_memory(builder, to_memory(builder, x, dtype), dtype)
 
 
 def _is_nan(builder: llvm.IRBuilder, x: llvm.Value) -> llvm.Value:
@@ -84,11 +87,11 @@ def convert(builder: llvm.IRBuilder, x: Register, source: ir.DType, target: ir.D
     if ir.kind(target) == "f":
         if source == ir.BOOL:
             return builder.select(x, filled(kind, 1), filled(kind, 0))
-        to_float = builder.sitofp if source.kind == "i" else builder.uitofp
+        to_float = builder.sitofp if ir.kind(source) == "i" else builder.uitofp
         return rounded(builder, to_float(x, kind), target)
     if element_of(kind).width <= element_of(x.type).width:
         return builder.trunc(x, kind)
-    return builder.sext(x, kind) if source.kind == "i" else builder.zext(x, kind)
+    return builder.sext(x, kind) if ir.kind(source) == "i" else builder.zext(x, kind)
 
 
 def _from_float(
@@ -96,25 +99,25 @@ def _from_float(
 ) -> llvm.Value:
     if target == ir.BOOL:
         return builder.fcmp_unordered("!=", x, filled(x.type, 0))
-    if target.kind in "iu":
-        return _saturated(builder, x, np.iinfo(target), kind)
+    if ir.kind(target) in "iu":
+        return _saturated(builder, x, ir.kind(target) == "i", kind)
     if element_of(kind) == DOUBLE:
         return builder.fpext(x, kind)
     narrow = builder.fptrunc(x, kind)
-    if target == np.float16 and element_of(x.type) == DOUBLE:
+    # ml_dtypes and XLA do round twice on the way to bfloat16.
+    if element_of(x.type) == DOUBLE and ir.is_narrow_float(target) and not ir.is_bfloat16(target):
         narrow = _rounded_to_odd(builder, x, narrow)
     return rounded(builder, narrow, target)
 
 
 def _saturated(
-    builder: llvm.IRBuilder, x: llvm.Value, limits: np.iinfo, kind: llvm.Type
+    builder: llvm.IRBuilder, x: llvm.Value, is_signed: bool, kind: llvm.Type
 ) -> llvm.Value:
     """LLVM's own saturating conversion goes lane by lane."""
-    result = builder.fptosi(x, kind) if limits.min else builder.fptoui(x, kind)
-    for predicate, bound, limit in (
-        (">=", limits.max + 1, limits.max),
-        ("<", limits.min, limits.min),
-    ):
+    result = builder.fptosi(x, kind) if is_signed else builder.fptoui(x, kind)
+    end = 1 << element_of(kind).width - is_signed
+    least = -end if is_signed else 0
+    for predicate, bound, limit in ((">=", end, end - 1), ("<", least, least)):
         is_beyond = builder.fcmp_ordered(predicate, x, filled(x.type, float(bound)))
         result = builder.select(is_beyond, filled(kind, limit), result)
     return builder.select(_is_nan(builder, x), filled(kind, 0), result)

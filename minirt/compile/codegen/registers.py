@@ -1,6 +1,6 @@
 """How elements are held in LLVM values, one at a time or in vectors.
 
-A bool is an i1, float16 and bfloat16 are widened to float, and a complex number is a pair.
+A bool is an i1, narrow floats are widened to float, and a complex number is a pair.
 """
 
 import functools
@@ -32,10 +32,6 @@ class Literal(llvm.FormattedConstant):
         self.type, self.constant = kind, text
 
 
-def is_half(dtype: ir.DType) -> bool:
-    return ir.kind(dtype) == "f" and dtype.itemsize == 2
-
-
 def part_dtype(dtype: ir.DType) -> ir.DType:
     """The dtype of a complex number's parts, or any other dtype itself."""
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
@@ -46,11 +42,11 @@ def register_type(dtype: ir.DType) -> llvm.Type:
     """The scalar type of an element, or of each part of a complex one."""
     if ir.kind(dtype) in "fc":
         return DOUBLE if part_dtype(dtype).itemsize == 8 else FLOAT
-    return I1 if dtype == ir.BOOL else llvm.IntType(8 * dtype.itemsize)
+    return I1 if dtype == ir.BOOL else llvm.IntType(ir.bit_width(dtype))
 
 
 def memory_type(dtype: ir.DType) -> llvm.Type:
-    return I8 if dtype == ir.BOOL else I16 if is_half(dtype) else register_type(dtype)
+    return llvm.IntType(8 * dtype.itemsize) if dtype.itemsize < 4 else register_type(dtype)
 
 
 def parts(x: Register) -> tuple[llvm.Value, ...]:

@@ -89,7 +89,11 @@ class RuntimeCalls:
             operand = emitter.offset(operands, Operand.SIZE * index)
             for name, x in (("source", source), ("target", target)):
                 describe(emitter, emitter.field(Operand, operand, name), x, emitter.pointer(x))
-            dtype = source.dtype if source.dtype in KERNEL_DTYPES else np.dtype(np.uint16)
+            dtype = (
+                source.dtype
+                if source.dtype in KERNEL_DTYPES
+                else np.dtype(f"u{source.dtype.itemsize}")
+            )
             emitter.write(
                 Operand,
                 operand,

@@ -47,7 +47,7 @@ def _fold(b: ir.Builder, op: ir.Op) -> _Replacement:
     if op.name == "select":
         return [op.operands[1 if makers[0].attrs["value"] else 2]]
     numbers = [maker.attrs["value"] for maker in makers if maker is not None]
-    if len(numbers) < len(makers) or ir.kind(op.operands[0].dtype) not in "iu":
+    if len(numbers) < len(makers) or op.operands[0].dtype.kind not in "iu":
         return None
     if op.name == "convert" and op.result.dtype.kind in "iu":
         return [b.constant(numbers[0].astype(op.result.dtype))]
@@ -119,6 +119,8 @@ def _update_slice(b: ir.Builder, op: ir.Op) -> _Replacement:
     (x, update), starts = op.operands, op.attrs["starts"]
     if update.op is None or update.op.name not in _NEUTRAL or ir.kind(x.dtype) not in "iuf":
         return None
+    if x.dtype.itemsize == 1 and ir.kind(x.dtype) == "f":  # Not all of these have a zero.
+        return None
     old, change = update.op.operands
     part = _made_by(old, "slice")
     if part is None or part.operands[0] is not x or part.attrs != op.attrs or not updates_most(op):
@@ -150,7 +152,7 @@ def _reduce(b: ir.Builder, op: ir.Op) -> _Replacement:
         return b.emit(
             "reduce", [*operands, *op.operands[count:]], types, {"axes": (0,)}, op.regions
         )
-    if name == "add" and ir.kind(dtype) == "f" and dtype.itemsize == 2:
+    if name == "add" and ir.is_narrow_float(dtype):
         x, init = (b.convert(operand, np.float32) for operand in op.operands)
         return [b.convert(b.reduce([x], [init], axes, name)[0], dtype)]
     return None
@@ -185,7 +187,7 @@ def _dot_as_loops(
 ) -> ir.Value:
     """A product in which no element is used often is bound by memory, so it is best fused."""
     dtype = result.dtype
-    wide = np.dtype(np.float32) if ir.kind(dtype) == "f" and dtype.itemsize == 2 else dtype
+    wide = ir.widened(dtype)
     # A label is the axis of the result, or a negative number for one that is summed.
     labels, first_free = [], len(batch[0])
     for side, x in enumerate(operands):

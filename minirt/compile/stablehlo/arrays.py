@@ -22,7 +22,7 @@ def _arithmetic(name: str) -> Rule:
 
 def _borrowed(ufunc: str) -> Rule:
     def rule(node: Node) -> ir.Value:
-        x = node.b.convert(node.operands[0], np.promote_types(node.dtype, np.float32))
+        x = node.b.convert(node.operands[0], ir.widened(node.dtype))
         return node.b.convert(node.b.ufunc(f"numpy.{ufunc}", [x], [x.type])[0], node.dtype)
 
     return rule
@@ -31,8 +31,8 @@ def _borrowed(ufunc: str) -> Rule:
 def _multiply_high(node: Node) -> ir.Value:
     """The upper half of the full product, from the products of the operands' halves."""
     b, dtype = node.b, node.dtype
-    op, half = b.elementwise, 4 * dtype.itemsize
-    shift = "shift_right_arithmetic" if dtype.kind == "i" else "shift_right_logical"
+    op, half = b.elementwise, ir.bit_width(dtype) // 2
+    shift = "shift_right_arithmetic" if ir.kind(dtype) == "i" else "shift_right_logical"
 
     def high(x: ir.Value, shift: str = shift) -> ir.Value:
         return op(shift, x, b.constant(half, dtype))
@@ -53,6 +53,27 @@ def _compare(node: Node) -> ir.Value:
     is_total = order is not None and stablehlo.ComparisonTypeAttr(order).value == "TOTALORDER"
     x, y = node.operands
     return node.b.compare(direction, x, y, total_order=is_total and ir.kind(x.dtype) == "f")
+
+
+def _bitcast(node: Node) -> ir.Value:
+    """StableHLO packs elements narrower than a byte, the first into the lowest bits."""
+    b, (x,), dtype, shape = node.b, node.operands, node.dtype, node.shape
+    before, after = ir.bit_width(x.dtype), ir.bit_width(dtype)
+    if before == after or min(before, after) >= 8:
+        return b.bitcast_convert(x, dtype)
+    word = np.dtype(f"u{max(x.dtype.itemsize, dtype.itemsize)}")
+    bits = b.convert(b.bitcast_convert(x, f"u{x.dtype.itemsize}"), word)
+    pieces = shape if after < before else x.shape
+    last = len(pieces) - 1
+    width = b.constant(min(before, after), word)
+    places = b.elementwise("multiply", b.iota(word, pieces, last), width)
+    if after < before:
+        whole = b.broadcast_in_dim(bits, pieces, range(last))
+        bits = b.elementwise("shift_right_logical", whole, places)
+    else:
+        shifted = b.elementwise("shift_left", bits, places)
+        (bits,) = b.reduce([shifted], [b.constant(0, word)], [last], "or")
+    return b.bitcast_convert(b.convert(bits, f"u{dtype.itemsize}"), dtype)
 
 
 def _broadcast(node: Node) -> ir.Value:
@@ -88,7 +109,7 @@ RULES: dict[str, Rule] = {
     "select": lambda node: node.b.select(*node.operands),
     "clamp": lambda node: node.b.clamp(*node.operands),
     "convert": lambda node: node.b.convert(node.operands[0], node.dtype),
-    "bitcast_convert": lambda node: node.b.bitcast_convert(node.operands[0], node.dtype),
+    "bitcast_convert": _bitcast,
     "reduce_precision": _reduce_precision,
     "iota": lambda node: node.b.iota(node.dtype, node.shape, node["iota_dimension"]),
     "broadcast": _broadcast,

@@ -13,6 +13,19 @@ from minirt.errors import CompileError
 TOKEN = ir.Type(ir.BOOL, (0,))
 """A token carries nothing: the IR keeps operations with effects in the program's order."""
 
+_SMALL = [
+    "4e2m1fn",
+    "6e2m3fn",
+    "6e3m2fn",
+    "8e3m4",
+    "8e4m3",
+    "8e4m3fn",
+    "8e4m3fnuz",
+    "8e4m3b11fnuz",
+    "8e5m2",
+    "8e5m2fnuz",
+    "8e8m0fnu",
+]
 _DTYPES: dict[str, ir.DType] = {
     "i1": ir.BOOL,
     "bf16": np.dtype(ml_dtypes.bfloat16),
@@ -20,6 +33,9 @@ _DTYPES: dict[str, ir.DType] = {
     **{f"ui{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"complex<f{bits}>": np.dtype(f"complex{2 * bits}") for bits in (32, 64)},
+    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (2, 4)},
+    **{f"ui{bits}": np.dtype(f"uint{bits}") for bits in (2, 4)},
+    **{f"f{name[0]}{name[1:].upper()}": np.dtype(f"float{name[0]}_{name[1:]}") for name in _SMALL},
 }
 _LITERAL = re.compile(r"dense<([^>]*)>")
 _NUMBER = re.compile(r"[^\s\[\](),]+")
@@ -39,8 +55,8 @@ def flat_types(type: mlir.Type) -> list[ir.Type]:
     elif str(type) in ("!stablehlo.token", "!mhlo.token"):
         return [TOKEN]
     raise CompileError(
-        f"The type {type} is not supported. Elements may be bool, 8- to 64-bit integers, "
-        "float16, bfloat16, float32, float64, complex64 or complex128."
+        f"The type {type} is not supported. Elements may be bool, integers of 2 to 64 bits, "
+        "floats of 4 to 64 bits, complex64 or complex128."
     )
 
 
@@ -62,7 +78,7 @@ def plain(attribute: mlir.Attribute) -> Any:
 
 def constant_of(op: mlir.Operation, dtype: ir.DType) -> np.ndarray:
     """The elements of a constant operation, flat. There is just one if they are all the same."""
-    if dtype.kind != "c" and not ir.is_bfloat16(dtype):
+    if dtype.kind != "c" and dtype.type.__module__ == "numpy":
         dense = mlir.DenseElementsAttr(op.attributes["value"])
         view = np.asarray(dense)
         return view.flat[:1] if dense.is_splat else view.flatten()
@@ -71,8 +87,9 @@ def constant_of(op: mlir.Operation, dtype: ir.DType) -> np.ndarray:
     if text.startswith('"'):
         return np.frombuffer(bytes.fromhex(text[3:-1]), dtype)
     part = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+    parse = int if ir.kind(dtype) in "iu" else float
     numbers = [
-        np.array(int(word, 16), f"u{part.itemsize}").view(part) if "x" in word else float(word)
+        np.array(int(word, 16), f"u{part.itemsize}").view(part) if "x" in word else parse(word)
         for word in _NUMBER.findall(text)
     ]
     return np.array(numbers, part).view(dtype)

@@ -251,7 +251,7 @@ TARGETS: dict[str, Callable[[Node, _Config], Sequence[ir.Value]]] = {
 
 
 def _widened(node: Node) -> list[ir.Value]:
-    return [node.b.convert(x, np.promote_types(x.dtype, np.float32)) for x in node.operands]
+    return [node.b.convert(x, ir.widened(x.dtype)) for x in node.operands]
 
 
 def _cholesky(node: Node) -> ir.Value:

@@ -88,6 +88,8 @@ def _top_k(node: Node) -> Sequence[ir.Value]:
 def _factors(node: Node) -> list[ir.Value]:
     """The operands of a product, in the widest of their dtypes and the result's."""
     dtypes = [node.dtype, *(x.dtype for x in node.operands)]
+    if len(set(dtypes)) > 1:  # Of two narrow floats, neither may hold the other.
+        dtypes = list(map(ir.widened, dtypes))
     widest = max(dtypes, key=lambda d: ("biufc".index(ir.kind(d).replace("u", "i")), d.itemsize))
     return [node.b.convert(x, widest) for x in node.operands]
 

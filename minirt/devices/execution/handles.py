@@ -54,8 +54,8 @@ class ShardedStorage(Handle):
         interface = {
             "version": 3,
             "shape": self.shape(position),
-            # NumPy sees bfloat16 as a void type, which crashes NumPy 2.1.0 in an interface.
-            "typestr": f"=u{dtype.itemsize}" if dtype.kind == "V" else dtype.str,
+            # An interface cannot name ml_dtypes' types, which NumPy counts as user-defined (2).
+            "typestr": f"=u{dtype.itemsize}" if dtype.isbuiltin == 2 else dtype.str,
             "data": (self[position].data, not writable),
         }
         return np.asarray(_Exported(self, interface)).view(dtype)

@@ -6,7 +6,9 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from minirt.ir.values import DType, Op, kind
+from minirt.ir import dtypes
+from minirt.ir.dtypes import DType, bit_width, kind
+from minirt.ir.values import Op
 
 Array = np.ndarray
 
@@ -21,8 +23,7 @@ _COMPARISONS = {
 
 
 def widened(x: Array) -> Array:
-    """Half-precision arithmetic is done in float32."""
-    return x.astype(np.float32) if x.itemsize == 2 and kind(x.dtype) == "f" else x
+    return x.astype(dtypes.widened(x.dtype), copy=False)
 
 
 def _bits(x: Array, kind: str = "u") -> Array:
@@ -141,6 +142,15 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "tanh": np.tanh,
 }
 
+_OF_BITS = ("shift_right_arithmetic", "shift_right_logical", "popcnt", "count_leading_zeros")
+"""What would see the bits that widening an integer adds."""
+
+
+def _of_narrow_bits(name: str, unused: int, x: Array, *count: Array) -> Array:
+    bits = _bits(x, "i" if name == "shift_right_arithmetic" else "u") << unused >> unused
+    result = _ARITHMETIC[name](np.asarray(bits), *map(widened, count))
+    return result - unused if name == "count_leading_zeros" else result
+
 
 def convert(x: Array, dtype: DType) -> Array:
     x = widened(x)
@@ -148,21 +158,22 @@ def convert(x: Array, dtype: DType) -> Array:
         return x != 0
     if x.dtype.kind == "c" and dtype.kind != "c":
         x = x.real
-    if x.dtype.kind != "f" or dtype.kind not in "iu":
+    if x.dtype.kind != "f" or kind(dtype) not in "iu":
         return x.astype(dtype)
-    limits, x = np.iinfo(dtype), x.astype(np.float64)
+    limits, x = ml_dtypes.iinfo(dtype), x.astype(np.float64)
     is_high = x >= float(limits.max)
     inside = np.where(is_high | np.isnan(x), 0, np.maximum(x, limits.min)).astype(dtype)
     return np.where(is_high, dtype.type(limits.max), inside)
 
 
 def _total_order_key(x: Array) -> Array:
-    bits = _bits(x, "i")
+    bits = _bits(widened(x), "i")
     return np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
 def _reduce_precision(x: Array, exponent_bits: int, mantissa_bits: int) -> Array:
-    info, bits = ml_dtypes.finfo(x.dtype), _bits(x)
+    x = widened(x)
+    info, bits = np.finfo(x.dtype), _bits(x)
     dropped = info.nmant - mantissa_bits
     if dropped > 0:  # round to nearest, and ties to even
         bits = (bits + (bits >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped << dropped
@@ -187,6 +198,8 @@ def evaluate(op: Op, operands: list[Array]) -> Array:
         result = convert(operands[0], dtype)
     elif op.name == "bitcast_convert":
         result = operands[0].view(dtype)
+    elif op.name in _OF_BITS and bit_width(dtype) < 8:
+        result = _of_narrow_bits(op.name, 8 - bit_width(dtype), *operands)
     elif op.name == "reduce_precision":
         result = _reduce_precision(operands[0], **op.attrs)
     else:

@@ -64,7 +64,7 @@ class _Indexing:
             index.insert(self.vector_dim, component)
         place = offset_of(e, index, strides_of(e, self.indices.shape))
         start = e.load(e.pointer(self.indices), place, dtype)
-        if dtype.kind == "i":
+        if ir.kind(dtype) == "i":
             return e.builder.sext(start, I64)
         start = e.builder.zext(start, I64)
         return e.builder.select(e.builder.icmp_signed("<", start, I64(0)), I64(2**62), start)

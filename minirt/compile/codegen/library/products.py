@@ -39,7 +39,7 @@ def accumulator_dtype(dtype: ir.DType) -> ir.DType:
     """Narrow integers wrap to the same result in 32 bits."""
     if dtype.itemsize >= 4:
         return dtype
-    return np.dtype(np.int32 if dtype.kind in "iu" else np.float32)
+    return np.dtype(np.int32 if ir.kind(dtype) in "iu" else np.float32)
 
 
 def _free_axes(x: ir.Value, *others: Sequence[int]) -> list[int]:

@@ -51,7 +51,7 @@ def expand(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value]:
         results = b.emit(
             "sort", rows, [x.type for x in rows], {**op.attrs, "axis": last}, op.regions
         )
-    elif len(rows) == 1 and keys == [Key(first)] and first.dtype.char in "?bBhHiIlLqQfd":
+    elif len(rows) == 1 and keys == [Key(first)] and _numpy_sorts(first.dtype):
         results = b.sort(rows, last, stable=op.attrs["stable"])
     else:
         order = _order(b, [b.transpose(digit, swap) for key in keys for digit in digits_of(b, key)])
@@ -60,6 +60,10 @@ def expand(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value]:
             for x, row in zip(op.operands, rows, strict=True)
         )
     return [b.transpose(x, swap) for x in results]
+
+
+def _numpy_sorts(dtype: ir.DType) -> bool:
+    return dtype.kind != "c" and ir.widened(dtype) == dtype
 
 
 def _counts_along(x: ir.Value, axis: int) -> bool:

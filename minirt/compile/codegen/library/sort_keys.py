@@ -114,6 +114,7 @@ class _Comparator:
 
 def unsigned_key(b: ir.Builder, x: ir.Value, is_total: bool) -> ir.Value:
     """Unsigned integers in the order of the real `x`."""
+    x = b.convert(x, ir.widened(x.dtype)) if x.dtype.itemsize == 1 else x
     if x.dtype.kind in "bu":
         return b.convert(x, f"u{x.dtype.itemsize}")
     dtype, width = np.dtype(f"u{x.dtype.itemsize}"), 8 * x.dtype.itemsize

@@ -113,7 +113,7 @@ class Space:
     def _register_lanes(self) -> int:
         dtypes = [access.array.dtype for access in self._accesses]
         dtypes += (node.op.results[0].dtype for node in self._nodes if isinstance(node, Apply))
-        sizes = [4 if registers.is_half(d) else registers.part_dtype(d).itemsize for d in dtypes]
+        sizes = [registers.part_dtype(ir.widened(dtype)).itemsize for dtype in dtypes]
         return min(_register_bytes() // max(sizes), _MOST_LANES)
 
     def _work(self) -> int:
