@@ -1,5 +1,6 @@
 """The future of a launch or a transfer."""
 
+import collections
 import concurrent.futures
 import contextlib
 import functools
@@ -33,11 +34,25 @@ class Future(concurrent.futures.Future[None]):
         self._handle = handle
         self._scheduler = scheduler
         self._client = client  # a dropped client would cancel the launch
+        self._callbacks: collections.deque[Callable[[], object]] = collections.deque()
+        self._was_announced = False
         if not self.done():
             if handle.in_flight.is_stale_after_fork:
                 handle.in_flight.check_open()
-            if not scheduler.start().listen(handle, self._resolve):
+            if not scheduler.start().listen(handle, self._announce):
                 self.done()
+
+    def _announce(self, error: BaseException | None) -> None:
+        """On the service thread. A waiter that queued the callbacks could lose them to Ctrl-C."""
+        self._resolve(error)
+        self._was_announced = True
+        self._queue_callbacks()
+
+    def _queue_callbacks(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                callback = self._callbacks.popleft()
+                self._scheduler.start().call_soon(callback)
 
     def _resolve(self, error: BaseException | None) -> None:
         # The service thread and any waiter may each get here.
@@ -79,8 +94,9 @@ class Future(concurrent.futures.Future[None]):
         if self.done():
             super().add_done_callback(functools.partial(_call_unthrottled, fn))
         else:
-            service = self._scheduler.start()
-            super().add_done_callback(lambda _: service.call_soon(functools.partial(fn, self)))
+            self._callbacks.append(functools.partial(fn, self))
+            if self._was_announced:
+                self._queue_callbacks()
 
     def __await__(self) -> Generator[Any, None, None]:
         import asyncio  # slow to import, and only a program that awaits needs it

@@ -73,6 +73,25 @@ def test_callbacks_run_once_in_order_and_outlive_the_callers_references(trio, ca
     assert calls.empty() and "ZeroDivisionError" in caplog.text
 
 
+def test_callbacks_outlast_ctrl_c_in_the_thread_that_sees_the_end_first(trio, monkeypatch):
+    device, calls, interrupted = trio.devices()[0], queue.SimpleQueue(), threading.Event()
+    service = device.scheduler.start()
+    notify = service._notify
+    monkeypatch.setattr(service, "_notify", lambda each: (interrupted.wait(LONG), notify(each)))
+    future = hold(device)
+    future.add_done_callback(calls.put)
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    future._invoke_callbacks = interrupt  # the last step of set_result
+    device.transfer_to_infeed(0.0)
+    with pytest.raises(KeyboardInterrupt):
+        future.result()
+    interrupted.set()
+    assert calls.get(timeout=LONG) is future
+
+
 def test_a_callback_on_a_done_future_runs_at_once(trio):
     future, calls = put(trio.devices()[0]).ready_future(), []
     future.add_done_callback(lambda done: calls.append((done, threading.current_thread())))
