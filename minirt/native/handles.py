@@ -15,6 +15,7 @@ import ctypes
 import itertools
 from typing import Any, NoReturn, Self
 
+from minirt.native.builtin_native import as_builtin
 from minirt.native.language.functions import NativeFunction
 from minirt.native.language.structs import WORD, Struct
 
@@ -40,9 +41,8 @@ class Handle(ctypes.Structure):
     @classmethod
     def destroy_with(cls, function: NativeFunction[..., None]) -> None:
         """Call before the first handle is filled. `function` must leave the handle empty."""
-        foreign = ctypes.PYFUNCTYPE(None, ctypes.POINTER(cls))(function.address)
         for name in ("__del__", "release"):
-            setattr(cls, name, _as_method(foreign))
+            setattr(cls, name, _as_method(as_builtin(function)))
 
     def release(self) -> None:
         """Do now what the destructor would do."""

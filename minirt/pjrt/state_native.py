@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from minirt.devices.memory.storage_native import Event
+from minirt.native import cpython
 from minirt.native.language.functions import CompilationUnit, NativeFunction, intrinsic, native
 from minirt.native.language.intrinsics import symbol_address
 from minirt.native.language.structs import I32, Arena, Atomic, Function, Struct, Words, inline
@@ -123,7 +124,7 @@ def set_callback_depth(depth: int) -> None:
 
 @native
 def call_python(upcall: int, first: int, second: int) -> Error:
-    if libc.Py_IsInitialized() == 0:  # the process is exiting
+    if cpython.Py_IsInitialized() == 0:  # the process is exiting
         return state().last_resort
     return state().upcall(upcall, first, second)
 

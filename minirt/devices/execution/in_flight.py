@@ -14,6 +14,7 @@ from minirt.devices.execution.submit_native import LaunchTable
 from minirt.devices.memory import failures
 from minirt.devices.memory.storage_native import FAILING, OVER, Event, Failure, await_success
 from minirt.errors import CancelledError, DeadlineExceededError, FailedPreconditionError
+from minirt.native.builtin_native import as_builtin
 from minirt.native.handles import Handle, fields_of
 from minirt.native.language.structs import Arena, Atomic, Words
 from minirt.native.threads.wait_native import MILLISECOND, SECOND, peek, wait_plainly
@@ -65,7 +66,7 @@ class InFlight:
     def open(self) -> None:
         """Call once, before the first launch or transfer."""
         submit_native.open_client(self.state)
-        self._await_success = await_success.raw
+        self._await_success = as_builtin(await_success)
 
     @property
     def is_closed(self) -> bool:

@@ -347,11 +347,16 @@ def release_plan(plan: LaunchPlan, host_queue: Atomic) -> None:
         host_messages.post(host_queue, host_messages.RELEASED, plan.loaded_program)
 
 
+@native
+def release_launch_to(launch: Launch, host_queue: Atomic) -> None:
+    if fetch_add_acq_rel(launch.references, -1) == 1:
+        release_plan(launch.plan, host_queue)
+        libc.free(launch.malloc_address)
+
+
 @CORE.function
 def release_launch(launch: Launch) -> None:
-    if fetch_add_acq_rel(launch.references, -1) == 1:
-        release_plan(launch.plan, launch.plan.client.host_queue)
-        libc.free(launch.malloc_address)
+    release_launch_to(launch, launch.plan.client.host_queue)
 
 
 def process_of(device_id: int) -> int:

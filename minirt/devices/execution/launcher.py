@@ -19,6 +19,7 @@ from minirt.devices.execution.submit_native import NO_MEMORY, THROTTLED, PlanRef
 from minirt.devices.memory.handles_native import Argument
 from minirt.devices.memory.storage_native import SCALAR_BYTES
 from minirt.errors import ResourceExhaustedError
+from minirt.native.builtin_native import as_builtin
 from minirt.native.handles import Handle, fields_of, python_object_at
 
 LaunchArgument = ShardedStorage | JoinedStorage | bytes
@@ -108,8 +109,8 @@ class Launcher(Handle):
         self.loaded = loaded
         self._result_count = len(loaded.spec.results)
         self._pack_addresses = struct.Struct(f"{self._result_count}q").pack
-        self._try_submit = submit_native.submit.raw
-        self._try_submit_for_one = submit_native.submit_for_one.raw
+        self._try_submit = as_builtin(submit_native.submit)
+        self._try_submit_for_one = as_builtin(submit_native.submit_for_one)
         self._is_simple = self._result_count == 1 and in_flight.asynchronous
         submit_native.hold_plan(PlanReference(self.address), loaded.plan, id(loaded))
 
@@ -125,7 +126,7 @@ class Launcher(Handle):
         if self._is_simple and options is None:
             result = _new_storage(ShardedStorage)
             result.in_flight = in_flight
-            if not self._try_submit_for_one(self.plan, packed, addressof(result), id(result)):
+            if not self._try_submit_for_one(self.plan, packed, result, id(result)):
                 return [result]
         results = [ShardedStorage.empty(in_flight) for _ in range(self._result_count)]
         handles = self._pack_addresses(*map(addressof, results))
@@ -152,7 +153,7 @@ class Launcher(Handle):
             attachment = Attachment(in_flight, options.python_task, options.callbacks)
             pending.attachment = id(attachment)
         try:
-            while refusal := self._try_submit(self.plan, packed, handles, addressof(pending)):
+            while refusal := self._try_submit(self.plan, packed, handles, pending):
                 self._handle_refusal(refusal, pending.throttled_position)
             arguments.clear()
             for donor in options.donors:

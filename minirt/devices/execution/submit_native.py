@@ -10,6 +10,7 @@ from minirt.devices.execution.launch_native import (
     Stream,
     Task,
     release_launch,
+    release_launch_to,
     release_plan,
 )
 from minirt.devices.execution.trace_native import trace_submission
@@ -17,9 +18,10 @@ from minirt.devices.memory import host_messages_native as host_messages
 from minirt.devices.memory.allocator_native import align_to_line
 from minirt.devices.memory.handles_native import Argument, EventReference, hold_event, hold_result
 from minirt.devices.memory.storage_native import SCALAR_BYTES, new_event, retain_storages
+from minirt.native import cpython
 from minirt.native.language.functions import CORE, native
 from minirt.native.language.intrinsics import copy_bytes, fetch_add_relaxed, stack, zero_bytes
-from minirt.native.language.structs import CACHE_LINE, WORD, Atomic, Struct, Words
+from minirt.native.language.structs import CACHE_LINE, WORD, Struct, Words
 from minirt.native.threads import libc
 from minirt.native.threads.process_state_native import process
 from minirt.native.threads.wait_native import push, value_of
@@ -162,7 +164,7 @@ def _apply(options: Submission, launch: Launch) -> None:
     for index in range(launch.plan.argument_count if options.donated.address else 0):
         launch.inputs[index].is_donated = options.donated[index]
     if options.attachment:
-        libc.Py_IncRef(options.attachment)
+        cpython.Py_IncRef(options.attachment)
         launch.attachment = options.attachment
     if options.event.address:
         hold_event(options.event, launch.event)
@@ -224,7 +226,7 @@ def submit(plan: LaunchPlan, arguments: Argument, results: Words, options: Submi
 def submit_for_one(plan: LaunchPlan, arguments: Argument, result: Argument, handle: int) -> int:
     """`submit` with no options and one result. It saves Python a call, by also doing to the
     result's `handle` what `Handle.__init__` would."""
-    libc.PyObject_GC_UnTrack(handle)
+    cpython.PyObject_GC_UnTrack(handle)
     results = Words(stack(WORD))
     results[0] = result.address
     return submit(plan, arguments, results, Submission(0))
@@ -245,7 +247,7 @@ def enqueue(options: Submission) -> None:
 @CORE.function
 def hold_plan(handle: PlanReference, plan: LaunchPlan, loaded_program: int) -> None:
     """Take the first reference to a new plan."""
-    libc.Py_IncRef(loaded_program)
+    cpython.Py_IncRef(loaded_program)
     plan.loaded_program = loaded_program
     plan.references.value = 1
     handle.plan = plan
@@ -253,12 +255,11 @@ def hold_plan(handle: PlanReference, plan: LaunchPlan, loaded_program: int) -> N
 
 @CORE.function
 def drop_plan(handle: PlanReference) -> None:
-    plan, own_queue = handle.plan, Atomic(stack(WORD))
+    plan = handle.plan
     if plan.address:
         handle.plan = LaunchPlan(0)
-        own_queue.value = 0
-        release_plan(plan, own_queue)
-        host_messages.release_python_objects(own_queue)
+        release_plan(plan, host_messages.gil_queue())
+        host_messages.release_python_objects()
 
 
 @CORE.function
@@ -284,10 +285,12 @@ def hold_unfinished(handle: LaunchTable, client: ClientState) -> None:
 @CORE.function
 def drop_launches(handle: LaunchTable) -> None:
     for index in range(handle.count):
-        release_launch(Launch(handle.table[index]))
+        # Not to the client's queue, as its service thread may have ended.
+        release_launch_to(Launch(handle.table[index]), host_messages.gil_queue())
     libc.free(handle.table.address)
     handle.table = Words(0)
     handle.count = 0
+    host_messages.release_python_objects()
 
 
 @CORE.function

@@ -195,18 +195,17 @@ def hold_first_item(handle: ItemReference, feed: Feed) -> None:
 @HOST_LINK.function
 def drop_items(handle: ItemReference) -> None:
     """Runs with the GIL, which keeps the writers of `delivered` apart."""
-    item, own_queue = handle.item, Atomic(stack(WORD))
+    item = handle.item
     handle.item = FeedItem(0)
-    own_queue.value = 0
     while item.address:
         following = item.next
         if item.failure.address:
-            release_failure(item.failure, own_queue)
+            release_failure(item.failure, host_messages.gil_queue())
         if handle.feed.address:
             advance(handle.feed.delivered, value_of(handle.feed.delivered) + item.nbytes)
         libc.free(item.address)
         item = following
-    host_messages.release_python_objects(own_queue)
+    host_messages.release_python_objects()
 
 
 @HOST_LINK.function

@@ -4,7 +4,7 @@ All of these functions run with the GIL, which also keeps them from running at t
 """
 
 from minirt.devices.memory import host_messages_native as host_messages
-from minirt.devices.memory.host_messages_native import release_python_objects
+from minirt.devices.memory.host_messages_native import gil_queue, release_python_objects
 from minirt.devices.memory.storage_native import (
     OVER,
     PENDING,
@@ -22,10 +22,10 @@ from minirt.devices.memory.storage_native import (
     set_ready,
     storages_of,
 )
+from minirt.native import cpython
 from minirt.native.language.functions import CORE, native
 from minirt.native.language.intrinsics import (
     fetch_add_relaxed,
-    stack,
 )
 from minirt.native.language.structs import WORD, Atomic, Struct, Words, inline
 from minirt.native.threads import libc
@@ -87,12 +87,11 @@ def hold_storages(handle: Argument, source: Argument, start: int, count: int) ->
 
 @CORE.function
 def drop_storages(handle: Argument) -> None:
-    table, own_queue = handle.table, Atomic(stack(WORD))
+    table = handle.table
     if table.address:
         handle.table = Words(0)
-        own_queue.value = 0
-        release_storages(table, handle.count, own_queue)
-        release_python_objects(own_queue)
+        release_storages(table, handle.count, gil_queue())
+        release_python_objects()
 
 
 @CORE.function
@@ -103,12 +102,11 @@ def hold_event(handle: EventReference, event: Event) -> None:
 
 @CORE.function
 def drop_event(handle: EventReference) -> None:
-    event, own_queue = handle.event, Atomic(stack(WORD))
+    event = handle.event
     if event.address:
         handle.event = Event(0)
-        own_queue.value = 0
-        release_event(event, 1, own_queue)
-        release_python_objects(own_queue)
+        release_event(event, 1, gil_queue())
+        release_python_objects()
 
 
 @CORE.function
@@ -116,7 +114,7 @@ def listen(event: Event, listener: int) -> bool:
     """Have a READY message sent for a Python object. False if the event is ready already."""
     message = host_messages.new_message(host_messages.READY, listener)
     if add_listener(event, message):
-        libc.Py_IncRef(listener)  # in time, as the message's reader needs the GIL
+        cpython.Py_IncRef(listener)  # in time, as the message's reader needs the GIL
         return True
     libc.free(message.address)
     return False
@@ -134,7 +132,7 @@ def end_transfer(event: Event, failure: Failure, host_queue: Atomic) -> None:
 
 @CORE.function
 def set_report(failure: Failure, report: int) -> None:
-    libc.Py_IncRef(report)
+    cpython.Py_IncRef(report)
     failure.report = report
     advance(failure.explained, 1)
 
@@ -147,12 +145,11 @@ def hold_new_failure(handle: FailureReference, report: int) -> None:
 
 @CORE.function
 def drop_failure(handle: FailureReference) -> None:
-    failure, own_queue = handle.failure, Atomic(stack(WORD))
+    failure = handle.failure
     if failure.address:
         handle.failure = Failure(0)
-        own_queue.value = 0
-        release_failure(failure, own_queue)
-        release_python_objects(own_queue)
+        release_failure(failure, gil_queue())
+        release_python_objects()
 
 
 @CORE.function
@@ -166,11 +163,10 @@ def hold_transfer(
 
 @CORE.function
 def drop_transfer(handle: TransferReference) -> None:
-    event, own_queue = handle.event, Atomic(stack(WORD))
+    event = handle.event
     if event.address:
         handle.event = Event(0)
-        own_queue.value = 0
         end_transfer(event, handle.failure, Atomic(handle.host_queue))
-        release_failure(handle.failure, own_queue)
-        release_event(event, 1, own_queue)
-        release_python_objects(own_queue)
+        release_failure(handle.failure, gil_queue())
+        release_event(event, 1, gil_queue())
+        release_python_objects()

@@ -1,12 +1,14 @@
 """How native code asks a Python thread to do what needs the GIL.
 
 A message goes to a *host queue*, a stack in a signal. A device uses its client's, which the service
-thread reads. A handle's destructor holds the GIL already, so it uses a queue of its own.
+thread reads. A handle's destructor holds the GIL already, so it reads a queue of its own.
 """
 
+from minirt.native import cpython
 from minirt.native.language.functions import CORE, native
 from minirt.native.language.structs import Atomic, Function, Struct
 from minirt.native.threads import libc
+from minirt.native.threads.process_state_native import process
 from minirt.native.threads.wait_native import push, take_all, wait_plainly
 
 FAILED = 0
@@ -67,19 +69,25 @@ def receive(host_queue: Atomic, timeout: int) -> HostMessage:
 
 
 @native
-def release_python_objects(own_queue: Atomic) -> None:
-    """Act on a queue of RELEASED messages, with the GIL. This can run any Python code."""
-    message = HostMessage(take_all(own_queue) if own_queue.value else 0)
+def gil_queue() -> Atomic:
+    """For the RELEASED messages of code that has the GIL, and then calls the next function."""
+    return process().gil_queue
+
+
+@CORE.function
+def release_python_objects() -> None:
+    """This can run any Python code, other destructors included."""
+    message = HostMessage(take_all(gil_queue()) if gil_queue().value else 0)
     while message.address:
         following, subject = message.next, message.subject
         libc.free(message.address)
-        libc.Py_DecRef(subject)
+        cpython.Py_DecRef(subject)
         message = following
 
 
 @CORE.function
 def release_python_object(address: int) -> None:
-    libc.Py_DecRef(address)
+    cpython.Py_DecRef(address)
 
 
 @CORE.function

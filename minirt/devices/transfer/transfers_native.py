@@ -8,6 +8,7 @@ from minirt.devices.memory.storage_native import (
     set_shape,
     share_allocation,
 )
+from minirt.native import cpython
 from minirt.native.language.functions import CORE
 from minirt.native.language.intrinsics import copy_bytes, stack
 from minirt.native.language.structs import WORD, Words
@@ -73,7 +74,7 @@ def alias(storage: Storage, shape: Words, data: int, origin: int, host_array: in
     if not reserve_bytes(storage.memory_stats, allocation.nbytes):
         libc.free(allocation.address)
         return False
-    libc.Py_IncRef(host_array)
+    cpython.Py_IncRef(host_array)
     allocation.host_array = host_array
     hold_allocation(storage, allocation)
     return True

@@ -158,20 +158,3 @@ def pthread_cond_timedwait(condition: int, mutex: int, deadline: Timespec) -> No
 
 @external
 def pthread_cond_broadcast(condition: int) -> None: ...
-
-
-@external
-def Py_IncRef(address: int) -> None:
-    """CPython's. It needs the GIL, as does the next."""
-
-
-@external
-def Py_IsInitialized() -> I32: ...
-
-
-@external
-def Py_DecRef(address: int) -> None: ...
-
-
-@external
-def PyObject_GC_UnTrack(address: int) -> None: ...

@@ -5,7 +5,7 @@ import functools
 
 from minirt.native.language.functions import CORE, intrinsic, native
 from minirt.native.language.intrinsics import symbol_address
-from minirt.native.language.structs import WORD, Arena, Struct, inline
+from minirt.native.language.structs import WORD, Arena, Atomic, Struct, inline
 from minirt.native.loader import object_code
 from minirt.native.threads import libc
 
@@ -38,6 +38,7 @@ class Process(Struct):
     context_key: int
     trace: int
     """The profiler's current `Trace`, or 0."""
+    gil_queue: Atomic = inline(starts_line=True)
     last_waiters: int = inline(CORE_COUNT * WORD, starts_line=True)
     """For each core, the `Waiter` that last gave up spinning there."""
     buckets: Bucket = inline(BUCKET_COUNT * Bucket.SIZE, starts_line=True)

@@ -1,0 +1,74 @@
+"""Native functions as CPython built-ins, for the few that every launch calls.
+
+Such a call takes a fifth of the time of one through ctypes.
+"""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+
+from minirt.native import cpython
+from minirt.native.cpython import BufferView
+from minirt.native.language.functions import CORE, NativeFunction
+from minirt.native.language.intrinsics import stack, zero_bytes
+from minirt.native.language.structs import WORD, Function, Struct, Words
+
+_MOST_ARGUMENTS = 4
+_ARGUMENT_BYTES = _MOST_ARGUMENTS * WORD
+
+
+class _OfWords(Function):
+    """In C's convention, a function that has fewer parameters ignores the rest."""
+
+    def __call__(self, first: int, second: int, third: int, fourth: int) -> int: ...
+
+
+class _Callee(Struct):
+    function: _OfWords
+    is_blocking: int
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+@CORE.function
+def _call(packed_callee: int, objects: Words, count: int) -> int:
+    callee = _Callee(cpython.PyBytes_AsString(packed_callee))
+    words, view = Words(stack(_ARGUMENT_BYTES)), BufferView(stack(BufferView.SIZE))
+    zero_bytes(words.address, _ARGUMENT_BYTES)
+    for index in range(min(count, _MOST_ARGUMENTS)):
+        if cpython.PyObject_CheckBuffer(objects[index]) == 0:
+            words[index] = cpython.PyLong_AsLongLong(objects[index])
+        elif cpython.PyObject_GetBuffer(objects[index], view, 0) == 0:
+            words[index] = view.data
+            cpython.PyBuffer_Release(view)
+    if cpython.PyErr_Occurred():
+        return 0
+    thread = cpython.PyEval_SaveThread() if callee.is_blocking else 0
+    result = callee.function(words[0], words[1], words[2], words[3])
+    if thread:
+        cpython.PyEval_RestoreThread(thread)
+    return cpython.PyLong_FromLongLong(result)
+
+
+@functools.cache
+def as_builtin(function: NativeFunction[..., object]) -> Callable[..., int]:
+    """Each argument is an int, or bytes or a ctypes struct that stands for its own address."""
+    result, parameters = function.signature
+    if len(parameters) > _MOST_ARGUMENTS or float in (result, *parameters):
+        raise TypeError(f"{function.symbol} must have at most {_MOST_ARGUMENTS} words as arguments")
+    definition = _MethodDef(function.symbol.encode(), _call.address, cpython.FASTCALL)
+    # Destructors are called while the interpreter clears its modules.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
+    prototype = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p
+    )
+    make = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+    return make(definition, struct.pack("2q", function.address, function.blocking), None)

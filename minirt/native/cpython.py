@@ -1,0 +1,68 @@
+"""The functions of CPython's stable interface that native code calls.
+
+An object is its address. All but `Py_IsInitialized` and `PyEval_RestoreThread` need the GIL.
+"""
+
+from minirt.native.language.functions import external
+from minirt.native.language.structs import I32, Struct, inline
+
+FASTCALL = 0x80
+
+
+class BufferView(Struct):
+    """`Py_buffer`."""
+
+    data: int
+    rest: int = inline(72)
+
+
+@external
+def Py_IsInitialized() -> I32: ...
+
+
+@external
+def PyEval_SaveThread() -> int: ...
+
+
+@external
+def PyEval_RestoreThread(state: int) -> None: ...
+
+
+@external
+def Py_IncRef(address: int) -> None: ...
+
+
+@external
+def Py_DecRef(address: int) -> None: ...
+
+
+@external
+def PyObject_GC_UnTrack(address: int) -> None: ...
+
+
+@external
+def PyObject_CheckBuffer(address: int) -> I32: ...
+
+
+@external
+def PyObject_GetBuffer(address: int, view: BufferView, flags: I32) -> I32: ...
+
+
+@external
+def PyBuffer_Release(view: BufferView) -> None: ...
+
+
+@external
+def PyBytes_AsString(address: int) -> int: ...
+
+
+@external
+def PyLong_AsLongLong(address: int) -> int: ...
+
+
+@external
+def PyLong_FromLongLong(value: int) -> int: ...
+
+
+@external
+def PyErr_Occurred() -> int: ...
