@@ -6,6 +6,7 @@ import jax.scipy.linalg
 import numpy as np
 import pytest
 from jax import P, lax
+from jax._src.lax import parallel
 from jax_worker import on_minirt
 
 import minirt.jax
@@ -96,6 +97,10 @@ COLLECTIVES = {
     "scatter": lambda x: lax.psum_scatter(x, "x", scatter_dimension=1, tiled=True),
     "all to all": lambda x: lax.all_to_all(x, "y", 0, 1, tiled=True),
     "loop": lambda x: lax.fori_loop(0, 20, lambda _, v: v / 2 + lax.pmean(v, "y") / 2, x),
+    "asynchronous": lambda x: parallel.psum_start(x, "x").done(),
+    "float8": lambda x: lax.pmax(lax.all_gather(x.astype(jnp.float8_e5m2), "x"), "y").astype(
+        x.dtype
+    )[1],
     "gradient": jax.grad(lambda x: lax.psum(jnp.sin(lax.all_gather(x, "x")).sum(), "y")),
 }
 
@@ -156,3 +161,60 @@ def test_pmap_and_shard_map_on_one_device():
         return jax.jit(alone)(x), mapped(np.abs(x[:4]))
 
     _compare(run)
+
+
+@on_minirt
+def test_ragged_all_to_all():
+    """XLA has none on a CPU. In each group, a member sends two runs of rows to each member."""
+    rng, groups = np.random.default_rng(0), [[3, 0], [1, 2]]
+    x, expected = rng.standard_normal((4, 5, 3)), np.full((4, 9, 3), -1.0)
+    starts, counts = rng.integers(0, 4, (4, 4)), rng.integers(0, 3, (4, 4))
+    places, arriving = np.zeros_like(starts), np.zeros_like(counts)
+    for group in groups:
+        for i, j, run in np.ndindex(2, 2, 2):
+            sent, received = (group[i], 2 * j + run), (group[j], 2 * i + run)
+            places[sent], arriving[received] = 1 + 2 * received[1], counts[sent]
+            rows = x[group[i], starts[sent] :][: counts[sent]]
+            expected[group[j], places[sent] :][: len(rows)] = rows
+
+    def exchange(*operands):
+        return lax.ragged_all_to_all(*operands, axis_name="i", axis_index_groups=groups)
+
+    mesh = jax.sharding.Mesh(jax.devices(), "i")
+    operands = x, np.full_like(expected, -1), starts, counts, places, arriving
+    mapped = jax.shard_map(exchange, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
+    found = jax.jit(mapped)(*map(np.concatenate, operands))
+    np.testing.assert_array_equal(found, np.concatenate(expected))
+
+
+@on_minirt
+def test_bodies_with_conditions_and_loops():
+    """XLA aborts on these."""
+
+    def larger(a, b):
+        return lax.switch(jnp.int32(a < b) * 7, [lambda: a, lambda: -a, lambda: b])
+
+    def doubled(a):  # The loop would not end for the elements that skip it.
+        return lax.cond(
+            a > 0, lambda: lax.while_loop(lambda v: v < 8, lambda v: 2 * v, a), lambda: a
+        )
+
+    def program(x, whole, z):
+        return (
+            *(lax.reduce(x, -np.inf, larger, [axis]) for axis in (0, 1)),
+            lax.reduce(whole, 0, jnp.gcd, [1]),
+            x.at[rows].apply(doubled)[rows],
+            z.at[rows].apply(lambda z: jnp.log1p(jnp.exp(z)))[rows],
+        )
+
+    x, rows = np.random.default_rng(0).standard_normal((8, 13)), np.array([5, 0])
+    whole, z = (x * 9).astype(np.int64) * np.arange(8)[:, None], x + 1j * x[::-1]
+    expected = (
+        x.max(0),
+        x.max(1),
+        np.gcd.reduce(whole, 1),
+        np.where(x > 0, 16 * np.frexp(x)[0], x)[rows],
+        np.log1p(np.exp(z))[rows],
+    )
+    for found, wanted in zip(jax.jit(program)(x, whole, z), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-12)

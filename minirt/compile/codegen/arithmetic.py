@@ -24,7 +24,7 @@ from minirt.compile.codegen.registers import (
     splat,
     width_of,
 )
-from minirt.errors import CompileError
+from minirt.errors import InternalError
 
 _PREDICATES = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
 _INTEGER_INSTRUCTIONS = {
@@ -61,6 +61,11 @@ _C_NAMES = {
     "cosine": "cos",
     "power": "pow",
 }
+
+
+def compute(builder: llvm.IRBuilder, op: ir.Op, operands: Sequence[Register]) -> Register:
+    dtype, result = op.operands[-1].dtype, op.result.dtype
+    return elementwise(builder, op.name, dtype, operands, op.attrs, result)
 
 
 def elementwise(
@@ -263,7 +268,7 @@ def _complex(builder: llvm.IRBuilder, name: str, dtype: ir.DType, *x: Complex) -
             return Complex(real, builder.fadd(builder.fmul(a, d), builder.fmul(b, c)))
         case "divide":
             return _complex_divide(builder, *x)
-    raise CompileError(f"{name} of complex numbers is not supported in the body of a reduction.")
+    raise InternalError(f"{name} of complex numbers should have been expanded.")
 
 
 def _complex_divide(builder: llvm.IRBuilder, x: Complex, y: Complex) -> Complex:

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 from llvmlite import ir as llvm
 
 from minirt import ir
-from minirt.compile.codegen import arithmetic, registers
+from minirt.compile.codegen import arithmetic, bodies, registers
 from minirt.compile.codegen.instructions import Instructions, Number, as_i64
 from minirt.compile.codegen.registers import I1, I8, I64, POINTER, VOID, Register
 from minirt.devices.execution import slots_native
 from minirt.devices.execution.launch_native import Launch, Task
-from minirt.errors import CompileError
 from minirt.ir.elementwise import result_dtype
 from minirt.native.language.structs import WORD
 
@@ -43,28 +42,12 @@ class Evaluator(Instructions):
         return arithmetic.elementwise(self.builder, name, dtype, operands, attrs, result)
 
     def compute(self, op: ir.Op, operands: Sequence[Register]) -> Register:
-        dtype, result = op.operands[-1].dtype, op.result.dtype
-        return arithmetic.elementwise(self.builder, op.name, dtype, operands, op.attrs, result)
+        return arithmetic.compute(self.builder, op, operands)
 
     def apply(self, body: ir.Region, arguments: Sequence[Register]) -> list[Register]:
         """Inline a region of scalars. If an argument is a vector, so are all results."""
-        local = dict(zip(body.parameters, arguments, strict=True))
-
-        def read(value: ir.Value) -> Register:
-            return local[value] if value in local else self.scalars[value]
-
-        for op in body.ops:
-            if op.name == "constant" and op.result.ndim == 0:
-                local[op.result] = registers.constant(op.attrs["value"])
-            elif op.name in ir.ELEMENTWISE:
-                local[op.result] = self.compute(op, [read(x) for x in op.operands])
-            else:
-                raise CompileError(
-                    f"The body of a reduction, scatter or sort uses {op.name}. Only elementwise "
-                    "operations on scalars are supported there."
-                )
         width = max(map(registers.width_of, arguments))
-        return [registers.splat(self.builder, read(x), width) for x in body.results]
+        return bodies.Inliner(self, self.scalars, width).inline(body, arguments)
 
 
 class Emitter(Evaluator):

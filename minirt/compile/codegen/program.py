@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from minirt.compile.codegen import kernel_calls_native
+from minirt.compile.codegen import kernel_calls_native, symbols
 from minirt.compile.codegen.entry_points import Interface
 from minirt.compile.codegen.kernel_calls import entry_symbol
-from minirt.compile.codegen.library import symbols
 from minirt.compile.program import Program
 from minirt.core.dtypes import AbstractValue
 from minirt.devices.execution.loaded_program import Needs

@@ -160,6 +160,11 @@ def lanes_of(builder: llvm.IRBuilder, x: llvm.Value) -> list[llvm.Value]:
     return [x] if width == 1 else [builder.extract_element(x, I32(i)) for i in range(width)]
 
 
+def any_lane(builder: llvm.IRBuilder, mask: llvm.Value) -> llvm.Value:
+    bits = llvm.IntType(width_of(mask))
+    return builder.icmp_unsigned("!=", builder.bitcast(mask, bits), bits(0))
+
+
 def declare(
     module: llvm.Module, symbol: str, result: llvm.Type, arguments: Iterable[llvm.Type]
 ) -> llvm.Function:

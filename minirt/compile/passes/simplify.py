@@ -146,6 +146,8 @@ def _concatenate(b: ir.Builder, op: ir.Op) -> _Replacement:
 def _reduce(b: ir.Builder, op: ir.Op) -> _Replacement:
     count, name = len(op.results), ir.binary_name(op.regions[0])
     dtype, axes = op.results[0].dtype, op.attrs["axes"]
+    if not axes and name:
+        return [b.elementwise(name, *reversed(op.operands))]
     if not axes:
         operands = [b.reshape(x, (1, *x.shape)) for x in op.operands[:count]]
         types = [result.type for result in op.results]

@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from jaxlib.mlir import ir as mlir
+from jaxlib.mlir.dialects import stablehlo
 
 from minirt import ir
 from minirt.errors import CompileError
@@ -54,6 +55,8 @@ def flat_types(type: mlir.Type) -> list[ir.Type]:
         return [leaf for i in range(type.num_types) for leaf in flat_types(type.get_type(i))]
     elif str(type) in ("!stablehlo.token", "!mhlo.token"):
         return [TOKEN]
+    elif isinstance(type, stablehlo.FutureType):  # An asynchronous operation ends where it starts.
+        return [leaf for part in type.types for leaf in flat_types(part)]
     raise CompileError(
         f"The type {type} is not supported. Elements may be bool, integers of 2 to 64 bits, "
         "floats of 4 to 64 bits, complex64 or complex128."

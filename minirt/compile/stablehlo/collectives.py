@@ -90,6 +90,29 @@ def _all_to_all(node: Node) -> Sequence[ir.Value]:
     return [node.b.all_to_all(x, split, concat, _positions(node)) for x in node.operands]
 
 
+def ragged_all_to_all(node: Node) -> ir.Value:
+    """Each member sends an equal number of runs of rows to each, and says where they go. All rows
+    are gathered, and each device copies its own runs, cut short if they do not fit."""
+    b, (x, output, *tables, _), config = node.b, node.operands, node["backend_config"]
+    groups = config["replica_groups"].tolist()
+    table = b.concatenate([b.reshape(b.convert(t, ir.INDEX), (*t.shape, 1)) for t in tables], 1)
+    table, rows = b.all_to_all(table, 0, 0, groups), b.all_gather(x, 0, groups)
+    runs, zeros = table.shape[0], (0,) * (x.ndim - 1)
+
+    def copy_run(i: ir.Value, output: ir.Value) -> Sequence[ir.Value]:
+        source, count, target = (b.size_max(b.element(table, i, column), 0) for column in range(3))
+        source, target = b.size_min(source, x.shape[0]), b.size_min(target, output.shape[0])
+        room = b.size_min(b.size_sub(x.shape[0], source), b.size_sub(output.shape[0], target))
+        sender = b.size_div(i, b.size_div(runs, len(groups[0])))
+        first = b.size_add(b.size_mul(sender, x.shape[0]), source)
+        run = b.slice(rows, (first, *zeros), (b.size_min(count, room), *x.shape[1:]))
+        return b.size_value(b.size_add(i, 1)), b.update_slice(output, run, (target, *zeros))
+
+    return b.while_loop(
+        lambda i, _: b.compare("LT", i, b.size_value(runs)), copy_run, [b.size_value(0), output]
+    )[1]
+
+
 def _permute(node: Node) -> ir.Value:
     return node.b.collective_permute(node.operands[0], _positions(node, "source_target_pairs"))
 

@@ -47,6 +47,7 @@ def _token(node: Node) -> ir.Value:
 _IDENTITIES = (
     "tuple",
     "optimization_barrier",
+    "async_done",
     "mhlo.copy",
     "sdy.sharding_constraint",
     "sdy.reshard",
@@ -59,7 +60,9 @@ RULES: dict[str, Rule] = {
     "if": lambda node: node.b.case(node.operands[0], [node.body(1), node.body(0)]),
     "case": _case,
     "func.call": lambda node: node.call(node["callee"])(*node.operands),
-    "sdy.named_computation": lambda node: node.body()(*node.operands),
+    **dict.fromkeys(
+        ("async_start", "sdy.named_computation"), lambda node: node.body()(*node.operands)
+    ),
     "sdy.sharding_group": lambda node: [],
     "composite": _composite,
     "map": _map,

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from minirt import ir
 from minirt.compile.codegen.library.top_k import top_k
-from minirt.compile.stablehlo import linalg
+from minirt.compile.stablehlo import collectives, linalg
 from minirt.compile.stablehlo.nodes import Node, Rule
 from minirt.compile.stablehlo.structured import first_along
 from minirt.errors import CompileError, InvalidArgumentError
@@ -81,6 +81,8 @@ _ANNOTATIONS = (
 _BUILT_IN: dict[str, Rule] = {
     **dict.fromkeys(_ANNOTATIONS, lambda node: node.operands),
     "dce_sink": lambda node: [node.b.full(shape, 0, dtype) for dtype, shape in node.types],
+    "control_dep": lambda node: [],
+    "ragged_all_to_all": collectives.ragged_all_to_all,
     "AllocateBuffer": lambda node: node.b.full(node.shape, 0, node.dtype),
     "TopK": lambda node: top_k(node.b, node.operands[0], node.shape[-1]),
     "mhlo.topk": lambda node: top_k(node.b, node.operands[0], node.shape[-1]),

@@ -17,10 +17,9 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from minirt import ir
-from minirt.compile.codegen import registers
+from minirt.compile.codegen import registers, symbols
 from minirt.compile.codegen.emitter import Emitter
 from minirt.compile.codegen.instructions import Instructions, as_i64
-from minirt.compile.codegen.library import symbols
 from minirt.compile.codegen.library.loops import Index, larger, multiply_add, smaller
 from minirt.compile.codegen.registers import I1, I32, I64, POINTER, VOID
 from minirt.native.loader import disk_cache, object_code

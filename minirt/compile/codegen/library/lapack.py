@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias, cast
 import numpy as np
 
 from minirt import ir
+from minirt.compile.codegen import symbols
 from minirt.compile.codegen.emitter import Emitter
-from minirt.compile.codegen.library import symbols
 from minirt.compile.codegen.library.loops import clear, times
 from minirt.compile.codegen.registers import VOID
 from minirt.errors import CompileError

@@ -50,11 +50,6 @@ def multiply_add(
     return e.builder.add(e.builder.mul(x, y), z)
 
 
-def any_lane(e: Instructions, mask: llvm.Value) -> llvm.Value:
-    bits = llvm.IntType(registers.width_of(mask))
-    return e.builder.icmp_unsigned("!=", e.builder.bitcast(mask, bits), bits(0))
-
-
 def clear(e: Emitter, x: ir.Value) -> None:
     e.call("llvm.memset.p0.i64", VOID, [e.pointer(x), I8(0), e.nbytes(x), I1(0)])
 

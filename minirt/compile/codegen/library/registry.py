@@ -18,8 +18,8 @@ from minirt.compile.codegen.library import (
     ufuncs,
     windows,
 )
-from minirt.compile.codegen.library.symbols import resolve
 from minirt.compile.codegen.registers import I32
+from minirt.compile.codegen.symbols import resolve
 from minirt.errors import CompileError
 
 __all__ = ["EMITTERS", "expand", "interpret_custom_call", "resolve"]

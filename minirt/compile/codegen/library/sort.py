@@ -13,11 +13,10 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from minirt import ir
-from minirt.compile.codegen import registers
+from minirt.compile.codegen import registers, symbols
 from minirt.compile.codegen.emitter import Emitter
 from minirt.compile.codegen.instructions import Variable, as_i64
-from minirt.compile.codegen.library import symbols
-from minirt.compile.codegen.library.loops import any_lane, lanes_for, smaller, times, vector_loop
+from minirt.compile.codegen.library.loops import lanes_for, smaller, times, vector_loop
 from minirt.compile.codegen.library.merge import merge_runs
 from minirt.compile.codegen.library.sort_keys import DIGIT_BITS, Key, digits_of, keys_of
 from minirt.compile.codegen.registers import I1, I32, I64, POINTER
@@ -140,7 +139,7 @@ def _sort_floats_stably(e: Emitter, array: ir.Value, row: llvm.Value, n: llvm.Va
         x, bits = e.load(row, i, dtype, width), e.load(row, i, integer, width)
         mask = builder.icmp_signed("==", bits, registers.splat(builder, minus_zero, width))
         mask = builder.or_(mask, builder.fcmp_unordered("uno", x, x))
-        found.set(builder.or_(found.get(), any_lane(e, mask)))
+        found.set(builder.or_(found.get(), registers.any_lane(builder, mask)))
     with builder.if_else(found.get()) as (with_ties, plain):
         with plain:
             _sort_numbers(e, dtype, row, n)

@@ -8,7 +8,7 @@ from llvmlite import ir as llvm
 from minirt import ir
 from minirt.compile.codegen import registers
 from minirt.compile.codegen.emitter import Emitter
-from minirt.compile.codegen.library.loops import any_lane, lanes_for, times, vector_loop
+from minirt.compile.codegen.library.loops import lanes_for, times, vector_loop
 from minirt.compile.codegen.library.sort import take_in_rows
 from minirt.compile.codegen.library.sort_keys import unsigned_key
 from minirt.compile.codegen.registers import I32, I64
@@ -54,9 +54,8 @@ def emit(e: Emitter, op: ir.Op) -> None:
 
         def qualifies(position: llvm.Value, width: int) -> llvm.Value:
             limit = registers.splat(builder, e.load(best, last, dtype), width)
-            return any_lane(
-                e, builder.icmp_unsigned("<", e.load(row, position, dtype, width), limit)
-            )
+            is_below = builder.icmp_unsigned("<", e.load(row, position, dtype, width), limit)
+            return registers.any_lane(builder, is_below)
 
         with e.loop(k) as i:
             insert(i, i)

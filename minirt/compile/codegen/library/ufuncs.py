@@ -1,45 +1,17 @@
-"""Calls of NumPy's and SciPy's own ufunc loops, which need no GIL."""
+"""The operation `ufunc`, and the functions of complex numbers, which become it."""
 
-import ctypes
 import pkgutil
 import re
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from llvmlite import ir as llvm
 
 from minirt import ir
+from minirt.compile.codegen import ufunc_loops
 from minirt.compile.codegen.emitter import Emitter
-from minirt.compile.codegen.library import symbols
 from minirt.compile.codegen.library.loops import Index, strides_of, times
-from minirt.compile.codegen.registers import I32, I64, POINTER
-from minirt.errors import CompileError, ResourceExhaustedError
-
-
-class _CallInfo(ctypes.Structure):
-    """What NumPy's capsule `numpy_1.24_ufunc_call_info` points to."""
-
-    _fields_ = (
-        ("loop", ctypes.c_void_p),
-        ("context", ctypes.c_void_p),
-        ("auxdata", ctypes.c_void_p),
-        ("needs_python", ctypes.c_bool),
-    )
-
-
-@symbols.finder("ufunc")
-def call_info_symbol(name: str, *dtype_names: str) -> int:
-    ufunc, dtypes = pkgutil.resolve_name(name), tuple(map(np.dtype, dtype_names))
-    try:
-        _, capsule = ufunc._resolve_dtypes_and_context(dtypes, signature=dtypes)
-    except TypeError:
-        raise CompileError(f"{name} has no loop for the dtypes {dtype_names}.") from None
-    ufunc._get_strided_loop(capsule)
-    address = symbols.capsule_pointer(capsule)
-    if _CallInfo.from_address(address).needs_python:
-        raise CompileError(f"The loop of {name} for {dtype_names} needs the Python interpreter.")
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(capsule))  # devices may outlive the modules
-    return address
+from minirt.compile.codegen.registers import I32, I64
+from minirt.errors import ResourceExhaustedError
 
 
 def call_loop(
@@ -50,16 +22,7 @@ def call_loop(
     lengths: Sequence[Index],
     byte_strides: Sequence[Index],
 ) -> None:
-    """`lengths` and `byte_strides` are NumPy's: the outer loop's, then the core dimensions'."""
-    info = e.address(call_info_symbol(name, *dtypes))
-    loop, context, auxdata = (
-        e.builder.load(e.offset(info, field.offset), typ=POINTER)
-        for field in (_CallInfo.loop, _CallInfo.context, _CallInfo.auxdata)
-    )
-    callee = llvm.FormattedConstant(POINTER, loop.get_reference())
-    callee.function_type = llvm.FunctionType(I32, [POINTER] * 5)
-    arrays = map(e.words, (pointers, lengths, byte_strides))
-    status = e.builder.call(callee, [context, *arrays, auxdata])
+    status = ufunc_loops.call(e, name, dtypes, pointers, lengths, byte_strides)
     failed = e.builder.icmp_signed("<", status, I32(0))
     e.fail_if(failed, ResourceExhaustedError, f"{name} could not allocate its workspace.")
 

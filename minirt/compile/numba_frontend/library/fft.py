@@ -36,7 +36,7 @@ def _run_loop(name: str, rows: np.ndarray, factor: float, out: np.ndarray) -> No
 def _loop(
     typing: Typing, name: Argument, rows: Argument, factor: Argument, out: Argument
 ) -> Emitted:
-    from minirt.compile.codegen.library.ufuncs import call_info_symbol  # slow to import
+    from minirt.compile.codegen.ufunc_loops import call_info_symbol
 
     dtypes = [as_dtype(each.kind.dtype) for each in (rows, out)]
     real = np.finfo(dtypes[0]).dtype
