@@ -7,7 +7,7 @@ notice, as they keep yielding to each other. Nothing depends on this but speed.
 import sys
 
 from minirt.native.language.functions import native
-from minirt.native.language.intrinsics import copy_bytes, exchange_acq_rel, stack
+from minirt.native.language.intrinsics import copy_bytes, exchange_acq_rel, stack, store_relaxed
 from minirt.native.language.structs import WORD, Atomic, Words
 from minirt.native.threads import libc
 from minirt.native.threads.process_state_native import CORE_COUNT, process
@@ -31,16 +31,21 @@ def _leave_core(core: int) -> None:
 
 
 @native
-def migrate_if_sharing_core(waiter: Waiter) -> None:
-    """Call when spinning for a peer was in vain."""
+def migrate_if_sharing_core(waiter: Waiter) -> bool:
+    """Call when spinning for a peer was in vain. Says whether it chose to move."""
     if not _CAN_MOVE or waiter.spins == 0 or waiter.fiber:
-        return
+        return False
     core = libc.sched_getcpu() & (CORE_COUNT - 1)
     last_waiter = Atomic(process().last_waiters + WORD * core)
-    if exchange_acq_rel(last_waiter, waiter.address) == waiter.address:
+    previous = exchange_acq_rel(last_waiter, waiter.address)
+    if previous == waiter.address or previous == 0:
         waiter.shared_core_waits = 0
     elif waiter.shared_core_waits < _WAITS_BEFORE_MOVING:
         waiter.shared_core_waits += 1
     else:
         waiter.shared_core_waits = 0
+        # The other has counted as far. If it followed, the two would share each core in turn.
+        store_relaxed(last_waiter, 0)
         _leave_core(core)
+        return True
+    return False

@@ -40,7 +40,7 @@ class Process(Struct):
     """The profiler's current `Trace`, or 0."""
     gil_queue: Atomic = inline(starts_line=True)
     last_waiters: int = inline(CORE_COUNT * WORD, starts_line=True)
-    """For each core, the `Waiter` that last gave up spinning there."""
+    """For each core, the `Waiter` that last gave up spinning there, or 0 if it has left."""
     buckets: Bucket = inline(BUCKET_COUNT * Bucket.SIZE, starts_line=True)
 
 
