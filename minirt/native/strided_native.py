@@ -4,16 +4,20 @@ from minirt.core.dtypes import MAX_RANK
 from minirt.native.language.functions import CORE, native
 from minirt.native.language.intrinsics import (
     copy_bytes,
+    copy_line_nontemporal,
     divide,
+    fence_seq_cst,
     saturating_product,
     stack,
     zero_bytes,
 )
-from minirt.native.language.structs import WORD, Function, Struct, Words
+from minirt.native.language.structs import CACHE_LINE, WORD, Function, Struct, Words
 
 SHAPE_BYTES = WORD * (MAX_RANK + 1)
 TOO_LARGE = 1 << 57
 """Stands for every size from here up. No allocator grants it, and a few can be added safely."""
+NONTEMPORAL_BYTES = 8 * 2**20
+"""A copy this long would leave a core's share of the caches before anything reads it."""
 
 
 class StridedArray(Struct):
@@ -132,12 +136,37 @@ def may_overlap(a: StridedArray, b: StridedArray) -> bool:
     return _reach(a, -1) < _reach(b, 1) + b.itemsize and _reach(b, -1) < _reach(a, 1) + a.itemsize
 
 
+@CORE.function
+def _copy_nontemporal(target: int, source: int, nbytes: int) -> None:
+    """Write past the caches, which saves reading the target first: a third of the traffic.
+
+    The C library does so only above a share of the last-level cache, which it overrates where
+    that is split among groups of cores or among virtual machines.
+    """
+    first = min(-target & (CACHE_LINE - 1), nbytes)
+    last = first + ((nbytes - first) & -CACHE_LINE)
+    copy_bytes(target, source, first)
+    for offset in range(first, last, CACHE_LINE):
+        copy_line_nontemporal(target + offset, source + offset)
+    copy_bytes(target + last, source + last, nbytes - last)
+    fence_seq_cst()
+
+
+@native
+def copy_data(target: int, source: int, nbytes: int) -> None:
+    """`copy_bytes`, for what may be very long."""
+    if nbytes < NONTEMPORAL_BYTES:
+        copy_bytes(target, source, nbytes)
+    else:
+        _copy_nontemporal(target, source, nbytes)
+
+
 @native
 def _copy_each(
     target: int, target_step: int, source: int, source_step: int, count: int, nbytes: int
 ) -> None:
     while count > 0:
-        copy_bytes(target, source, nbytes)
+        copy_data(target, source, nbytes)
         target += target_step
         source += source_step
         count -= 1

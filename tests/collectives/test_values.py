@@ -10,6 +10,7 @@ from collective_models import DTYPES, assert_blocks, assert_same, from_blocks, o
 import minirt as mrt
 from minirt import P
 from minirt.collectives.transport.shared_memory_native import EAGER_LIMIT
+from minirt.native.strided_native import NONTEMPORAL_BYTES
 
 RING = [(0, 1), (1, 2), (2, 0)]
 Pair = collections.namedtuple("Pair", "first second")
@@ -235,6 +236,20 @@ def test_halos_of_overlapping_blocks_do_not_depend_on_their_size():
     expected = kernel(np.arange(24.0), 1).tolist()
     for _ in range(20):
         assert kernel(np.arange(24.0), EAGER_LIMIT).tolist() == expected
+
+
+def test_very_long_copies_have_exact_ends_at_any_alignment(rng):
+    @mrt.shard_map(mesh=model.line(2), in_specs=P("x"), out_specs=P("x"), interpret=True)
+    def kernel(x):
+        block, moved = x.copy(), np.zeros_like(x)
+        mrt.ppermute(x[1, 2:], "x", [(0, 1), (1, 0)], out=moved[1, 1:-1])
+        mrt.halo_exchange(block[:, 1:-1], axis=0, periodic=True)
+        return block, moved
+
+    x = rng.integers(1, 256, (6, NONTEMPORAL_BYTES + 37), np.uint8)
+    halos, moved = x.copy(), np.zeros_like(x)
+    halos[[0, 2, 3, 5], 1:-1], moved[[1, 4], 1:-1] = x[[4, 4, 1, 1], 1:-1], x[[4, 1], 2:]
+    assert all(map(np.array_equal, kernel(x), (halos, moved)))
 
 
 def test_one_halo_exchange_for_each_axis_fills_the_corners(rng):

@@ -11,6 +11,7 @@ from minirt.native.language.structs import WORD, Struct, Words
 from minirt.native.operand_native import Operand
 from minirt.native.strided_native import (
     StridedArray,
+    copy_data,
     element_count,
     fill_dense_strides,
     is_dense,
@@ -106,7 +107,7 @@ def unpack_into(target: StridedArray, data: int) -> None:
     elif array_bytes(target) == WORD:
         Words(target.data)[0] = Words(data)[0]
     elif data != target.data:
-        copy_bytes(target.data, data, array_bytes(target))
+        copy_data(target.data, data, array_bytes(target))
 
 
 @native

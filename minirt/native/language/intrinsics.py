@@ -9,7 +9,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from minirt.native.language.declarations import intrinsic
-from minirt.native.language.structs import WORD, Atomic, Number
+from minirt.native.language.structs import CACHE_LINE, WORD, Atomic, Number
 
 I64 = ir.IntType(64)
 _I8 = ir.IntType(8)
@@ -152,6 +152,18 @@ def _copy_bytes(
 
 @intrinsic(_copy_bytes)
 def copy_bytes(target: int, source: int, nbytes: int) -> None: ...
+
+
+def _copy_line_nontemporal(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
+    pointer = ir.VectorType(I64, CACHE_LINE // WORD).as_pointer()
+    line = builder.load(builder.inttoptr(source, pointer), align=1)
+    store = builder.store(line, builder.inttoptr(target, pointer), align=CACHE_LINE)
+    store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+
+@intrinsic(_copy_line_nontemporal)
+def copy_line_nontemporal(target: int, source: int) -> None:
+    """Fill an aligned cache line in memory. Only `fence_seq_cst` orders it before later stores."""
 
 
 @intrinsic(lambda b, target, nbytes: _memory_intrinsic(b, "llvm.memset", target, _I8(0), nbytes))
