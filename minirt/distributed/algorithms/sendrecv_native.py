@@ -1,7 +1,8 @@
 """ppermute and halo_exchange with partners in other processes.
 
 A member exchanges one envelope with each partner, also with one that it only sends to or only
-hears from. What its side 0 sends arrives at the partner's side 1, and the other way round.
+hears from. What its side 0 sends arrives at the partner's side 1, and the other way round. A
+partner on both sides gets an envelope from each, if one for both would be long.
 """
 
 from minirt.collectives.algorithms.halo_native import view_halo, view_inner_layers
@@ -33,6 +34,9 @@ from minirt.native.language.structs import I32, WORD, Struct, Words, inline
 from minirt.native.operand_native import Operand
 from minirt.native.strided_native import SAME_DTYPE, is_dense, pack
 
+# From 8 KiB, MPICH waits for a message's receiver, which takes longer than a second message.
+_SHARED_ENVELOPE_LIMIT = 8000
+
 
 class _Section(Struct):
     """Where an envelope has what one side sent: each operand's shape and, if eager, its data."""
@@ -63,12 +67,9 @@ class _Exchange(Struct):
     operands: Operand
     operand_count: int
     """With `operands`: those of both sides."""
+    shares_envelope: bool
+    """Whether side 0's envelope is also side 1's. The partner finds the same."""
     sides: _Side = inline(2 * _Side.SIZE)
-
-
-@native
-def _is_sent_to(side: _Side, rank: int) -> bool:
-    return side.rank == rank and side.outgoing.address != 0
 
 
 @native
@@ -82,21 +83,28 @@ def _count_phase(member: Member, rank: int) -> None:
 
 
 @native
-def _send_envelope(exchange: _Exchange, rank: int) -> bool:
-    member, nbytes = exchange.member, _Sections.SIZE
-    for number in range(2):
-        side = exchange.sides[number]
-        if _is_sent_to(side, rank):
-            nbytes += total_bytes(side.outgoing, exchange.count) if _is_eager(exchange, side) else 0
-            for index in range(exchange.count):
-                nbytes += WORD * side.outgoing[index].source.ndim
+def _section_bytes(exchange: _Exchange, side: _Side) -> int:
+    if side.outgoing.address == 0:
+        return 0
+    nbytes = total_bytes(side.outgoing, exchange.count) if _is_eager(exchange, side) else 0
+    for index in range(exchange.count):
+        nbytes += WORD * side.outgoing[index].source.ndim
+    return nbytes
+
+
+@native
+def _send_envelope(exchange: _Exchange, first: int) -> bool:
+    member, rank, nbytes = exchange.member, exchange.sides[first].rank, _Sections.SIZE
+    stop = 2 if exchange.shares_envelope else first + 1
+    for number in range(first, stop):
+        nbytes += _section_bytes(exchange, exchange.sides[number])
     envelope = _Sections(take(member.task, exchange.pool, nbytes))
     if envelope.address == 0:
         return False
     free = envelope.address + _Sections.SIZE
-    for number in range(2):
+    for number in range(first, stop):
         side, section = exchange.sides[number], envelope.sections[number]
-        if not _is_sent_to(side, rank):
+        if side.outgoing.address == 0:
             continue
         section.offset, section.is_eager = free - envelope.address, _is_eager(exchange, side)
         for index in range(exchange.count):
@@ -154,23 +162,24 @@ def _receive(exchange: _Exchange, number: int) -> bool:
 
 
 @native
-def _is_first_with_its_partner(sides: _Side, number: int) -> bool:
-    return sides[number].rank != NOBODY and (number == 0 or sides[1].rank != sides[0].rank)
+def _has_envelope(exchange: _Exchange, number: int) -> bool:
+    return exchange.sides[number].rank != NOBODY and (number == 0 or not exchange.shares_envelope)
 
 
 @NETWORK.function
 def _sendrecv(exchange: _Exchange) -> bool:
     member, sides = exchange.member, exchange.sides
     for number in range(2):
-        is_first = _is_first_with_its_partner(sides, number)
-        if is_first and not _send_envelope(exchange, sides[number].rank):
+        if _has_envelope(exchange, number) and not _send_envelope(exchange, number):
             return False
-    for number in range(2):
-        if _is_first_with_its_partner(sides, number):
+    for number in range(1, -1, -1):  # a partner's side 0 sends first
+        if _has_envelope(exchange, number):
             envelope = receive_envelope(member, exchange.pool, sides[number].rank, member.rank)
             if envelope.address == 0:
                 return False
-            sides[number].received = sides[1].received = _Sections(envelope.address)
+            sides[number].received = _Sections(envelope.address)
+    if exchange.shares_envelope:
+        sides[1].received = sides[0].received
     for number in range(2):  # all that is sent is read or copied before anything is written
         side = sides[number]
         is_sent = side.rank != NOBODY and side.outgoing.address != 0
@@ -180,7 +189,7 @@ def _sendrecv(exchange: _Exchange) -> bool:
         side = sides[number]
         if side.rank != NOBODY and side.incoming.address != 0 and not _receive(exchange, number):
             return False
-        if _is_first_with_its_partner(sides, number):
+        if _has_envelope(exchange, number):
             _count_phase(member, side.rank)
     if not wait(member, 0):
         return False
@@ -197,6 +206,7 @@ def _start(exchange: _Exchange, member: Member, count: int, first: int, second: 
     exchange.member, exchange.pool, exchange.count = member, own_pool(member), count
     exchange.sides[0].rank = first if local_rank_of(member, first) == NOBODY else NOBODY
     exchange.sides[1].rank = second if local_rank_of(member, second) == NOBODY else NOBODY
+    exchange.shares_envelope = first == second
     return exchange.sides[0].rank != NOBODY or exchange.sides[1].rank != NOBODY
 
 
@@ -244,4 +254,6 @@ def halo_exchange(
             view_halo(operand.target, Words(shape), block, axis, width, number)
             operand.has_target, operand.convert = 1, SAME_DTYPE
             shape += WORD * block.ndim
+    if 2 * _section_bytes(exchange, exchange.sides[0]) > _SHARED_ENVELOPE_LIMIT:
+        exchange.shares_envelope = False
     return _finish(exchange)

@@ -89,7 +89,7 @@ class Neighbour(Struct):
     fetched: int
     """This and `sent` count the messages of `send_to`."""
     phases: int
-    """Two for each neighbour exchange: one as its envelope is sent, and one as its data is."""
+    """Two for each envelope of a neighbour exchange: as it is sent, and as its data is."""
 
 
 class EarlyEnvelope(Struct):
