@@ -2,15 +2,13 @@
 
 from minirt.collectives.algorithms.reducing_native import (
     TILE_BYTES,
-    Records,
-    from_records,
-    is_joint,
+    Algorithm,
     part_start,
     reduce_bare,
+    reduce_elementwise,
     reduce_into,
-    to_records,
 )
-from minirt.collectives.communicator_native import EVERYONE, Member, begin, log_operand, log_word
+from minirt.collectives.communicator_native import EVERYONE, Member
 from minirt.collectives.ops import ALL_REDUCE
 from minirt.collectives.trace_native import end_call
 from minirt.collectives.transport.packing_native import (
@@ -21,7 +19,6 @@ from minirt.collectives.transport.packing_native import (
     pack_message,
     part_bytes,
     part_of,
-    prepare_target,
     result_bytes,
     total_bytes,
     unpack_bare,
@@ -31,12 +28,10 @@ from minirt.collectives.transport.shared_memory_native import (
     FAILED,
     LAST,
     SMALL_GROUP,
-    WHOLE_GROUP,
     arrive,
     last_arrivers_table,
     leave,
     mailbox_of,
-    next_mailbox,
     reclaim_lines,
     release,
     rendezvous,
@@ -140,7 +135,7 @@ def _each_reduces_a_part(member: Member, operands: Operand, count: int) -> bool:
 
 
 @native
-def _all_reduce(member: Member, operands: Operand, count: int) -> bool:
+def _all_reduce(member: Member, operands: Operand, count: int, axis: int) -> bool:
     if member.span.address:
         return spanning(member).all_reduce(member, operands, count)
     total = total_bytes(operands, count)
@@ -154,18 +149,4 @@ def _all_reduce(member: Member, operands: Operand, count: int) -> bool:
 
 @exported
 def all_reduce(operands: Operand, count: int, key_index: int, op: int) -> bool:
-    member = begin(key_index, ALL_REDUCE)
-    if member.address == 0:
-        return False
-    log_word(member, op)
-    for index in range(count):
-        log_operand(member, operands[index], -1)
-        if not prepare_target(member, operands[index], operands[index].source.shape):
-            return False
-    next_mailbox(member, WHOLE_GROUP)
-    joint, records = is_joint(op, count), Records(stack(Records.SIZE))
-    return (
-        (not joint or to_records(member, operands, count, records))
-        and _all_reduce(member, records.operand if joint else operands, 1 if joint else count)
-        and (not joint or from_records(member, operands, count, records))
-    )
+    return reduce_elementwise(Algorithm.of(_all_reduce), ALL_REDUCE, operands, count, key_index, op)

@@ -1,11 +1,9 @@
 """psum_scatter: each member reduces its own block of everyone's operand, left to right."""
 
 from minirt.collectives.algorithms.reducing_native import (
-    Records,
-    from_records,
-    is_joint,
+    Algorithm,
     reduce_in_tiles,
-    to_records,
+    run_reduction,
 )
 from minirt.collectives.communicator_native import (
     EVERYONE,
@@ -28,9 +26,7 @@ from minirt.collectives.transport.packing_native import (
     unpack_results,
 )
 from minirt.collectives.transport.shared_memory_native import (
-    WHOLE_GROUP,
     leave,
-    next_mailbox,
     rendezvous,
 )
 from minirt.collectives.transport.spanning_native import EVENLY, Cut, spanning
@@ -102,11 +98,4 @@ def psum_scatter(
         dim = resolve_axis(member, axis, operands[index].source.ndim)
         if dim < 0 or not _prepare_block(member, operands[index], dim, tiled):
             return False
-    next_mailbox(member, WHOLE_GROUP)
-    joint, records = is_joint(op, count), Records(stack(Records.SIZE))
-    reduced = records.operand if joint else operands
-    return (
-        (not joint or to_records(member, operands, count, records))
-        and _reduce_scatter(member, reduced, 1 if joint else count, axis)
-        and (not joint or from_records(member, operands, count, records))
-    )
+    return run_reduction(Algorithm.of(_reduce_scatter), member, operands, count, op, axis)

@@ -4,9 +4,10 @@ A joint op, such as maxloc or a user's function, takes an element of every opera
 operands are interleaved into one array of records, which the algorithms treat as any other array.
 """
 
-from minirt.collectives.communicator_native import Member, refuse
+from minirt.collectives.communicator_native import Member, begin, log_operand, log_word, refuse
 from minirt.collectives.ops import FIRST_JOINT, UNEQUAL_SHAPES
-from minirt.collectives.transport.packing_native import message_bytes, result_bytes
+from minirt.collectives.transport.packing_native import message_bytes, prepare_target, result_bytes
+from minirt.collectives.transport.shared_memory_native import WHOLE_GROUP, next_mailbox
 from minirt.devices.execution.launch_native import (
     RAISED,
     current_task,
@@ -50,7 +51,13 @@ class Combine(Function):
     def __call__(self, left: int, right: int, count: int) -> None: ...
 
 
-class Records(Struct):
+class Algorithm(Function):
+    """What a reduction does once its call is logged. Only psum_scatter has an `axis`."""
+
+    def __call__(self, member: Member, operands: Operand, count: int, axis: int) -> bool: ...
+
+
+class _Records(Struct):
     """The one operand that stands for those of a joint op."""
 
     operand: Operand = inline()
@@ -131,11 +138,6 @@ def part_start(operand: Operand, nbytes: int, parts: int, index: int) -> int:
 
 
 @native
-def is_joint(op: int, count: int) -> bool:
-    return op >= FIRST_JOINT and count > 0
-
-
-@native
 def is_records(operand: Operand) -> bool:
     return operand.dtype == _RECORD
 
@@ -147,7 +149,7 @@ def _field_offset(end_of_previous: int, itemsize: int) -> int:
 
 
 @native
-def to_records(member: Member, operands: Operand, count: int, records: Records) -> bool:
+def _to_records(member: Member, operands: Operand, count: int, records: _Records) -> bool:
     """Interleave the sources. The operands' targets must exist."""
     first, end, itemsize = operands.source, 0, 1
     for index in range(count):
@@ -183,7 +185,7 @@ def to_records(member: Member, operands: Operand, count: int, records: Records) 
 
 
 @native
-def from_records(member: Member, operands: Operand, count: int, records: Records) -> bool:
+def _from_records(member: Member, operands: Operand, count: int, records: _Records) -> bool:
     """Give each target its field of the results. False if the op has failed the launch."""
     field, end = StridedArray(stack(StridedArray.SIZE)), 0
     copy_bytes(field.address, records.operand.target.address, StridedArray.SIZE)
@@ -196,3 +198,34 @@ def from_records(member: Member, operands: Operand, count: int, records: Records
     if records.allocation.address:
         free_tracked(records.allocation)
     return not is_aborted(member.task.launch)
+
+
+@native
+def run_reduction(
+    algorithm: Algorithm, member: Member, operands: Operand, count: int, op: int, axis: int
+) -> bool:
+    """Run it on the operands, whose targets must exist, or for a joint op on their records."""
+    next_mailbox(member, WHOLE_GROUP)
+    is_joint, records = op >= FIRST_JOINT and count > 0, _Records(stack(_Records.SIZE))
+    reduced = records.operand if is_joint else operands
+    return (
+        (not is_joint or _to_records(member, operands, count, records))
+        and algorithm(member, reduced, 1 if is_joint else count, axis)
+        and (not is_joint or _from_records(member, operands, count, records))
+    )
+
+
+@native
+def reduce_elementwise(
+    algorithm: Algorithm, operation: int, operands: Operand, count: int, key_index: int, op: int
+) -> bool:
+    """A whole call whose results have the shapes of its operands."""
+    member = begin(key_index, operation)
+    if member.address == 0:
+        return False
+    log_word(member, op)
+    for index in range(count):
+        log_operand(member, operands[index], -1)
+        if not prepare_target(member, operands[index], operands[index].source.shape):
+            return False
+    return run_reduction(algorithm, member, operands, count, op, 0)

@@ -1,14 +1,12 @@
 """exclusive_scan: each member gets the reduction of those before it, left to right."""
 
 from minirt.collectives.algorithms.reducing_native import (
-    Records,
-    from_records,
-    is_joint,
+    Algorithm,
     reduce_bare,
+    reduce_elementwise,
     reduce_in_tiles,
-    to_records,
 )
-from minirt.collectives.communicator_native import EVERYONE, Member, begin, log_operand, log_word
+from minirt.collectives.communicator_native import EVERYONE, Member
 from minirt.collectives.ops import EXCLUSIVE_SCAN
 from minirt.collectives.transport.packing_native import (
     WITH_BUFFERS,
@@ -16,7 +14,6 @@ from minirt.collectives.transport.packing_native import (
     pack_message,
     part_bytes,
     part_of,
-    prepare_target,
     result_bytes,
     total_bytes,
     unpack_bare,
@@ -27,11 +24,9 @@ from minirt.collectives.transport.shared_memory_native import (
     FAILED,
     LAST,
     SMALL_GROUP,
-    WHOLE_GROUP,
     arrive,
     leave,
     mailbox_of,
-    next_mailbox,
     release,
     rendezvous,
 )
@@ -62,7 +57,7 @@ def _last_scans(member: Member, operands: Operand, count: int, total: int) -> bo
 
 
 @native
-def _scan(member: Member, operands: Operand, count: int) -> bool:
+def _scan(member: Member, operands: Operand, count: int, axis: int) -> bool:
     if member.span.address:
         return spanning(member).exclusive_scan(member, operands, count)
     total = total_bytes(operands, count)
@@ -87,18 +82,4 @@ def _scan(member: Member, operands: Operand, count: int) -> bool:
 
 @exported
 def exclusive_scan(operands: Operand, count: int, key_index: int, op: int) -> bool:
-    member = begin(key_index, EXCLUSIVE_SCAN)
-    if member.address == 0:
-        return False
-    log_word(member, op)
-    for index in range(count):
-        log_operand(member, operands[index], -1)
-        if not prepare_target(member, operands[index], operands[index].source.shape):
-            return False
-    next_mailbox(member, WHOLE_GROUP)
-    joint, records = is_joint(op, count), Records(stack(Records.SIZE))
-    return (
-        (not joint or to_records(member, operands, count, records))
-        and _scan(member, records.operand if joint else operands, 1 if joint else count)
-        and (not joint or from_records(member, operands, count, records))
-    )
+    return reduce_elementwise(Algorithm.of(_scan), EXCLUSIVE_SCAN, operands, count, key_index, op)
