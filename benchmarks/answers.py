@@ -1,5 +1,6 @@
 """Each case's input, and its right answer by NumPy or SciPy."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -32,6 +33,7 @@ _STEPS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
 }
 
 
+@functools.lru_cache(maxsize=1)
 def _patterns(case: Case) -> np.ndarray:
     pieces = case.devices if case.work in IN_PIECES else 1
     shape = case.devices, pieces, _PATTERN

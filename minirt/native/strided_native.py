@@ -67,8 +67,11 @@ def product(values: Words, start: int, stop: int) -> int:
 
 @native
 def cut_start(length: int, parts: int, index: int) -> int:
-    """Where part `index` starts when `length` is cut as `np.array_split` cuts it."""
-    each = divide(length, parts)
+    """Where part `index` starts when `length` is cut as `np.array_split` cuts it.
+
+    This is the one even cut: Python calls its `source`.
+    """
+    each = length // parts
     return index * each + min(index, length - each * parts)
 
 

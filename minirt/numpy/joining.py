@@ -13,6 +13,7 @@ from minirt.numpy import reductions
 from minirt.numpy.arguments import DType, Out, ShapeLike, kind_of, one_axis, with_out
 from minirt.numpy.fallback import NotBuiltError, or_on_host
 from minirt.numpy.shapes import atleast_3d, expand_dims, ravel, with_rank
+from minirt.sharding.tiling import split_evenly
 from minirt.tracing import Tracer
 
 __all__ = [
@@ -91,8 +92,7 @@ def array_split(ary: Tracer, indices_or_sections: ShapeLike, axis: int = 0) -> l
     if np.ndim(indices_or_sections):
         stops = list(map(operator.index, indices_or_sections))  # type: ignore[arg-type]
     elif (count := operator.index(indices_or_sections)) > 0:  # type: ignore[arg-type]
-        each, extra = divmod(ary.shape[axis], count)
-        stops = [index * each + min(index, extra) for index in range(1, count)]
+        stops = list(itertools.accumulate(split_evenly(ary.shape[axis], [count])[:-1]))
     else:
         raise InvalidArgumentError(f"An array cannot be split into {count} parts.")
     return [tr.slice_axis(ary, axis, *ends) for ends in itertools.pairwise([0, *stops, None])]

@@ -10,6 +10,7 @@ import numpy as np
 
 from minirt.core.validation import as_int64, as_int64s
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.native.strided_native import cut_start
 from minirt.sharding.mesh import Mesh
 
 Lengths = tuple[tuple[int, ...], ...]
@@ -22,9 +23,8 @@ def split_evenly(length: int, factors: Sequence[int]) -> tuple[int, ...]:
     """Cut as `np.array_split` does, by one factor after the other."""
     lengths = [length]
     for parts in factors:
-        lengths = [
-            whole // parts + (part < whole % parts) for whole in lengths for part in range(parts)
-        ]
+        starts = [[cut_start.source(n, parts, i) for i in range(parts + 1)] for n in lengths]
+        lengths = [stop - start for each in starts for start, stop in itertools.pairwise(each)]
     return tuple(lengths)
 
 

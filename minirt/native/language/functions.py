@@ -36,6 +36,8 @@ _R = TypeVar("_R")
 class NativeFunction(Definition, Generic[_P, _R]):
     """A compiled function. Python can call it if it belongs to a unit."""
 
+    source: Callable[_P, _R]
+
     def __init__(
         self,
         source: Callable[_P, _R],
