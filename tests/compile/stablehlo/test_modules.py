@@ -157,7 +157,7 @@ def test_text_bytecode_and_portable_artifact_with_donation(client):
         (module(f"%y = stablehlo.custom_call @mine(%x) : ({ONE}) -> {ONE}"), "custom_call @mine"),
         (module(f"%y = call @main(%x) : ({ONE}) -> {ONE}"), "recursive"),
         (module("%y = stablehlo.not %x : tensor<?xi1>", *["tensor<?xi1>"] * 2), "dynamic shape"),
-        (module("%y = stablehlo.not %x : tensor<i4>", *["tensor<i4>"] * 2), "tensor<i4>"),
+        (module("%y = stablehlo.not %x : tensor<i7>", *["tensor<i7>"] * 2), "tensor<i7>"),
         (
             module(
                 f'%y = "stablehlo.cross-replica-sum"(%x) {{replica_groups = {table([[0, 1]])}}} '
