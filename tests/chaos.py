@@ -17,6 +17,7 @@ import faulthandler
 import gc
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -49,10 +50,11 @@ BREAKABLE = [
 @dataclasses.dataclass
 class Fault:
     kind: type
-    text: str
+    pattern: str
 
     def matches(self, error):
-        return type(error) is self.kind and self.text in str(error)
+        text = re.sub(r" of process \d+", "", str(error))
+        return type(error) is self.kind and re.search(self.pattern, text, re.DOTALL)
 
 
 @dataclasses.dataclass
@@ -173,17 +175,22 @@ class Host:
             return step(steps.NOTHING), unanswered, Fault(mrt.DeadlockError, "recv_from")
         if kind < 0.4:
             tag = self._random.getrandbits(60)
-            fault = Fault(InjectedError, str((victim, tag)))
+            fault = Fault(InjectedError, re.escape(str((victim, tag))))
             return choice((common, step(steps.NOTHING))), step(steps.RAISE, length, a=tag), fault
         if kind < 0.6:
-            fault = Fault(mrt.DeadlockError, f"Device {machine.ids[victim]} returned")
+            text = f"Device {machine.ids[victim]} returned while"
+            if operation == steps.PPERMUTE:
+                text += ".*Only some members called ppermute"
+            fault = Fault(mrt.DeadlockError, text)
             return common, step(steps.RETURN), fault
         if kind < 0.8:
             odd_one = step(steps.PSUM, length + 1)
             if operation in (steps.PPERMUTE, steps.HALO_EXCHANGE) and machine.size > 8:
                 # The watchdog may have to find this one, which would slow the run down.
                 odd_one = step(steps.PPERMUTE, length, a=2)
-            return common, odd_one, Fault(mrt.CollectiveMismatchError, "disagree")
+            is_partial = operation == steps.PPERMUTE != odd_one[0]
+            text = "disagree" + ".*Only some members called ppermute" * is_partial
+            return common, odd_one, Fault(mrt.CollectiveMismatchError, text)
         operation = choice(BREAKABLE)
         fault = Fault(mrt.InvalidArgumentError, f"on device {machine.ids[victim]}:")
         return step(operation, length, a=1), step(operation, length, a=1, b=1), fault

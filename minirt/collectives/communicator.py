@@ -173,5 +173,6 @@ class CommunicatorSet:
 
         Raises the launch's error if one of them can be seen to wait in vain.
         """
-        for communicator in self.communicators():
-            yield from diagnostics.GroupInLaunch(communicator, launch, self.device_ids).stalls()
+        everyone, ids = self.communicators(), self.device_ids
+        for communicator in everyone:
+            yield from diagnostics.GroupInLaunch(communicator, everyone, launch, ids).stalls()

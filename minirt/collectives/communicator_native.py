@@ -180,11 +180,22 @@ class GroupState(Struct):
     """The first of them, by local rank."""
 
 
+class Leftover(Struct):
+    """A fault that shows only once all tasks have returned: the arguments of `fault`."""
+
+    task: Task
+    kind: int
+    details: Words = inline(3 * WORD)
+
+
 class SharedHeader(Struct):
-    """The start of a launch's shared memory: what the last task has to check. Both are relaxed."""
+    """The start of a launch's shared memory: what the last task has to check."""
 
     has_messages: Atomic = new_line()
     has_permutes: Atomic
+    """This and `has_messages` are relaxed."""
+    leftover: Leftover = inline()
+    """The first that the last task has found, if its `task` is not null."""
 
 
 @native
@@ -195,9 +206,8 @@ def rank_table(launch: Launch) -> RankTable:
 @native
 def rank_entry(task: Task, key_index: int) -> RankEntry:
     key_index += task.first_group_key
-    table = rank_table(task.launch)
-    index = key_index * task.launch.plan.local_count + table.local_indices[task.position]
-    return table.entries[index]
+    index = key_index * task.launch.plan.local_count + task.local_index
+    return rank_table(task.launch).entries[index]
 
 
 @native
@@ -262,6 +272,27 @@ def refuse_task(task: Task, operation: int, error: int, a: int, b: int, c: int) 
     """Fail the launch with one of `ARGUMENT_ERRORS`. Returns False, for the caller to pass on."""
     fault(task, BAD_ARGUMENT + error, operation, a, b, c)
     return False
+
+
+@native
+def note_leftover(task: Task, kind: int, a: int, b: int, c: int) -> None:
+    leftover = SharedHeader(task.launch.shared).leftover
+    if leftover.task.address == 0:
+        leftover.task, leftover.kind = task, kind
+        leftover.details[0], leftover.details[1], leftover.details[2] = a, b, c
+
+
+@native
+def has_leftover(launch: Launch) -> bool:
+    return launch.plan.rank_table != 0 and SharedHeader(launch.shared).leftover.task.address != 0
+
+
+@native
+def report_leftover(launch: Launch) -> None:
+    if has_leftover(launch):
+        leftover = SharedHeader(launch.shared).leftover
+        details = leftover.details
+        fault(leftover.task, leftover.kind, details[0], details[1], details[2], 0)
 
 
 @native

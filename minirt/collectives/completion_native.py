@@ -4,13 +4,15 @@ from minirt.collectives.communicator_native import (
     MAILBOX_COUNT,
     SharedHeader,
     group_of,
+    note_leftover,
     rank_entry,
     rank_table,
+    report_leftover,
 )
 from minirt.collectives.ops import MISMATCH
 from minirt.collectives.transport.inbox_native import close_inbox
 from minirt.collectives.transport.shared_memory_native import counts_arrivals
-from minirt.devices.execution.launch_native import Launch, Task, fault, is_aborted
+from minirt.devices.execution.launch_native import Launch, Task, is_aborted
 from minirt.native.language.functions import CORE, exported, native
 from minirt.native.language.intrinsics import (
     fence_seq_cst,
@@ -47,9 +49,9 @@ def mark_returned(task: Task) -> None:
 def mark_returned_again(launch: Launch) -> None:
     """For the tasks that returned before a group key was added to the running launch."""
     fence_seq_cst()
-    for position in range(launch.plan.size):
-        if load_acquire(launch.tasks[position].has_returned):
-            mark_returned(launch.tasks[position])
+    for index in range(launch.plan.local_count):
+        if load_acquire(launch.tasks[index].has_returned):
+            mark_returned(launch.tasks[index])
 
 
 @native
@@ -59,7 +61,7 @@ def _check_permutes(task: Task) -> None:
         entry = rank_entry(task, key_index)
         first = group_of(task.launch, entry).members
         if first[entry.local_rank].permutes != first.permutes:
-            fault(task, MISMATCH, first[entry.local_rank].address, first.address, 0, 0)
+            note_leftover(task, MISMATCH, first[entry.local_rank].address, first.address, 0)
 
 
 @CORE.function
@@ -68,9 +70,11 @@ def finish_communicators(launch: Launch) -> None:
     header = SharedHeader(launch.shared)
     has_messages = load_relaxed(header.has_messages) != 0
     has_permutes = load_relaxed(header.has_permutes) != 0 and not is_aborted(launch)
-    for position in range(launch.plan.size if has_messages or has_permutes else 0):
-        if launch.plan.streams[position]:
-            if has_messages:
-                close_inbox(launch.tasks[position])
-            if has_permutes:
-                _check_permutes(launch.tasks[position])
+    for index in range(launch.plan.local_count if has_messages or has_permutes else 0):
+        if has_permutes:
+            _check_permutes(launch.tasks[index])
+        if has_messages:
+            close_inbox(launch.tasks[index])
+    # In a job that is left to the epilogue, as the cause may show first in another process.
+    if launch.plan.transport.address == 0:
+        report_leftover(launch)

@@ -57,11 +57,41 @@ def describe_receive(member: Member) -> str:
     return f"{COLLECTIVES[member.operation].name}(source={source}, tag={tag})"
 
 
-def early_return(returned: str, waiter: str, call: LastCall, group: str) -> DeadlockError:
+@dataclasses.dataclass(frozen=True)
+class Lag:
+    """A group in which a device has returned after fewer calls than another has made."""
+
+    group: str
+    own: LastCall
+    leader: str
+    ahead: LastCall
+
+
+def early_return(returned: str, waiter: str, what: str, lags: Sequence[Lag]) -> DeadlockError:
+    """Members that a ppermute does not hold up go on, so `what` may be a later call."""
+    skipped = next((lag for lag in lags if lag.own.permutes < lag.ahead.permutes), None)
+    advice = (
+        "Every member of a group must make the same calls: look for an early return, or a loop "
+        "whose length differs between devices."
+    )
+    if skipped:
+        sides = (returned, skipped.own), (skipped.leader, skipped.ahead)
+        advice += f"\n{_partial_permute(skipped.group, sides)}"
     return DeadlockError(
-        f"Device {returned} returned while device {waiter} waits for it in {call.text}, call "
-        f"{call.number} over {group}. Every member of a group must make the same calls: look for "
-        "an early return, or a loop whose length differs between devices."
+        f"Device {returned} returned while device {waiter} waits for it in {what}. {advice}"
+    )
+
+
+def describe_call(call: LastCall, group: str) -> str:
+    return f"{call.text}, call {call.number} over {group}"
+
+
+def _partial_permute(group: str, sides: Sequence[tuple[str, LastCall]]) -> str:
+    (first, ours), (second, theirs) = sides
+    return (
+        f"Only some members called ppermute over {group}: device {first} has called it "
+        f"{ours.permutes} time(s), and device {second} {theirs.permutes}. Every member must, also "
+        "one that perm leaves out. For a message between two members, use send_to and recv_from."
     )
 
 
@@ -70,17 +100,12 @@ def disagreement(group: str, sides: Sequence[tuple[str, LastCall]]) -> Collectiv
     lines = "".join(
         f"\n  device {device}, call {call.number}: {call.text}" for device, call in sides
     )
-    (first, ours), (second, theirs) = sides
     advice = (
         "Every member of a group must make the same calls in the same order, with matching dtypes "
         "and shapes."
     )
-    if ours.permutes != theirs.permutes:
-        advice = (
-            f"Only some members called ppermute: device {first} has called it {ours.permutes} "
-            f"time(s), and device {second} {theirs.permutes}. Every member must, also one that "
-            "perm leaves out. For a message between two members, use send_to and recv_from."
-        )
+    if len({call.permutes for _, call in sides}) > 1:
+        advice = _partial_permute(group, sides)
     return CollectiveMismatchError(
         f"The members of {group} disagree on a collective:{lines}\n{advice}"
     )

@@ -8,12 +8,13 @@ from minirt.collectives.communicator_native import (
     MAILBOX_COUNT,
     GroupState,
     Member,
-    RankTable,
     SharedHeader,
 )
 from minirt.collectives.completion_native import RETURNED
 from minirt.collectives.descriptions import (
+    Lag,
     LastCall,
+    describe_call,
     describe_receive,
     disagreement,
     early_return,
@@ -61,7 +62,7 @@ def explain(failure: Failure, communicators: Sequence[Communicator], ids: Sequen
         return error.kind(f"{COLLECTIVES[first].name} on device {ids[failure.position]}: {text}.")
     launch = Launch(failure.launch)
     before = (found for found in communicators if launch.shared + found.offset <= first)
-    group = GroupInLaunch(max(before, key=lambda found: found.offset), launch, ids)
+    group = GroupInLaunch(max(before, key=lambda found: found.offset), communicators, launch, ids)
     return group.explain_mismatch(first, numbers[0])
 
 
@@ -75,8 +76,7 @@ def long_wait_of(member: Member) -> int | None:
         return call if peek(Atomic(signal)) < wait.target else None
     # The signal is in a message, which may have been freed. The queue's tail tells as much.
     task = member.task
-    index = RankTable(task.launch.plan.rank_table).local_indices[task.position]
-    inbox = Inbox(task.launch.shared + SharedHeader.SIZE)[index]
+    inbox = Inbox(task.launch.shared + SharedHeader.SIZE)[task.local_index]
     is_empty = (inbox.tail.value or inbox.first.address) == signal
     return call if is_empty and (wait.signal.value, wait.call) == (signal, call) else None
 
@@ -84,7 +84,14 @@ def long_wait_of(member: Member) -> int | None:
 class GroupInLaunch:
     """A look at one communicator, whose members may be running meanwhile."""
 
-    def __init__(self, communicator: Communicator, launch: Launch, ids: Sequence[int]) -> None:
+    def __init__(
+        self,
+        communicator: Communicator,
+        communicators: Sequence[Communicator],
+        launch: Launch,
+        ids: Sequence[int],
+    ) -> None:
+        self._communicators, self._launch = communicators, launch
         self._name, self._positions = communicator.name, communicator.positions
         self._members = communicator.members(launch)
         self._ids = ids
@@ -104,9 +111,22 @@ class GroupInLaunch:
         other = ranks[peer_address] if peer_address else self._first_to_return(member)
         is_behind = self._members[other].calls < member.calls
         if self._has_returned(other) and is_behind and not self._has_returned(own):
-            call = LastCall.of(member)
-            return early_return(self._device(other), self._device(own), call, self._name)
+            what = describe_call(LastCall.of(member), self._name)
+            return early_return(self._device(other), self._device(own), what, self._lags(other))
         return self._disagreement(own, other)
+
+    def _lags(self, returned: int) -> list[Lag]:
+        """In all the groups of that member's device."""
+        position, lags = self._positions[returned], []
+        for group in self._communicators:
+            if position in group.positions:
+                members = group.members(self._launch)
+                leader = max(members, key=lambda at: (members[at].permutes, members[at].calls))
+                own = LastCall.of(members[group.positions.index(position)])
+                if own.number < (ahead := LastCall.of(members[leader])).number:
+                    name = str(self._ids[group.positions[leader]])
+                    lags.append(Lag(group.name, own, name, ahead))
+        return lags
 
     def _first_to_return(self, waiting: Member) -> int:
         """Others may have returned since, by catching the abort."""
@@ -140,11 +160,16 @@ class GroupInLaunch:
                 continue
             what = f"{text} over {self._name}"
             if call < 0 and blockers <= {position}:
-                sender = None if source == ANY else self._device(source)
-                raise never_answered(self._device(rank), what, sender)
+                raise self._unanswered(rank, source, what)
             if blockers:
                 since = member.long_wait.since
                 yield Stall(position, (signal, call), what, blockers, since, needs_all=call > 0)
+
+    def _unanswered(self, rank: int, source: int, what: str) -> Error:
+        if self._has_returned(source) and (lags := self._lags(source)):
+            return early_return(self._device(source), self._device(rank), what, lags)
+        sender = None if source == ANY else self._device(source)
+        return never_answered(self._device(rank), what, sender)
 
     def _possible_senders(self, member: Member) -> frozenset[int]:
         source = member.long_wait.awaited
@@ -162,7 +187,7 @@ class GroupInLaunch:
         blockers: frozenset[int] = frozenset()
         if mailbox < 2 and member.last_rendezvous == call:
             if call not in self._absent:
-                self._absent[call] = self._not_arrived(mailbox, call)
+                self._absent[call] = self._not_arrived(rank, mailbox, call)
             blockers = self._absent[call]
         if awaited == EVERYONE:
             return blockers
@@ -174,10 +199,14 @@ class GroupInLaunch:
                 raise self._disagreement(rank, awaited)
         return blockers or frozenset([self._positions[awaited]])
 
-    def _not_arrived(self, mailbox: int, call: int) -> frozenset[int]:
+    def _not_arrived(self, waiter: int, mailbox: int, call: int) -> frozenset[int]:
         """If all local members have, it is not known here which of the others have not."""
         members = self._members
+        # First, as a member fills its mailbox before it says that it has published.
+        passed = {rank for rank in members if call <= members[rank].published.value < RETURNED}
         late = [rank for rank in members if peek(members[rank].mailboxes[mailbox].call) < call]
+        if others := passed.intersection(late):
+            raise self._disagreement(waiter, min(others))
         remote = (rank for rank in range(len(self._positions)) if rank not in members)
         return frozenset(self._positions[rank] for rank in late or remote)
 

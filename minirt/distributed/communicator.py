@@ -149,7 +149,7 @@ class SpanningCommunicators(CommunicatorSet):
     def install(self, plan: LaunchPlan) -> None:
         super().install(plan)
         transport = plan.transport = self._transport
-        words = self._job.process_count + transport.checksum_columns * len(self.device_ids)
+        words = self._job.process_count + transport.checksum_columns * len(self.local_positions)
         transport.order_offset = plan.shared_bytes
         plan.shared_bytes += round_up(LaunchOrder.SIZE + WORD * words, CACHE_LINE)
 
@@ -177,17 +177,17 @@ class SpanningCommunicators(CommunicatorSet):
     def _order(self, launch: Launch) -> LaunchOrder:
         return LaunchOrder(launch.shared + self._transport.order_offset)
 
-    def numbers(self, launch: Launch) -> tuple[int, ...] | None:
-        """The launch's `LaunchOrder.numbers`, or None if it is not queued yet."""
+    def numbers(self, launch: Launch) -> tuple[int, ...]:
+        """The launch's `LaunchOrder.numbers`, which are empty if it is not queued yet."""
         order = self._order(launch)
-        return order.numbers.read(self._job.process_count) if order.ticket else None
+        return order.numbers.read(self._job.process_count) if order.ticket else ()
 
     def stalls(self, launch: Launch) -> Iterator[Stall]:
         endpoints = {at: self._job.endpoints[self.local_indices[at]] for at in self.local_positions}
         status = Status(
             self._job.process,
             tuple(self.others),
-            self.numbers(launch) or (),
+            self.numbers(launch),
             self._transport.digest,
             self._name,
             self.device_ids,

@@ -51,9 +51,7 @@ class CoordinationService:
         self, comm: MPI.Intracomm, data_comm: MPI.Intracomm, job: Job, in_flight: InFlight
     ) -> None:
         self._data_comm, self._job, self._in_flight = data_comm, job, in_flight
-        self.channel = ControlChannel(
-            comm, lambda: host_messages.post(job.host_queue, host_messages.CALLED, 0)
-        )
+        self.channel = ControlChannel(comm, self._wake)
         self.channel.handlers |= {
             "abort": lambda _, abort: self._aborts.append(abort),
             "status": self._on_status,
@@ -66,7 +64,7 @@ class CoordinationService:
         self._statuses: dict[int, Status] = {}
         self._fresh: set[int] = set()
         self._left: set[int] = set()
-        self._has_left = self._is_ending = False
+        self._is_leaving = self._has_left = self._is_ending = False
         self._thread = threading.Thread(target=self._serve, name="minirt control", daemon=True)
 
     def start(self) -> None:
@@ -80,11 +78,19 @@ class CoordinationService:
         self.channel.send(0, "status", status)
 
     def leave(self) -> None:
-        """Say that this process will submit no more launches."""
-        if not self._has_left:
-            self._has_left = True
+        """Have the others told that this process will submit no more launches."""
+        self._is_leaving = True
+        self._wake()
+
+    def _wake(self) -> None:
+        host_messages.post(self._job.host_queue, host_messages.CALLED, 0)
+
+    def _tell_of_leaving(self) -> None:
+        """Not before all launches count: another thread may have submitted one, to queue next."""
+        if all(numbers for _, _, numbers in self._spanning()):
             for process in set(range(self._job.process_count)) - {self._job.process}:
                 self.channel.send(process, "leaving", self._job.peers[process].issued)
+            self._has_left = True
 
     def break_job(self, error: BaseException) -> None:
         """Fail every spanning launch, now and later, without waiting for any other process."""
@@ -103,17 +109,16 @@ class CoordinationService:
         return bool(list(self._spanning()))
 
     def _spanning(self) -> Iterator[tuple[Launch, SpanningCommunicators, tuple[int, ...]]]:
+        """The numbers are empty for a launch that is not queued yet."""
         with self._in_flight.unfinished() as launches:
             for launch in launches:
                 communicators = program_of(launch).spec.communicators
-                if isinstance(communicators, SpanningCommunicators) and (
-                    numbers := communicators.numbers(launch)
-                ):
-                    yield launch, communicators, numbers
+                if isinstance(communicators, SpanningCommunicators):
+                    yield launch, communicators, communicators.numbers(launch)
 
     def _serve(self) -> None:
         pause = _SHORTEST_PAUSE
-        while not (self._is_ending and self.channel.try_to_end()):
+        while not (self._is_ending and self._has_left and self.channel.try_to_end()):
             try:
                 is_busy = self._attend(pause) or self._is_ending
             except Exception:
@@ -127,6 +132,8 @@ class CoordinationService:
         ):
             if kind == host_messages.FAILED:
                 self._pass_on(FailedLaunch(subject))
+        if self._is_leaving and not self._has_left:
+            self._tell_of_leaving()
         is_busy = self.channel.poll()
         if self._aborts or self._left:
             self._apply_aborts()
@@ -141,7 +148,7 @@ class CoordinationService:
         communicators = program_of(launch).spec.communicators
         assert isinstance(communicators, SpanningCommunicators)
         numbers, told = communicators.numbers(launch), self._told.pop(launch.address, frozenset())
-        if numbers is None:  # it was cancelled on its way into the queues
+        if not numbers:  # it was cancelled on its way into the queues
             host_messages.post(self._job.host_queue, host_messages.FAILED, failed.address)
             return
         error = self._in_flight.error_behind(failure, mark_seen=False)
@@ -160,6 +167,8 @@ class CoordinationService:
         peers = self._job.peers
         waiting = [abort for abort in self._aborts if abort.number > peers[abort.peer].issued]
         for launch, communicators, numbers in self._spanning():
+            if not numbers:
+                continue
             for abort in self._aborts:
                 if abort.peer in communicators.others and numbers[abort.peer] == abort.number:
                     error, was_seen = unpack_error(abort.error), abort.is_reported_elsewhere

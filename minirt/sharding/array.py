@@ -73,7 +73,7 @@ class Array(DeviceValue, NumpyMethods):
                 raise _held_elsewhere()
             storage = self.ready_storage() if tiling.ndim else None
             self._found_lengths: Lengths = tuple(
-                tuple(storage[position].shape[dim] for position in tiling.line(dim))  # type: ignore[index]
+                tuple(storage.shape(position)[dim] for position in tiling.line(dim))  # type: ignore[union-attr]
                 for dim in range(tiling.ndim)
             )
         return self._found_lengths

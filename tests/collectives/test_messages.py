@@ -110,6 +110,11 @@ FAULTS = {
     "no such source": ({0: [receive(-2)]}, mrt.InvalidArgumentError, "source is -2"),
     "a negative tag": ({0: [send(1, tag=-1)]}, mrt.InvalidArgumentError, "tag is -1"),
     "a ppermute of some": ({1: [PAIRWISE]}, mrt.CollectiveMismatchError, "Only some.*ppermute"),
+    "a ppermute of some, and then a receive": (
+        {0: [PAIRWISE, receive(2)], 1: [PAIRWISE]},
+        mrt.DeadlockError,
+        "Device 2 returned while device 0 waits for it in recv_from.*\nOnly some.*ppermute",
+    ),
     "a ppermute of some, and then a barrier": (
         {0: [PAIRWISE, BARRIER], 1: [PAIRWISE, BARRIER], 2: [BARRIER]},
         mrt.CollectiveMismatchError,

@@ -11,7 +11,6 @@ import contextlib
 import faulthandler
 import gc
 import random
-import re
 import signal
 import time
 
@@ -79,19 +78,8 @@ def check(result, answer, faults, may_be_cancelled):
     try:
         found = [shard.data.item() for shard in result.addressable_shards]
     except Exception as error:
-        text = re.sub(r" of process \d+", "", str(error))
         allowed = faults + [CANCELLED] * may_be_cancelled
-        if any(each.kind is mrt.DeadlockError for each in faults):
-            # A device that returns before a ppermute has also not called it. Its own process may
-            # finish and report that before its partners, in another, find that they wait in vain.
-            partial = chaos.Fault(mrt.CollectiveMismatchError, "Only some members called ppermute")
-            # Others may get past that ppermute too, and then wait for a message from it.
-            allowed = [*allowed, partial, chaos.Fault(mrt.DeadlockError, "has returned")]
-        if any(each.text == "disagree" for each in faults):
-            # Members may get past a ppermute that one did not call, and then close a real cycle
-            # with it, which their process finds before another compares the two calls.
-            allowed = [*allowed, chaos.Fault(mrt.DeadlockError, "in a cycle")]
-        assert any(type(error) is each.kind and each.text in text for each in allowed), faults
+        assert any(fault.matches(error) for fault in allowed), faults
         return type(error).__name__
     assert answer is not None, faults
     np.testing.assert_array_equal(found, answer[[device.is_addressable for device in devices]])

@@ -1,10 +1,12 @@
 """What every process of a test job runs: `mpiexec -n 3 python scenarios.py FOLDER 2 [NAME...]`."""
 
+import ctypes
 import functools
 import itertools
 import math
 import random
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 from collectives.test_reduce_ops import COMPOSED_SPECS, check_composing, composing
 from distributed import job_chaos
 from failures import interpreter as steps
-from failures.interpreter import InjectedError, Machine, step
+from failures.interpreter import Gate, InjectedError, Machine, step
 
 import minirt as mrt
 from minirt import P
@@ -217,6 +219,27 @@ def an_early_return_is_an_error(folder):
 
 
 @scenario
+def a_ppermute_of_only_some_is_named_whoever_notices_first(folder):
+    """Device 0 leaves it out. Its partner is slow, while device 1 goes on to what follows."""
+    if mrt.local_device_count() < 2:
+        return
+    on, swap = machine((2, 2), [0, 1, 2048, 2049]), step(steps.PPERMUTE, 3, a=2)
+    local_barrier, late = step(steps.BARRIER, group=steps.PARTITION), step(steps.SLEEP, a=80_000)
+    for own, following, kind in (
+        (step(steps.RETURN), step(steps.NOTHING), mrt.DeadlockError),
+        (step(steps.RETURN), step(steps.RECEIVE, 3), mrt.DeadlockError),
+        (step(steps.RETURN), step(steps.SEND, 3), mrt.DeadlockError),
+        (step(steps.RETURN), local_barrier, mrt.DeadlockError),
+        (step(steps.BARRIER), local_barrier, mrt.CollectiveMismatchError),
+    ):
+        result = on.run([swap], {0: [own], 1: [swap, following], 2: [late, swap]})
+        if mrt.process_index() < 2:
+            with pytest.raises(kind, match="Only some members called ppermute"):
+                result.block_until_ready()
+    assert_usable(on)
+
+
+@scenario
 def a_mismatch_shows_both_sides(folder):
     on, last = machine(), mrt.local_device_count()
     for odd, text in (
@@ -310,6 +333,7 @@ def traffic_is_within_its_bounds(folder):
     steps_needed, words = math.ceil(math.log2(processes)), 48 * 1024
     epilogue = traffic_of(on, [step(steps.NOTHING)])
     assert epilogue[0] == steps_needed
+    assert epilogue[1] <= steps_needed * (64 + 16 * local)  # equal reports travel as one
     for operation in range(steps.MESSAGES):
         messages, _ = traffic_of(on, [step(operation, 16, a=1)]) - epilogue
         is_between_neighbours = operation in (steps.PPERMUTE, steps.HALO_EXCHANGE)
@@ -328,6 +352,53 @@ def traffic_is_within_its_bounds(folder):
     assert np.array_equal(
         *(traffic_of(on, [step(op)]) for op in (steps.RAGGED_ALL_TO_ALL, steps.BARRIER))
     )
+
+
+def bytes_of_a_launch(on):
+    """What the C library holds for one of two arguments and one result, and for that result."""
+    size_of, gate = ctypes.CDLL(None).malloc_usable_size, Gate()
+    on.client.synchronize()
+    result = on.run([gate.hold])
+    with on.client.scheduler.in_flight.unfinished() as launches:
+        blocks = [each.malloc_address for launch in launches for each in (launch, launch.event)]
+        nbytes = sum(size_of(ctypes.c_void_p(block)) for block in blocks)
+    gate.open()
+    result.block_until_ready()
+    gate.close()
+    return nbytes
+
+
+@scenario
+def a_launch_has_only_words_for_other_processes_devices(folder):
+    if sys.platform == "linux":
+        ids, local = [device.id for device in mrt.devices()], mrt.local_device_count()
+        few, everyone = machine((1, local + 1), ids[: local + 1]), machine((1, len(ids)))
+        nbytes = bytes_of_a_launch(few), bytes_of_a_launch(everyone)
+        if mrt.process_index() == 0:
+            print(f"A launch has {nbytes[0]} bytes on {few.size} devices, {nbytes[1]} on all")
+            assert 0 < nbytes[1] <= nbytes[0] + 3 * 8 * (everyone.size - few.size) + 128
+
+
+@scenario
+def resharding_takes_no_gil(folder):
+    x = np.arange(60_000.0).reshape(-1, 12)
+    rows, columns = (mrt.NamedSharding(line(), spec) for spec in (P("x"), P(None, "x")))
+    placed = mrt.device_put(x, rows)
+    mrt.device_put(placed, columns).block_until_ready()
+    on, sleep_with_gil = machine(), ctypes.PyDLL(None).usleep
+    on.run(
+        [step(steps.SLEEP, a=50_000)]
+    )  # so that the reshard starts after this thread has the GIL
+    interval = sys.getswitchinterval()
+    moved, deadline = mrt.device_put(placed, columns), time.monotonic() + 100
+    sys.setswitchinterval(1000)
+    try:
+        while not moved.is_ready():
+            assert time.monotonic() < deadline
+            sleep_with_gil(1000)
+    finally:
+        sys.setswitchinterval(interval)
+    assert_whole(moved, x)
 
 
 @scenario

@@ -254,3 +254,36 @@ def test_many_groups_fit_in_the_tags_that_mpi_promises():
         say(mrt.process_allgather(total).tolist() == list(range(40, 120, 2)) * 2)
     """)
     assert_succeeds(done, "True True")
+
+
+def test_another_thread_may_cancel_or_close_before_a_launch_is_queued():
+    done = run("""
+        import threading, time
+        from minirt.devices.execution.launcher import PendingLaunch
+
+        def interpose(action):
+            def release(pending):
+                PendingLaunch.release = original
+                threading.Thread(target=action).start()
+                time.sleep(0.1)  # the control thread sees the launch meanwhile
+                original(pending)
+
+            original = PendingLaunch.release
+            if me == 1:
+                PendingLaunch.release = release
+
+        def cancel_all():
+            in_flight = client.scheduler.in_flight
+            with in_flight.unfinished() as launches:
+                in_flight.abort(launches, mrt.CancelledError("cancelled"))
+
+        on.execute(script).outputs[0][0].to_numpy()
+        for action in (cancel_all, client.close):
+            interpose(action)
+            try:
+                say(on.execute(script).outputs[0][0].to_numpy()[0] == on.answer(script)[me])
+            except mrt.CancelledError:
+                say("cancelled")
+    """)
+    assert done.returncode == 0, done.stderr
+    assert sorted(done.stdout.split()) == ["True", "True", "cancelled", "cancelled"]

@@ -8,8 +8,8 @@ A signal counts how often its message was filled, which lets one be reused witho
 
 # mypy: disable-error-code=empty-body
 
-from minirt.collectives.communicator_native import SharedHeader, rank_table, refuse_task
-from minirt.collectives.ops import NEVER_RECEIVED, RECV_FROM
+from minirt.collectives.communicator_native import SharedHeader, note_leftover, rank_table
+from minirt.collectives.ops import BAD_ARGUMENT, NEVER_RECEIVED, RECV_FROM
 from minirt.devices.execution.launch_native import Launch, Task, out_of_memory
 from minirt.devices.memory.allocator_native import MemoryStats, release_bytes, reserve_bytes
 from minirt.native.language.functions import external, native
@@ -103,7 +103,7 @@ def inbox_at(launch: Launch, position: int) -> Inbox:
 
 @native
 def own_inbox(task: Task) -> Inbox:
-    inbox = inbox_at(task.launch, task.position)
+    inbox = Inbox(task.launch.shared + SharedHeader.SIZE)[task.local_index]
     if inbox.head.address == 0:
         inbox.head, inbox.head_filled = inbox.first, 1
         store_relaxed(SharedHeader(task.launch.shared).has_messages, 1)
@@ -229,12 +229,12 @@ def remove_unmatched(inbox: Inbox, previous: Message, message: Message) -> None:
 
 @native
 def close_inbox(task: Task) -> None:
-    """Once all local tasks have ended: free the messages. Any that is left fails the launch."""
+    """Once all local tasks have ended: free the messages. Any that is left is a fault."""
     inbox = own_inbox(task)
     while has_arrival(inbox):
         keep_unmatched(inbox, take_arrival(inbox))
     while (message := inbox.oldest_unmatched).address:
-        refuse_task(task, RECV_FROM, NEVER_RECEIVED, message.tag, message.sender, 0)
+        note_leftover(task, BAD_ARGUMENT + NEVER_RECEIVED, RECV_FROM, message.tag, message.sender)
         inbox.oldest_unmatched = message.later
         recycle(inbox, message)
     for index in range(inbox.spare_count):

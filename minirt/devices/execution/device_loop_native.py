@@ -102,8 +102,8 @@ def _prepare_arguments(task: Task) -> bool:
 
 @native
 def _free_scratch(launch: Launch) -> None:
-    for position in range(launch.plan.size):
-        link = launch.tasks[position].scratch
+    for index in range(launch.plan.local_count):
+        link = launch.tasks[index].scratch
         while link:
             following = Words(link)[0]
             libc.free(link)
@@ -119,8 +119,8 @@ def finish(task: Task) -> None:
         plan.on_finish(launch)
     if plan.transport.address:
         plan.transport.close(task)
-        for position in range(plan.size):
-            free_all(launch.tasks[position].allocator)
+        for index in range(plan.local_count):
+            free_all(launch.tasks[index].allocator)
     if plan.local_count != 0 and not is_aborted(launch):
         check_results(task)
     succeeded = compare_exchange_acq_rel(launch.status, UNDECIDED, SUCCEEDED)

@@ -23,7 +23,7 @@ def explain(failure: Failure, memory_limit: int | None) -> Callable[[], BaseExce
     error: BaseException
     if failure.kind == RAISED:
         assert spec.errors is not None
-        task = launch.tasks[position]
+        task = launch.tasks[loaded.local_positions.index(position)]
         where = f"on {device} by kernel {spec.name}"
         make = spec.errors.decode_error(details[0], task.exception[0], where)
         if not (task.allocator.refused and type(make()) is MemoryError):

@@ -39,7 +39,7 @@ class ShardedStorage(Handle):
         return Storage(Words(self.table)[position])
 
     def part(self, start: int, count: int = 1) -> Self:
-        """A new reference to the values on some of the devices."""
+        """A new reference to the values on some of the devices: the first, or only local ones."""
         part = self.empty(self.in_flight)
         handles_native.hold_storages(Argument(part.address), Argument(self.address), start, count)
         return part
@@ -47,7 +47,7 @@ class ShardedStorage(Handle):
     def shape(self, position: int) -> tuple[int, ...]:
         """Only after the event has succeeded, as for `view`."""
         storage = self[position]
-        return storage.shape.read(storage.ndim)
+        return Words(storage.shape.address + position * storage.shape_step).read(storage.ndim)
 
     def view(self, position: int, dtype: np.dtype[Any], *, writable: bool = False) -> np.ndarray:
         """A NumPy array on one device's memory, which it keeps alive."""

@@ -1,8 +1,8 @@
 """The structs of a launch, and how one fails.
 
 A `LaunchPlan` is what all launches of one program on the same devices share. A `Launch` has one
-`Task` for each device. Its status is set once, by compare-and-exchange: by the first fault, or else
-by the last task to finish.
+`Task` for each local device. Its status is set once, by compare-and-exchange: by the first fault,
+or else by the last task to finish.
 """
 
 from minirt.devices.execution.blas_threads_native import Pools
@@ -160,6 +160,7 @@ class LaunchPlan(Struct):
     streams: Words
     """0 for a position in another process, whose storages hold shapes but no data."""
     local_count: int
+    local_positions: Words
     homes: Words
     """For each position: 0, or the inbox of the run queue on which its fiber should run."""
     needs_thread: bool
@@ -223,6 +224,7 @@ class Task(Struct):
     next: "Task" = new_line()
     launch: "Launch"
     position: int
+    local_index: int
     arguments: Words
     stream: Stream
     waiter: Waiter
@@ -244,6 +246,7 @@ class Launch(Struct):
     event: Event
     inputs: Input
     tasks: Task
+    """By local index. A launch with no local device has one all the same, for `finish`."""
     shared: int
     trace: int
     """The profiler's `Trace`, or 0."""
@@ -281,11 +284,10 @@ def _announce_failure(launch: Launch, failure: Failure) -> None:
     fetch_add_relaxed(event.references, 1)
     event.failure = failure
     fence_seq_cst()
-    for position in range(plan.size):
-        stream = Stream(plan.streams[position])
-        if stream.address:
-            is_delegated = plan.needs_thread and stream.python_thread.address != 0
-            interrupt((stream.python_thread if is_delegated else stream).waiter)
+    for index in range(plan.local_count):
+        stream = Stream(plan.streams[plan.local_positions[index]])
+        is_delegated = plan.needs_thread and stream.python_thread.address != 0
+        interrupt((stream.python_thread if is_delegated else stream).waiter)
     if plan.transport.address:
         plan.transport.fail(launch, failure)
     if plan.on_failure.address:

@@ -140,11 +140,14 @@ class LoadedProgram:
         self.address = plan.address
         plan.size = self.size
         plan.streams = arena.words(streams)
-        plan.local_count = sum(map(bool, streams))
+        self.local_positions = [position for position, own in enumerate(streams) if own]
+        plan.local_count = len(self.local_positions)
+        plan.local_positions = arena.words(self.local_positions or [0])
         plan.entry = Entry(spec.entry)
         plan.discard_error = DiscardError(spec.errors.discard_error if spec.errors else 0)
         plan.argument_count = spec.argument_count
         fill_layout(plan.results, arena, spec.results, memory_stats)
+        plan.results.remote_count = self.size - plan.local_count
         value_count = spec.argument_count + len(spec.results)
         plan.unit_dims = arena.words(spec.unit_dims or [-1] * value_count)
         plan.argument_assertions = self._assertions(spec.argument_checks)

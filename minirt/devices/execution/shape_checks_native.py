@@ -8,7 +8,7 @@ SAME_BITS: result `value` has the same bytes at `position` and at `other`.
 """
 
 from minirt.devices.execution.launch_native import ASSERTION_FAILED, Assertion, Input, Task, fault
-from minirt.devices.memory.storage_native import Storage, storages_of
+from minirt.devices.memory.storage_native import Storage, checksum_at, shape_at, storages_of
 from minirt.native.language.functions import native
 from minirt.native.threads import libc
 
@@ -19,7 +19,8 @@ HAS_LENGTH, SAME_PARTITION, SAME_LENGTH, SAME_BITS = range(4)
 def _total_length(given: Input, dim: int, assertion: Assertion) -> int:
     total = 0
     for index in range(assertion.line_length):
-        total += Storage(given.storages[assertion.line[index]]).shape[dim]
+        position = assertion.line[index]
+        total += shape_at(Storage(given.storages[position]), position)[dim]
     return total
 
 
@@ -47,9 +48,9 @@ def check_arguments(task: Task) -> bool:
 
 
 @native
-def _bits_differ(a: Storage, b: Storage, by_checksum: bool) -> bool:
+def _bits_differ(a: Storage, b: Storage, assertion: Assertion, by_checksum: bool) -> bool:
     if by_checksum:
-        return a.checksum != b.checksum
+        return checksum_at(a, assertion.position) != checksum_at(b, assertion.other)
     return a.data != b.data and libc.memcmp(a.data, b.data, a.nbytes) != 0
 
 
@@ -63,16 +64,11 @@ def check_results(task: Task) -> None:
         a, b = Storage(storages[assertion.position]), Storage(storages[assertion.other])
         number = plan.argument_assertion_count + index
         if assertion.kind == SAME_LENGTH:
-            if a.shape[assertion.dim] != b.shape[assertion.dim]:
-                fault(
-                    task,
-                    ASSERTION_FAILED,
-                    number,
-                    a.shape[assertion.dim],
-                    b.shape[assertion.dim],
-                    0,
-                )
+            first = shape_at(a, assertion.position)[assertion.dim]
+            second = shape_at(b, assertion.other)[assertion.dim]
+            if first != second:
+                fault(task, ASSERTION_FAILED, number, first, second, 0)
                 return
-        elif _bits_differ(a, b, plan.transport.address != 0):
+        elif _bits_differ(a, b, assertion, plan.transport.address != 0):
             fault(task, ASSERTION_FAILED, number, 0, 0, 0)
             return

@@ -85,8 +85,9 @@ def _reap(client: ClientState, all_of_them: bool) -> None:
 @native
 def _new_launch(plan: LaunchPlan, arguments: Argument) -> Launch:
     argument_bytes = align_to_line(WORD * plan.argument_count)
-    head = Launch.SIZE + plan.size * Task.SIZE + plan.shared_bytes
-    nbytes = head + plan.size * argument_bytes + plan.argument_count * Input.SIZE
+    task_count = max(plan.local_count, 1)
+    head = Launch.SIZE + task_count * Task.SIZE + plan.shared_bytes
+    nbytes = head + task_count * argument_bytes + plan.argument_count * Input.SIZE
     for index in range(plan.argument_count):
         if arguments[index].table.address:
             nbytes += WORD * arguments[index].count
@@ -107,13 +108,13 @@ def _new_launch(plan: LaunchPlan, arguments: Argument) -> Launch:
     launch.running.value = plan.local_count
     launch.references.value = 1
     launch.tasks = Task(launch.address + Launch.SIZE)
-    launch.shared = launch.tasks[plan.size].address
-    for position in range(plan.size):
-        task = launch.tasks[position]
+    launch.shared = launch.tasks[task_count].address
+    for index in range(task_count):
+        task = launch.tasks[index]
         task.launch = launch
-        task.position = position
-        task.arguments = Words(launch.address + head + position * argument_bytes)
-    launch.inputs = Input(launch.address + head + plan.size * argument_bytes)
+        task.position, task.local_index = plan.local_positions[index], index
+        task.arguments = Words(launch.address + head + index * argument_bytes)
+    launch.inputs = Input(launch.address + head + task_count * argument_bytes)
     table = launch.inputs[plan.argument_count].address
     for index in range(plan.argument_count):
         argument, given = arguments[index], launch.inputs[index]
@@ -176,9 +177,9 @@ def _push_tasks(launch: Launch) -> None:
     plan = launch.plan
     if plan.transport.address:
         plan.transport.number(launch)
-    for position in range(plan.size):
-        if plan.streams[position]:
-            push(Stream(plan.streams[position]).inbox, launch.tasks[position].address)
+    for index in range(plan.local_count):
+        task = launch.tasks[index]
+        push(Stream(plan.streams[task.position]).inbox, task.address)
     if plan.local_count == 0:
         finish(launch.tasks)
 

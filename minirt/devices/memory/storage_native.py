@@ -3,6 +3,8 @@
 A `Storage` is one value on one device. Those that one launch or transfer makes share one `malloc`
 with their event, which is followed by a table of their addresses for each result, and then by the
 structs. Whoever fills them advances the event's state afterwards, and readers wait for it.
+In a launch's result, all the devices of other processes share one storage, which has no data.
+
 References are dropped with acquire-release, so the last holder sees every other holder's writes.
 """
 
@@ -74,6 +76,9 @@ class Storage(StridedArray):
     nbytes: int
     checksum: int
     """Stands for the data when copies in different processes are compared."""
+    shape_step: int
+    """0, unless the devices that share the storage differ. Then `shape` is the start of a table
+    in `owner`, with this many bytes for each position: a shape, and then a checksum."""
     scalar: int = inline(SCALAR_BYTES)
 
 
@@ -85,11 +90,23 @@ class ResultLayout(Struct):
     ndims: Words
     itemsizes: Words
     memory_stats: Words
+    remote_count: int
+    """How many devices share a storage: 0, or all that are in other processes."""
 
 
 @native
 def storages_of(event: Event, size: int, result: int) -> Words:
     return Words(event.address + Event.SIZE + WORD * size * result)
+
+
+@native
+def shape_at(storage: Storage, position: int) -> Words:
+    return Words(storage.shape.address + position * storage.shape_step)
+
+
+@native
+def checksum_at(storage: Storage, position: int) -> int:
+    return shape_at(storage, position)[storage.ndim] if storage.shape_step else storage.checksum
 
 
 @native
@@ -104,24 +121,30 @@ def new_event(layout: ResultLayout, references: int) -> Event:
     The caller also holds one reference to the event itself.
     """
     head = align_to_line(Event.SIZE + WORD * layout.count * layout.size)
-    nbytes = head
+    nbytes, distinct = head, layout.size - max(layout.remote_count - 1, 0)
     for result in range(layout.count):
-        nbytes += layout.size * _storage_bytes(layout.ndims[result])
+        nbytes += distinct * _storage_bytes(layout.ndims[result])
     malloc_address = libc.malloc(nbytes + CACHE_LINE)
     if malloc_address == 0:
         return Event(0)
     event = Event(align_to_line(malloc_address))
     zero_bytes(event.address, nbytes)
     event.malloc_address = malloc_address
-    event.references.value = 1 + layout.count * layout.size
+    event.references.value = 1 + layout.count * distinct
     storage = Storage(event.address + head)
     for result in range(layout.count):
-        ndim = layout.ndims[result]
+        ndim, table, remote = layout.ndims[result], storages_of(event, layout.size, result), 0
         for position in range(layout.size):
-            storages_of(event, layout.size, result)[position] = storage.address
-            storage.references.value = references
+            memory_stats = MemoryStats(layout.memory_stats[position])
+            is_shared = layout.remote_count != 0 and memory_stats.is_remote != 0
+            if is_shared and remote != 0:
+                table[position] = remote
+                continue
+            table[position] = storage.address
+            remote = storage.address if is_shared else remote
+            storage.references.value = references * (layout.remote_count if is_shared else 1)
             storage.event = event
-            storage.memory_stats = MemoryStats(layout.memory_stats[position])
+            storage.memory_stats = memory_stats
             storage.ndim = ndim
             storage.itemsize = layout.itemsizes[result]
             storage.shape = Words(storage.address + Storage.SIZE)

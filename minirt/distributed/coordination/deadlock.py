@@ -8,7 +8,13 @@ other's does.
 import graphlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from minirt.collectives.descriptions import disagreement, early_return, never_answered
+from minirt.collectives.descriptions import (
+    Lag,
+    describe_call,
+    disagreement,
+    early_return,
+    never_answered,
+)
 from minirt.devices.execution.launch_native import process_of
 from minirt.devices.execution.loaded_program import Stall
 from minirt.devices.service.watchdog import deadlock, is_deadlock
@@ -117,6 +123,8 @@ class _Diagnosis:
                 return None
         senders = frozenset(other for other in candidates if tasks[other].wait)
         if senders <= {waiter}:
+            if wait.awaited not in (None, waiter) and (lags := self._lags(candidates[0])):
+                raise early_return(self._name(candidates[0]), self._name(waiter), what, lags)
             sender = None if wait.awaited is None else self._name(wait.awaited)
             raise never_answered(self._name(waiter), what, sender)
         return senders
@@ -139,8 +147,18 @@ class _Diagnosis:
         if differs or theirs.call.number > wait.call:
             raise self._disagreement(name, {waiter: ours, other: theirs})
         if tasks[other].wait is None:
-            raise early_return(self._name(other), self._name(waiter), ours.call, name)
+            what = describe_call(ours.call, name)
+            raise early_return(self._name(other), self._name(waiter), what, self._lags(other))
         return True
+
+    def _lags(self, returned: int) -> list[Lag]:
+        return [
+            Lag(ahead.group_name, own, self._name(leader), ahead.call)
+            for leader, state in self._tasks.items()
+            for group, ahead in state.progress.items()
+            if (own := self._progress(returned, group).call).number < ahead.call.number
+            and returned in group
+        ]
 
     def _progress(self, position: int, group: tuple[int, ...]) -> Progress:
         return self._tasks[position].progress.get(group, Progress())

@@ -81,7 +81,7 @@ def look_at_tasks(
     for communicator in communicators:
         for rank, member in communicator.members(launch).items():
             members[communicator.positions[rank]].append((communicator, member))
-    returned = {at for at in endpoints if launch.tasks[at].has_returned.value}
+    returned = {at for index, at in enumerate(endpoints) if launch.tasks[index].has_returned.value}
     before = {at: _wait_of(members[at]) for at in endpoints}
     states = {
         at: TaskState(

@@ -1,30 +1,35 @@
 """How a launch that spans processes ends.
 
-The processes in which it succeeded gather each other's *reports* with Bruck's algorithm, in
-ceil(log2 n) messages each. A report has the program's digest, and the shape and checksum of each
-local result. No process can finish that unless all of them succeeded.
+The processes in which it succeeded gather each other's reports with Bruck's algorithm, in
+ceil(log2 n) messages each. No process can finish that unless all of them succeeded.
 
 A process in which the launch failed sends a *fence* to every other instead, and so does each that
 sees one. MPI keeps two processes' messages in order, so whatever comes before a fence is left over
 from the failure, and is thrown away.
 """
 
-from minirt.collectives.communicator_native import mix, refuse_task
+from minirt.collectives.communicator_native import has_leftover, mix, refuse_task, report_leftover
 from minirt.collectives.ops import NEVER_RECEIVED, RECV_FROM
 from minirt.collectives.transport.inbox_native import Payload
 from minirt.collectives.transport.shared_memory_native import LONG_WAIT_NS, ask_for_watch
 from minirt.devices.execution.launch_native import (
-    ASSERTION_FAILED,
     Launch,
     Task,
-    fault,
     is_aborted,
 )
 from minirt.devices.memory.allocator_native import Allocation
 from minirt.devices.memory.host_messages_native import allocate_small
-from minirt.devices.memory.storage_native import Storage, retain_storages, storages_of
-from minirt.distributed.mpi.launch_order_native import UNCOMPARED, checksum, is_broken
+from minirt.devices.memory.storage_native import retain_storages
+from minirt.distributed.mpi.launch_order_native import is_broken
 from minirt.distributed.mpi.messages_native import free_sent
+from minirt.distributed.mpi.reports_native import (
+    Reports,
+    compare_arguments,
+    fill_remote_results,
+    free_reports,
+    joined,
+    own_reports,
+)
 from minirt.distributed.mpi.requests_native import (
     FENCE_TAG,
     FIRST_DEVICE_TAG,
@@ -48,12 +53,11 @@ from minirt.distributed.mpi.state_native import (
     Requests,
     around,
     endpoint_at,
-    items_in,
     order_of,
     transport_of,
 )
 from minirt.native.language.functions import native
-from minirt.native.language.intrinsics import copy_bytes, load_acquire, stack, zero_bytes
+from minirt.native.language.intrinsics import load_acquire, stack, zero_bytes
 from minirt.native.language.structs import WORD, Struct, Words
 from minirt.native.threads import libc
 from minirt.native.threads.wait_native import MILLISECOND, advance, now, wait_unstoppably
@@ -64,23 +68,13 @@ _PATIENCE_NS = MILLISECOND
 """How long a process waits for one report before it also looks at all other processes."""
 
 
-class _Report(Struct):
-    """Its words follow. For each device: a checksum of each compared argument, and then each
-    result's checksum and shape."""
-
-    digest: int
-    balance: int
-    """Over all processes these add up to 0, unless something that was sent was not expected."""
-
-
 class _Epilogue(Struct):
     task: Task
     launch: Launch
     transport: ProgramTransport
     requests: Requests
     since: int
-    reports: int
-    """This process's, then that of the one before it, and so on."""
+    reports: Reports
     arrived: Words
     """By index in the roster: the reports that came from that process, or 0."""
 
@@ -129,46 +123,9 @@ def _is_absent(epilogue: _Epilogue, process: int) -> bool:
 
 
 @native
-def _report_bytes(epilogue: _Epilogue, count: int) -> int:
-    """The length of the first `count` of `reports`."""
-    results, roster = epilogue.launch.plan.results, epilogue.transport.roster
-    words, devices = epilogue.transport.checksum_columns, 0
-    for result in range(results.count):
-        words += 1 + results.ndims[result]
-    for back in range(count):
-        devices += items_in(roster, around(roster, roster.own - back))
-    return count * _Report.SIZE + WORD * words * devices
-
-
-@native
-def _copy(outside: int, inside: int, nbytes: int, is_own: bool) -> int:
-    """Into the process's own report, or out of another's. Returns what follows in the report."""
-    copy_bytes(inside if is_own else outside, outside if is_own else inside, nbytes)
-    return inside + nbytes
-
-
-@native
-def _transcribe(epilogue: _Epilogue, index: int, report: _Report) -> _Report:
-    """Copy between a report and what the launch knows of that process. Returns the next report."""
-    launch, transport, roster = epilogue.launch, epilogue.transport, epilogue.transport.roster
-    at, is_own = report.address + _Report.SIZE, index == roster.own
-    row_bytes = WORD * transport.checksum_columns
-    for item in range(roster.starts[index], roster.starts[index + 1]):
-        position = roster.items[item]
-        at = _copy(order_of(launch).checksums.address + position * row_bytes, at, row_bytes, is_own)
-        for result in range(launch.plan.results.count):
-            storage = Storage(storages_of(launch.event, launch.plan.size, result)[position])
-            if is_own:
-                is_compared = transport.is_compared[result]
-                Words(at)[0] = checksum(storage.data, storage.nbytes) if is_compared else UNCOMPARED
-            storage.checksum = Words(at)[0]
-            at = _copy(storage.shape.address, at + WORD, WORD * storage.ndim, is_own)
-    return _Report(at)
-
-
-@native
 def _own_balance(epilogue: _Epilogue) -> int:
-    transport, numbers, balance = epilogue.transport, order_of(epilogue.launch).numbers, 0
+    transport, numbers = epilogue.transport, order_of(epilogue.launch).numbers
+    balance = int(has_leftover(epilogue.launch))
     for local_index in range(epilogue.launch.plan.local_count):
         balance += endpoint_at(epilogue.launch, local_index).balance
     # These cancel out if every two processes count this launch alike.
@@ -189,9 +146,9 @@ def _collect(epilogue: _Epilogue, index: int) -> bool:
         job, process, _tag(epilogue, REPORT_TAG, process), found
     ):
         return True
-    report = _Report(_receive(epilogue, found))
-    epilogue.arrived[index] = report.address
-    return report.address != 0 and report.digest == epilogue.transport.digest
+    reports = Reports(_receive(epilogue, found))
+    epilogue.arrived[index] = reports.address
+    return reports.address != 0 and reports.digest == epilogue.transport.digest
 
 
 @native
@@ -233,27 +190,18 @@ def _await_reports(epilogue: _Epilogue, index: int) -> bool:
 @native
 def _gather_reports(epilogue: _Epilogue) -> int:
     transport, roster = epilogue.transport, epilogue.transport.roster
-    report = _Report(epilogue.reports)
-    report.digest, report.balance = transport.digest, _own_balance(epilogue)
-    _transcribe(epilogue, roster.own, report)
+    held = epilogue.reports = own_reports(epilogue.launch, _own_balance(epilogue))
     distance = 1
     while distance < roster.count:
-        count, source = (
-            min(distance, roster.count - distance),
-            around(roster, roster.own - distance),
-        )
+        source = around(roster, roster.own - distance)
         target = transport.processes[around(roster, roster.own + distance)]
-        _send(epilogue, epilogue.reports, _report_bytes(epilogue, count), target, REPORT_TAG)
+        _send(epilogue, held.address, held.nbytes, target, REPORT_TAG)
         if not _await_reports(epilogue, source):
             return FAILED
-        held = _report_bytes(epilogue, distance)
-        nbytes = _report_bytes(epilogue, distance + count) - held
-        copy_bytes(epilogue.reports + held, epilogue.arrived[source], nbytes)
+        arrived = Reports(epilogue.arrived[source])
+        held = epilogue.reports = joined(held, arrived, roster.count & distance != 0)
         distance *= 2
-    balance, report = report.balance, _Report(epilogue.reports + _report_bytes(epilogue, 1))
-    for back in range(1, roster.count):
-        balance += report.balance
-        report = _transcribe(epilogue, around(roster, roster.own - back), report)
+    balance = held.balance if distance == roster.count else held.partial_balance
     return UNBALANCED if balance else AGREED
 
 
@@ -264,9 +212,7 @@ def _drain(epilogue: _Epilogue, process: int, blames_messages: bool) -> bool:
     while probe(transport.job, process, transport.job.any_tag, found):
         payload = Payload(_receive(epilogue, found))
         if payload.address != 0 and blames_messages and lane_of(found.tag) == MESSAGES:
-            item = transport.roster.starts[transport.roster.own]
-            position = transport.roster.items[item + (found.tag - FIRST_DEVICE_TAG) // LANES]
-            receiver = epilogue.launch.tasks[position]
+            receiver = epilogue.launch.tasks[(found.tag - FIRST_DEVICE_TAG) // LANES]
             refuse_task(receiver, RECV_FROM, NEVER_RECEIVED, payload.tag, payload.sender, 0)
         libc.free(payload.address)
         if payload.address == 0 or found.tag == _tag(epilogue, FENCE_TAG, process):
@@ -283,7 +229,7 @@ def _fence(epilogue: _Epilogue, is_unbalanced: bool) -> None:
         if index != transport.roster.own:
             pending[count] = transport.processes[index]
             nbytes = WORD if is_unbalanced else 0
-            _send(epilogue, epilogue.reports, nbytes, pending[count], FENCE_TAG)
+            _send(epilogue, transport.job.address, nbytes, pending[count], FENCE_TAG)
             count += 1
     while count > 0:
         for index in range(count - 1, -1, -1):
@@ -329,44 +275,35 @@ def _leak_what_may_be_sent(launch: Launch) -> None:
         is_sending = is_sending or requests.count != 0
         requests.count = 0
     if is_sending:
-        for position in range(launch.plan.size):
-            task = launch.tasks[position]
+        for local_index in range(launch.plan.local_count):
+            task = launch.tasks[local_index]
             task.scratch, task.allocator.first = 0, Allocation(0)
         for index in range(launch.plan.argument_count):
             retain_storages(launch.inputs[index].storages, launch.inputs[index].count)
 
 
 @native
-def _compare_arguments(task: Task) -> None:
-    plan, transport = task.launch.plan, transport_of(task.launch)
-    checksums, columns = order_of(task.launch).checksums, transport.checksum_columns
-    for index in range(transport.copy_assertion_count):
-        assertion = transport.copy_assertions[index]
-        first = checksums[assertion.position * columns + assertion.dim]
-        second = checksums[assertion.other * columns + assertion.dim]
-        if first != second and first != UNCOMPARED and second != UNCOMPARED:
-            number = plan.argument_assertion_count + plan.result_assertion_count + index
-            fault(task, ASSERTION_FAILED, number, 0, 0, 0)
-
-
-@native
 def _agree_on_the_outcome(epilogue: _Epilogue) -> None:
     launch, count = epilogue.launch, epilogue.transport.roster.count
-    epilogue.arrived = Words(allocate_small(WORD * count + _report_bytes(epilogue, count)))
-    epilogue.reports = epilogue.arrived.address + WORD * count
+    epilogue.arrived = Words(allocate_small(WORD * count))
+    epilogue.reports = Reports(0)
     zero_bytes(epilogue.arrived.address, WORD * count)
     outcome = FAILED if is_aborted(launch) else _gather_reports(epilogue)
     if outcome == AGREED:
-        _compare_arguments(epilogue.task)
+        fill_remote_results(launch, epilogue.reports)
+        compare_arguments(epilogue.task, epilogue.reports)
     elif not is_broken(launch):
+        if outcome == UNBALANCED:
+            report_leftover(launch)
         _fence(epilogue, outcome == UNBALANCED)
         while not is_aborted(launch) and _pause(epilogue, -1):
             pass  # the control thread brings the cause
     _empty_endpoints(epilogue)
     for index in range(count):
         libc.free(epilogue.arrived[index])
+    libc.free(epilogue.arrived.address)
     if not is_broken(launch):
-        libc.free(epilogue.arrived.address)
+        free_reports(epilogue.reports)
 
 
 @NETWORK.function

@@ -81,7 +81,7 @@ def sum_arguments(task: Task) -> None:
             found = storage.checksum
         else:
             found = checksum(given.data, 2 * WORD)
-        order.checksums[task.position * transport.checksum_columns + assertion.dim] = found
+        order.checksums[task.local_index * transport.checksum_columns + assertion.dim] = found
 
 
 @NETWORK.function

@@ -5,7 +5,7 @@ and each ends with an epilogue after which none of its messages is under way. So
 say which device a message is for, and of what kind it is: 2,048 devices take 8,196 tags.
 """
 
-from minirt.collectives.communicator_native import GroupLocality, Member, rank_table
+from minirt.collectives.communicator_native import GroupLocality, Member
 from minirt.collectives.transport.inbox_native import Payload
 from minirt.devices.execution.launch_native import Assertion, Launch, Task, Transport
 from minirt.devices.memory.host_messages_native import allocate_small
@@ -203,7 +203,7 @@ class LaunchOrder(Struct):
     has_ended: int
     """Set before the endpoints are emptied."""
     checksums: Words
-    """By position and column. They follow `numbers`."""
+    """By local index and column. They follow `numbers`."""
     numbers: Words = inline(WORD)
     """Each process's `Peer.issued`, with this launch counted."""
 
@@ -234,8 +234,7 @@ def endpoint_at(launch: Launch, local_index: int) -> Endpoint:
 
 @native
 def endpoint_of(task: Task) -> Endpoint:
-    """For a program that has a group."""
-    return endpoint_at(task.launch, rank_table(task.launch).local_indices[task.position])
+    return endpoint_at(task.launch, task.local_index)
 
 
 @native
