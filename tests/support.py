@@ -11,11 +11,11 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# A script that starts with this has an item in `emitted` for each object file that LLVM makes.
+# A script that starts with this has an item in `emitted` for each pipeline that LLVM runs.
 COUNT_COMPILATIONS = """
-from llvmlite.binding import TargetMachine
-emitted, emit_object = [], TargetMachine.emit_object
-TargetMachine.emit_object = lambda *given: emitted.append(1) or emit_object(*given)
+import llvmlite.binding as llvm
+emitted, create_pass_builder = [], llvm.create_pass_builder
+llvm.create_pass_builder = lambda *given: emitted.append(1) or create_pass_builder(*given)
 """
 
 

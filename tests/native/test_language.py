@@ -14,7 +14,7 @@ from support import run_python
 
 from minirt.native.language.functions import CompilationUnit, NativeFunction, Number, native
 from minirt.native.language.intrinsics import load_number, pause  # noqa: F401  (for a wrong program)
-from minirt.native.language.lowering import compile_unit, emit_module
+from minirt.native.language.lowering import emit_module, start_compiling
 from minirt.native.language.structs import I32, U8, U32, Arena, Atomic, Function, Struct, Words
 from minirt.native.loader import object_code
 
@@ -290,7 +290,7 @@ def test_a_false_assertion_ends_the_process_if_assertions_are_on(tmp_path):
 def test_owned_code_is_unloaded_with_its_owner():
     function = NativeFunction(_adding(5), CompilationUnit(), variant="owned")
     with object_code.compiler_lock:
-        loaded = object_code.load_owned(compile_unit([function], checked=False))
+        loaded = object_code.load_owned(start_compiling([function], checked=False).take())
     assert (
         ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(loaded.addresses[function.symbol])(1) == 6
     )

@@ -15,6 +15,7 @@ from minirt.compile.codegen.entry_points import Interface, add_helper_entry, add
 from minirt.compile.codegen.kernel_calls import kernels_in
 from minirt.compile.codegen.library import registry
 from minirt.compile.codegen.program import ENTRY, ArrayProgram, Compiled, load
+from minirt.compile.codegen.runtime_calls import symbols_for
 from minirt.core.dtypes import AbstractValue
 from minirt.core.host_trace import traced
 from minirt.errors import CompileError
@@ -103,7 +104,9 @@ def _compile(
     function: ir.Function, donate: Collection[int], symbol: str, add_entry: _AddEntry
 ) -> Compiled:
     ir.verify(function)
-    plan = passes.plan(passes.optimize(function, registry.expand), donate)
+    function = passes.optimize(function, registry.expand)
+    object_code.prepare(symbols_for(function))
+    plan = passes.plan(function, donate)
     module = llvm.Module()
     module.triple, module.data_layout = object_code.cpu_description()[0], object_code.data_layout()
     interface = add_entry(module, symbol, plan)

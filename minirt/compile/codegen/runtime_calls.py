@@ -1,6 +1,6 @@
 """Calls of the collectives and host channels. `collectives/calls.py` has the convention."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from llvmlite import ir as llvm
@@ -15,10 +15,31 @@ from minirt.compile.codegen.registers import I8, I64, POINTER
 from minirt.compile.passes.code_motion import builtin_reduction
 from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.devices.host_io import host_io_native
+from minirt.native.language.functions import NativeFunction
 from minirt.native.operand_native import Operand
 from minirt.native.strided_native import StridedArray
 
 _ALL_DEVICES = group_key(None, None, False)
+_FUNCTIONS: dict[str, NativeFunction[..., bool]] = {
+    "all_reduce": calls.all_reduce,
+    "reduce_scatter": calls.psum_scatter,
+    "all_gather": calls.all_gather,
+    "all_to_all": calls.all_to_all,
+    "ragged_all_to_all": calls.ragged_all_to_all,
+    "collective_permute": calls.ppermute,
+    "collective_broadcast": calls.pbroadcast,
+    "send": host_io_native.send,
+    "recv": host_io_native.recv,
+}
+
+
+def symbols_for(function: ir.Function) -> Iterator[str]:
+    """What the collectives will import. It can compile while the function itself does."""
+    for op in function.walk():
+        if op.name in _FUNCTIONS:
+            yield _FUNCTIONS[op.name].symbol
+        if op.name in ("all_reduce", "reduce_scatter") and (name := builtin_reduction(op)):
+            yield from (reduce_ops_native.reduce_op_for(x.dtype, name).symbol for x in op.operands)
 
 
 def describe(emitter: Emitter, view: llvm.Value, x: ir.Value, data: llvm.Value) -> llvm.Value:
@@ -55,7 +76,7 @@ class RuntimeCalls:
         self.emitters: dict[str, Callable[[ir.Op], None]] = {
             "all_reduce": self._all_reduce,
             "reduce_scatter": self._reduce_scatter,
-            "all_gather": lambda op: self._move(calls.all_gather.symbol, op, op.attrs["axis"], 1),
+            "all_gather": lambda op: self._move(op, op.attrs["axis"], 1),
             "all_to_all": self._all_to_all,
             "ragged_all_to_all": self._ragged_all_to_all,
             "collective_permute": self._permute,
@@ -77,7 +98,7 @@ class RuntimeCalls:
 
     def _call(
         self,
-        symbol: str,
+        op: ir.Op,
         pairs: Sequence[tuple[ir.Value, ir.Value]],
         words: Sequence[Number],
         reduce_ops: Sequence[Number] = (),
@@ -102,14 +123,14 @@ class RuntimeCalls:
                 reduce_op=reduce_ops[index] if reduce_ops else 0,
                 convert=0,
             )
-        status = emitter.call(symbol, I64, [operands, *map(as_i64, (len(pairs), *words))])
+        status = emitter.call(
+            _FUNCTIONS[op.name].symbol, I64, [operands, *map(as_i64, (len(pairs), *words))]
+        )
         emitter.abort_if(emitter.builder.icmp_unsigned("==", status, I64(0)))
 
-    def _move(
-        self, symbol: str, op: ir.Op, *words: Number, reduce_ops: Sequence[Number] = ()
-    ) -> None:
+    def _move(self, op: ir.Op, *words: Number, reduce_ops: Sequence[Number] = ()) -> None:
         pairs = list(zip(op.operands, op.results, strict=True))
-        self._call(symbol, pairs, [self._key_index(op), *words], reduce_ops)
+        self._call(op, pairs, [self._key_index(op), *words], reduce_ops)
 
     def _reduction(self, op: ir.Op) -> tuple[int, list[Number]]:
         """The runtime's number for the body, and the function for each operand."""
@@ -121,35 +142,34 @@ class RuntimeCalls:
 
     def _all_reduce(self, op: ir.Op) -> None:
         number, functions = self._reduction(op)
-        self._move(calls.all_reduce.symbol, op, number, reduce_ops=functions)
+        self._move(op, number, reduce_ops=functions)
 
     def _reduce_scatter(self, op: ir.Op) -> None:
         number, functions = self._reduction(op)
-        self._move(calls.psum_scatter.symbol, op, op.attrs["axis"], 1, number, reduce_ops=functions)
+        self._move(op, op.attrs["axis"], 1, number, reduce_ops=functions)
 
     def _all_to_all(self, op: ir.Op) -> None:
-        self._move(calls.all_to_all.symbol, op, op.attrs["split_axis"], op.attrs["concat_axis"], 1)
+        self._move(op, op.attrs["split_axis"], op.attrs["concat_axis"], 1)
 
     def _ragged_all_to_all(self, op: ir.Op) -> None:
         emitter, (rows, counts) = self._emitter, op.operands
         received = ir.Value(counts.dtype, counts.shape)
         emitter.pointers[received] = emitter.scratch(emitter.nbytes(counts))
         words = [self._key_index(op), new_view(emitter, counts, emitter.pointer(counts))]
-        self._call(calls.ragged_all_to_all.symbol, [(rows, op.result), (received, received)], words)
+        self._call(op, [(rows, op.result), (received, received)], words)
 
     def _permute(self, op: ir.Op) -> None:
         pairs = op.attrs["pairs"]
         data = self._emitter.words([position for pair in pairs for position in pair])
         table = new_view(self._emitter, ir.Value(ir.INDEX, (len(pairs), 2)), data)
-        self._move(calls.ppermute.symbol, op, table)
+        self._move(op, table)
 
     def _broadcast(self, op: ir.Op) -> None:
-        self._move(calls.pbroadcast.symbol, op, self._emitter.length(op.attrs["source"]))
+        self._move(op, self._emitter.length(op.attrs["source"]))
 
     def _host_transfer(self, op: ir.Op) -> None:
         (x,) = (*op.operands, *op.results)
-        function = host_io_native.send if op.name == "send" else host_io_native.recv
-        self._call(function.symbol, [(x, x)], [op.attrs["channel"]])
+        self._call(op, [(x, x)], [op.attrs["channel"]])
 
 
 def _combine_records(module: llvm.Module, body: ir.Region) -> llvm.Function:

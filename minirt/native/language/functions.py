@@ -8,7 +8,7 @@ belongs to none is copied into each unit that uses it. Nothing is compiled befor
 import ctypes
 import typing
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -59,7 +59,7 @@ class NativeFunction(Definition, Generic[_P, _R]):
                     f"Two native functions have the symbol {self.symbol}. Give each a `variant`."
                 )
             unit.functions.append(self)
-            object_code.provide(self.symbol, lambda: self.address)
+            object_code.provide(self.symbol, lambda: self.address, unit.start)
 
     # No `cached_property` here: before Python 3.12 it holds one lock for all instances, which
     # deadlocks against the compiler lock.
@@ -85,12 +85,19 @@ class NativeFunction(Definition, Generic[_P, _R]):
         return typing.cast(_R, self._wrap(result))
 
 
+class _Started(NamedTuple):
+    function_count: int
+    key: str | None
+    code: object_code.ObjectCode | object_code.BackgroundEmission
+
+
 class CompilationUnit:
     """Native functions that are compiled, cached and loaded together."""
 
     def __init__(self) -> None:
         self.functions: list[Definition] = []
         self._addresses: dict[str, int] = {}
+        self._started: _Started | None = None
 
     def function(self, source: Callable[_P, _R]) -> NativeFunction[_P, _R]:
         return NativeFunction(source, self)
@@ -107,16 +114,34 @@ class CompilationUnit:
                 self._addresses = object_code.load(self._code())
             return self._addresses[symbol]
 
-    def _code(self) -> object_code.ObjectCode:
+    def start(self) -> None:
+        """Unless the unit is loaded or cached, have LLVM begin on it while the caller goes on."""
+        if not self._addresses:
+            with object_code.compiler_lock:
+                if not self._addresses and self._started is None:
+                    self._started = self._start()
+
+    def _start(self) -> _Started:
         checked = __debug__ and config.checks_native_assertions()
         key = cache_key(self.functions, checked)
         code = disk_cache.read(key) if key else None
         if code is None:
-            from minirt.native.language.lowering import compile_unit  # slow to import
+            from minirt.native.language.lowering import start_compiling  # slow to import
 
-            code = compile_unit(self.functions, checked=checked)
-            if key:
-                disk_cache.write(key, code)
+            code = start_compiling(self.functions, checked=checked)
+        return _Started(len(self.functions), key, code)
+
+    def _code(self) -> object_code.ObjectCode:
+        started, self._started = self._started, None
+        if started is None or started.function_count != len(self.functions):
+            started = self._start()
+        if isinstance(started.code, object_code.ObjectCode):
+            return started.code
+        if started.code.is_lost():
+            return self._code()
+        code = started.code.take()
+        if started.key:
+            disk_cache.write(started.key, code)
         return code
 
 

@@ -202,16 +202,20 @@ def emit_module(functions: Sequence[Definition], *, checked: bool) -> Module:
     return module
 
 
-def compile_unit(functions: Sequence[Definition], *, checked: bool) -> object_code.ObjectCode:
+def start_compiling(
+    functions: Sequence[Definition], *, checked: bool
+) -> object_code.BackgroundEmission:
     code = emit_module(functions, checked=checked).code
     exports = [function.symbol for function in functions]
     inlining.mark(code, exports)
-    module = llvm.parse_assembly(str(code))
+    context = llvm.create_context()
+    module = llvm.parse_assembly(str(code), context)
+    context.detach()  # never freed, since the garbage collector could free it before its module
     module.verify()
     # Only loops over numbers repay LLVM's whole pipeline, which takes ten times as long.
     if any(function.dtype is not None for function in functions):
-        return object_code.emit(module, exports, optimize=True)
-    return object_code.emit(module, exports, optimize=False, add_passes=_add_passes)
+        return object_code.BackgroundEmission(module, exports, optimize=True)
+    return object_code.BackgroundEmission(module, exports, optimize=False, add_passes=_add_passes)
 
 
 def _add_passes(manager: llvm.ModulePassManager) -> None:

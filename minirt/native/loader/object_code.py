@@ -9,11 +9,13 @@ import builtins
 import dataclasses
 import functools
 import itertools
+import os
 import pickle
 import sys
+import threading
 import weakref
-from collections.abc import Callable, Sequence
-from ctypes import c_void_p, py_object, pythonapi
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import c_void_p, py_object, pythonapi, string_at
 
 import llvmlite.binding as llvm
 from numba import _dynfunc, _helperlib
@@ -26,6 +28,7 @@ from minirt.errors import CompileError
 ENVIRONMENT_PREFIX = "_ZN08NumbaEnv"
 
 _providers: dict[str, Callable[[], int]] = {}
+_starters: dict[str, Callable[[], None]] = {}
 _library_numbers = itertools.count()
 _LIBRARIES_PER_LINKER = 256
 
@@ -49,9 +52,21 @@ class LoadedCode:
     resources: list[object]
 
 
-def provide(symbol: str, address: Callable[[], int]) -> None:
-    """Offer a symbol to object files. `address` runs when the first one needs it."""
+def provide(
+    symbol: str, address: Callable[[], int], start: Callable[[], None] | None = None
+) -> None:
+    """Offer a symbol to object files. `address` runs when the first one needs it, and `start` may
+    run before that, to begin a compilation in the background."""
     _providers[symbol] = address
+    if start:
+        _starters[symbol] = start
+
+
+def prepare(symbols: Iterable[str]) -> None:
+    """Begin to compile those of the symbols that still need it, side by side."""
+    for symbol in symbols:
+        if symbol in _starters:
+            _starters[symbol]()
 
 
 def replace_numba_symbol(symbol: str, address: Callable[[], int], *, original_as: str) -> None:
@@ -73,8 +88,7 @@ def cpu_description() -> tuple[str, str, str]:
     return llvm.get_process_triple(), name, features
 
 
-@functools.cache
-def _target_machine() -> llvm.TargetMachine:
+def _new_target_machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()  # for inline assembly
@@ -83,8 +97,14 @@ def _target_machine() -> llvm.TargetMachine:
     return target.create_target_machine(name, features, opt=3, reloc="pic", codemodel="small")
 
 
+_target_machine = functools.cache(_new_target_machine)
+
+
 def data_layout() -> str:
     return str(_target_machine().target_data)
+
+
+AddPasses = Callable[[llvm.ModulePassManager], None]
 
 
 def emit(
@@ -92,13 +112,77 @@ def emit(
     exports: Sequence[str],
     *,
     optimize: bool,
-    add_passes: Callable[[llvm.ModulePassManager], None] | None = None,
+    add_passes: AddPasses | None = None,
 ) -> ObjectCode:
     """Compile `module`, keeping only what `exports` reach."""
+    machine = _target_machine()
+    passes, builder = _pipeline(module, exports, machine, optimize, add_passes)
+    passes.run(module, builder)
+    _dispose(passes)
+    return ObjectCode(machine.emit_object(module), tuple(exports), _imports(module))
+
+
+class BackgroundEmission:
+    """As `emit`, on a thread of its own, for a module that is alone in its LLVM context.
+
+    LLVM is thread-safe between contexts and between target machines, so the thread does without
+    the lock that llvmlite holds around every call.
+    """
+
+    def __init__(
+        self,
+        module: llvm.ModuleRef,
+        exports: Sequence[str],
+        *,
+        optimize: bool,
+        add_passes: AddPasses | None = None,
+    ) -> None:
+        self._module, self._exports, self._machine = module, tuple(exports), _new_target_machine()
+        self._passes, self._builder = _pipeline(
+            module, exports, self._machine, optimize, add_passes
+        )
+        self._process, self._is_done = os.getpid(), threading.Event()
+        self._error, self._memory = llvm.ffi.OutputString(), None
+        try:
+            threading.Thread(target=self._run, name="minirt compile").start()
+        except RuntimeError:  # Python is exiting, or the system refuses a thread
+            self._run()
+
+    def _run(self) -> None:
+        lib, module = llvm.ffi.lib, self._module
+        try:
+            lib.LLVMPY_RunNewModulePassManager._cfn(self._passes, module, self._builder)
+            emit_object = lib.LLVMPY_TargetMachineEmitToMemory._cfn
+            self._memory = emit_object(self._machine, module, 1, self._error)
+        finally:
+            self._is_done.set()
+
+    def is_lost(self) -> bool:
+        """Whether a fork left the thread behind."""
+        return self._process != os.getpid()
+
+    def take(self) -> ObjectCode:
+        """Wait for the code. Call once."""
+        self._is_done.wait()
+        lib, memory = llvm.ffi.lib, self._memory
+        if not memory:
+            raise CompileError(f"LLVM could not make an object file: {self._error}")
+        image = string_at(lib.LLVMPY_GetBufferStart(memory), lib.LLVMPY_GetBufferSize(memory))
+        lib.LLVMPY_DisposeMemoryBuffer(memory)
+        _dispose(self._passes)
+        return ObjectCode(image, self._exports, _imports(self._module))
+
+
+def _pipeline(
+    module: llvm.ModuleRef,
+    exports: Sequence[str],
+    machine: llvm.TargetMachine,
+    optimize: bool,
+    add_passes: AddPasses | None,
+) -> tuple[llvm.ModulePassManager, llvm.PassBuilder]:
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name not in exports:
             value.linkage = "internal"
-    machine = _target_machine()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = True
     builder = llvm.create_pass_builder(machine, tuning)
@@ -110,16 +194,21 @@ def emit(
         passes.add_global_dead_code_eliminate_pass()
     if add_passes:
         add_passes(passes)
-    passes.run(module, builder)
-    # llvmlite never frees a pass manager: the wrong base class supplies its destructor.
+    return passes, builder
+
+
+def _dispose(passes: llvm.ModulePassManager) -> None:
+    """llvmlite never frees a pass manager: the wrong base class supplies its destructor."""
     llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
     passes.detach()
-    imports = tuple(
+
+
+def _imports(module: llvm.ModuleRef) -> tuple[str, ...]:
+    return tuple(
         value.name
         for value in (*module.functions, *module.global_variables)
         if value.is_declaration and not value.name.startswith("llvm.")
     )
-    return ObjectCode(machine.emit_object(module), tuple(exports), imports)
 
 
 @functools.cache
@@ -162,6 +251,7 @@ def load(code: ObjectCode) -> dict[str, int]:
 
 def load_owned(code: ObjectCode) -> LoadedCode:
     with compiler_lock:
+        prepare(code.imports)
         builder = llvm.JITLibraryBuilder().add_object_img(code.image).add_current_process()
         for symbol in code.imports:
             if address := address_of(symbol):
