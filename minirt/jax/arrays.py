@@ -76,7 +76,10 @@ def from_jax(x: jax.Array) -> Array:
             f"The array has a {type(x.sharding).__name__}, which names no mesh. Give it a "
             "NamedSharding with jax.device_put."
         )
-    blocks = [buffers.buffer_at(_handle_of(shard.data)) for shard in x.addressable_shards]
+    handles = [_handle_of(shard.data) for shard in x.addressable_shards]
+    if any(map(buffers.follows_callback, handles)):
+        x.block_until_ready()  # or a kernel could wait for the callback, ahead of its work
+    blocks = list(map(buffers.buffer_at, handles))
     return make_array_from_single_device_arrays(x.shape, sharding, blocks)
 
 

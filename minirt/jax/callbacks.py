@@ -17,7 +17,6 @@ from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.devices.execution.launcher import Callbacks
 from minirt.errors import CompileError
 from minirt.jax.internals import HostCallback
-from minirt.pjrt.state_native import callback_depth, set_callback_depth
 
 TARGETS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
 
@@ -59,8 +58,7 @@ class ProgramCallbacks:
         ]
 
     def for_launch(self, devices: Sequence[object]) -> Callbacks:
-        """Call on the launching thread, which may itself be in a callback."""
-        exchange = _Exchange(callback_depth() + 1)
+        exchange = _Exchange()
         receivers = {
             channel: functools.partial(exchange.give_result, call)
             for channel, call in enumerate(self.calls)
@@ -71,8 +69,7 @@ class ProgramCallbacks:
 class _Exchange:
     """The values on their way, by device. A device is in one call at a time."""
 
-    def __init__(self, depth: int) -> None:
-        self._depth = depth
+    def __init__(self) -> None:
         self._operands: dict[object, list[np.ndarray]] = collections.defaultdict(list)
         self._results: dict[object, list[np.ndarray]] = {}
 
@@ -82,11 +79,7 @@ class _Exchange:
     def give_result(self, call: _Call, device: object) -> np.ndarray:
         if not self._results.get(device):
             operands = zip(self._operands.pop(device, ()), call.operand_dtypes, strict=True)
-            set_callback_depth(self._depth)
-            try:
-                returned = call.function(*(x.view(dtype) for x, dtype in operands))
-            finally:
-                set_callback_depth(0)
+            returned = call.function(*(x.view(dtype) for x, dtype in operands))
             results = zip(returned, call.result_dtypes, strict=True)
             self._results[device] = [np.asarray(x).view(_sent_as(dtype)) for x, dtype in results]
         return self._results[device].pop(0) if call.result_dtypes else np.array(True)

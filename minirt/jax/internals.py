@@ -33,7 +33,8 @@ _check_versions()
 
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
-from jax._src import compiler, xla_bridge  # noqa: E402
+from jax._src import compiler, literals, xla_bridge  # noqa: E402
+from jax._src.interpreters import pxla  # noqa: E402
 from jaxlib import _hlo, _jax, _profiler, _xla, xla_client  # type: ignore[attr-defined]  # noqa: E402
 from jaxlib.mlir import ir  # noqa: E402
 from jaxlib.mlir.dialects import stablehlo  # noqa: E402
@@ -74,6 +75,7 @@ def register_backend(api: int) -> None:
         jax.config.update("jax_platforms", PLATFORM)
     compiler.backend_compile_and_load = _compile_with_callbacks
     setattr(_jax, _from_dlpack.__name__, _from_dlpack_then_copy)
+    pxla.shard_arg_handlers.update(dict.fromkeys(literals.typed_scalar_types, _put_scalars))
 
 
 def _start() -> Any:
@@ -91,6 +93,20 @@ def _from_dlpack_then_copy(capsule: Any, device: Any, stream: Any, copy: Any, *r
     """For `copy=True` jaxlib would use a kind of transfer that it refuses to pass to plugins."""
     shared = _from_dlpack(capsule, device, stream, None if copy else copy, *rest)
     return shared.copy().block_until_ready() if copy else shared
+
+
+_put_as_arrays = pxla.shard_arg_handlers[literals.TypedInt]
+
+
+def _put_scalars(scalars: Any, shardings: Any, layouts: Any, semantics: Any) -> Sequence[Any]:
+    """Replicate Python numbers. JAX's own way, through arrays, is a third of an eager `x + 1`."""
+    results = []
+    for x, sharding, layout in zip(scalars, shardings, layouts, strict=True):
+        if layout is not None or not sharding.is_fully_replicated:
+            return _put_as_arrays(scalars, shardings, layouts, semantics)
+        devices = sharding._addressable_device_assignment
+        results.append(xla_client.batched_device_put(x.aval, sharding, [x] * len(devices), devices))
+    return results
 
 
 def stablehlo_version() -> list[int]:

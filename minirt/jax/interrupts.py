@@ -1,14 +1,11 @@
 """Ctrl-C. JAX stops waiting by itself, but tells its backend nothing, so a loop would run on."""
 
 import signal
-import sys
 import threading
 from types import FrameType
-from typing import NoReturn
 
 from minirt.client import Client
 from minirt.errors import CancelledError
-from minirt.pjrt.slots import caller_of_slot
 
 # Launches that end within this time keep their results, for a script that saves its state.
 _GRACE_SECONDS = 1.0
@@ -36,24 +33,9 @@ def cancel_launches_on_interrupt(client: Client) -> None:
     def handle(number: int, frame: FrameType | None) -> None:
         try:
             previous(number, frame)
-        except BaseException as error:
+        except BaseException:
             if cancelling.acquire(blocking=False):
                 threading.Thread(target=cancel, name="minirt interrupt", daemon=True).start()
-            if (caller := caller_of_slot(frame)) is None:
-                raise
-            _raise_on_resuming(caller, error)  # an exception cannot pass through jaxlib
+            raise
 
     signal.signal(signal.SIGINT, handle)
-
-
-def _raise_on_resuming(frame: FrameType, error: BaseException) -> None:
-    """Raise `error` when the call that `frame` is in ends, in place of that call's own error.
-
-    Only a trace function runs before the frame's `except` clauses. Raising switches tracing off.
-    """
-
-    def trace(*_: object) -> NoReturn:
-        raise error
-
-    frame.f_trace, frame.f_trace_opcodes = trace, True
-    sys.settrace(lambda *_: None)

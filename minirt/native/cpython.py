@@ -1,4 +1,4 @@
-"""The functions of CPython's stable interface that native code calls.
+"""The functions of CPython's C interface that native code calls.
 
 An object is its address. All but `Py_IsInitialized` and `PyEval_RestoreThread` need the GIL.
 """
@@ -66,3 +66,19 @@ def PyLong_FromLongLong(value: int) -> int: ...
 
 @external
 def PyErr_Occurred() -> int: ...
+
+
+@external
+def PyObject_CallOneArg(function: int, argument: int) -> int: ...
+
+
+@external
+def PyErr_Fetch(kind: int, value: int, traceback: int) -> None: ...
+
+
+@external
+def PyErr_NormalizeException(kind: int, value: int, traceback: int) -> None: ...
+
+
+@external
+def PyException_SetTraceback(exception: int, traceback: int) -> I32: ...

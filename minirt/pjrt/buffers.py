@@ -5,11 +5,12 @@ import ctypes
 import functools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from minirt.core.dtypes import AbstractValue
 from minirt.devices.buffer import Buffer
 from minirt.devices.execution.handles import ShardedStorage
 from minirt.devices.memory.storage_native import Event
@@ -45,6 +46,10 @@ def buffer_at(address: int) -> Buffer:
     return Buffer(held, memory, element_types.DTYPES[record.element_type], len(shape), shape)
 
 
+def follows_callback(address: int) -> bool:
+    return bool(buffers_native.Buffer(address).follows_callback)
+
+
 def share_storage(address: int, storage: ShardedStorage) -> None:
     """Make a `PJRT_Buffer` hold `storage` too."""
     buffers_native.share_storage(buffers_native.Buffer(address), storage[0])
@@ -71,9 +76,13 @@ def bytes_at(address: int, nbytes: int) -> np.ndarray:
 
 
 def _copy(args: abi.CopyArgs, destination: MemoryHandle) -> None:
-    source = buffer_at(args.handle)
-    copy = source.copy_to(destination.memory).live_storage()
+    source, device = buffer_at(args.handle), destination.memory.device
+    follows = follows_callback(args.handle) and not source.is_ready()
+    stream = destination.owner.streams.side_stream() if follows else transfers.COPY_STREAM
+    value = AbstractValue(source.dtype, source.ndim)
+    copy = transfers.copy_storage(device.scheduler, source.live_storage(), device.id, value, stream)
     args.buffer = _new_buffer(copy, destination, source.dtype, source.shape)
+    buffers_native.Buffer(args.buffer).follows_callback = follows
 
 
 @slot("Buffer_CopyToMemory")
@@ -127,17 +136,23 @@ def _create_view(args: abi.ViewArgs) -> None:
     dtype, order = element_types.DTYPES[args.element_type], _major_to_minor(args.layout, args.ndim)
     flat = bytes_at(args.data, math.prod(shape) * dtype.itemsize).view(dtype)
     source = flat.reshape([shape[dim] for dim in order]).transpose(np.argsort(order))
-    on_done = None
-    if args.on_delete:
-        on_done = functools.partial(_OnDelete(args.on_delete), args.data, args.on_delete_argument)
-    device = memory.memory.device
-    if transfers.can_alias(source):
+    device, deleters = memory.memory.device, list[Callable[[], object]]()
+
+    def on_done() -> None:
+        for deleter in deleters:
+            deleter()
+
+    if is_shared := transfers.can_alias(source):
         storage = transfers.alias(device.scheduler, device.id, source, False, on_done)
     else:
         storage = transfers.copy_blocks(device.scheduler, (device.id,), [source])
-        if on_done:
-            device.scheduler.start().call_soon(on_done)
     args.buffer = _new_buffer(storage, memory, dtype, shape)
+    # Only now, as a run that is interrupted drops its storage, and the next needs the memory.
+    if args.on_delete:
+        on_delete = _OnDelete(args.on_delete)
+        deleters.append(functools.partial(on_delete, args.data, args.on_delete_argument))
+    if not is_shared:
+        device.scheduler.start().call_soon(on_done)
 
 
 class _Asking(threading.local):

@@ -52,6 +52,8 @@ class Buffer(Struct):
     """Holds a reference of its own while there are `external_references`."""
     external_references: int
     is_destroyed: int
+    follows_callback: int
+    """Whether its launch did. `streams.py` says what that means."""
     memory: Memory
     element_type: int
     nbytes: int
@@ -69,7 +71,7 @@ def new_buffer(memory: Memory, element_type: int, dims: Words, ndim: int) -> Buf
     buffer = Buffer(libc.malloc(Buffer.SIZE + WORD * ndim))
     if buffer.address:
         buffer.storage = buffer.exported = Storage(0)
-        buffer.external_references = buffer.is_destroyed = 0
+        buffer.external_references = buffer.is_destroyed = buffer.follows_callback = 0
         buffer.memory, buffer.element_type, buffer.ndim = memory, element_type, ndim
         buffer.nbytes = state().item_sizes[element_type] * product(dims, 0, ndim)
         copy_bytes(dims_of(buffer).address, dims.address, WORD * ndim)

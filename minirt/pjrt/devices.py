@@ -11,6 +11,7 @@ from minirt.devices.device import MEMORY_KINDS, Device, Memory
 from minirt.errors import InvalidArgumentError
 from minirt.pjrt import abi, buffers_native
 from minirt.pjrt.slots import Getters, Handle, packed, slot
+from minirt.pjrt.streams import Streams
 
 
 class MemoryHandle(Handle):
@@ -26,9 +27,9 @@ class MemoryHandle(Handle):
 
 
 class DeviceHandle(Handle):
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, streams: Streams) -> None:
         super().__init__(buffers_native.Device.SIZE)
-        self.device = device
+        self.device, self.streams = device, streams
         records = buffers_native.Memory(
             self.arena.allocate(buffers_native.Memory.SIZE * len(MEMORY_KINDS))
         )
@@ -49,8 +50,10 @@ class ClientHandle(Handle):
 
     def __init__(self, client: Client, compiler: Callable[..., Any]) -> None:
         super().__init__()
-        self.client, self.compiler = client, compiler
-        self.devices = {device.id: DeviceHandle(device) for device in client.devices()}
+        self.client, self.compiler, self.streams = client, compiler, Streams(client)
+        self.devices = {
+            device.id: DeviceHandle(device, self.streams) for device in client.devices()
+        }
         self.local_devices = [self.devices[device.id] for device in client.local_devices()]
         self.publish()
 

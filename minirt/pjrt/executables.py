@@ -12,6 +12,7 @@ import numpy as np
 
 from minirt.compile.program import Program
 from minirt.devices.device import MEMORY_KINDS
+from minirt.devices.execution.launch_native import LaunchPlan
 from minirt.devices.execution.launcher import Callbacks, Launcher
 from minirt.devices.placement.assignment import DeviceAssignment
 from minirt.errors import InvalidArgumentError, UnimplementedError
@@ -21,9 +22,6 @@ from minirt.pjrt.buffers import layout_handle
 from minirt.pjrt.devices import ClientHandle
 from minirt.pjrt.element_types import element_type_of
 from minirt.pjrt.slots import Getters, Handle, packed, slot
-
-# Launches from within a host callback take this stream, less one for each further level.
-_FIRST_NESTED_STREAM = -2
 
 
 class ArrayType(NamedTuple):
@@ -71,23 +69,22 @@ class ExecutableHandle(Handle):
         self.positions = [at for at, device in enumerate(self.devices) if device.is_addressable]
         self.local_devices = [owner.devices[ids[at]].address for at in self.positions]
         self._launchers: dict[int, Launcher] = {}
-        self._fill(execute_native.Executable(self.address))
+        self._fill(execute_native.Executable(self.address), owner.streams.main)
 
-    def launcher(self, callback_depth: int = 0) -> Launcher:
-        if callback_depth not in self._launchers:
+    def plan_on(self, stream: int) -> int:
+        if stream not in self._launchers:
             assignment, ids = self.compiled.assignment, [device.id for device in self.devices]
             axes = {"replica": assignment.replica_count, "partition": assignment.computation_count}
             spec = self.compiled.program.spec(axes, ids)
             spec = dataclasses.replace(spec, name=self.compiled.name)
-            stream = _FIRST_NESTED_STREAM + 1 - callback_depth if callback_depth else 0
-            launcher = self.client.scheduler.load(spec, ids, stream)
-            self._launchers.setdefault(callback_depth, launcher)
-        return self._launchers[callback_depth]
+            self._launchers.setdefault(stream, self.client.scheduler.load(spec, ids, stream))
+        return self._launchers[stream].plan
 
-    def _fill(self, record: execute_native.Executable) -> None:
+    def _fill(self, record: execute_native.Executable, main_stream: int) -> None:
         compiled, arena = self.compiled, self.arena
         record.references.value = 1
-        record.plan = self.launcher().loaded.plan
+        record.spans_processes = len(self.positions) < len(self.devices)
+        record.plan = LaunchPlan(self.plan_on(0 if record.spans_processes else main_stream))
         record.has_callbacks = compiled.make_callbacks is not None
         # As on XLA, a call on one device returns after its callbacks, whose effects scripts expect.
         waits_for_callbacks = record.has_callbacks and len(self.devices) == 1

@@ -11,7 +11,7 @@ from minirt.devices.execution.submit_native import (
 )
 from minirt.devices.memory.handles_native import Argument
 from minirt.devices.memory.host_messages_native import post
-from minirt.devices.memory.storage_native import Event, Storage, release_event, storages_of
+from minirt.devices.memory.storage_native import OVER, Event, Storage, release_event, storages_of
 from minirt.native.language.functions import native
 from minirt.native.language.intrinsics import (
     fetch_add_acq_rel,
@@ -21,7 +21,7 @@ from minirt.native.language.intrinsics import (
 )
 from minirt.native.language.structs import WORD, Atomic, Struct, Words
 from minirt.native.threads import libc
-from minirt.native.threads.wait_native import MILLISECOND, wait_plainly
+from minirt.native.threads.wait_native import MILLISECOND, value_of, wait_plainly
 from minirt.pjrt import abi
 from minirt.pjrt.buffers_native import (
     Buffer,
@@ -38,7 +38,6 @@ from minirt.pjrt.state_native import (
     Refusal,
     Upcall,
     call_python,
-    callback_depth,
     destroy_error,
     native_slot,
     refuse,
@@ -59,6 +58,7 @@ class Executable(Struct):
     references: Atomic
     is_deleted: int
     plan: LaunchPlan
+    spans_processes: int
     has_callbacks: int
     is_synchronous: int
     replica_count: int
@@ -128,7 +128,18 @@ def _release_arguments(executable: Executable, arguments: Argument) -> None:
 
 
 @native
-def _make_outputs(executable: Executable, args: abi.ExecuteArgs) -> Error:
+def _follows_callback(executable: Executable, args: abi.ExecuteArgs, arguments: Argument) -> bool:
+    for row in range(args.device_count):
+        for index in range(args.argument_count):
+            if _argument(args, row, index).follows_callback:
+                storage = Storage(arguments[index].table[executable.positions[row]])
+                if value_of(storage.event.state) < OVER:
+                    return True
+    return executable.has_callbacks != 0
+
+
+@native
+def _make_outputs(executable: Executable, args: abi.ExecuteArgs, follows_callback: bool) -> Error:
     missing = 0
     for row in range(args.device_count):
         memories = Device(executable.devices[row]).memories
@@ -137,7 +148,10 @@ def _make_outputs(executable: Executable, args: abi.ExecuteArgs) -> Error:
             memory = memories[output.memory_kind]
             buffer = new_buffer(memory, output.element_type, output.dims, output.ndim)
             Words(args.output_lists[row])[index] = buffer.address
-            missing |= int(buffer.address == 0)
+            if buffer.address:
+                buffer.follows_callback = follows_callback
+            else:
+                missing = 1
     return refuse(Refusal.NO_MEMORY, Buffer.SIZE) if missing else Error(0)
 
 
@@ -150,17 +164,20 @@ def _free_outputs(executable: Executable, args: abi.ExecuteArgs) -> None:
 
 @native
 def _submit(
-    executable: Executable, arguments: Argument, results: Words, submission: Submission
+    executable: Executable,
+    follows_callback: bool,
+    arguments: Argument,
+    results: Words,
+    submission: Submission,
 ) -> Error:
     """Make the launch, waiting while a device has too many in flight."""
     plan = executable.plan
-    if callback_depth():
-        # The launch that called back holds up its stream, and an in-flight slot, until it ends.
-        nested = Words(stack(WORD))
-        error = call_python(Upcall.LOAD_NESTED, executable.address, nested.address)
+    if follows_callback and not executable.spans_processes:
+        loaded = Words(stack(WORD))
+        error = call_python(Upcall.LOAD_ON_SIDE_STREAM, executable.address, loaded.address)
         if error.address:
             return error
-        plan, submission.skips_throttle = LaunchPlan(nested[0]), 1
+        plan = LaunchPlan(loaded[0])
     while (outcome := submit(plan, arguments, results, submission)) != SUBMITTED:
         position = submission.throttled_position
         if outcome == NO_MEMORY:
@@ -170,7 +187,7 @@ def _submit(
             needed = device.submitted - plan.client.inflight_limit + 1
             if wait_plainly(device.completed, needed, MILLISECOND):
                 continue
-        error = call_python(Upcall.AWAIT_ROOM, executable.address, position)
+        error = call_python(Upcall.AWAIT_ROOM, plan.address, submission.address)
         if error.address:
             return error
     return Error(0)
@@ -189,9 +206,10 @@ def _prepare(executable: Executable, args: abi.ExecuteArgs, submission: Submissi
         results[index] = arguments[count].address  # unread: the event leads to all results
     error = _hold_arguments(executable, args, arguments, results.address + WORD * output_count)
     if error.address == 0:
-        error = _make_outputs(executable, args)
+        follows_callback = _follows_callback(executable, args, arguments)
+        error = _make_outputs(executable, args, follows_callback)
         if error.address == 0:
-            error = _submit(executable, arguments, results, submission)
+            error = _submit(executable, follows_callback, arguments, results, submission)
         if error.address:
             _free_outputs(executable, args)
     _release_arguments(executable, arguments)

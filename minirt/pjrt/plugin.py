@@ -4,18 +4,20 @@ import ctypes
 import functools
 import importlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from minirt import errors
 from minirt.client import Client
 from minirt.devices.memory.failures import HostFailure
 from minirt.devices.memory.storage_native import OVER, announce
+from minirt.native.language.functions import CORE
 from minirt.native.language.structs import WORD, Words
 from minirt.pjrt import abi, element_types, slot_order, state_native, upcalls
 from minirt.pjrt.devices import ClientHandle
 from minirt.pjrt.executables import Compiler
-from minirt.pjrt.slots import PYTHON_SLOTS, Attributes, Handle, c_function, new_error, slot
-from minirt.pjrt.state_native import NATIVE_SLOTS, Error, UpcallFunction, plugin_state
+from minirt.pjrt.python_calls import c_function, new_error
+from minirt.pjrt.slots import PYTHON_SLOTS, Attributes, Handle, slot
+from minirt.pjrt.state_native import NATIVE_SLOTS, PJRT, Error, UpcallFunction, plugin_state
 
 importlib.import_module("minirt.pjrt.profiler")  # like those above, it declares its slots
 
@@ -27,11 +29,12 @@ class Plugin(Handle):
         if plugin_state().last_resort.address:
             raise errors.AlreadyExistsError("This process has a PJRT plugin already.")
         super().__init__()
+        for unit in (CORE, PJRT):
+            unit.start()
         client.scheduler.start()
         self.client = client
         self._client_handle = ClientHandle(client, compiler)
         self._attributes = attributes
-        self._c_functions: list[object] = []
         self._declare_slots()
         self._set_up_state()
         self.api = self._make_api()
@@ -80,18 +83,13 @@ class Plugin(Handle):
         state.last_resort = new_error(
             errors.Error("Python is exiting, or out of memory.", code=errors.StatusCode.UNAVAILABLE)
         )
-        state.upcall = UpcallFunction(
-            self._keep_function(functools.partial(upcalls.answer, in_flight), 3)
-        )
-
-    def _keep_function(self, function: Callable[..., None], argument_count: int) -> int:
-        self._c_functions.append(made := c_function(function, argument_count))
-        return ctypes.cast(made, ctypes.c_void_p).value or 0
+        answer = functools.partial(upcalls.answer, self._client_handle)
+        state.upcall = UpcallFunction(c_function(answer, 3, upcalls.is_wait))
 
     def _slot_address(self, name: str) -> int:
         if name in NATIVE_SLOTS:
             return NATIVE_SLOTS[name].address
-        return self._keep_function(PYTHON_SLOTS.get(name) or functools.partial(_missing, name), 1)
+        return c_function(PYTHON_SLOTS.get(name) or functools.partial(_missing, name), 1)
 
     def _table(self, header_bytes: int, entries: Sequence[int]) -> int:
         """A struct that starts with its size, and ends with `entries`."""

@@ -2,20 +2,19 @@
 
 import ctypes
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import FrameType
 from typing import Any, TypeVar
 
 from minirt import errors
 from minirt.native.language.structs import Arena, Struct
 from minirt.pjrt import abi
-from minirt.pjrt.state_native import Error, allocate_error, do_nothing, plugin_state
+from minirt.pjrt.state_native import do_nothing
 
 _Args = TypeVar("_Args", bound=Struct)
 _Handle = TypeVar("_Handle", bound="Handle")
 Attributes = Mapping[str, str | int | Sequence[int]]
 
 PYTHON_SLOTS: dict[str, Callable[[int], None]] = {}
-"""Each takes the address of its struct, and raises its error."""
+"""Each takes the address of its struct, and raises its error. If interrupted, it runs again."""
 
 handles: dict[int, "Handle"] = {}
 
@@ -154,41 +153,3 @@ class Getters:
                 args.owner, args.deleter = args.items, do_nothing.address
 
         _add(names.split(), query, answer)
-
-
-def new_error(error: BaseException) -> Error:
-    """Users' own exceptions, from kernels and callbacks, are INTERNAL and keep their class name."""
-    if isinstance(error, errors.Error):
-        code, text = error.code, str(error)
-    else:
-        code, text = errors.StatusCode.INTERNAL, f"{type(error).__name__}: {error}"
-    message = "\n".join([text, *getattr(error, "__notes__", ())]).encode(errors="replace")
-    made = allocate_error(len(message))
-    if not made.address:
-        return plugin_state().last_resort
-    made.vtable, made.code, made.size = plugin_state().error_vtable, code, len(message)
-    ctypes.memmove(made.address + Error.SIZE, message, len(message))
-    return made
-
-
-def c_function(function: Callable[..., None], argument_count: int) -> Any:
-    """A C function that returns what `function` raises as a `PJRT_Error`."""
-
-    def call_from_c(*arguments: int) -> int:
-        try:
-            function(*arguments)
-        except BaseException as error:
-            return new_error(error).address
-        return 0
-
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * argument_count)(call_from_c)
-
-
-def caller_of_slot(frame: FrameType | None) -> FrameType | None:
-    """If `frame` runs inside a slot, the frame that waits for the outermost one."""
-    caller = None
-    while frame is not None:
-        if frame.f_code.co_name == "call_from_c" and frame.f_globals is globals():
-            caller = frame.f_back
-        frame = frame.f_back
-    return caller

@@ -39,9 +39,9 @@ class Upcall(enum.IntEnum):
     AWAIT = 1
     """An event: wait for it, and give its error."""
     AWAIT_ROOM = 2
-    """An executable, and the position of a device that is at its limit: wait for a while."""
-    LOAD_NESTED = 3
-    """An executable, and where to write its plan for a launch from within a host callback."""
+    """A plan, and its `Submission` that was refused: wait for a while, or lift the limit."""
+    LOAD_ON_SIDE_STREAM = 3
+    """An executable, and where to write its plan for a launch that follows a callback."""
     ATTACH_CALLBACKS = 4
     """An executable, and its launch that is about to be queued."""
 
@@ -71,8 +71,6 @@ class UpcallFunction(Function):
 
 
 class PluginState(Struct):
-    callback_key: int
-    """A thread-specific key, whose value is how deep in host callbacks the thread is."""
     mutex: int = inline(libc.PTHREAD_OBJECT_BYTES)
     """Guards each buffer's storage and external references. It is never held across a wait."""
     upcall: UpcallFunction
@@ -109,17 +107,6 @@ object_code.provide("minirt_pjrt_state", lambda: plugin_state().address)
 @PJRT.function
 def initialize() -> None:
     libc.pthread_mutex_init(state().mutex, 0)
-    libc.pthread_key_create(state().address, 0)  # callback_key is the first field
-
-
-@PJRT.function
-def callback_depth() -> int:
-    return libc.pthread_getspecific(state().callback_key)
-
-
-@PJRT.function
-def set_callback_depth(depth: int) -> None:
-    libc.pthread_setspecific(state().callback_key, depth)
 
 
 @native

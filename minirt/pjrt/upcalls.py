@@ -1,20 +1,27 @@
 """What the native slots leave to Python: long waits, the text of errors, and letting go."""
 
 import ctypes
+import math
+import threading
 from collections.abc import Callable
 
 from minirt import errors
 from minirt.core.dtypes import MAX_RANK
 from minirt.devices.execution.in_flight import InFlight
-from minirt.devices.execution.launch_native import Launch
+from minirt.devices.execution.launch_native import Launch, LaunchPlan
 from minirt.devices.execution.launcher import Attachment
+from minirt.devices.execution.submit_native import Submission
 from minirt.devices.memory import host_messages_native as host_messages
+from minirt.devices.memory.storage_native import FAILING, Event
+from minirt.native.handles import python_object_at
 from minirt.native.language.structs import Words
-from minirt.native.threads.wait_native import FOREVER
+from minirt.native.threads.wait_native import FOREVER, peek
+from minirt.pjrt.devices import ClientHandle
 from minirt.pjrt.events_native import Subscription, deliver
 from minirt.pjrt.executables import ExecutableHandle
-from minirt.pjrt.slots import handles, new_error, short_struct
-from minirt.pjrt.state_native import Chore, Refusal, Upcall, callback_depth, plugin_state
+from minirt.pjrt.python_calls import Failed, new_error
+from minirt.pjrt.slots import handles, short_struct
+from minirt.pjrt.state_native import Chore, Refusal, Upcall, plugin_state
 
 _REFUSALS: dict[int, Callable[[int], errors.Error]] = {
     Refusal.SHORT_STRUCT: short_struct,
@@ -49,25 +56,51 @@ _REFUSALS: dict[int, Callable[[int], errors.Error]] = {
 }
 
 
-def answer(in_flight: InFlight, upcall: int, first: int, second: int) -> None:
+def is_wait(upcall: int, *_: int) -> bool:
+    return upcall in (Upcall.AWAIT, Upcall.AWAIT_ROOM)
+
+
+def answer(owner: ClientHandle, upcall: int, first: int, second: int) -> None:
     """Raises the error that the slot is to return."""
+    in_flight = owner.client.scheduler.in_flight
     match upcall:
         case Upcall.REFUSE:
             raise _REFUSALS[first](second)
         case Upcall.AWAIT:
-            in_flight.wait(first)
+            _await(in_flight, Event(first))
         case Upcall.AWAIT_ROOM:
-            in_flight.check_open()
-            ids = [device.id for device in ExecutableHandle.at(first).devices]
-            in_flight.wait_for_slot(ids[second], ids)
-        case Upcall.LOAD_NESTED:
-            Words(second)[0] = ExecutableHandle.at(first).launcher(callback_depth()).plan
+            _await_room(owner, LaunchPlan(first), Submission(second))
+        case Upcall.LOAD_ON_SIDE_STREAM:
+            Words(second)[0] = ExecutableHandle.at(first).plan_on(owner.streams.side_stream())
         case Upcall.ATTACH_CALLBACKS:
             handle = ExecutableHandle.at(first)
             assert handle.compiled.make_callbacks is not None
             attachment = Attachment(in_flight, None, handle.compiled.make_callbacks(handle.devices))
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(attachment))  # the launch's reference
             Launch(second).attachment = id(attachment)
+
+
+def _await(in_flight: InFlight, event: Event) -> None:
+    # `outcome` would cancel the launch at Ctrl-C, but that is for the plugin's caller to decide.
+    if threading.current_thread() is threading.main_thread():
+        while not in_flight.is_stale_after_fork:
+            if in_flight.wait_briefly(event.state, FAILING, math.inf):
+                break
+    if error := in_flight.outcome(event.address):
+        raise Failed(error)
+
+
+def _await_room(owner: ClientHandle, plan: LaunchPlan, submission: Submission) -> None:
+    """An idle stream may always take a launch, as those that fill the limit may wait for it."""
+    in_flight, program = owner.client.scheduler.in_flight, python_object_at(plan.loaded_program)
+    in_flight.check_open()
+    device_id = program.device_ids[submission.throttled_position]
+    completed = in_flight.devices[device_id].completed
+    following = peek(completed) + 1
+    if program.stream in owner.streams.busy(device_id):
+        in_flight.wait_briefly(completed, following, math.inf)
+    else:
+        submission.skips_throttle = 1
 
 
 def do_chores(in_flight: InFlight) -> None:

@@ -77,7 +77,6 @@ def test_ctrl_c_inside_the_plugin_is_the_scripts_own_exception():
     source = """
         import os, signal, sys, threading, jax, minirt.jax, numpy as np, pytest
         from support import wait_until
-        from minirt.pjrt.slots import caller_of_slot
         minirt.jax.install(1)
         def endless(x):
             return jax.lax.while_loop(lambda v: v > 0, lambda v: v * 1.5, x)
@@ -85,7 +84,7 @@ def test_ctrl_c_inside_the_plugin_is_the_scripts_own_exception():
             jax.debug.callback(lambda: None)
             return endless(x)
         def interrupt(main=threading.get_ident()):
-            wait_until(lambda: caller_of_slot(sys._current_frames()[main]))
+            wait_until(lambda: "minirt" in sys._current_frames()[main].f_globals["__name__"])
             os.kill(os.getpid(), signal.SIGINT)
         for f in map(jax.jit, (endless, calling_back)):
             assert np.asarray(f(-1.0)) == -1
@@ -95,6 +94,41 @@ def test_ctrl_c_inside_the_plugin_is_the_scripts_own_exception():
             assert sys.gettrace() is None and f(-2.0) == -2
     """
     _output(source, PYTHONPATH=os.pathsep.join(map(str, (ROOT, ROOT / "tests"))))
+
+
+def test_any_handler_may_raise_inside_any_slot():
+    source = """
+        import signal, jax, minirt.jax, numpy as np, pytest
+        minirt.jax.install(2)
+        class Alarm(BaseException): pass
+        def ring(_, frame):
+            if armed and frame.f_globals["__name__"].startswith("minirt"):
+                armed.clear()
+                raise Alarm
+        armed, rung = [], 0
+        signal.signal(signal.SIGALRM, ring)
+        signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+        first, second = jax.devices()
+        x = jax.device_put(np.arange(4.0), first)
+        while rung < 300:
+            try:
+                armed.append(True)
+                assert first.id == 0 and second.client.platform == "cpu"
+                assert first.default_memory().kind == "device" and first.memory_stats()
+                assert np.asarray(jax.device_put(x, second))[3] == 3
+                assert armed.pop()  # or an alarm was lost
+            except Alarm:
+                rung += 1
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        x = jax.jit(lambda x: jax.lax.while_loop(lambda v: v > 0, lambda v: v * 1.5, x))(1.0)
+        with pytest.raises(Alarm):
+            armed.append(True)
+            signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+            np.asarray(x)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert not x.is_ready()
+    """
+    _output(source)
 
 
 def test_a_handler_that_lets_the_script_go_on_cancels_nothing():
@@ -129,6 +163,11 @@ x = jax.device_put(host, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x")
 y = jax.jit(lambda v: jax.numpy.roll(v, 3, 0) - v.mean(0), donate_argnums=0)(x)
 whole = multihost_utils.process_allgather(y, tiled=True)
 assert np.array_equal(whole, np.roll(host, 3, 0) - host.mean(0))
+def block(v):
+    return jax.pure_callback(lambda w: jax.numpy.negative(w), v, v)
+mapped = jax.shard_map(block, mesh=y.sharding.mesh, out_specs=jax.P("x"), check_vma=False,
+    in_specs=jax.P("x"))
+assert np.array_equal(multihost_utils.process_allgather(jax.jit(mapped)(y), tiled=True), -whole)
 print(jax.process_index() + jax.numpy.arange(3).sum())
 """
     done = run_job(2, "-c", source)

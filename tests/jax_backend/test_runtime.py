@@ -1,8 +1,10 @@
 """Buffers, donation, callbacks, errors and the profiler, as JAX sees them."""
 
+import concurrent.futures
 import gc
 import gzip
 import json
+import queue
 import tempfile
 import threading
 from pathlib import Path
@@ -109,6 +111,61 @@ def test_callbacks_keep_their_order_and_may_use_jax():
     with pytest.raises(jax.errors.JaxRuntimeError, match="ZeroDivisionError"):
         jax.jit(lambda v: io_callback(lambda _: 1 / 0, v, v, ordered=True))(1.0)
     jax.effects_barrier()
+
+
+def _calling_back_on_each_device(function):
+    def block(v):
+        return jax.pure_callback(function, v, v)
+
+    mesh = _rows().mesh
+    return jax.jit(
+        jax.shard_map(block, mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=False)
+    )
+
+
+@on_minirt
+def test_a_callback_can_wait_for_another_threads_work():
+    def doubled(v):  # with a callback of its own, and a copy of a pending result
+        twice = jax.jit(lambda w: jax.pure_callback(lambda u: u * 2, w, w))(v)
+        return np.asarray(jax.device_put(twice + 0, jax.devices()[1]))
+
+    def through_pool(v):
+        return pool.submit(doubled, np.asarray(v)).result()
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert jax.jit(lambda v: jax.pure_callback(through_pool, v, v))(4.0) == 8
+        y = _calling_back_on_each_device(through_pool)(np.arange(4.0))
+        assert (y + 1).tolist() == [1, 3, 5, 7]
+
+
+@on_minirt
+def test_a_callback_can_wait_for_later_work_while_its_followers_fill_the_limit():
+    def add_later(v):
+        later = handed.get()
+        wait_until(lambda: mrt.devices()[3].inflight_computations >= 32)
+        return v + np.asarray(add(add(later)))[0]
+
+    handed, add = queue.Queue(), jax.jit(lambda v: v + 1)
+    x = add(jax.device_put(np.zeros(4), _rows()))
+    y = add(_calling_back_on_each_device(add_later)(x))
+    for _ in range(DEVICES):
+        handed.put(add(x))
+    for _ in range(40):
+        y = add(y)
+    assert y.tolist() == [46] * 4
+
+
+@on_minirt
+def test_python_numbers_arrive_as_jax_types_them():
+    x, echo = jax.device_put(np.zeros(4), _rows()), jax.jit(lambda x, number: (x, number))
+    for wide in (False, True):
+        with jax.enable_x64(wide):
+            for number in 2 * (-(2**31), 0.1, -0.0, float("inf"), 1e-3 - 2j):
+                found, expected = echo(x, number)[1], np.array(number, jnp.result_type(number))
+                assert found.weak_type and np.asarray(found).tobytes() == expected.tobytes()
+    assert echo(x, 2**62 + 1)[1] == np.int64(2**62 + 1)
+    with jax.transfer_guard("disallow"), pytest.raises(RuntimeError, match="host-to-device"):
+        echo(x, 1)
 
 
 @on_minirt

@@ -106,10 +106,14 @@ def copy_blocks(
 
 
 @traced(
-    "device to device", "transfer", lambda _, scheduler, source, device_id, value: {"to": device_id}
+    "device to device", "transfer", lambda _, scheduler, source, device_id, *rest: {"to": device_id}
 )
 def copy_storage(
-    scheduler: Scheduler, source: ShardedStorage, device_id: int, value: AbstractValue
+    scheduler: Scheduler,
+    source: ShardedStorage,
+    device_id: int,
+    value: AbstractValue,
+    stream: int = COPY_STREAM,
 ) -> ShardedStorage:
     """The value of `source` on a device of its client. This never waits for the value.
 
@@ -123,7 +127,7 @@ def copy_storage(
         ("copy", value),
         lambda: reshard.spec(value, [reshard.Cut(1, (), [0], None)] * value.ndim, [0]),
         (device_id,),
-        COPY_STREAM,
+        stream,
     )
     [storage] = launcher.launch([source, NO_EDGES])
     return storage
