@@ -15,7 +15,7 @@ from minirt.devices.memory.storage_native import (
     storages_of,
 )
 from minirt.native.language.functions import native
-from minirt.native.language.intrinsics import copy_bytes, fetch_add_relaxed, stack
+from minirt.native.language.intrinsics import copy_bytes, fetch_add_relaxed, stack, zero_bytes
 from minirt.native.language.structs import WORD, Atomic, Struct, Words
 from minirt.native.strided_native import Convert, StridedArray, pack, product
 from minirt.native.threads import libc
@@ -118,6 +118,7 @@ def _upload(buffer: Buffer, args: abi.FromHostArgs) -> bool:
     words, layout = Words(stack(3 * WORD)), ResultLayout(stack(ResultLayout.SIZE))
     words[0], words[1] = buffer.ndim, state().item_sizes[buffer.element_type]
     words[2] = buffer.memory.device_state
+    zero_bytes(layout.address, ResultLayout.SIZE)
     layout.count = layout.size = 1
     layout.ndims, layout.itemsizes = words, Words(words.address + WORD)
     layout.memory_stats = Words(words.address + 2 * WORD)
