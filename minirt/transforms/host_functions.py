@@ -6,13 +6,12 @@ JAX programs put `jit` around both, and numba can compile only the first.
 import contextlib
 import functools
 import inspect
-from typing import Any
 
 from minirt.core.python_code import is_library, names_in
 from minirt.transforms.transformed import Transformed
 
 
-def reaches(function: Any, targets: tuple[Any, ...], kinds: tuple[type, ...]) -> bool:
+def reaches(function: object, targets: tuple[object, ...], kinds: tuple[type, ...]) -> bool:
     """Whether `function` or its helpers name one of `targets`, or an instance of `kinds`."""
     pending, seen = [function], {}
     while pending:
@@ -25,7 +24,7 @@ def reaches(function: Any, targets: tuple[Any, ...], kinds: tuple[type, ...]) ->
     return False
 
 
-def _named_by(value: Any) -> list[Any]:
+def _named_by(value: object) -> list[object]:
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, Transformed):

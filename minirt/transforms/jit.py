@@ -64,18 +64,18 @@ class Lowered:
 class _Assigning(NamedTuple):
     """What a function gives that assigns to its arguments. As without jit, the caller's change."""
 
-    result: Any
+    result: object
     assigned: Mapping[int, ndarray]
 
 
-def _is_operand(leaf: Any) -> bool:
+def _is_operand(leaf: object) -> bool:
     """Other leaves, such as strings, enums and functions, are static."""
     if isinstance(leaf, Array | float | int | complex):
         return not isinstance(leaf, enum.Enum)
     return hasattr(leaf, "__array__") and not isinstance(leaf, str | bytes | type)
 
 
-def _has_ndarray(values: Iterable[Any]) -> bool:
+def _has_ndarray(values: Iterable[object]) -> bool:
     for value in values:
         if isinstance(value, ndarray):
             return True
@@ -86,7 +86,7 @@ def _has_ndarray(values: Iterable[Any]) -> bool:
 
 
 class Jitted(Transformed, Wrapper):
-    def __init__(self, function: Callable[..., Any], options: _Options) -> None:
+    def __init__(self, function: Callable[..., object], options: _Options) -> None:
         if not callable(function):
             raise ArgumentTypeError(f"jit takes a function, but got {function!r}.")
         functools.update_wrapper(self, function, updated=())
@@ -121,7 +121,7 @@ class Jitted(Transformed, Wrapper):
     def __repr__(self) -> str:
         return f"<minirt jit of {self._name}>"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         is_traced = self._options.trace
         if is_traced is None:
             is_traced = _has_ndarray(args) or (bool(kwargs) and _has_ndarray(kwargs.values()))
@@ -152,12 +152,12 @@ class Jitted(Transformed, Wrapper):
             x.assign(value)
         return result.result
 
-    def launch(self, *args: Any, **options: Any) -> Any:
+    def launch(self, *args: object, **options: object) -> Any:
         """A kernel's `launch`."""
         untraced: Any = self._untraced
         return untraced.launch(*args, **options)
 
-    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+    def lower(self, *args: object, **kwargs: object) -> Lowered:
         """Trace the function for these arguments, and neither compile nor run it.
 
         A `ShapeSpec` stands for a replicated array.
@@ -171,7 +171,9 @@ class Jitted(Transformed, Wrapper):
         shardings = self._options.out_shardings
         return result if shardings is None else with_sharding_constraint(result, shardings)
 
-    def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, list[Any]]:
+    def _key(
+        self, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[Hashable, list[Any]]:
         """What tells the call from those that need another trace, and its operands."""
         parts: list[Hashable] = [*kwargs]
         operands: list[Any] = []
@@ -189,15 +191,17 @@ class Jitted(Transformed, Wrapper):
                     parts.append(operand_key(x, operands) if _is_operand(x) else static_key(x))
         return (*parts, context_key(operands)), operands
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Any]) -> Traced:
+    def _trace(
+        self, args: tuple[object, ...], kwargs: dict[str, object], operands: list[Any]
+    ) -> Traced:
         load_methods()
         self._check_positions(len(args), kwargs)
         donated: set[int] = set()
 
-        def body(tracers: list[Tracer]) -> Any:
+        def body(tracers: list[Tracer]) -> object:
             remaining, originals = enumerate(tracers), [x.origin for x in tracers]
 
-            def traced_leaf(label: int | str, leaf: Any) -> Any:
+            def traced_leaf(label: int | str, leaf: object) -> object:
                 if not _is_operand(leaf):
                     return leaf
                 position, tracer = next(remaining)
@@ -205,7 +209,7 @@ class Jitted(Transformed, Wrapper):
                     donated.add(position)
                 return tracer
 
-            def traced(label: int | str, value: Any) -> Any:
+            def traced(label: int | str, value: object) -> object:
                 if _is_among(self._static, label, len(args)):
                     return value
                 return map_tree(functools.partial(traced_leaf, label), value)
@@ -232,7 +236,7 @@ class Jitted(Transformed, Wrapper):
             interpret=bool(interpret),
         )
 
-    def _check_positions(self, count: int, kwargs: Mapping[str, Any]) -> None:
+    def _check_positions(self, count: int, kwargs: Mapping[str, object]) -> None:
         limit = max(count + len(kwargs), len(_positional_names(self.function)))
         for option in "static_argnums", "donate_argnums":
             for number in getattr(self._options, option):
@@ -252,7 +256,7 @@ def _without_data(leaf: Any) -> Any:
     )
 
 
-def _as_array(leaf: Any) -> Any:
+def _as_array(leaf: object) -> object:
     return lift(leaf) if _is_operand(leaf) else leaf
 
 
@@ -260,13 +264,13 @@ def _is_among(labels: frozenset[int | str], label: int | str, count: int) -> boo
     return label in labels or (isinstance(label, int) and label - count in labels)
 
 
-def _positional_names(function: Callable[..., Any]) -> list[str]:
+def _positional_names(function: Callable[..., object]) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
     return [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
 
 
 def _positions_and_names(
-    function: Callable[..., Any], numbers: Sequence[int], names: Sequence[str]
+    function: Callable[..., object], numbers: Sequence[int], names: Sequence[str]
 ) -> frozenset[int | str]:
     """Both for each of these parameters, as it may be passed either way."""
     if not numbers and not names:

@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from minirt.client import default_client
 from minirt.compile.kernel import Kernel
@@ -77,9 +76,9 @@ def _is_host_function(function: Callable[..., object]) -> bool:
 
 
 def kernel_jit(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     device: Device | None,
-    donate_argnums: Any,
+    donate_argnums: int | Sequence[int],
     numba_options: Mapping[str, object],
     statics: Statics,
 ) -> Callable[..., Tree]:
@@ -102,7 +101,7 @@ def _refuse(options: Mapping[str, object], function: Callable[..., object]) -> N
 
 
 def _host_function(
-    function: Callable[..., Any], options: KernelOptions, device: Device | None
+    function: Callable[..., object], options: KernelOptions, device: Device | None
 ) -> Callable[..., Tree]:
     """It stays Python, so only donation applies: it deletes the arguments once it has returned."""
     Kernel(function, options.compile_options)  # which names a misspelt option
