@@ -6,6 +6,7 @@ thought of costs a compilation and never runs stale code.
 
 import enum
 import hashlib
+import marshal
 import opcode
 import re
 import sys
@@ -15,12 +16,14 @@ from types import CodeType, FunctionType, ModuleType, NoneType
 import numpy as np
 
 from minirt.native.language.declarations import Declaration, Definition, Intrinsic
-from minirt.native.language.structs import CInteger, Field, Function, Pointer, Struct
+from minirt.native.language.structs import CInteger, Function, Pointer, Struct
 from minirt.native.loader import disk_cache, sources
 
 _COMPILER = "native/language"
 _LOADS_A_GLOBAL = re.compile(rb"\x%02x*\x%02x" % (opcode.EXTENDED_ARG, opcode.opmap["LOAD_GLOBAL"]))
-_PLAIN = (NoneType, bool, int, float, str, bytes, range, CInteger, np.dtype)
+_PLAIN = {NoneType, bool, int, float, str, bytes}
+_KNOWN_BY_REPR = (*_PLAIN, range, CInteger, np.dtype)
+_MARSHAL_WITHOUT_REFERENCES = 2  # later versions show which equal values are one object
 # The toolchain's versions cover these.
 _LIBRARIES = {"llvmlite", "numpy", *sys.stdlib_module_names} - {"__main__"}
 
@@ -37,8 +40,8 @@ def cache_key(functions: Sequence[Definition], checked: bool) -> str | None:
         walk.finish()
     except _UnkeyableError:
         return None
-    digest = hashlib.sha256(repr((checked, walk.facts)).encode()).hexdigest()
-    return disk_cache.key_for("unit", digest, folders=(_COMPILER,))
+    facts = marshal.dumps((checked, walk.facts), _MARSHAL_WITHOUT_REFERENCES)
+    return disk_cache.key_for("unit", hashlib.sha256(facts).hexdigest(), folders=(_COMPILER,))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -68,7 +71,8 @@ def _is_library(value: object) -> bool:
 class _Walk:
     def __init__(self) -> None:
         self.facts: list[object] = []
-        self._numbers: dict[int, int] = {}
+        # What stands for each object that has been met, by its id. `_objects` keeps those alive.
+        self._met: dict[int, object] = {id(kind): ("class", kind.__name__) for kind in _PLAIN}
         self._objects: list[object] = []
 
     def finish(self) -> None:
@@ -79,26 +83,25 @@ class _Walk:
         self._object(function, with_body=True)
 
     def _value(self, value: object, names: Sequence[str] = ()) -> None:
-        if isinstance(value, _PLAIN):
+        if type(value) in _PLAIN:
             self.facts.append(value)
-        elif id(value) in self._numbers:
-            self.facts.append(("object", self._numbers[id(value)]))
+        elif id(value) in self._met:
+            self.facts.append(self._met[id(value)])
         elif isinstance(value, tuple | list):
             self.facts.append(("sequence", len(value), getattr(value, "_fields", None)))
             for item in value:
                 self._value(item)
+        elif isinstance(value, _KNOWN_BY_REPR):
+            self.facts.append(("repr", repr(value)))
         elif isinstance(value, dict):
             self._value(list(value.items()))
         elif isinstance(value, Pointer):
             self._value((type(value), value.address))
-        elif isinstance(value, Field):
-            self.facts.append((value.offset, value.nbytes, value.is_inline))
-            self._value(value.kind)
         elif _is_library(value) and hasattr(value, "__name__"):
             self.facts.append(("library", value.__name__))
             if isinstance(value, ModuleType):
                 found = [(name, vars(value).get(name)) for name in names]
-                self.facts += [pair for pair in found if isinstance(pair[1], int | float)]
+                self._value([pair for pair in found if isinstance(pair[1], int | float)])
         elif isinstance(value, ModuleType):
             for name in names:
                 if name in vars(value):
@@ -107,13 +110,15 @@ class _Walk:
         elif type(value).__module__ == "llvmlite.ir.types":
             self.facts.append(str(value))
         else:
-            self._numbers[id(value)] = len(self._objects)
+            self._met[id(value)] = ("object", len(self._objects))
             self._objects.append(value)
             self._value(value)
 
     def _object(self, value: object, *, with_body: bool = False) -> None:
         if isinstance(value, Declaration):
-            self._value((type(value).__name__, value.source.__name__, value.dtype, value.signature))
+            result, parameters = value.signature
+            self.facts.append((type(value).__name__, value.source.__name__))
+            self._value((value.dtype, result, *parameters))
             if isinstance(value, Intrinsic):
                 self._value(value.emit)
             elif isinstance(value, Definition):
@@ -127,7 +132,9 @@ class _Walk:
             self._value((value.__qualname__, value.__bases__))
             self._value({k: v for k, v in vars(value).items() if isinstance(v, int | float)})
             if issubclass(value, Struct):
-                self._value(value.FIELDS)
+                for name, field in value.FIELDS.items():
+                    self.facts.append((name, field.offset, field.nbytes, field.is_inline))
+                    self._value(field.kind)
             elif issubclass(value, Function) and value is not Function:
                 self._value(value.signature())
         elif isinstance(value, enum.EnumType):

@@ -46,14 +46,14 @@ Declared = type | CInteger | str | None
 def declared_by(annotation: object, module: str) -> Declared:
     if isinstance(annotation, str):
         return declared_by(getattr(sys.modules[module], annotation), module)
-    if typing.get_origin(annotation) is Annotated:
-        return typing.get_args(annotation)[1]
     if annotation is None:
         return None
     if isinstance(annotation, type) and (
         annotation in (int, bool, float) or issubclass(annotation, Pointer)
     ):
         return annotation
+    if typing.get_origin(annotation) is Annotated:
+        return typing.get_args(annotation)[1]
     raise TypeError(f"native code has no type {annotation!r}")
 
 
