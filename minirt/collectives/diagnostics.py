@@ -183,9 +183,10 @@ class GroupInLaunch:
 
     def _blockers(self, rank: int, member: Member, call: int) -> frozenset[int]:
         """Raises if the member waits for a peer that made another kind of call."""
-        awaited, mailbox = member.long_wait.awaited, member.mailbox
+        # Not `member.mailbox`, which is the next call's if the wait has ended meanwhile.
+        awaited, mailbox = member.long_wait.awaited, _mailbox_of(member, call)
         blockers: frozenset[int] = frozenset()
-        if mailbox < 2 and member.last_rendezvous == call:
+        if mailbox is not None and member.last_rendezvous == call:
             if call not in self._absent:
                 self._absent[call] = self._not_arrived(rank, mailbox, call)
             blockers = self._absent[call]
@@ -194,7 +195,7 @@ class GroupInLaunch:
         if awaited in self._members:
             # A call has the same mailbox on all members. Nothing wakes a sleeper when its peer
             # fills another one, and in a large group that peer does not look at the sleeper.
-            used = {_mailbox_of(member, call), _mailbox_of(self._members[awaited], call)}
+            used = {mailbox, _mailbox_of(self._members[awaited], call)}
             if len(used - {None}) > 1:
                 raise self._disagreement(rank, awaited)
         return blockers or frozenset([self._positions[awaited]])

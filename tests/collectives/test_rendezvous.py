@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from support import wait_until
 
 import minirt as mrt
+from minirt.collectives import diagnostics
 from minirt.collectives.communicator import CommunicatorSet
 from minirt.collectives.communicator_native import EVERYONE, Member, begin, log_word
 from minirt.collectives.groups.resolve import group_key
@@ -14,8 +16,9 @@ from minirt.devices.execution.launch_native import Task
 from minirt.devices.execution.launcher import LaunchOptions
 from minirt.devices.execution.loaded_program import ProgramSpec
 from minirt.native.language.functions import exported, native
-from minirt.native.language.intrinsics import fetch_add_relaxed
+from minirt.native.language.intrinsics import fetch_add_relaxed, load_acquire
 from minirt.native.language.structs import WORD, Arena, Atomic, Struct, Words
+from minirt.native.threads import libc
 
 WHOLE_GROUP, ZERO_COPY, NEIGHBOURS = range(3)
 ROUNDS = 2000
@@ -102,15 +105,20 @@ def entry(task: Task, arguments: Words, exception: Words) -> int:
     return 0
 
 
-def run(client, size, kind, odd_one=-1):
-    arena, ids = Arena(), tuple(range(size))
-    trial = Trial(arena.allocate(Trial.SIZE))
-    trial.kind, trial.odd_one, trial.own_memory = kind, odd_one, arena.words([0] * 64 * size)
+def launch_and_wait(client, size, program, data):
+    ids = tuple(range(size))
     communicators = CommunicatorSet([group_key(None, None, False)], {"x": size}, ids)
-    spec = ProgramSpec("trial", entry.address, 0, [], communicators, (trial, arena))
+    spec = ProgramSpec("trial", program.address, 0, [], communicators, data)
     event = EventHandle(client.scheduler.in_flight)
     client.scheduler.load(spec, ids, 0).launch([], LaunchOptions(event))
     client.scheduler.in_flight.wait(event.event)
+
+
+def run(client, size, kind, odd_one=-1):
+    arena = Arena()
+    trial = Trial(arena.allocate(Trial.SIZE))
+    trial.kind, trial.odd_one, trial.own_memory = kind, odd_one, arena.words([0] * 64 * size)
+    launch_and_wait(client, size, entry, (trial, arena))
     return trial.words_read.value, trial.wrong_words.value, trial.last_arrivals.value
 
 
@@ -129,3 +137,43 @@ def test_every_reader_sees_the_message_of_its_own_call(client, size, kind):
 def test_another_signature_ends_every_wait(client, size, kind):
     with pytest.raises(mrt.CollectiveMismatchError, match=f"device 1, call {ROUNDS}"):
         run(client, size, kind, odd_one=1)
+
+
+class Pace(Struct):
+    stage: Atomic
+    """From 1, rank 1 may make its first call. From 2, both may arrive at their second."""
+
+
+@exported
+def two_paced_barriers(task: Task, arguments: Words, exception: Words) -> int:
+    pace = Pace(task.launch.plan.program_data)
+    for call in range(2):
+        member = begin(0, BARRIER)
+        if member.address == 0:
+            break
+        memory.next_mailbox(member, memory.WHOLE_GROUP)
+        while load_acquire(pace.stage) < (2 if call else member.rank):
+            libc.sched_yield()
+        memory.leave(member, memory.rendezvous(member), EVERYONE)
+    return 0
+
+
+def test_a_member_may_begin_its_next_call_while_the_watchdog_looks(monkeypatch):
+    arena, long_wait_of = Arena(), diagnostics.long_wait_of
+    pace = Pace(arena.allocate(Pace.SIZE))
+
+    def look_slowly(member):
+        call = long_wait_of(member)
+        if pace.stage.value:
+            pace.stage.value = 2
+        elif call:
+            mailbox, pace.stage.value = member.mailbox, 1
+            wait_until(lambda: member.mailbox != mailbox)
+        return call
+
+    monkeypatch.setattr(diagnostics, "long_wait_of", look_slowly)
+    with mrt.Client(2) as client:
+        try:
+            launch_and_wait(client, 2, two_paced_barriers, (pace, arena))
+        finally:
+            pace.stage.value = 2
