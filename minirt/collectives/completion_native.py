@@ -67,13 +67,13 @@ def _check_permutes(task: Task) -> None:
 @CORE.function
 def finish_communicators(launch: Launch) -> None:
     """Run by the last local task, whether or not the launch has failed."""
-    header = SharedHeader(launch.shared)
-    has_messages = load_relaxed(header.has_messages) != 0
-    has_permutes = load_relaxed(header.has_permutes) != 0 and not is_aborted(launch)
-    for index in range(launch.plan.local_count if has_messages or has_permutes else 0):
-        if has_permutes:
+    header, count = SharedHeader(launch.shared), launch.plan.local_count
+    # First, as a member that has left out a ppermute may have left out a receive for that reason.
+    if load_relaxed(header.has_permutes) != 0 and not is_aborted(launch):
+        for index in range(count):
             _check_permutes(launch.tasks[index])
-        if has_messages:
+    if load_relaxed(header.has_messages):
+        for index in range(count):
             close_inbox(launch.tasks[index])
     # In a job that is left to the epilogue, as the cause may show first in another process.
     if launch.plan.transport.address == 0:

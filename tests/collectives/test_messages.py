@@ -115,6 +115,11 @@ FAULTS = {
         mrt.DeadlockError,
         "Device 2 returned while device 0 waits for it in recv_from.*\nOnly some.*ppermute",
     ),
+    "a ppermute of some, and then a send": (
+        {1: [PAIRWISE, send(0)], 2: [PAIRWISE]},
+        mrt.CollectiveMismatchError,
+        "Only some members called ppermute",
+    ),
     "a ppermute of some, and then a barrier": (
         {0: [PAIRWISE, BARRIER], 1: [PAIRWISE, BARRIER], 2: [BARRIER]},
         mrt.CollectiveMismatchError,

@@ -386,9 +386,7 @@ def resharding_takes_no_gil(folder):
     placed = mrt.device_put(x, rows)
     mrt.device_put(placed, columns).block_until_ready()
     on, sleep_with_gil = machine(), ctypes.PyDLL(None).usleep
-    on.run(
-        [step(steps.SLEEP, a=50_000)]
-    )  # so that the reshard starts after this thread has the GIL
+    on.run([step(steps.SLEEP, a=50_000)])  # so the reshard starts once this thread has the GIL
     interval = sys.getswitchinterval()
     moved, deadline = mrt.device_put(placed, columns), time.monotonic() + 100
     sys.setswitchinterval(1000)

@@ -12,11 +12,7 @@ from minirt.collectives.communicator_native import has_leftover, mix, refuse_tas
 from minirt.collectives.ops import NEVER_RECEIVED, RECV_FROM
 from minirt.collectives.transport.inbox_native import Payload
 from minirt.collectives.transport.shared_memory_native import LONG_WAIT_NS, ask_for_watch
-from minirt.devices.execution.launch_native import (
-    Launch,
-    Task,
-    is_aborted,
-)
+from minirt.devices.execution.launch_native import Launch, Task, is_aborted
 from minirt.devices.memory.allocator_native import Allocation
 from minirt.devices.memory.host_messages_native import allocate_small
 from minirt.devices.memory.storage_native import retain_storages
@@ -125,7 +121,7 @@ def _is_absent(epilogue: _Epilogue, process: int) -> bool:
 @native
 def _own_balance(epilogue: _Epilogue) -> int:
     transport, numbers = epilogue.transport, order_of(epilogue.launch).numbers
-    balance = int(has_leftover(epilogue.launch))
+    balance = int(has_leftover(epilogue.launch))  # like a message that was sent and not fetched
     for local_index in range(epilogue.launch.plan.local_count):
         balance += endpoint_at(epilogue.launch, local_index).balance
     # These cancel out if every two processes count this launch alike.
@@ -228,7 +224,7 @@ def _fence(epilogue: _Epilogue, is_unbalanced: bool) -> None:
     for index in range(transport.roster.count):
         if index != transport.roster.own:
             pending[count] = transport.processes[index]
-            nbytes = WORD if is_unbalanced else 0
+            nbytes = WORD if is_unbalanced else 0  # any word will do that outlives the send
             _send(epilogue, transport.job.address, nbytes, pending[count], FENCE_TAG)
             count += 1
     while count > 0:
