@@ -34,12 +34,14 @@ _FUNCTIONS: dict[str, NativeFunction[..., bool]] = {
 
 
 def symbols_for(function: ir.Function) -> Iterator[str]:
-    """What the collectives will import. It can compile while the function itself does."""
+    """What the collectives will import, which can compile while the function itself does.
+
+    Reduce ops come first: LLVM is done with them while Python writes a collective's module.
+    """
     for op in function.walk():
-        if op.name in _FUNCTIONS:
-            yield _FUNCTIONS[op.name].symbol
         if op.name in ("all_reduce", "reduce_scatter") and (name := builtin_reduction(op)):
             yield from (reduce_ops_native.reduce_op_for(x.dtype, name).symbol for x in op.operands)
+    yield from (_FUNCTIONS[op.name].symbol for op in function.walk() if op.name in _FUNCTIONS)
 
 
 def describe(emitter: Emitter, view: llvm.Value, x: ir.Value, data: llvm.Value) -> llvm.Value:
