@@ -22,6 +22,7 @@ _MANUAL_SHARDING = (b"manual_computation", b"SPMDFullToShardShape")
 
 def compile_program(code: bytes, serialized_options: bytes) -> Compiled:
     options = internals.parse_options(serialized_options)
+    internals.check_option_overrides(options)
     module = stablehlo.parse_module(code)
     replicas, partitions = options.num_replicas, options.num_partitions
     assignment = DeviceAssignment([[0]])

@@ -1,17 +1,16 @@
 """Every use of the private parts of jax and jaxlib, which is why only tested versions may run."""
 
-import contextlib
 import ctypes
 import functools
 import importlib.metadata
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from minirt.collectives.groups import MeshAxesReplicaGroups
 from minirt.core import xla_protos
-from minirt.errors import CompileError, FailedPreconditionError
+from minirt.errors import CompileError, FailedPreconditionError, InvalidArgumentError
 
 TESTED_VERSIONS = ("0.10.2",)
 
@@ -149,6 +148,19 @@ def parse_options(serialized: bytes) -> CompileOptions:
     return CompileOptions.ParseFromString(serialized)
 
 
+def check_option_overrides(options: CompileOptions) -> None:
+    """minirt ignores `compiler_options`, but refuses those that XLA would."""
+    probe = CompileOptions()
+    probe.env_option_overrides = [
+        pair for pair in options.env_option_overrides if pair[0] != _CALLBACKS_OPTION
+    ]
+    if probe.env_option_overrides:
+        try:
+            _run_passes(f"module @{_MODULE_NAME} {{ func.func @main() {{ return }} }}", probe, 1)
+        except _jax.JaxRuntimeError as error:
+            raise InvalidArgumentError(str(error).removeprefix("INVALID_ARGUMENT: ")) from None
+
+
 class Partitioned(NamedTuple):
     """One device's program. The shardings are serialized `OpSharding`s."""
 
@@ -169,20 +181,17 @@ _partitioner_lock = threading.Lock()
 def partition(module: ir.Module, options: CompileOptions) -> Partitioned:
     """Run XLA's partitioner. This renames `module`."""
     count = options.num_replicas * options.num_partitions
-    client, options = xla_cpu_client(count), _with_no_pass_disabled(options)
+    options = _with_no_pass_disabled(options)
     options.env_option_overrides = []
     options.executable_build_options.debug_options.xla_enable_hlo_passes_only = _PARTITIONER_PASSES
     options.device_assignment = xla_client.DeviceAssignment.create(
         np.arange(count).reshape(options.num_replicas, options.num_partitions)
     )
     module.operation.attributes["sym_name"] = ir.StringAttr.get(_MODULE_NAME, module.context)
-    with _stopping_after_partitioning() as caught:
-        try:
-            client.compile_and_load(module, xla_client.DeviceList(tuple(client.devices())), options)
-        except _jax.JaxRuntimeError as error:
-            if not caught:
-                raise CompileError(f"XLA's partitioner refused the program: {error}") from None
-    [serialized] = caught
+    try:
+        [serialized] = _run_passes(module, options, count)
+    except _jax.JaxRuntimeError as error:
+        raise CompileError(f"XLA's partitioner refused the program: {error}") from None
     hlo = _hlo.HloModule.from_serialized_hlo_module_proto(serialized)
     output = hlo.spmd_output_sharding
     is_tuple = output is not None and output.type == xla_client.OpSharding.Type.TUPLE
@@ -222,9 +231,9 @@ def _with_listed_groups(serialized: bytes) -> bytes:
     return hlo.SerializeToString()
 
 
-@contextlib.contextmanager
-def _stopping_after_partitioning() -> Iterator[list[bytes]]:
-    caught: list[bytes] = []
+def _run_passes(module: ir.Module | str, options: CompileOptions, count: int) -> list[bytes]:
+    """Have XLA begin to compile, up to the hook. Gives the `HloModuleProto` that reached it."""
+    client, caught = xla_cpu_client(count), list[bytes]()
 
     def hook(serialized: bytes) -> None:
         # The hook is the whole process's, so it sees what other threads compile, too.
@@ -235,9 +244,13 @@ def _stopping_after_partitioning() -> Iterator[list[bytes]]:
     with _partitioner_lock:
         _xla.register_xla_transform(_MODULE_NAME, _HOOK_STAGE, hook)
         try:
-            yield caught
+            client.compile_and_load(module, xla_client.DeviceList(tuple(client.devices())), options)
+        except _jax.JaxRuntimeError:
+            if not caught:
+                raise
         finally:
             _xla.clear_xla_transform(_MODULE_NAME, _HOOK_STAGE)
+    return caught
 
 
 @functools.lru_cache(maxsize=8)

@@ -230,6 +230,16 @@ def test_an_unknown_operation_is_named():
 
 
 @on_minirt
+def test_compiler_options_are_checked_as_xla_checks_them():
+    lowered = jax.jit(lambda v: v.sum()).lower(jax.device_put(np.ones(4), _rows()))
+    assert lowered.compile({"xla_disable_hlo_passes": "algsimp"})(np.ones(4)) == 4
+    with pytest.raises(jax.errors.JaxRuntimeError, match="No such compile option: 'speed'"):
+        lowered.compile({"speed": "high"})
+    with pytest.raises(jax.errors.JaxRuntimeError, match="'maybe' is not a valid bool"):
+        lowered.compile({"xla_cpu_enable_fast_math": "maybe"})
+
+
+@on_minirt
 def test_an_executable_survives_serialization():
     x = jax.device_put(np.arange(8.0), _rows())
     compiled = jax.jit(lambda v: v - v.mean()).lower(x).compile()
