@@ -1,6 +1,5 @@
 """The future of a launch or a transfer."""
 
-import collections
 import concurrent.futures
 import contextlib
 import functools
@@ -9,6 +8,7 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Any, Self
 
+from minirt.core.interrupts import run_uninterrupted
 from minirt.devices.execution.handles import EventHandle
 from minirt.devices.execution.in_flight import this_thread
 from minirt.devices.scheduler import Scheduler
@@ -28,31 +28,19 @@ class Future(concurrent.futures.Future[None]):
     Callbacks run on the client's callback thread, or at once if the future is already done.
     """
 
+    _done_callbacks: list[object]
+
     def __init__(self, handle: EventHandle, scheduler: Scheduler, client: object) -> None:
         super().__init__()
         self._condition = _Condition()
         self._handle = handle
         self._scheduler = scheduler
         self._client = client  # a dropped client would cancel the launch
-        self._callbacks: collections.deque[Callable[[], object]] = collections.deque()
-        self._was_announced = False
         if not self.done():
             if handle.in_flight.is_stale_after_fork:
                 handle.in_flight.check_open()
-            if not scheduler.start().listen(handle, self._announce):
+            if not scheduler.start().listen(handle, self._resolve):
                 self.done()
-
-    def _announce(self, error: BaseException | None) -> None:
-        """On the service thread. A waiter that queued the callbacks could lose them to Ctrl-C."""
-        self._resolve(error)
-        self._was_announced = True
-        self._queue_callbacks()
-
-    def _queue_callbacks(self) -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                callback = self._callbacks.popleft()
-                self._scheduler.start().call_soon(callback)
 
     def _resolve(self, error: BaseException | None) -> None:
         # The service thread and any waiter may each get here.
@@ -77,7 +65,13 @@ class Future(concurrent.futures.Future[None]):
 
     def done(self) -> bool:
         if not super().done() and self._handle.in_flight.is_ready(self._handle.event):
-            self._resolve(self._handle.in_flight.error_of(self._handle.event, mark_seen=False))
+            error = self._handle.in_flight.error_of(self._handle.event, mark_seen=False)
+            with self._condition:
+                is_awaited = bool(self._waiters or self._done_callbacks)
+                if not is_awaited:
+                    self._resolve(error)
+            if is_awaited:  # Ctrl-C inside `set_result` would leave them waiting for good
+                run_uninterrupted(functools.partial(self._resolve, error))
         return super().done()
 
     def running(self) -> bool:
@@ -94,9 +88,8 @@ class Future(concurrent.futures.Future[None]):
         if self.done():
             super().add_done_callback(functools.partial(_call_unthrottled, fn))
         else:
-            self._callbacks.append(functools.partial(fn, self))
-            if self._was_announced:
-                self._queue_callbacks()
+            service = self._scheduler.start()
+            super().add_done_callback(lambda _: service.call_soon(functools.partial(fn, self)))
 
     def __await__(self) -> Generator[Any, None, None]:
         import asyncio  # slow to import, and only a program that awaits needs it

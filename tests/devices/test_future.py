@@ -1,11 +1,14 @@
 import asyncio
 import concurrent.futures
+import contextlib
 import gc
 import queue
+import sys
 import threading
 
 import pytest
 from runtime_kernels import LONG, add_one, gated, load, put, result_of, run_on_ones
+from support import wait_until
 
 import minirt as mrt
 
@@ -73,23 +76,29 @@ def test_callbacks_run_once_in_order_and_outlive_the_callers_references(trio, ca
     assert calls.empty() and "ZeroDivisionError" in caplog.text
 
 
-def test_callbacks_outlast_ctrl_c_in_the_thread_that_sees_the_end_first(trio, monkeypatch):
-    device, calls, interrupted = trio.devices()[0], queue.SimpleQueue(), threading.Event()
+@pytest.mark.parametrize("step", ["notify_all", "_invoke_callbacks"])  # the last of set_result
+def test_ctrl_c_in_the_thread_that_sees_the_end_first_loses_no_callback(trio, monkeypatch, step):
+    device, calls, has_seen = trio.devices()[0], queue.SimpleQueue(), threading.Event()
     service = device.scheduler.start()
     notify = service._notify
-    monkeypatch.setattr(service, "_notify", lambda each: (interrupted.wait(LONG), notify(each)))
+    monkeypatch.setattr(service, "_notify", lambda each: (has_seen.wait(LONG), notify(each)))
     future = hold(device)
     future.add_done_callback(calls.put)
 
-    def interrupt():
-        raise KeyboardInterrupt
+    def interrupt(frame, *_):
+        if frame.f_code.co_name == step:
+            raise KeyboardInterrupt
 
-    future._invoke_callbacks = interrupt  # the last step of set_result
-    device.transfer_to_infeed(0.0)
-    with pytest.raises(KeyboardInterrupt):
-        future.result()
-    interrupted.set()
-    assert calls.get(timeout=LONG) is future
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        awaited = pool.submit(asyncio.run, asyncio.wait_for(future, LONG))
+        wait_until(lambda: len(future._done_callbacks) == 2)
+        device.transfer_to_infeed(0.0)
+        sys.settrace(interrupt)  # as a signal does, it reaches this thread only
+        with contextlib.suppress(KeyboardInterrupt):
+            future.result()
+        sys.settrace(None)
+        has_seen.set()
+        assert (calls.get(timeout=LONG), awaited.result()) == (future, None)
 
 
 def test_a_callback_on_a_done_future_runs_at_once(trio):
