@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from minirt.native import cpython
 from minirt.native.cpython import BufferView
-from minirt.native.language.functions import CORE, NativeFunction
+from minirt.native.language.functions import CORE, NativeFunction, native
 from minirt.native.language.intrinsics import stack, zero_bytes
 from minirt.native.language.structs import WORD, Function, Struct, Words
 
@@ -38,17 +38,26 @@ class _MethodDef(ctypes.Structure):
     )
 
 
+@native
+def data_of(address: int) -> int:
+    """Where the memory of bytes or of a ctypes struct lies. 0 if that raised an exception."""
+    view = BufferView(stack(BufferView.SIZE))
+    if cpython.PyObject_GetBuffer(address, view, 0) != 0:
+        return 0
+    cpython.PyBuffer_Release(view)
+    return view.data
+
+
 @CORE.function
 def _call(packed_callee: int, objects: Words, count: int) -> int:
     callee = _Callee(cpython.PyBytes_AsString(packed_callee))
-    words, view = Words(stack(_ARGUMENT_BYTES)), BufferView(stack(BufferView.SIZE))
+    words = Words(stack(_ARGUMENT_BYTES))
     zero_bytes(words.address, _ARGUMENT_BYTES)
     for index in range(min(count, _MOST_ARGUMENTS)):
-        if cpython.PyObject_CheckBuffer(objects[index]) == 0:
+        if cpython.PyObject_CheckBuffer(objects[index]):
+            words[index] = data_of(objects[index])
+        else:
             words[index] = cpython.PyLong_AsLongLong(objects[index])
-        elif cpython.PyObject_GetBuffer(objects[index], view, 0) == 0:
-            words[index] = view.data
-            cpython.PyBuffer_Release(view)
     if cpython.PyErr_Occurred():
         return 0
     thread = cpython.PyEval_SaveThread() if callee.is_blocking else 0

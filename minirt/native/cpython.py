@@ -57,6 +57,10 @@ def PyBytes_AsString(address: int) -> int: ...
 
 
 @external
+def PyList_GetItem(address: int, index: int) -> int: ...
+
+
+@external
 def PyLong_AsLongLong(address: int) -> int: ...
 
 

@@ -107,11 +107,8 @@ class Launcher(Handle):
         super().__init__()
         self.in_flight = in_flight
         self.loaded = loaded
-        self._result_count = len(loaded.spec.results)
-        self._pack_addresses = struct.Struct(f"{self._result_count}q").pack
-        self._try_submit = as_builtin(submit_native.submit)
-        self._try_submit_for_one = as_builtin(submit_native.submit_for_one)
-        self._is_simple = self._result_count == 1 and in_flight.asynchronous
+        self._results = loaded.spec.results
+        self._try_submit = as_builtin(submit_native.submit_from_python)
         submit_native.hold_plan(PlanReference(self.address), loaded.plan, id(loaded))
 
     def launch(
@@ -122,20 +119,22 @@ class Launcher(Handle):
         This waits only at the throttle, or if the client is synchronous. With `options`, it empties
         `arguments`, since a reference left there would keep donated memory from being reused.
         """
-        in_flight, packed = self.in_flight, b"".join(arguments)
-        if self._is_simple and options is None:
+        in_flight, packed, results = self.in_flight, b"".join(arguments), []
+        for _ in self._results:
             result = _new_storage(ShardedStorage)
             result.in_flight = in_flight
-            if not self._try_submit_for_one(self.plan, packed, result, id(result)):
-                return [result]
-        results = [ShardedStorage.empty(in_flight) for _ in range(self._result_count)]
-        handles = self._pack_addresses(*map(addressof, results))
-        if options or not in_flight.asynchronous or self._try_submit(self.plan, packed, handles, 0):
-            self.submit(options or LaunchOptions(), arguments, packed, handles)
+            results.append(result)
+        is_plain = options is None and in_flight.asynchronous
+        if not is_plain or self._try_submit(self.plan, packed, id(results), 0):
+            self.submit(options or LaunchOptions(), arguments, packed, results)
         return results
 
     def submit(
-        self, options: LaunchOptions, arguments: list[LaunchArgument], packed: bytes, handles: bytes
+        self,
+        options: LaunchOptions,
+        arguments: list[LaunchArgument],
+        packed: bytes,
+        results: list[ShardedStorage],
     ) -> None:
         """The rest of `launch`, for when the native call alone will not do."""
         in_flight, pending = self.in_flight, PendingLaunch()
@@ -153,7 +152,7 @@ class Launcher(Handle):
             attachment = Attachment(in_flight, options.python_task, options.callbacks)
             pending.attachment = id(attachment)
         try:
-            while refusal := self._try_submit(self.plan, packed, handles, pending):
+            while refusal := self._try_submit(self.plan, packed, id(results), pending):
                 self._handle_refusal(refusal, pending.throttled_position)
             arguments.clear()
             for donor in options.donors:

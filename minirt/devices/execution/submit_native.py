@@ -19,8 +19,9 @@ from minirt.devices.memory.allocator_native import align_to_line
 from minirt.devices.memory.handles_native import Argument, EventReference, hold_event, hold_result
 from minirt.devices.memory.storage_native import SCALAR_BYTES, new_event, retain_storages
 from minirt.native import cpython
+from minirt.native.builtin_native import data_of
 from minirt.native.language.functions import CORE, native
-from minirt.native.language.intrinsics import copy_bytes, fetch_add_relaxed, stack, zero_bytes
+from minirt.native.language.intrinsics import copy_bytes, fetch_add_relaxed, zero_bytes
 from minirt.native.language.structs import CACHE_LINE, WORD, Struct, Words
 from minirt.native.threads import libc
 from minirt.native.threads.process_state_native import process
@@ -224,13 +225,18 @@ def submit(plan: LaunchPlan, arguments: Argument, results: Words, options: Submi
 
 
 @CORE.function
-def submit_for_one(plan: LaunchPlan, arguments: Argument, result: Argument, handle: int) -> int:
-    """`submit` with no options and one result. It saves Python a call, by also doing to the
-    result's `handle` what `Handle.__init__` would."""
-    cpython.PyObject_GC_UnTrack(handle)
-    results = Words(stack(WORD))
-    results[0] = result.address
-    return submit(plan, arguments, results, Submission(0))
+def submit_from_python(
+    plan: LaunchPlan, arguments: Argument, handles: int, options: Submission
+) -> int:
+    """`submit`, for a list of `handles` that skipped `Handle.__init__`, which is slow to call."""
+    results = Words(host_messages.allocate_small(WORD * (plan.results.count + 1)))
+    for index in range(plan.results.count):
+        handle = cpython.PyList_GetItem(handles, index)
+        cpython.PyObject_GC_UnTrack(handle)
+        results[index] = data_of(handle)
+    outcome = submit(plan, arguments, results, options)
+    libc.free(results.address)
+    return outcome
 
 
 @CORE.function
