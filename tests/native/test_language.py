@@ -250,11 +250,11 @@ SCRIPT = """
 from minirt.native.language.functions import exported, native
 from minirt.native.language.structs import Struct
 
-Layout = type("Layout", (Struct,), {"__annotations__": dict.fromkeys(FIELDS, int)})
+Layout = type("Layout", (Struct,), {"__annotations__": dict.fromkeys(FIELDS, int), "ROW": ROW})
 
 @native
 def inlined(a: int) -> int:
-    return a * 1 + CONSTANT
+    return a * 1 + CONSTANT + Layout.ROW[0]
 
 @exported
 def answer(a: int) -> int:
@@ -270,7 +270,7 @@ def test_a_unit_is_compiled_again_only_if_something_in_it_changed(tmp_path, monk
     def run(text=SCRIPT, assertions="0", **values):
         monkeypatch.setenv("MINIRT_ASSERTIONS", assertions)
         (file := tmp_path / "script.py").write_text(text)
-        script = runpy.run_path(str(file), {"CONSTANT": 0, "FIELDS": "a"} | values)
+        script = runpy.run_path(str(file), {"CONSTANT": 0, "FIELDS": "a", "ROW": (0,)} | values)
         return script["answer"](1), len(list(tmp_path.glob("*.minirt")))
 
     assert run() == run(UNUSED=1) == (9, 1)
@@ -278,13 +278,39 @@ def test_a_unit_is_compiled_again_only_if_something_in_it_changed(tmp_path, monk
     assert run(FIELDS="ab") == (17, 3)
     assert run(SCRIPT.replace("a * 1", "a * 2")) == (10, 4)
     assert run(assertions="1") == (9, 5)
+    assert run(ROW=(20,)) == (29, 6)
 
 
 def test_a_false_assertion_ends_the_process_if_assertions_are_on(tmp_path):
-    (file := tmp_path / "script.py").write_text(f"CONSTANT, FIELDS = 0, 'a'{SCRIPT}answer(13)")
+    (file := tmp_path / "script.py").write_text(
+        f"CONSTANT, FIELDS, ROW = 0, 'a', [0]{SCRIPT}answer(13)"
+    )
     done = run_python(file, env=os.environ | {"MINIRT_ASSERTIONS": "1"})
     assert done.returncode == -signal.SIGABRT
     assert "`assert a != 13` failed, at script.py:13" in done.stderr
+
+
+FORK = """
+import os, threading
+from minirt.native.loader import object_code
+
+run, began_at_fork = object_code.BackgroundEmission._run, threading.Event()
+object_code.BackgroundEmission._run = lambda self: (began_at_fork.wait(), run(self))
+os.register_at_fork(before=began_at_fork.set)
+answer.unit.start()
+if os.fork() == 0:
+    answer.unit._start = None  # the child has the parent's code, and compiles none
+    os._exit(answer(1))
+print(os.waitstatus_to_exitcode(os.wait()[1]), answer(1))
+"""
+
+
+def test_a_fork_waits_for_a_compilation_in_the_background(tmp_path):
+    (file := tmp_path / "script.py").write_text(
+        f"CONSTANT, FIELDS, ROW = 0, 'a', [0]{SCRIPT}{FORK}"
+    )
+    done = run_python(file, env=os.environ | {"MINIRT_CACHE_DIR": str(tmp_path)})
+    assert done.stdout == "9 9\n", done.stderr
 
 
 def test_owned_code_is_unloaded_with_its_owner():

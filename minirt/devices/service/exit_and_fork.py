@@ -10,7 +10,6 @@ from typing import Protocol
 from minirt.core import host_trace
 from minirt.devices.execution import blas_threads_native as blas_threads
 from minirt.devices.memory import failures
-from minirt.native.loader import object_code
 from minirt.native.threads import process_state_native as process_state
 
 DEFAULT_GRACE_SECONDS = 2.0
@@ -80,10 +79,4 @@ def _in_forked_child() -> None:
 _inherited: list[Running] = []
 
 atexit.register(_at_exit)
-# A fork waits for another thread's compilation, which would hold the lock for good in the child.
-os.register_at_fork(
-    before=object_code.compiler_lock.acquire,
-    after_in_parent=object_code.compiler_lock.release,
-    after_in_child=object_code.compiler_lock.release,
-)
 os.register_at_fork(after_in_child=_in_forked_child)

@@ -68,6 +68,11 @@ def _is_library(value: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
+def _is_class_constant(name: str, value: object) -> bool:
+    """Not a field, a method or Python's own."""
+    return not (hasattr(value, "__get__") or name.startswith("__") or name == "FIELDS")
+
+
 class _Walk:
     def __init__(self) -> None:
         self.facts: list[object] = []
@@ -130,7 +135,7 @@ class _Walk:
             self._value((value.__code__.co_code, value.__defaults__, value.__kwdefaults__))
         elif isinstance(value, type) and issubclass(value, Pointer):
             self._value((value.__qualname__, value.__bases__))
-            self._value({k: v for k, v in vars(value).items() if isinstance(v, int | float)})
+            self._value([pair for pair in vars(value).items() if _is_class_constant(*pair)])
             if issubclass(value, Struct):
                 for name, field in value.FIELDS.items():
                     self.facts.append((name, field.offset, field.nbytes, field.is_inline))

@@ -137,8 +137,6 @@ class CompilationUnit:
             started = self._start()
         if isinstance(started.code, object_code.ObjectCode):
             return started.code
-        if started.code.is_lost():
-            return self._code()
         code = started.code.take()
         if started.key:
             disk_cache.write(started.key, code)

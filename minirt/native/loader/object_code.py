@@ -141,12 +141,15 @@ class BackgroundEmission:
         self._passes, self._builder = _pipeline(
             module, exports, self._machine, optimize, add_passes
         )
-        self._process, self._is_done = os.getpid(), threading.Event()
         self._error, self._memory = llvm.ffi.OutputString(), None
+        self._running = threading.Lock()  # Ctrl-C can break an Event or a `join`, but not this
+        self._running.acquire()
         try:
-            threading.Thread(target=self._run, name="minirt compile").start()
+            # Not a daemon, as exit would destroy LLVM's globals under it.
+            threading.Thread(target=self._run, name="minirt compile", daemon=False).start()
         except RuntimeError:  # Python is exiting, or the system refuses a thread
             self._run()
+        _emissions.add(self)
 
     def _run(self) -> None:
         lib, module = llvm.ffi.lib, self._module
@@ -155,15 +158,15 @@ class BackgroundEmission:
             emit_object = lib.LLVMPY_TargetMachineEmitToMemory._cfn
             self._memory = emit_object(self._machine, module, 1, self._error)
         finally:
-            self._is_done.set()
+            self._running.release()
 
-    def is_lost(self) -> bool:
-        """Whether a fork left the thread behind."""
-        return self._process != os.getpid()
+    def wait(self) -> None:
+        with self._running:
+            pass
 
     def take(self) -> ObjectCode:
         """Wait for the code. Call once."""
-        self._is_done.wait()
+        self.wait()
         lib, memory = llvm.ffi.lib, self._memory
         if not memory:
             raise CompileError(f"LLVM could not make an object file: {self._error}")
@@ -171,6 +174,26 @@ class BackgroundEmission:
         lib.LLVMPY_DisposeMemoryBuffer(memory)
         _dispose(self._passes)
         return ObjectCode(image, self._exports, _imports(self._module))
+
+
+_emissions: weakref.WeakSet[BackgroundEmission] = weakref.WeakSet()
+"""Guarded by the compiler lock."""
+
+
+def _before_fork() -> None:
+    """Wait until no other thread is in LLVM, whose locks it would hold for good in the child."""
+    compiler_lock.acquire()
+    llvm.ffi.lib._lock._lock.acquire()  # code is unloaded without the compiler lock
+    for emission in list(_emissions):
+        emission.wait()
+
+
+def _after_fork() -> None:
+    llvm.ffi.lib._lock._lock.release()
+    compiler_lock.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
 def _pipeline(

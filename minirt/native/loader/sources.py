@@ -19,7 +19,7 @@ def _read_all() -> Iterator[tuple[str, bytes]]:
     for folder, folders, names in os.walk(_ROOT):
         folders[:] = sorted(set(folders) - {"__pycache__"})
         for name in sorted(names):
-            if name.endswith(".py"):
+            if name.endswith(".py") and not name.startswith("."):  # an editor's dangling link
                 with open(path := os.path.join(folder, name), "rb", buffering=0) as file:
                     yield path, file.read()
 
