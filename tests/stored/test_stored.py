@@ -60,6 +60,11 @@ def test_pickles_load_in_a_process_that_has_not_imported_minirt(folder):
     assert done.stdout == "P('a', None, ('b', 'c'))\n", done.stderr
 
 
+def test_new_pickles_load_in_a_process_that_has_not_imported_minirt():
+    source = f"import pickle; print(pickle.loads({pickle.dumps(P('a'))!r}))"
+    assert run_python("-c", source).stdout == "P('a')\n"
+
+
 def test_new_pickles_name_only_public_modules(tmp_path):
     values.write(tmp_path)
     mesh = mrt.make_mesh(2, "x")
@@ -72,7 +77,9 @@ def test_new_pickles_name_only_public_modules(tmp_path):
         for _, argument, _ in pickletools.genops(data)
         if isinstance(argument, str)
     ]
-    assert {text for text in texts if text.startswith("minirt.")} == {"minirt.pickling"}
+    inside = {text.replace("_", "") for text in texts if text.startswith("minirt.")}
+    of_classes = {f"minirt.{name.lower()}" for name in mrt.__all__ if name[0].isupper()}
+    assert inside - of_classes == {"minirt.errors", "minirt.pickling"}
     assert_is_what_was_pickled(pickle.loads((tmp_path / "values.pickle").read_bytes()))
 
 
