@@ -8,6 +8,7 @@ from minirt.compile.codegen.entry_points import Interface
 from minirt.compile.codegen.kernel_calls import entry_symbol
 from minirt.compile.program import Program
 from minirt.core.dtypes import AbstractValue
+from minirt.devices.execution import blas_threads_native
 from minirt.devices.execution.loaded_program import Needs
 from minirt.native.language.structs import WORD, Words
 from minirt.native.loader import object_code
@@ -84,6 +85,8 @@ class ArrayProgram(Program):
         )
         for kernel in kernels:
             self.needs |= kernel.needs
+        if Needs.BLAS in self.needs:
+            blas_threads_native.start_compiling()
         self._compiled, self._calls_kernels = compiled, bool(kernels)
         self._errors = _Errors(compiled, kernels)
 

@@ -153,6 +153,11 @@ def _find_libraries(has_scipy: bool) -> None:
         _add_library(_state()[0], library.dynlib)
 
 
+def start_compiling() -> None:
+    """For a program that will need `pools`, and has other units to wait for first."""
+    _LIBRARY.start()
+
+
 def pools() -> Pools:
     """Of the libraries that are loaded. Call under the compiler lock."""
     _find_libraries("scipy.linalg" in sys.modules)  # SciPy brings a library of its own
