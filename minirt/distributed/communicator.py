@@ -179,8 +179,8 @@ class SpanningCommunicators(CommunicatorSet):
 
     def numbers(self, launch: Launch) -> tuple[int, ...]:
         """The launch's `LaunchOrder.numbers`, which are empty if it is not queued yet."""
-        order = self._order(launch)
-        return order.numbers.read(self._job.process_count) if order.ticket else ()
+        count = self._job.process_count if launch_order_native.is_numbered(launch) else 0
+        return self._order(launch).numbers.read(count)
 
     def stalls(self, launch: Launch) -> Iterator[Stall]:
         endpoints = {at: self._job.endpoints[self.local_indices[at]] for at in self.local_positions}
@@ -203,8 +203,9 @@ class SpanningCommunicators(CommunicatorSet):
     def _warn_of_a_late_process(self, order: LaunchOrder) -> None:
         """This is no collective, so no timeout applies: the process may have more work."""
         awaited, waited = order.awaited, (now() - order.epilogue_since) / SECOND
-        if awaited and waited >= slow_warning_seconds() and self._warned_ticket != order.ticket:
-            self._warned_ticket = order.ticket
+        ticket = order.ticket.value
+        if awaited and waited >= slow_warning_seconds() and self._warned_ticket != ticket:
+            self._warned_ticket = ticket
             logger.warning(
                 "Kernel %s has waited %.1f s for process %d, or for one that it waits for, to make "
                 "or finish the same launch, and goes on waiting.",

@@ -305,7 +305,7 @@ def _agree_on_the_outcome(epilogue: _Epilogue) -> None:
 @NETWORK.function
 def close(task: Task) -> None:
     launch, transport = task.launch, transport_of(task.launch)
-    ticket, epilogue = order_of(launch).ticket, _Epilogue(stack(_Epilogue.SIZE))
+    ticket, epilogue = order_of(launch).ticket.value, _Epilogue(stack(_Epilogue.SIZE))
     wait_unstoppably(task.waiter, transport.job.served, ticket - 1)
     if not is_broken(launch):
         epilogue.task, epilogue.launch, epilogue.transport = task, launch, transport

@@ -6,7 +6,13 @@ from minirt.devices.memory import host_messages_native as host_messages
 from minirt.devices.memory.storage_native import Failure, Storage
 from minirt.distributed.mpi.state_native import NETWORK, order_of, transport_of
 from minirt.native.language.functions import native
-from minirt.native.language.intrinsics import copy_bytes, fetch_add_relaxed, load_acquire, stack
+from minirt.native.language.intrinsics import (
+    copy_bytes,
+    fetch_add_relaxed,
+    load_acquire,
+    stack,
+    store_release,
+)
 from minirt.native.language.structs import WORD, Struct, Words
 from minirt.native.threads.wait_native import FOREVER, REACHED, wait_slowly
 
@@ -33,7 +39,13 @@ def number(launch: Launch) -> None:
         order.numbers[process] = job.peers[process].issued
     order.checksums = Words(order.numbers.address + WORD * job.process_count)
     job.tickets += 1
-    order.ticket = job.tickets
+    store_release(order.ticket, job.tickets)
+
+
+@NETWORK.function
+def is_numbered(launch: Launch) -> bool:
+    """For Python, while another thread may be queueing the launch."""
+    return load_acquire(order_of(launch).ticket) != 0
 
 
 @native
@@ -48,7 +60,7 @@ def is_broken(launch: Launch) -> bool:
 @NETWORK.function
 def enter(task: Task) -> bool:
     launch = task.launch
-    served, earlier = transport_of(launch).job.served, order_of(launch).ticket - 1
+    served, earlier = transport_of(launch).job.served, order_of(launch).ticket.value - 1
     return wait_slowly(task.waiter, served, earlier, FOREVER) == REACHED and not is_broken(launch)
 
 

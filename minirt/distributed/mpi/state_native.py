@@ -196,7 +196,8 @@ class ProgramTransport(Transport):
 class LaunchOrder(Struct):
     """A launch's place among those that span processes."""
 
-    ticket: int
+    ticket: Atomic
+    """0 until the launch is queued. Stored with release, after `numbers`."""
     epilogue_since: int
     awaited: int
     """In the epilogue: the process that is waited for, plus one. For the watchdog only."""
