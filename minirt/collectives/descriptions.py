@@ -1,7 +1,7 @@
 """Calls and disagreements in words, for error messages."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from minirt.collectives.communicator_native import FREE_LENGTH, LOG_WORDS, Member
 from minirt.collectives.ops import ALL_REDUCE, ANY, COLLECTIVES, REDUCTIONS
@@ -62,23 +62,34 @@ class Lag:
     """A group in which a device has returned after fewer calls than another has made."""
 
     group: str
+    returned: str
     own: LastCall
     leader: str
     ahead: LastCall
 
 
+def lag_in(group: str, calls: Mapping[str, LastCall], returned: Container[str]) -> list[Lag]:
+    """That of the `returned` device that is furthest behind, or none. `calls` is by device."""
+    order = sorted(calls, key=lambda device: (calls[device].permutes, calls[device].number))
+    last, first = next((device for device in order if device in returned), order[-1]), order[-1]
+    is_behind = calls[last].number < calls[first].number
+    return [Lag(group, last, calls[last], first, calls[first])] if is_behind else []
+
+
+def _skipped_permute(lags: Sequence[Lag]) -> str:
+    """A further line, or none. Members that a ppermute does not hold up go on to later calls."""
+    for lag in lags:
+        if lag.own.permutes < lag.ahead.permutes:
+            sides = (lag.returned, lag.own), (lag.leader, lag.ahead)
+            return f"\n{_partial_permute(lag.group, sides)}"
+    return ""
+
+
 def early_return(returned: str, waiter: str, what: str, lags: Sequence[Lag]) -> DeadlockError:
-    """Members that a ppermute does not hold up go on, so `what` may be a later call."""
-    skipped = next((lag for lag in lags if lag.own.permutes < lag.ahead.permutes), None)
-    advice = (
-        "Every member of a group must make the same calls: look for an early return, or a loop "
-        "whose length differs between devices."
-    )
-    if skipped:
-        sides = (returned, skipped.own), (skipped.leader, skipped.ahead)
-        advice += f"\n{_partial_permute(skipped.group, sides)}"
     return DeadlockError(
-        f"Device {returned} returned while device {waiter} waits for it in {what}. {advice}"
+        f"Device {returned} returned while device {waiter} waits for it in {what}. Every member of "
+        "a group must make the same calls: look for an early return, or a loop whose length "
+        f"differs between devices.{_skipped_permute(lags)}"
     )
 
 
@@ -111,8 +122,12 @@ def disagreement(group: str, sides: Sequence[tuple[str, LastCall]]) -> Collectiv
     )
 
 
-def never_answered(waiter: str, receive: str, sender: str | None) -> DeadlockError:
-    """`sender` is None if any member's message would do."""
+def never_answered(
+    waiter: str, receive: str, sender: str | None, lags: Sequence[Lag]
+) -> DeadlockError:
+    """`sender` is None if any member's message would do. `lags` are those of all that could."""
+    if sender is not None and lags:
+        return early_return(sender, waiter, receive, lags)
     reason = (
         "no other member is still running"
         if sender is None
@@ -123,4 +138,5 @@ def never_answered(waiter: str, receive: str, sender: str | None) -> DeadlockErr
     return DeadlockError(
         f"Device {waiter} waits in {receive}, which can never be answered: no such message was "
         f"sent, and {reason}. Give each receive a send_to with that target and tag."
+        f"{_skipped_permute(lags)}"
     )

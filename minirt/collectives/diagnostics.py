@@ -1,7 +1,7 @@
 """What a launch's communicators say about a fault, or about a wait that goes on."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from minirt.collectives.communicator_native import (
     EVERYONE,
@@ -18,6 +18,7 @@ from minirt.collectives.descriptions import (
     describe_receive,
     disagreement,
     early_return,
+    lag_in,
     never_answered,
 )
 from minirt.collectives.groups.resolve import Group
@@ -112,20 +113,18 @@ class GroupInLaunch:
         is_behind = self._members[other].calls < member.calls
         if self._has_returned(other) and is_behind and not self._has_returned(own):
             what = describe_call(LastCall.of(member), self._name)
-            return early_return(self._device(other), self._device(own), what, self._lags(other))
+            return early_return(self._device(other), self._device(own), what, self._lags([other]))
         return self._disagreement(own, other)
 
-    def _lags(self, returned: int) -> list[Lag]:
-        """In all the groups of that member's device."""
-        position, lags = self._positions[returned], []
+    def _lags(self, ranks: Iterable[int]) -> list[Lag]:
+        """In any group, of the devices of those of these members that have returned."""
+        returned, lags = {self._device(rank) for rank in ranks if self._has_returned(rank)}, []
         for group in self._communicators:
-            if position in group.positions:
-                members = group.members(self._launch)
-                leader = max(members, key=lambda at: (members[at].permutes, members[at].calls))
-                own = LastCall.of(members[group.positions.index(position)])
-                if own.number < (ahead := LastCall.of(members[leader])).number:
-                    name = str(self._ids[group.positions[leader]])
-                    lags.append(Lag(group.name, own, name, ahead))
+            calls = {
+                str(self._ids[group.positions[rank]]): LastCall(each.calls, permutes=each.permutes)
+                for rank, each in group.members(self._launch).items()
+            }
+            lags += lag_in(group.name, calls, returned)
         return lags
 
     def _first_to_return(self, waiting: Member) -> int:
@@ -166,10 +165,9 @@ class GroupInLaunch:
                 yield Stall(position, (signal, call), what, blockers, since, needs_all=call > 0)
 
     def _unanswered(self, rank: int, source: int, what: str) -> Error:
-        if self._has_returned(source) and (lags := self._lags(source)):
-            return early_return(self._device(source), self._device(rank), what, lags)
-        sender = None if source == ANY else self._device(source)
-        return never_answered(self._device(rank), what, sender)
+        if source == ANY:
+            return never_answered(self._device(rank), what, None, self._lags(self._members))
+        return never_answered(self._device(rank), what, self._device(source), self._lags([source]))
 
     def _possible_senders(self, member: Member) -> frozenset[int]:
         source = member.long_wait.awaited

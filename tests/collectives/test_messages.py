@@ -115,6 +115,11 @@ FAULTS = {
         mrt.DeadlockError,
         "Device 2 returned while device 0 waits for it in recv_from.*\nOnly some.*ppermute",
     ),
+    "a ppermute of some, and then a receive from any": (
+        {0: [PAIRWISE, receive(mrt.ANY)], 1: [PAIRWISE]},
+        mrt.DeadlockError,
+        "never be answered.*\nOnly some.*ppermute.*device 2 has called it 0",
+    ),
     "a ppermute of some, and then a send": (
         {1: [PAIRWISE, send(0)], 2: [PAIRWISE]},
         mrt.CollectiveMismatchError,

@@ -416,6 +416,11 @@ def messages_keep_the_failure_model(folder):
             mrt.CollectiveMismatchError,
             "Only some members called ppermute",
         ),
+        (
+            {0: [step(steps.PPERMUTE, 3), receive(3, a=mrt.ANY)]},
+            mrt.DeadlockError,
+            "never be answered.*\nOnly some members called ppermute",
+        ),
     ):
         with pytest.raises(kind, match=text):
             on.run(nothing, scripts).block_until_ready()

@@ -6,13 +6,14 @@ other's does.
 """
 
 import graphlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from minirt.collectives.descriptions import (
     Lag,
     describe_call,
     disagreement,
     early_return,
+    lag_in,
     never_answered,
 )
 from minirt.devices.execution.launch_native import process_of
@@ -123,10 +124,10 @@ class _Diagnosis:
                 return None
         senders = frozenset(other for other in candidates if tasks[other].wait)
         if senders <= {waiter}:
-            if wait.awaited not in (None, waiter) and (lags := self._lags(candidates[0])):
-                raise early_return(self._name(candidates[0]), self._name(waiter), what, lags)
             sender = None if wait.awaited is None else self._name(wait.awaited)
-            raise never_answered(self._name(waiter), what, sender)
+            raise never_answered(
+                self._name(waiter), what, sender, self._lags({*candidates} - senders)
+            )
         return senders
 
     def _holds_up(self, waiter: int, wait: Wait, other: int) -> bool:
@@ -148,17 +149,20 @@ class _Diagnosis:
             raise self._disagreement(name, {waiter: ours, other: theirs})
         if tasks[other].wait is None:
             what = describe_call(ours.call, name)
-            raise early_return(self._name(other), self._name(waiter), what, self._lags(other))
+            raise early_return(self._name(other), self._name(waiter), what, self._lags({other}))
         return True
 
-    def _lags(self, returned: int) -> list[Lag]:
-        return [
-            Lag(ahead.group_name, own, self._name(leader), ahead.call)
-            for leader, state in self._tasks.items()
-            for group, ahead in state.progress.items()
-            if (own := self._progress(returned, group).call).number < ahead.call.number
-            and returned in group
-        ]
+    def _lags(self, returned: Set[int]) -> list[Lag]:
+        names, lags = set(map(self._name, returned)), []
+        for group, caller in self._callers().items():
+            known = (at for at in group if at in self._tasks)
+            calls = {self._name(at): self._progress(at, group).call for at in known}
+            lags += lag_in(self._progress(caller, group).group_name, calls, names)
+        return lags
+
+    def _callers(self) -> dict[tuple[int, ...], int]:
+        """For each group that has been used, a task that has made a call in it."""
+        return {group: at for at, state in self._tasks.items() for group in state.progress}
 
     def _progress(self, position: int, group: tuple[int, ...]) -> Progress:
         return self._tasks[position].progress.get(group, Progress())
@@ -168,8 +172,7 @@ class _Diagnosis:
 
     def _check_call_counts(self) -> None:
         """All have returned. A member that a ppermute leaves out may have done so without it."""
-        callers = {group: at for at, state in self._tasks.items() for group in state.progress}
-        for group, caller in callers.items():
+        for group, caller in self._callers().items():
             ours = self._progress(caller, group)
             for other in group:
                 if (theirs := self._progress(other, group)).call.number != ours.call.number:
