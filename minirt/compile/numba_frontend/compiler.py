@@ -14,6 +14,7 @@ from numba.core.environment import lookup_environment
 from numba.core.registry import cpu_target
 
 from minirt.compile.numba_frontend import extensions, numba_fixes, relocations
+from minirt.compile.numba_frontend.boxed_tuples.kinds import Boxing, boxing
 from minirt.compile.numba_frontend.diagnostics import explain
 from minirt.compile.numba_frontend.entry_point import ENTRY, add_entry, result_tree
 from minirt.compile.numba_frontend.exceptions.decoding import PICKLE_PREFIX
@@ -167,11 +168,22 @@ def compile_kernel(
     """Compile for `arguments`, which are nested tuples of `AbstractValue`s."""
     with object_code.compiler_lock:
         cpu_target.target_context.refresh()
-        first = Attempt(is_cautious=False)
         try:
-            return _attempt(source, arguments, keep_result, first)
+            with boxing(boxes := Boxing()):
+                return _attempts(source, arguments, keep_result)
         except CompileError:
-            if first.may_retry:
-                with contextlib.suppress(CompileError):  # the first error is the more likely cause
-                    return _attempt(source, arguments, keep_result, Attempt(is_cautious=True))
-            raise
+            if not boxes.is_used:
+                raise
+        # A box cannot become a tuple of another layout, as when a dict's keys change their order.
+        return _attempts(source, arguments, keep_result)
+
+
+def _attempts(source: KernelSource, arguments: tuple[object, ...], keep_result: str) -> KernelCode:
+    first = Attempt(is_cautious=False)
+    try:
+        return _attempt(source, arguments, keep_result, first)
+    except CompileError:
+        if first.may_retry:
+            with contextlib.suppress(CompileError):  # the first error is the more likely cause
+                return _attempt(source, arguments, keep_result, Attempt(is_cautious=True))
+        raise

@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core.compiler import CompileResult
 
+from minirt.compile.numba_frontend.boxed_tuples.codegen import make_tuple
 from minirt.compile.numba_frontend.source import KernelSource
 from minirt.compile.numba_frontend.value_types import describe, split_tuple
 from minirt.compile.numba_frontend.views import ViewBuilder
@@ -50,8 +51,8 @@ def result_tree(kind: types.Type, source: KernelSource) -> Tree:
 class _EntryCode(ViewBuilder):
     def read(self, kind: types.Type, views: Iterator[ir.Value]) -> ir.Value:
         if isinstance(kind, types.BaseTuple):
-            items = [self.read(item, views) for item in kind]
-            return self.context.make_tuple(self.builder, kind, items)
+            items = (self.read(item, views) for item in kind)
+            return make_tuple(self.context, self.builder, kind, items, on_stack=True)
         if isinstance(kind, types.Omitted | types.NoneType):
             return self.context.get_constant_null(kind)
         # The launch keeps its inputs alive, so the kernel needs no reference counts for them.
@@ -62,7 +63,7 @@ class _EntryCode(ViewBuilder):
             for index, item in enumerate(kind):
                 yield from self.views_of(item, self.builder.extract_value(value, index))
         elif kind != types.none:
-            view = self.reserve(StridedArray.SIZE)
+            view = self.reserve(StridedArray.SIZE, zeroed=False)
             self.write_view(view, strong(kind), value)
             yield view
 

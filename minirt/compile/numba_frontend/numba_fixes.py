@@ -15,6 +15,7 @@ from numba.core.typing.templates import Signature
 from numba.cpython import numbers
 from numba.np import ufunc_db
 
+from minirt.compile.numba_frontend.boxed_tuples import codegen as boxes
 from minirt.compile.numba_frontend.passes.inferer import Inferer
 from minirt.compile.numba_frontend.passes.inner_functions import Inliner
 from minirt.compile.numba_frontend.passes.ir_tools import operation
@@ -148,6 +149,8 @@ def applied() -> Iterator[None]:
             op_DICT_UPDATE=_update_any_dict,
         ),
         replaced(inline_closurecall, InlineClosureCallPass=Inliner),
+        replaced(llvm_ir.IRBuilder, extract_value=boxes.extract_value),
+        replaced(BaseContext, cast=boxes.cast),
         replaced(typeinfer, TypeInferer=Inferer),
         replaced(types.misc, get_hashable_key=_exact_key),
         replaced(ufunc_db, _ufunc_db=loops),

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Protocol
 
+from llvmlite.ir import Module
 from numba import types
 from numba.core import codegen, dispatcher, ir, typed_passes, untyped_passes
 from numba.core.compiler import CompilerBase, CompileResult, DefaultPassBuilder, StateDict
 from numba.core.compiler_machinery import FunctionPass, PassManager, register_pass
 from numba.core.errors import TypingError
 
+from minirt.compile.numba_frontend.boxed_tuples.codegen import separate_from_other_memory
 from minirt.compile.numba_frontend.exceptions.source_map import Location
 from minirt.compile.numba_frontend.inference.context import KernelTyping
 from minirt.compile.numba_frontend.inference.numpy_context import NumpyTyping
@@ -73,6 +75,10 @@ def compiling(compilation: Compilation) -> Iterator[None]:
 
 class UnloadedLibrary(codegen.JITCodeLibrary):
     """Linked and optimised as usual, but never handed to numba's own JIT."""
+
+    def add_ir_module(self, ir_module: Module) -> None:
+        separate_from_other_memory(ir_module)
+        super().add_ir_module(ir_module)
 
     def _finalize_final_module(self) -> None:
         self._finalized = True

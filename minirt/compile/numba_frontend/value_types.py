@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from numba import from_dtype, types
 from numba.np.numpy_support import as_dtype
 
+from minirt.compile.numba_frontend.boxed_tuples.kinds import boxed_if_wide
 from minirt.compile.numba_frontend.weak_types import strong, weak
 from minirt.core.dtypes import KERNEL_DTYPES, MAX_RANK, AbstractValue
 from minirt.core.tree_nodes import DataclassNode, DictNode
@@ -41,5 +42,5 @@ def tuple_type(container: type, items: Iterable[types.Type]) -> types.BaseTuple:
     """The type of a tuple, namedtuple or `Node` of this class."""
     items = list(items)
     if issubclass(container, DictNode | DataclassNode):  # numba would iterate over alike values
-        return types.NamedTuple([types.unliteral(item) for item in items], container)
-    return types.BaseTuple.from_types(items, container)
+        return boxed_if_wide(types.NamedTuple(list(map(types.unliteral, items)), container))
+    return boxed_if_wide(types.BaseTuple.from_types(items, container))

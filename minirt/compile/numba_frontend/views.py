@@ -13,6 +13,7 @@ from minirt.native.language.structs import WORD, Struct
 from minirt.native.strided_native import StridedArray
 
 _VIEWS_PER_BLOCK = 8
+_MOST_VISIBLE_WORDS = 256
 
 
 class ViewBuilder:
@@ -36,29 +37,44 @@ class ViewBuilder:
                 trap = ir.FunctionType(ir.VoidType(), [])
                 builder.call(cgutils.get_or_insert_function(builder.module, trap, "llvm.trap"), [])
 
-    def reserve(self, nbytes: int) -> ir.Value:
-        area = cgutils.alloca_once(self.builder, ir.ArrayType(I64, max(1, -(-nbytes // WORD))))
-        return self.builder.ptrtoint(area, I64)
+    def reserve(self, nbytes: int, *, zeroed: bool = True) -> ir.Value:
+        builder, words = self.builder, max(1, -(-nbytes // WORD))
+        with builder.goto_entry_block():
+            area = builder.alloca(ir.ArrayType(I64, words))
+            if zeroed:
+                cgutils.memset(builder, area, I64(WORD * words), 0)
+        address = builder.ptrtoint(area, I64)
+        if words <= _MOST_VISIBLE_WORDS:
+            return address
+        # At each use of a stack slot, LLVM would look at all its other uses.
+        return builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [address], side_effect=True)
 
     def offset(self, address: ir.Value, nbytes: int) -> ir.Value:
-        return self.builder.add(address, I64(nbytes))
+        return self.builder.ptrtoint(self._field(address, nbytes), I64)
 
     def load(self, address: ir.Value, nbytes: int) -> ir.Value:
-        return self.builder.load(word_pointer(self.builder, self.offset(address, nbytes)))
+        return self.builder.load(self._field(address, nbytes))
+
+    def _field(self, address: ir.Value, nbytes: int) -> ir.Value:
+        if getattr(address, "opname", None) == "ptrtoint":  # LLVM is slow to see through integers
+            start = self.builder.bitcast(address.operands[0], I64.as_pointer())
+        else:
+            start = word_pointer(self.builder, address)
+        return self.builder.gep(start, [I64(nbytes // WORD)])
 
     def store(self, address: ir.Value, nbytes: int, value: ir.Value) -> None:
         if isinstance(value, int):
             value = I64(value)
         elif isinstance(value.type, ir.PointerType):
             value = self.builder.ptrtoint(value, I64)
-        self.builder.store(value, word_pointer(self.builder, self.offset(address, nbytes)))
+        self.builder.store(value, self._field(address, nbytes))
 
     def fill(self, struct: type[Struct], address: ir.Value, **fields: ir.Value | int) -> None:
         for name, value in fields.items():
             self.store(address, struct.FIELDS[name].offset, value)
 
     def words(self, values: Sequence[ir.Value]) -> ir.Value:
-        address = self.reserve(WORD * len(values))
+        address = self.reserve(WORD * len(values), zeroed=False)
         for index, value in enumerate(values):
             self.store(address, WORD * index, value)
         return address
@@ -74,8 +90,9 @@ class ViewBuilder:
     ) -> None:
         self._count_view()
         self.fill(StridedArray, view, data=data, ndim=len(shape), itemsize=itemsize, owner=owner)
-        if shape:
-            self.fill(StridedArray, view, shape=self.words(shape), strides=self.words(strides))
+        sizes = self.words([*shape, *strides]) if shape else 0
+        steps = self.offset(sizes, WORD * len(shape)) if shape else 0
+        self.fill(StridedArray, view, shape=sizes, strides=steps)
 
     def write_view(self, view: ir.Value, kind: types.Type, value: ir.Value) -> None:
         """Make `view` describe a scalar or an array. It borrows the value."""

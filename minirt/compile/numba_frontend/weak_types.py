@@ -80,6 +80,8 @@ def _map_numbers(convert: Callable[[types.Type], types.Type], kind: types.Type) 
         items = list(map(inner, kind))
         if items == list(kind) or isinstance(kind, types.Literal):
             return kind
+        if hasattr(kind, "with_items"):  # a boxed tuple
+            return kind.with_items(items)
         if isinstance(kind, types.NamedUniTuple):
             return types.NamedUniTuple(items[0], len(items), kind.instance_class)
         if isinstance(kind, types.NamedTuple):

@@ -14,6 +14,7 @@ from numba.core.extending import register_model
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, Signature
 
+from minirt.compile.numba_frontend.boxed_tuples.kinds import boxing
 from minirt.compile.numba_frontend.library.emitted import (
     RULES,
     Emitted,
@@ -111,7 +112,8 @@ class KernelTyping:
         if isinstance(value, tuple) and (self.follows_numpy or isinstance(value, Node)):
             items = [self.resolve_value_type(item) for item in value]
             items = [k.copy(readonly=True) if isinstance(k, types.Array) else k for k in items]
-            return tuple_type(type(value) if hasattr(value, "_fields") else tuple, items)
+            with boxing(None):  # a constant has no memory to own
+                return tuple_type(type(value) if hasattr(value, "_fields") else tuple, items)
         if _family(value):
             return RuleFunction(value)
         try:
@@ -294,7 +296,10 @@ def _matched_items(
     """The first's class, and the items of both in its order. None unless they are alike."""
     if isinstance(first, types.BaseAnonymousTuple) and isinstance(second, types.BaseAnonymousTuple):
         return (tuple, list(zip(first, second, strict=True))) if len(first) == len(second) else None
-    if not all(type(kind) in (types.NamedTuple, types.NamedUniTuple) for kind in (first, second)):
+    if not all(
+        isinstance(kind, types.BaseNamedTuple) and not isinstance(kind, types.Literal)
+        for kind in (first, second)
+    ):
         return None
     classes = first.instance_class, second.instance_class
     if classes[0] is classes[1]:

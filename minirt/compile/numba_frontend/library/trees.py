@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from llvmlite import ir
 from numba import types
 
+from minirt.compile.numba_frontend.boxed_tuples.codegen import make_tuple, replace_item
+from minirt.compile.numba_frontend.boxed_tuples.kinds import Boxed, size_of
 from minirt.compile.numba_frontend.library.emitted import (
     Emitted,
     Emitter,
@@ -42,8 +44,8 @@ def packed(typing: Typing, container: type, items: Sequence[Argument | Emitted])
 
     def emit(code: Emitter) -> ir.Value:
         pairs = zip(parts, kind, strict=True)
-        values = [code.cast(part.emit(code), part.kind, wanted) for part, wanted in pairs]
-        return code.context.make_tuple(code.builder, kind, values)
+        values = (code.cast(part.emit(code), part.kind, wanted) for part, wanted in pairs)
+        return make_tuple(code.context, code.builder, kind, values)
 
     return Emitted(kind, emit)
 
@@ -194,17 +196,33 @@ def appended(container: object, value: object) -> object:
     raise TypeError("appended exists in compiled code only")
 
 
+def _in_place_of(owner: Argument, new: Emitted, index: int, value: Argument) -> Emitted:
+    """`new`, which differs from `owner` in one item. Between boxes, that takes little code."""
+    old, kind = owner.kind, new.kind
+    if not (isinstance(old, Boxed) and isinstance(kind, Boxed)) or (
+        index < len(owner.kind) - 1 and size_of(owner.kind[index]) != size_of(new.kind[index])
+    ):
+        return new
+
+    def emit(code: Emitter) -> ir.Value:
+        item = code.cast(code.owned(value), value.kind, new.kind[index])
+        return replace_item(code.context, code.builder, kind, code.value(owner), index, item)
+
+    return Emitted(kind, emit)
+
+
 @rule_for(with_item)
 def _with_item(typing: Typing, owner: Argument, key: Argument, value: Argument) -> Emitted:
     if issubclass(owner.container, DictNode):
-        return _dict(typing, {**(_entries(owner) or {}), _key(key): value})
+        entries = {**(_entries(owner) or {}), _key(key): value}
+        return _in_place_of(owner, _dict(typing, entries), list(entries).index(_key(key)), value)
     store = typing.store(owner.kind, key.kind, value.kind)
     return Emitted(owner.kind, lambda code: (store.emit(code), code.owned(owner))[1])
 
 
 @rule_for(appended)
 def _appended(typing: Typing, owner: Argument, value: Argument) -> Emitted:
-    return _list(typing, [*owner.items(), value])
+    return _in_place_of(owner, _list(typing, [*owner.items(), value]), len(owner.kind), value)
 
 
 def _yielded(typing: Typing, iterable: Argument) -> Sequence[Argument | Emitted]:

@@ -7,7 +7,7 @@ from numba.core import ir, typeinfer
 
 from minirt.compile.numba_frontend.inference.context import KernelTyping
 from minirt.compile.numba_frontend.passes import unrolling
-from minirt.compile.numba_frontend.passes.ir_tools import assignments, operation
+from minirt.compile.numba_frontend.passes.ir_tools import assignments, field, operation
 from minirt.compile.numba_frontend.weak_types import strong, without_literals
 
 
@@ -25,6 +25,18 @@ class Inferer(typeinfer.TypeInferer):
         if raise_errors:
             unrolling.request(self.func_ir, lambda name: self.typevars[name].type)
         return super().propagate() if errors and raise_errors else errors
+
+    def typeof_expr(self, inst: ir.Assign, target: ir.Var, expr: ir.Expr) -> None:
+        """A loop over keys is found before its body is typed, which would compile numba's dict."""
+
+        def request(_: typeinfer.TypeInferer) -> None:
+            if unrolling.has_keys(self.typevars[expr.value.name].type):
+                unrolling.request(self.func_ir, lambda n: self.typevars[n].type, is_early=True)
+
+        if expr.op == "getiter" and field(expr, "loop_name"):
+            request.loc = expr.loc  # type: ignore[attr-defined]
+            self.constraints.append(request)
+        super().typeof_expr(inst, target, expr)
 
     def _settle(self) -> list[Exception] | None:
         self._history: dict[str, set[types.Type]] = collections.defaultdict(set)

@@ -41,19 +41,30 @@ def _has_strings(kind: types.Type) -> bool:
     return isinstance(kind, types.StringLiteral)
 
 
-def request(function_ir: ir.FunctionIR, type_of: Callable[[str], types.Type | None]) -> None:
+def has_keys(kind: types.Type | None) -> bool:
+    """Whether a loop over this gets strings. More inference cannot change that."""
+    is_dict = issubclass(getattr(kind, "instance_class", tuple), DictNode)
+    return is_dict or (isinstance(kind, types.BaseTuple) and _has_strings(kind))
+
+
+def request(
+    function_ir: ir.FunctionIR,
+    type_of: Callable[[str], types.Type | None],
+    *,
+    is_early: bool = False,
+) -> None:
+    """While `is_early`, types may still widen."""
     loops = {}
     for assignment in assignments(function_ir):
         node = assignment.value
         if operation(node) != "getiter" or not field(node, "loop_name"):
             continue
         kind = type_of(node.value.name)
-        if isinstance(kind, types.BaseTuple):
+        if isinstance(kind, types.BaseTuple) and (has_keys(kind) or not is_early):
             container = getattr(kind, "instance_class", tuple)
-            has_keys = issubclass(container, DictNode) or _has_strings(kind)
             is_mixed = len({types.unliteral(item) for item in kind}) > 1
-            if has_keys or is_mixed or (issubclass(container, ListNode) and node.appends):
-                loops[node.loop_name] = Trips(len(kind), has_keys)
+            if has_keys(kind) or is_mixed or (issubclass(container, ListNode) and node.appends):
+                loops[node.loop_name] = Trips(len(kind), has_keys(kind))
     if loops:
         raise UnrollNeeded(loops)
 
@@ -81,8 +92,8 @@ def unroll(function_ir: ir.FunctionIR, wanted: Mapping[str, Trips]) -> dict[int,
         loop, start = max(chosen, key=lambda each: len(each[0].body))  # the outer ones first
         trips = wanted[start.loop_name]
         labels = _unroll_loop(function_ir, loop, start, trips.count)
-        has_keys = trips.has_keys or getattr(unrolled.get(loop.header), "has_keys", False)
-        unrolled |= dict.fromkeys(labels, Trips(trips.count, has_keys))
+        gets_keys = trips.has_keys or getattr(unrolled.get(loop.header), "has_keys", False)
+        unrolled |= dict.fromkeys(labels, Trips(trips.count, gets_keys))
     if unrolled:
         for label in analysis.compute_cfg_from_blocks(function_ir.blocks).dead_nodes():
             del function_ir.blocks[label]

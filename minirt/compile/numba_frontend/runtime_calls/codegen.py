@@ -10,6 +10,7 @@ from numba.core import callconv, cgutils
 from numba.core.base import BaseContext
 
 from minirt.compile.numba_frontend import relocations
+from minirt.compile.numba_frontend.boxed_tuples.codegen import make_tuple
 from minirt.compile.numba_frontend.runtime_calls.arguments import Argument, IntegerTable
 from minirt.compile.numba_frontend.runtime_calls.call import (
     AllocatedResult,
@@ -167,9 +168,9 @@ class CallEmitter(ViewBuilder):
         if tree is None:
             return self.context.get_dummy_value()
         if isinstance(tree, tuple):
-            items = [self._result(item, addresses) for item in tree]
+            items = (self._result(item, addresses) for item in tree)
             kind = numba_type(map_leaves(target_type, tree))
-            return self.context.make_tuple(self.builder, kind, items)
+            return make_tuple(self.context, self.builder, kind, items)
         if isinstance(tree.target, Argument):
             value = self._value(tree.target)
             self.context.nrt.incref(self.builder, tree.target.kind, value)
