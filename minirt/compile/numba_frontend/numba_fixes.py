@@ -9,13 +9,14 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import numpy as np
 from llvmlite import ir as llvm_ir
 from numba import types
-from numba.core import inline_closurecall, interpreter, ir, typeinfer, utils
+from numba.core import byteflow, inline_closurecall, interpreter, ir, typeinfer, utils
 from numba.core.base import BaseContext
 from numba.core.typing.templates import Signature
 from numba.cpython import numbers
 from numba.np import ufunc_db
 
 from minirt.compile.numba_frontend.boxed_tuples import codegen as boxes
+from minirt.compile.numba_frontend.library.dicts import call_unpacked, merged_keywords
 from minirt.compile.numba_frontend.passes.inferer import Inferer
 from minirt.compile.numba_frontend.passes.inner_functions import Inliner
 from minirt.compile.numba_frontend.passes.ir_tools import operation
@@ -78,6 +79,40 @@ def _update_any_dict(self: interpreter.Interpreter, inst: object, **operands: st
     if not is_literal or operands["target"] in unjoined:
         unjoined.add(operands["target"])
         self.current_block.body[-2].value.attr = "update"
+
+
+def _trace_merge(self: byteflow.TraceRunner, state: byteflow.State, inst: object) -> None:
+    """numba lacks the instruction for a `**` at a call."""
+    second, first, result = state.pop(), state.pop(), state.make_temp()
+    state.append(inst, first=first, second=second, res=result)
+    state.push(result)
+
+
+def _store_call(self: interpreter.Interpreter, function: object, res: str, *operands: str) -> None:
+    callee = self.store(ir.Global("unpacking", function, self.loc), f"{res}_callee", redefine=True)
+    self.store(ir.Expr.call(callee, list(map(self.get, operands)), (), self.loc), res)
+
+
+def _merge(self: interpreter.Interpreter, inst: object, first: str, second: str, res: str) -> None:
+    _store_call(self, merged_keywords, res, first, second)
+
+
+_call_with_stars = interpreter.Interpreter.op_CALL_FUNCTION_EX
+
+
+def _call_with_any_dict(
+    self: interpreter.Interpreter, inst: object, func: str, vararg: str, varkwarg: str, res: str
+) -> None:
+    """A call with very many plain keywords has this instruction too, and is left to numba."""
+
+    def maker(name: str) -> object:
+        made = self.definitions[self.get(name).name][-1]
+        return "build_tuple" if isinstance(made, ir.Const) else operation(made)
+
+    if varkwarg and (maker(varkwarg) == "call" or maker(vararg) != "build_tuple"):
+        _store_call(self, call_unpacked, res, func, vararg, varkwarg)
+    else:
+        _call_with_stars(self, inst, func, vararg, varkwarg, res)
 
 
 def _truncated_divmod(
@@ -147,7 +182,10 @@ def applied() -> Iterator[None]:
             interpreter.Interpreter,
             op_MAKE_FUNCTION=_make_function_with_defaults,
             op_DICT_UPDATE=_update_any_dict,
+            op_DICT_MERGE=_merge,
+            op_CALL_FUNCTION_EX=_call_with_any_dict,
         ),
+        replaced(byteflow.TraceRunner, op_DICT_MERGE=_trace_merge),
         replaced(inline_closurecall, InlineClosureCallPass=Inliner),
         replaced(llvm_ir.IRBuilder, extract_value=boxes.extract_value),
         replaced(BaseContext, cast=boxes.cast),

@@ -22,6 +22,7 @@ from minirt.compile.numba_frontend.library import arrays, fft, partials, reducti
 from minirt.compile.numba_frontend.passes import (
     aliasing,
     containers,
+    dict_views,
     fusion,
     inner_functions,
     lowering,
@@ -147,7 +148,8 @@ def _after_inference(state: StateDict, compilation: Compilation) -> None:
         raise TypingError("A helper that is chosen at run time needs machine code of its own.")
     read_only.refuse_writes(state.func_ir, state.typemap)
     containers.check_uses_of_nodes(state)
-    aliasing.refuse_changes_to_shared(state, attempt.returned)
+    held = aliasing.refuse_changes_to_shared(state, attempt.returned)
+    dict_views.refuse_outdated(state, held, attempt.returned)
     typing, inferred = compilation.typing, state.typemap
     if isinstance(typing, NumpyTyping):
         typing.erase(state)

@@ -164,6 +164,11 @@ class KernelTyping:
             return NODE_STORE
         return self.numba.resolve_setitem(strong(target), strong(index), strong(value))
 
+    def resolve_delitem(self, target: types.Type, index: types.Type) -> Signature | None:
+        if issubclass(_container(target), DictNode | ListNode):
+            raise TypingError("A kernel cannot delete from this dict or list. Make a new one.")
+        return self.numba.resolve_delitem(strong(target), strong(index))
+
     def resolve_static_setitem(
         self, target: types.Type, index: object, value: types.Type
     ) -> Signature | None:

@@ -141,9 +141,6 @@ class NumpyTyping(KernelTyping):
         receiver = [callee.this] if isinstance(callee, types.BoundFunction) else []
         return numpy_results.result(self, key, result, [*receiver, *args], kws)
 
-    def resolve_delitem(self, *kinds: types.Type) -> Signature | None:
-        return self.numba.resolve_delitem(*map(strong, kinds))
-
     def resolve_setattr(self, target: types.Type, name: str, value: types.Type) -> Signature | None:
         return self.numba.resolve_setattr(strong(target), name, strong(value))
 

@@ -8,8 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from llvmlite import ir
 from numba import types
 
-from minirt.compile.numba_frontend.boxed_tuples.codegen import make_tuple, replace_item
-from minirt.compile.numba_frontend.boxed_tuples.kinds import Boxed, size_of
+from minirt.compile.numba_frontend.boxed_tuples.codegen import make_tuple
 from minirt.compile.numba_frontend.library.emitted import (
     Emitted,
     Emitter,
@@ -87,22 +86,24 @@ def _with_captures(typing: Typing, f: Argument, captured: Argument, *trees: Argu
     return _mapped(typing, f, [captured], trees)
 
 
-def _entries(argument: Argument) -> dict[Key, Argument] | None:
+def entries_of(argument: Argument) -> dict[Key, Argument] | None:
     """None for what is no dict."""
     if not issubclass(argument.container, DictNode | NamedDict):
         return None
     return dict(zip(argument.container.node_keys, argument.items(), strict=True))
 
 
-def _dict(typing: Typing, entries: Mapping[Key, Argument], base: type[Node] = DictNode) -> Emitted:
+def dict_of(
+    typing: Typing, entries: Mapping[Key, Argument], base: type[Node] = DictNode
+) -> Emitted:
     return packed(typing, dict_class(entries, base), list(entries.values()))
 
 
-def _list(typing: Typing, items: Sequence[Argument | Emitted]) -> Emitted:
+def list_of(typing: Typing, items: Sequence[Argument | Emitted]) -> Emitted:
     return packed(typing, node_class(ListNode, len(items)), items)
 
 
-def _key(key: Argument) -> Key:
+def key_of(key: Argument) -> Key:
     if not isinstance(key.kind, types.StringLiteral | types.IntegerLiteral):
         raise CallTypeError(
             f"a dict's key must be known when the kernel is compiled, not a {key.kind}"
@@ -112,7 +113,7 @@ def _key(key: Argument) -> Key:
 
 @rule_for(operator.getitem)
 def _getitem(typing: Typing, owner: Argument, key: Argument) -> Emitted | None:
-    entries = _entries(owner)
+    entries = entries_of(owner)
     if entries is None:
         return None
     is_position = issubclass(owner.container, NamedDict) and not isinstance(
@@ -120,19 +121,19 @@ def _getitem(typing: Typing, owner: Argument, key: Argument) -> Emitted | None:
     )
     if is_position and getattr(key.kind, "literal_value", None) not in entries:
         return None
-    if _key(key) not in entries:
-        raise CallTypeError(f"the dict has no key {_key(key)!r}, only {list(entries)}")
-    return _of(entries[_key(key)])
+    if key_of(key) not in entries:
+        raise CallTypeError(f"the dict has no key {key_of(key)!r}, only {list(entries)}")
+    return _of(entries[key_of(key)])
 
 
 @rule_for(operator.contains)
 def _contains(typing: Typing, owner: Argument, key: Argument) -> Emitted | None:
-    entries = _entries(owner)
+    entries = entries_of(owner)
     if entries is None or (
         issubclass(owner.container, NamedDict) and isinstance(key.kind, types.Number)
     ):
         return None
-    return constant(typing, _key(key) in entries)
+    return constant(typing, key_of(key) in entries)
 
 
 def _method(name: str) -> Callable[[Callable[..., Emitted]], None]:
@@ -141,7 +142,7 @@ def _method(name: str) -> Callable[[Callable[..., Emitted]], None]:
     def register(rule: Callable[..., Emitted]) -> None:
         @rule_for((DictNode, name), (NamedDict, name))
         def with_entries(typing: Typing, owner: Argument, *rest: Argument) -> Emitted:
-            return rule(typing, _entries(owner), *rest)
+            return rule(typing, entries_of(owner), *rest)
 
     return register
 
@@ -153,7 +154,7 @@ def _keys(typing: Typing, entries: dict[Key, Argument]) -> Emitted:
 
 @_method("values")
 def _values(typing: Typing, entries: dict[Key, Argument]) -> Emitted:
-    return _list(typing, list(entries.values()))
+    return list_of(typing, list(entries.values()))
 
 
 @_method("items")
@@ -166,63 +167,24 @@ def _items(typing: Typing, entries: dict[Key, Argument]) -> Emitted:
 def _get(
     typing: Typing, entries: dict[Key, Argument], key: Argument, default: Argument | None = None
 ) -> Emitted:
-    return _of(entries.get(_key(key)) or default or constant(typing, None))
+    return _of(entries.get(key_of(key)) or default or constant(typing, None))
 
 
-_method("copy")(_dict)
+_method("copy")(dict_of)
 
 
 @rule_for(dict)
 def _make_dict(typing: Typing, *others: Argument, **named: Argument) -> Emitted | None:
-    entries = [_entries(other) for other in others]
+    entries = [entries_of(other) for other in others]
     if not (others or named) or len(others) > 1 or None in entries:
         return None
-    return _dict(typing, {**next(filter(None, entries), {}), **named})  # type: ignore[dict-item]
+    return dict_of(typing, {**next(filter(None, entries), {}), **named})  # type: ignore[dict-item]
 
 
-@rule_for(operator.or_)
+@rule_for(operator.or_, operator.ior)
 def _union(typing: Typing, left: Argument, right: Argument) -> Emitted | None:
-    first, second = _entries(left), _entries(right)
-    return None if first is None or second is None else _dict(typing, first | second)
-
-
-def with_item(container: object, key: object, value: object) -> object:
-    """What `passes/containers.py` turns an assignment to an item of a local dict into."""
-    raise TypeError("with_item exists in compiled code only")
-
-
-def appended(container: object, value: object) -> object:
-    """The same for `append` on a local list."""
-    raise TypeError("appended exists in compiled code only")
-
-
-def _in_place_of(owner: Argument, new: Emitted, index: int, value: Argument) -> Emitted:
-    """`new`, which differs from `owner` in one item. Between boxes, that takes little code."""
-    old, kind = owner.kind, new.kind
-    if not (isinstance(old, Boxed) and isinstance(kind, Boxed)) or (
-        index < len(owner.kind) - 1 and size_of(owner.kind[index]) != size_of(new.kind[index])
-    ):
-        return new
-
-    def emit(code: Emitter) -> ir.Value:
-        item = code.cast(code.owned(value), value.kind, new.kind[index])
-        return replace_item(code.context, code.builder, kind, code.value(owner), index, item)
-
-    return Emitted(kind, emit)
-
-
-@rule_for(with_item)
-def _with_item(typing: Typing, owner: Argument, key: Argument, value: Argument) -> Emitted:
-    if issubclass(owner.container, DictNode):
-        entries = {**(_entries(owner) or {}), _key(key): value}
-        return _in_place_of(owner, _dict(typing, entries), list(entries).index(_key(key)), value)
-    store = typing.store(owner.kind, key.kind, value.kind)
-    return Emitted(owner.kind, lambda code: (store.emit(code), code.owned(owner))[1])
-
-
-@rule_for(appended)
-def _appended(typing: Typing, owner: Argument, value: Argument) -> Emitted:
-    return _in_place_of(owner, _list(typing, [*owner.items(), value]), len(owner.kind), value)
+    first, second = entries_of(left), entries_of(right)
+    return None if first is None or second is None else dict_of(typing, first | second)
 
 
 def _yielded(typing: Typing, iterable: Argument) -> Sequence[Argument | Emitted]:
@@ -257,7 +219,7 @@ def _is_unrolled(iterable: Argument) -> bool:
 def _sequence(typing: Typing, items: Sequence[Argument | Emitted]) -> Emitted:
     """A list, unless that would lose the items' literal types."""
     is_plain = all(item.kind == types.unliteral(item.kind) for item in items)
-    return _list(typing, items) if is_plain else packed(typing, tuple, items)
+    return list_of(typing, items) if is_plain else packed(typing, tuple, items)
 
 
 @rule_for(tuple)
@@ -297,7 +259,7 @@ def _enumerate(typing: Typing, iterable: Argument) -> Emitted | None:
 @rule_for(operator.add)
 def _concatenate(typing: Typing, left: Argument, right: Argument) -> Emitted | None:
     are_lists = all(issubclass(each.container, ListNode) for each in (left, right))
-    return _list(typing, left.items() + right.items()) if are_lists else None
+    return list_of(typing, left.items() + right.items()) if are_lists else None
 
 
 def _instance(typing: Typing, dataclass: type, given: Mapping[str, Argument | Hashable]) -> Emitted:

@@ -16,7 +16,7 @@ from numba.core.compiler import StateDict
 from numba.core.errors import TypingError
 
 from minirt.compile.numba_frontend.inference.context import NODE_STORE
-from minirt.compile.numba_frontend.library.trees import appended, with_item
+from minirt.compile.numba_frontend.library.dicts import SHARED, appended, updated, with_item
 from minirt.compile.numba_frontend.passes.ir_tools import (
     assignments,
     definition,
@@ -29,10 +29,6 @@ from minirt.compile.numba_frontend.passes.ir_tools import (
 from minirt.compile.numba_frontend.passes.unrolling import Trips
 from minirt.core.tree_nodes import DictNode, ListNode, dict_class, node_class
 
-SHARED = (
-    "This dict or list may have other names, so a kernel cannot assign to its items. Make a new "
-    'one, as in `d = {**d, "key": value}`.'
-)
 _REBINDING = "changed node"
 _STORES = (ir.SetItem, ir.StaticSetItem)
 _READING_METHODS = ("keys", "values", "items", "get", "copy")
@@ -170,7 +166,7 @@ class ContainerRewriter:
                 elif isinstance(statement, ir.DelItem):
                     yield _Change(statement, statement.target)
                 elif node and operation(node) in ("inplace_binop", "binop"):
-                    if node.fn in (operator.iadd, operator.imul, operator.ior, operator.mul):
+                    if node.fn in (operator.iadd, operator.imul, operator.mul):
                         yield from (_Change(statement, each) for each in (node.lhs, node.rhs))
                 elif node and method and operation(method) == "getattr":
                     is_once = label in self._unrolled or not any(
@@ -178,8 +174,8 @@ class ContainerRewriter:
                     )
                     if method.attr == "__setitem__" and len(node.args) == 2:  # in a comprehension
                         yield store(statement, method.value, *node.args)
-                    elif method.attr == "update" and len(node.args) == 1 and not node.kws:
-                        yield _Change(statement, method.value, operator.or_, (node.args[0],))
+                    elif method.attr == "update" and node.vararg is None:
+                        yield _Change(statement, method.value, updated, tuple(node.args))
                     elif method.attr == "append" and is_once and self._follows_numpy:
                         yield _Change(statement, method.value, appended, tuple(node.args))
                     elif method.attr not in _READING_METHODS:
@@ -192,13 +188,9 @@ class ContainerRewriter:
             return []
         origins = self._sole_origins(name, set())
         kinds = {operation(each.value) for each in origins}
-        if change.function is with_item:
-            return [] if "build_list" in kinds else origins
-        return (
-            origins
-            if kinds == {"build_list" if change.function is appended else "build_map"}
-            else []
-        )
+        if change.function is appended:
+            return origins if kinds == {"build_list"} else []
+        return [] if "build_list" in kinds else origins
 
     def _is_shared_at(self, statement: ir.Stmt, name: str) -> bool:
         """Whether another variable or a container may have been given this one's value by then."""
@@ -265,6 +257,7 @@ class ContainerRewriter:
         new = _call(variable, change.function, operands, statement.loc, _REBINDING)
         if not isinstance(statement, ir.Assign):
             return {id(statement): new}
+        new[-1].value.kws = statement.value.kws
         [lookup] = self._definitions[statement.value.func.name]  # of the method
         return {
             id(lookup): [ir.Assign(ir.Const(None, lookup.loc), lookup.target, lookup.loc)],
@@ -303,7 +296,8 @@ def check_uses_of_nodes(state: StateDict) -> None:
     for block in function_ir.blocks.values():
         for statement in list(block.body):
             node = statement.value if isinstance(statement, ir.Assign) else None
-            unpacked = node and operation(node) == "exhaust_iter" and state.typemap[node.value.name]
+            source = field(node, "value" if operation(node) == "exhaust_iter" else "vararg")
+            unpacked = state.typemap[source.name] if isinstance(source, ir.Var) else None
             if issubclass(getattr(unpacked, "instance_class", tuple), DictNode):
                 raise TypingError("Unpack a dict's keys() or values().", loc=statement.loc)
             if not isinstance(statement, _STORES) or state.calltypes[statement] is not NODE_STORE:

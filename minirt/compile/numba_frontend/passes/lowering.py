@@ -72,7 +72,8 @@ def _lower(lowering: Lower, expression: ir.Expr) -> llvm_ir.Value:
         value, kind = lowering.loadvar(variable.name), lowering.typeof(variable.name)
         if index:
             value, kind = builder.extract_value(value, *index), kind[index[0]]
-        kind = kind.this if isinstance(kind, types.BoundFunction) else kind
+        if isinstance(kind, types.BoundFunction) and kind != wanted:
+            kind = kind.this
         values.append(context.cast(builder, value, kind, wanted))
     result = signature.emitted.emit(Emitter(context, builder, values))
     return context.cast(builder, result, signature.emitted.kind, expression.kind)

@@ -1,0 +1,131 @@
+"""Views of dicts, `update` and `**` at a call: Python's result, or an error."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import minirt as mrt
+from minirt import P, tree_map
+
+
+def compiled(kernel):
+    mesh = mrt.make_mesh(2, "x")
+    return mrt.shard_map(kernel, mesh=mesh, in_specs=P(), out_specs=P(), semantics="numpy")
+
+
+def as_lists(tree):
+    return tree_map(lambda leaf: np.asarray(leaf).tolist(), tree)
+
+
+@dataclasses.dataclass
+class Pair:
+    a: float
+    b: float
+
+
+def _weighted(x, a, b=5.0, *, c=7.0, **rest):
+    return x + 10 * a + 100 * b + 1000 * c + len(rest)
+
+
+def _values_of(p):
+    return p.values()
+
+
+def _widened(p):
+    p |= {"c": 1.0}
+    return len(p)
+
+
+def _updated(p):
+    p.update({"a": 0.0})
+
+
+def _allowed(p):
+    for key, value in p.items():
+        p[key] = 2 * value
+    before, keys = list(p.values()), p.keys()
+    p["a"] = 9.0
+    count = len(keys)
+    p.update({"c": 3.0}, b=4.0)
+    p.update({"d": 5.0}.items())
+    p |= {"e": 6.0}
+    pair = {"b": p["b"], "a": p["a"]}
+    calls = (
+        _weighted(1.0, **p),
+        _weighted(*before, c=0.5, b=0.25),
+        _weighted(c=1.0, **pair, x=2.0 if count else 3.0),
+        Pair(**pair).a,
+        np.ones((2, 3)).sum(axis=0),
+    )
+    return p, before, count, calls
+
+
+def test_views_updates_and_unpacked_keywords_mean_what_they_do_in_python():
+    expected = _allowed({"a": 1.0, "b": 2.0})
+    assert as_lists(compiled(_allowed)({"a": 1.0, "b": 2.0})) == as_lists(expected)
+
+
+def _held_view(p):
+    values = p.values()
+    p["a"] = 5.0
+    return sum(values)
+
+
+def _helpers_view(p):
+    values = _values_of(p)
+    p.update(a=5.0)
+    return sum(values)
+
+
+def _later_item(p):
+    total = 0.0
+    for key, value in p.items():
+        p[key] = 0.0
+        p["b"] = 5.0
+        total += value
+    return total
+
+
+def _loop_over_values(p):
+    total = 0.0
+    for value in p.values():
+        p["b"] = 5.0
+        total += value
+    return total
+
+
+def _growing(p):
+    for _ in p:
+        p["c"] = 5.0
+    return p
+
+
+def _second_name(p):
+    other = p
+    p |= {"a": 5.0}
+    return other
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (_held_view, "would miss the change"),
+        (_helpers_view, "would miss the change"),
+        (_later_item, "would miss the change"),
+        (_loop_over_values, "would miss the change"),
+        (_growing, "would miss the change"),
+        (_second_name, "may have other names"),
+        (lambda p: _widened(p), "may have other names"),
+        (lambda p: _updated(p), "may have other names"),
+        (lambda p: p.pop("a"), "fixed when the kernel is compiled"),
+        (lambda p: max(p), r"Give it the keys\(\) or the values\(\)"),
+        (lambda p: _weighted(*p), r"Unpack a dict's keys\(\)"),
+        (lambda p: p == {"b": p["a"], "a": p["b"]}, "the same keys"),
+        (lambda p: p.values() == p.values(), "cannot compare"),
+        (lambda p: _weighted(1.0, a=1.0, **p), "multiple values for the keyword 'a'"),
+    ],
+)
+def test_what_a_kernel_cannot_do_as_python_does_is_refused(kernel, message):
+    with pytest.raises(mrt.CompileError, match=message):
+        compiled(kernel)({"a": 1.0, "b": 2.0})
