@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import pickle
 import sys
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
@@ -32,7 +31,10 @@ class Transformed:
         if module != "__main__" and getattr(sys.modules.get(module), name, None) is self:
             return name
         transform, function, arguments, options = self.recipe
-        return functools.partial(transform, **options), (_ByValue(function), *arguments)
+        # A function that refers to itself is already with cloudpickle, which can close the cycle.
+        is_cycle = any(function is each for each in _being_pickled.get())
+        pickled = function if is_cycle else _ByValue(function)
+        return functools.partial(transform, **options), (pickled, *arguments)
 
 
 class _ByValue:
@@ -44,16 +46,9 @@ class _ByValue:
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[bytes]]:
         import cloudpickle
 
-        function, outer = self._function, _being_pickled.get()
-        if any(function is each for each in outer):
-            raise pickle.PicklingError(
-                f"{getattr(function, '__name__', function)} refers to itself, so it can be pickled "
-                "only by name. Define it at the top of a module that can be imported, which "
-                "__main__ cannot."
-            )
-        token = _being_pickled.set((*outer, function))
+        token = _being_pickled.set((*_being_pickled.get(), self._function))
         try:
-            return cloudpickle.loads, (cloudpickle.dumps(function),)
+            return cloudpickle.loads, (cloudpickle.dumps(self._function),)
         finally:
             _being_pickled.reset(token)
 

@@ -184,13 +184,17 @@ def test_a_dict_that_calls_leave_with_one_name_can_be_changed():
     assert as_lists(mrt.jit(kernel, semantics="numpy")({"a": 1.0})) == kernel({"a": 1.0})
 
 
-def test_a_recursive_function_without_a_name_to_import_says_why_it_does_not_pickle():
+def test_a_recursive_function_without_a_name_to_import_pickles():
     @mrt.jit
     def factorial(n):
         return 1 if n < 2 else n * factorial(n - 1)
 
-    with pytest.raises(pickle.PicklingError, match="factorial refers to itself"):
-        pickle.dumps(factorial)
+    @mrt.jit
+    def power(n, base=2):
+        return 1 if n < 1 else base * power(n - 1)
+
+    copies = pickle.loads(pickle.dumps([factorial, power]))
+    assert [int(copy(5)) for copy in copies] == [120, 32]
     negate = mrt.jit(lambda x: -x)
     twice = mrt.jit(lambda x: negate(negate(x)), interpret=True)
     assert int(pickle.loads(pickle.dumps([twice, negate]))[0](3)) == 3
