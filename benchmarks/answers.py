@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from benchmarks import array_trials
+from benchmarks import array_trials, random_trials
 from benchmarks.array_programs import is_array_work
 from benchmarks.cases import CG_STEPS, IN_PIECES, PI_INTERVALS, RESCALE_PERIOD, Case
 
@@ -92,6 +92,8 @@ def count_wrong(case: Case, steps: int, blocks: Mapping[int, np.ndarray]) -> int
     """How many elements of the devices' `blocks` differ from the answer after `steps` steps."""
     if is_array_work(case.work):
         return array_trials.count_wrong(case, steps, blocks[0])
+    if case.work in random_trials.DRAWS:
+        return random_trials.count_wrong(case, blocks[0])
     expected, wrong = _expected(case, steps), 0 if blocks else 1
     tolerance = {"cg_step": 1e-8, "pi": 1e-12, "compile": 1e-12}.get(case.work)
     for rank, found in blocks.items():

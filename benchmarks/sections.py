@@ -9,6 +9,7 @@ from benchmarks.array_programs import (
 )
 from benchmarks.cases import COLLECTIVES, IN_PIECES, KIB, MIB, Case
 from benchmarks.contestants import CONTESTANTS
+from benchmarks.random_trials import DRAWS
 
 SIZES = (8, 4 * KIB, 256 * KIB, 4 * MIB, 64 * MIB)
 DEVICE_COUNTS = (1, 2, 4, 8, 16, 64, 256, 1024)
@@ -71,6 +72,9 @@ def sections(quick: bool = False) -> dict[str, Section]:
         ),
         "arrays": _entered([Case(name, 2) for name in PROGRAMS], "minirt", *ARRAY_PEERS)
         | _entered([Case(TINY_OPERATION, 2)], "minirt", "jax"),
+        "random": _entered(
+            [Case(name, 2, 8 * MIB) for name in DRAWS], "minirt", "jax", "jax-whole"
+        ),
         "first-calls-in-turn": _entered(
             [Case(FIRST_CALL_IN_TURN + name, 2) for name in PROGRAMS],
             "minirt",

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from benchmarks import answers, array_trials, first_result, launches
+from benchmarks import answers, array_trials, first_result, launches, random_trials
 from benchmarks.array_programs import is_array_work
 from benchmarks.cases import CG_STEPS, RESCALE_PERIOD, Case, Trial
 
@@ -139,6 +139,9 @@ def prepare(case: Case) -> Trial:
     if case.work in ("cold_start", "warm_start"):
         return first_result.trial(case, _FIRST_PSUM, "JAX_COMPILATION_CACHE_DIR")
     mesh, length = _mesh(case.devices), case.size // 8
+    if case.work in random_trials.DRAWS:
+        jit = functools.partial(jax.jit, out_shardings=NamedSharding(mesh, P("x")))
+        return random_trials.trial(case, jax.random, jit)
     if case.work == "cg_step":
         return _cg_trial(case, mesh)
 

@@ -1,6 +1,8 @@
 """`jax.jit` on one device, which XLA may spread over all cores."""
 
-from benchmarks import array_trials
+import jax
+
+from benchmarks import array_trials, random_trials
 from benchmarks.cases import Case, Trial
 from benchmarks.contestants import with_jax
 
@@ -10,4 +12,7 @@ def array_backend(devices: int) -> array_trials.Backend:
 
 
 def prepare(case: Case) -> Trial:
+    if case.work in random_trials.DRAWS:
+        jax.config.update("jax_enable_x64", True)
+        return random_trials.trial(case, jax.random, jax.jit)
     return array_trials.trial(case, __name__)

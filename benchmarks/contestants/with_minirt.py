@@ -9,7 +9,7 @@ import numpy as np
 
 import minirt as mrt
 import minirt.numpy as mnp
-from benchmarks import answers, array_trials, first_result, launches
+from benchmarks import answers, array_trials, first_result, launches, random_trials
 from benchmarks.array_programs import is_array_work
 from benchmarks.cases import Case, Trial
 from benchmarks.contestants import minirt_kernels, state
@@ -115,6 +115,9 @@ def prepare(case: Case) -> Trial:
     if case.work in ("cold_start", "warm_start"):
         return first_result.trial(case, _FIRST_PSUM, "MINIRT_CACHE_DIR")
     mesh = _mesh(case.devices)
+    if case.work in random_trials.DRAWS:
+        mrt.set_mesh(mesh)
+        return random_trials.trial(case, mrt.random, mrt.jit, device=P("x"))
     if case.work in ("launch_and_wait", "chained_launch"):
         return _launch_trial(case, mesh)
     return _compile_trial(mesh) if case.work == "compile" else loop_trial(case, mesh)
