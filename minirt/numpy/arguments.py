@@ -14,12 +14,11 @@ from minirt import ir
 from minirt import tracing as tr
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.sharding.array import Array
+from minirt.sharding.device_put import Place as Place
 from minirt.tracing import Tracer, ndarray
 
 Operand: TypeAlias = Any
 """An array of any class, a nested list or a number. Inside an operation it is a `Tracer`."""
-Place: TypeAlias = Any
-"""A sharding, a spec, a device, or None."""
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
 DType: TypeAlias = DTypeLike | None

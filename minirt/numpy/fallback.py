@@ -50,7 +50,10 @@ def to_host(value: Any, meshes: list[Mesh]) -> Any:
 
 
 def on_host(
-    name: str, function: Callable[..., Any], arguments: Sequence[Any], options: Mapping[str, Any]
+    name: str,
+    function: Callable[..., Any],
+    arguments: Sequence[object],
+    options: Mapping[str, object],
 ) -> Any:
     """Call `function` on host copies. Arrays in its result are replicated where those lay."""
     if isinstance(options.get("out"), Array):
@@ -76,7 +79,7 @@ def or_on_host(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function that leaves some arguments to its namesake, by raising `NotBuiltError`."""
 
     @functools.wraps(function)
-    def either(*arguments: Any, **options: Any) -> Any:
+    def either(*arguments: object, **options: object) -> Any:
         try:
             return function(*arguments, **options)
         except NotBuiltError as error:
@@ -95,7 +98,7 @@ def function_of(module: types.ModuleType, name: str) -> Callable[..., Any]:
         raise AttributeError(f"module 'minirt.{module.__name__}' has no attribute {name!r}")
 
     @functools.wraps(function)
-    def through_the_host(*arguments: Any, **options: Any) -> Any:
+    def through_the_host(*arguments: object, **options: object) -> Any:
         return on_host(f"{module.__name__}.{name}", function, arguments, options)
 
     return through_the_host

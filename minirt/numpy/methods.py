@@ -44,8 +44,8 @@ def _dispatch(
     name: str,
     ours: Callable[..., Any] | None,
     theirs: Callable[..., Any],
-    arguments: Sequence[Any],
-    options: Mapping[str, Any],
+    arguments: Sequence[object],
+    options: Mapping[str, object],
 ) -> Any:
     options = {
         key: value for key, value in options.items() if not (key == "where" and value is True)
@@ -79,8 +79,8 @@ class _Protocols:
         self,
         function: Callable[..., Any],
         classes: Collection[type],
-        arguments: Sequence[Any],
-        options: Mapping[str, Any],
+        arguments: Sequence[object],
+        options: Mapping[str, object],
     ) -> Any:
         if not all(issubclass(kind, Array | np.ndarray) for kind in classes):
             return NotImplemented

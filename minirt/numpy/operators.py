@@ -45,14 +45,14 @@ _UNARY: dict[str, np.ufunc] = {
 _COMMON = frozenset({ndarray, Tracer, int, float, complex, bool, list, tuple, range})
 
 
-def _is_operand(x: Any) -> bool:
+def _is_operand(x: object) -> bool:
     """If not, Python asks the other side of the operator."""
     if type(x) in _COMMON or isinstance(x, int | float | complex):
         return True
     return hasattr(x, "__array__") and getattr(x, "__array_ufunc__", True) is not None
 
 
-def _is_weak(x: Any) -> bool:
+def _is_weak(x: object) -> bool:
     return x.weak if isinstance(x, Tracer) else type(x) in WEAK_DTYPES
 
 
@@ -77,7 +77,7 @@ def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
 
 
 def _binary(ufunc: np.ufunc, is_reflected: bool) -> Callable[..., Any]:
-    def method(self: ndarray, other: Any) -> Any:
+    def method(self: ndarray, other: object) -> Any:
         if type(other) not in _COMMON and not _is_operand(other):
             return NotImplemented
         apply = tr.apply_ufunc if type(self) is ndarray else _apply
@@ -102,7 +102,7 @@ def _updated(ufunc: np.ufunc, x: Tracer, other: Tracer | None, exponent: float |
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
-    def method(self: ndarray, other: Any) -> Any:
+    def method(self: ndarray, other: object) -> Any:
         if _is_weak(self) or not _is_operand(other):
             return NotImplemented
         is_simple = ufunc is np.power and type(other) in (int, float) and other in SIMPLE_EXPONENTS

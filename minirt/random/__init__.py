@@ -7,12 +7,14 @@ is the index of the first element drawn: with it, a kernel draws its own block o
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import minirt.numpy as mnp
 from minirt import ir
 from minirt import tracing as tr
 from minirt.compile.numba_frontend import random_overloads
 from minirt.errors import ArgumentTypeError, UnimplementedError
+from minirt.numpy.arguments import DType, Place, ShapeLike
 from minirt.random import generators
 from minirt.random.drawing import default_place, draw, is_in_kernel
 from minirt.tracing import Tracer
@@ -26,14 +28,14 @@ _UINT32 = np.dtype(np.uint32)
 _KINDS = {"u": "an unsigned integer", "iu": "an integer", "f": "a real floating-point"}
 
 
-def _dtype(given: Any, default: type, kinds: str) -> ir.DType:
+def _dtype(given: DType, default: type, kinds: str) -> ir.DType:
     dtype = np.dtype(default if given is None else given)
     if ir.kind(dtype) not in kinds:
         raise ArgumentTypeError(f"This draws {_KINDS[kinds]} dtype, but got {dtype}.")
     return dtype
 
 
-def key(seed: Any, *, device: Any = None) -> Any:
+def key(seed: Any, *, device: Place = None) -> Any:
     """The key for an integer of up to 64 bits."""
     if is_in_kernel():
         return np.array(divmod(int(seed) % 2**64, 2**32), _UINT32)
@@ -41,7 +43,7 @@ def key(seed: Any, *, device: Any = None) -> Any:
 
 
 @tr.operation("seed")
-def _key(seed: Tracer, device: Any) -> Tracer:
+def _key(seed: Tracer, device: Place) -> Tracer:
     if seed.ndim or seed.dtype.kind not in "iu":
         raise ArgumentTypeError(f"A seed is one integer, but got {seed.dtype}{list(seed.shape)}.")
     layout, b = tr.layout_for((2,), device), current_trace().builder
@@ -51,32 +53,37 @@ def _key(seed: Tracer, device: Any) -> Tracer:
     return tr.reshard(Tracer(words, layout.whole(0)), layout)
 
 
-def split(key: Any, num: Any = 2, *, device: Any = None) -> Any:
+def split(key: ArrayLike, num: ShapeLike = 2, *, device: Place = None) -> Any:
     """`num` new keys, one in each row."""
     return draw(generators.keys, key, num, _UINT32, (), 0, device)
 
 
-def fold_in(key: Any, data: Any, *, device: Any = None) -> Any:
+def fold_in(key: ArrayLike, data: Any, *, device: Place = None) -> Any:
     """A new key for each integer `data`, such as a step or `axis_index()`."""
     return draw(generators.keys, key, (), _UINT32, (), data, device)
 
 
 def bits(
-    key: Any, shape: Any = (), dtype: Any = None, *, offset: Any = 0, device: Any = None
+    key: ArrayLike,
+    shape: ShapeLike = (),
+    dtype: DType = None,
+    *,
+    offset: Any = 0,
+    device: Place = None,
 ) -> Any:
     """Random bits, as uint64s by default."""
     return draw(generators.bits, key, shape, _dtype(dtype, np.uint64, "u"), (), offset, device)
 
 
 def uniform(
-    key: Any,
-    shape: Any = (),
-    dtype: Any = None,
-    minval: Any = 0.0,
-    maxval: Any = 1.0,
+    key: ArrayLike,
+    shape: ShapeLike = (),
+    dtype: DType = None,
+    minval: ArrayLike = 0.0,
+    maxval: ArrayLike = 1.0,
     *,
     offset: Any = 0,
-    device: Any = None,
+    device: Place = None,
 ) -> Any:
     """Floats in `[minval, maxval)`."""
     dtype = _dtype(dtype, float, "f")
@@ -84,21 +91,26 @@ def uniform(
 
 
 def normal(
-    key: Any, shape: Any = (), dtype: Any = None, *, offset: Any = 0, device: Any = None
+    key: ArrayLike,
+    shape: ShapeLike = (),
+    dtype: DType = None,
+    *,
+    offset: Any = 0,
+    device: Place = None,
 ) -> Any:
     """Floats from the standard normal distribution."""
     return draw(generators.normal, key, shape, _dtype(dtype, float, "f"), (), offset, device)
 
 
 def randint(
-    key: Any,
-    shape: Any,
-    minval: Any,
-    maxval: Any,
-    dtype: Any = None,
+    key: ArrayLike,
+    shape: ShapeLike,
+    minval: ArrayLike,
+    maxval: ArrayLike,
+    dtype: DType = None,
     *,
     offset: Any = 0,
-    device: Any = None,
+    device: Place = None,
 ) -> Any:
     """Integers in `[minval, maxval)` that `dtype` can hold, or `minval` if there are none."""
     dtype = _dtype(dtype, int, "iu")
@@ -123,7 +135,12 @@ def _clipped(bound: Any, dtype: ir.DType, less: int) -> Any:
 
 
 def bernoulli(
-    key: Any, p: Any = 0.5, shape: Any = None, *, offset: Any = 0, device: Any = None
+    key: ArrayLike,
+    p: ArrayLike = 0.5,
+    shape: ShapeLike | None = None,
+    *,
+    offset: Any = 0,
+    device: Place = None,
 ) -> Any:
     """True with probability `p`."""
     dtype = np.dtype(np.float32 if getattr(p, "dtype", None) == np.float32 else float)
@@ -132,7 +149,7 @@ def bernoulli(
 
 
 def permutation(
-    key: Any, x: Any, axis: int = 0, independent: bool = False, *, device: Any = None
+    key: ArrayLike, x: Any, axis: int = 0, independent: bool = False, *, device: Place = None
 ) -> Any:
     """`x` shuffled along `axis`, or `arange(x)` for an integer. `independent` shuffles each line
     along that axis by itself."""

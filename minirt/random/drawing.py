@@ -12,6 +12,7 @@ from minirt import tracing as tr
 from minirt.core.validation import as_int64s
 from minirt.devices.execution import python_context
 from minirt.errors import ArgumentTypeError
+from minirt.numpy.arguments import Place, ShapeLike
 from minirt.random.generators import Generator
 from minirt.sharding.array import Array
 from minirt.sharding.current_mesh import get_mesh
@@ -25,18 +26,18 @@ def is_in_kernel() -> bool:
     return python_context.this_thread.context is not None
 
 
-def default_place(device: Any) -> Any:
+def default_place(device: Place) -> Place:
     return PartitionSpec() if device is None and not tr.is_tracing() and get_mesh() else device
 
 
 def draw(
     generator: Generator,
     key: Any,
-    shape: Any,
+    shape: ShapeLike,
     dtype: ir.DType,
     parameters: Sequence[Any],
     offset: Any,
-    device: Any,
+    device: Place,
 ) -> Any:
     shape = as_int64s(shape if np.iterable(shape) else [shape], "shape", 0)
     key = key if isinstance(key, Array) else np.asarray(key)
@@ -58,7 +59,7 @@ def _random(
     dtype: ir.DType,
     parameters: list[Tracer],
     offset: Tracer,
-    device: Any,
+    device: Place,
 ) -> Tracer:
     if offset.ndim or offset.dtype.kind not in "iu":
         raise ArgumentTypeError(f"A position in a key's stream is an integer, but got {offset!r}.")

@@ -81,7 +81,7 @@ class Binder:
                 "positions."
             )
 
-    def bind(self, args: tuple[Tree, ...], kwargs: Mapping[str, Tree]) -> tuple[Tree, ...]:
+    def bind(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> tuple[object, ...]:
         if kwargs:
             key = len(args), *kwargs
             names, node = self._orders.lookup(key, lambda: self._order(len(args), list(kwargs)))
@@ -112,7 +112,7 @@ class Binder:
         node = node_class(CallNode, count + len(names), tuple(keywords)) if keywords else None
         return ordered, node
 
-    def _labels(self, call: tuple[Tree, ...]) -> list[tuple[int | None, str | None]]:
+    def _labels(self, call: tuple[object, ...]) -> list[tuple[int | None, str | None]]:
         """Each argument's number and name, as far as it has them."""
         keywords = getattr(call, "keywords", ())
         count = len(call) - len(keywords)
@@ -121,7 +121,7 @@ class Binder:
         order = [*self._leading, *names[len(self._leading) :], *rest]
         return [*enumerate(names), *((order.index(k) if k in order else None, k) for k in keywords)]
 
-    def _is_static(self, call: tuple[Tree, ...], index: int) -> bool:
+    def _is_static(self, call: tuple[object, ...], index: int) -> bool:
         number, name = self._labels(call)[index]
         count = max(len(call), len(self._names))
         return name in self._statics.names or any(
@@ -129,8 +129,8 @@ class Binder:
         )
 
     def with_statics(
-        self, call: tuple[Tree, ...], is_static: Callable[[int], bool]
-    ) -> tuple[Tree, ...]:
+        self, call: tuple[object, ...], is_static: Callable[[int], bool]
+    ) -> tuple[object, ...]:
         items = [
             static_node(value, f"Argument {index} of {self._source.name}")
             if not isinstance(value, StaticNode) and is_static(index)
@@ -139,7 +139,7 @@ class Binder:
         ]
         return call._make(items) if isinstance(call, CallNode) else tuple(items)
 
-    def entries(self, prefix: Tree, call: tuple[Tree, ...], default: Tree) -> Tree:
+    def entries(self, prefix: Tree, call: tuple[object, ...], default: Tree) -> Tree:
         """`in_specs` or `in_axes`, with one entry for each argument of the call.
 
         A tuple has an entry for each parameter, for each argument, or for each that is not static.
@@ -163,7 +163,7 @@ class Binder:
         given = dict(zip(dynamic, prefix, strict=False))
         return tuple(given.get(index, default) for index in range(len(call)))
 
-    def _span(self, call: tuple[Tree, ...]) -> int:
+    def _span(self, call: tuple[object, ...]) -> int:
         """How many parameters the call reaches."""
         return max([len(call), *(n + 1 for n, _ in self._labels(call) if n is not None)])
 
@@ -171,11 +171,11 @@ class Binder:
         default = self._signature.parameters[name].default
         return default is not Parameter.empty or name in self._source.keywords
 
-    def _is_complete(self, call: tuple[Tree, ...]) -> bool:
+    def _is_complete(self, call: tuple[object, ...]) -> bool:
         given = {name for _, name in self._labels(call)}
         return None not in given and all(n in given or self._has_default(n) for n in self._names)
 
-    def donated(self, numbers: int | Sequence[int], call: tuple[Tree, ...]) -> Sequence[int]:
+    def donated(self, numbers: int | Sequence[int], call: tuple[object, ...]) -> Sequence[int]:
         """`donate_argnums` counts parameters. These count the call's arguments."""
         wanted = argument_numbers(numbers, "donate_argnums")
         if not isinstance(call, CallNode):

@@ -103,7 +103,7 @@ class SpmdFunction(Transformed):
         return self._kernel.source.is_interpreted
 
     def _place_arguments(
-        self, tree: tuple[Tree, ...], leaves: list[Leaf]
+        self, tree: tuple[object, ...], leaves: list[Leaf]
     ) -> tuple[Mesh, list[Placement]]:
         """The mesh for this call, and the placement of each leaf."""
         raise NotImplementedError
@@ -111,11 +111,11 @@ class SpmdFunction(Transformed):
     def _place_results(self, mesh: Mesh, tree: Tree) -> list[Placement]:
         raise NotImplementedError
 
-    def _specs_of(self, call: tuple[Tree, ...]) -> Tree:
+    def _specs_of(self, call: tuple[object, ...]) -> Tree:
         """`in_specs` or `in_axes` for this call. None stands for a value that is left whole."""
         raise NotImplementedError
 
-    def _with_implicit_statics(self, call: tuple[Tree, ...]) -> tuple[Tree, ...]:
+    def _with_implicit_statics(self, call: tuple[object, ...]) -> tuple[object, ...]:
         if not any(map(can_be_static, call)):
             return call
         # Until it is known which are static, the specs must have an entry for each.
@@ -128,11 +128,11 @@ class SpmdFunction(Transformed):
         """The devices that run the program, if the arguments lie on `mesh`."""
         return mesh
 
-    def _context(self, args: tuple[Tree, ...], leaves: list[Leaf]) -> Hashable:
+    def _context(self, args: tuple[object, ...], leaves: list[Leaf]) -> Hashable:
         """What decides the placements besides the arguments' types."""
         return current.mesh if self._follows_current_mesh else None
 
-    def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
+    def __call__(self, *args: Tree, **kwargs: object) -> Tree:
         if kwargs or self._has_statics:
             args = self._binder.bind(args, kwargs)
             if self._has_statics or type(args) is not tuple:
@@ -158,13 +158,13 @@ class SpmdFunction(Transformed):
         storage = None  # a reference left here would keep a donated block from being reused
         return self._call(args)
 
-    def _call(self, args: tuple[Tree, ...]) -> Tree:
+    def _call(self, args: tuple[object, ...]) -> Tree:
         entry, given, placed = self._entry_for(args, 0)
         return self._launch(entry, given, placed, LaunchOptions())()
 
     def launch(
         self,
-        *args: Tree,
+        *args: object,
         launch_id: int = 0,
         stream_id: int = 0,
         send_callbacks: SendCallbacks | None = None,
@@ -180,7 +180,7 @@ class SpmdFunction(Transformed):
         return Execution(options, outputs, devices[0])
 
     def _entry_for(
-        self, args: tuple[Tree, ...], stream: int
+        self, args: tuple[object, ...], stream: int
     ) -> tuple[_Entry, list[Leaf], list[Array | np.ndarray]]:
         """Returns the leaves too: as they were given, and put in place."""
         args = self._with_implicit_statics(args)
@@ -231,7 +231,7 @@ class SpmdFunction(Transformed):
         self._latest_cache = weakref.ref(cache)
         return cache.lookup(key, make), given, placed
 
-    def _flatten(self, args: tuple[Tree, ...]) -> tuple[list[Leaf], list[object]]:
+    def _flatten(self, args: tuple[object, ...]) -> tuple[list[Leaf], list[object]]:
         """The leaves as arrays, and a key with two items for each and then the nesting."""
         leaves: list[Any] = []
         nodes: list[Hashable] = []

@@ -33,7 +33,7 @@ class _OnOneDevice(SpmdFunction):
         self._device = device
         self._is_host_function: bool | None = None
 
-    def _call(self, args: tuple[Tree, ...]) -> Tree:
+    def _call(self, args: tuple[object, ...]) -> Tree:
         if self._is_host_function is None:  # what it launches may have been defined after it
             self._is_host_function = _is_host_function(self.function)
         if self._is_host_function:
@@ -48,16 +48,16 @@ class _OnOneDevice(SpmdFunction):
             note_transfer("jit without a trace gathers a sharded Array onto one device")
         return super()._call(args)
 
-    def _specs_of(self, call: tuple[Tree, ...]) -> Tree:
+    def _specs_of(self, call: tuple[object, ...]) -> Tree:
         """`jit` has no specs. A string can only be static, but a dataclass is a pytree."""
         return tuple(None if isinstance(arg, str) else () for arg in call)
 
-    def _context(self, args: tuple[Tree, ...], leaves: list[Leaf]) -> Hashable:
+    def _context(self, args: tuple[object, ...], leaves: list[Leaf]) -> Hashable:
         has_home = self._device or any(isinstance(leaf, Array | Buffer) for leaf in leaves)
         return None if has_home else default_client()
 
     def _place_arguments(
-        self, tree: tuple[Tree, ...], leaves: list[Leaf]
+        self, tree: tuple[object, ...], leaves: list[Leaf]
     ) -> tuple[Mesh, list[Placement]]:
         homes = [
             leaf.device if isinstance(leaf, Buffer) else leaf.sharding.mesh.flat_devices[0]
@@ -111,7 +111,7 @@ def _host_function(
         return function
 
     @functools.wraps(function)
-    def donating(*args: Tree, **kwargs: Tree) -> Tree:
+    def donating(*args: object, **kwargs: object) -> Tree:
         donated = tree_util.donated_leaves(options.donate_argnums, (0,) * len(args))
         result = function(*args, **kwargs)
         given: list[object] = []

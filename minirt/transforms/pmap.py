@@ -37,15 +37,15 @@ class PMap(SpmdFunction):
         self._out_axes = tree_util.normalize(out_axes)
         self._devices = None if devices is None else list(devices)
 
-    def _specs_of(self, call: tuple[Tree, ...]) -> Tree:
+    def _specs_of(self, call: tuple[object, ...]) -> Tree:
         return self._binder.entries(self._in_axes, call, 0)
 
-    def _mapped_dims(self, tree: tuple[Tree, ...], leaves: list[Leaf]) -> list[int]:
+    def _mapped_dims(self, tree: tuple[object, ...], leaves: list[Leaf]) -> list[int]:
         axes = tree_util.broadcast_prefix(self._specs_of(tree), tree, "in_axes", "the call")
         pairs = zip(axes, leaves, strict=True)
         return [_checked_axis(axis, leaf.ndim, "in_axes") for axis, leaf in pairs]
 
-    def _context(self, args: tuple[Tree, ...], leaves: list[Leaf]) -> Hashable:
+    def _context(self, args: tuple[object, ...], leaves: list[Leaf]) -> Hashable:
         """The mesh depends on the mapped length, which only a pmap's result has in its type."""
         dims = self._mapped_dims(tree_util.normalize(args), leaves)
         mapped = [(leaf, dim) for leaf, dim in zip(leaves, dims, strict=True) if dim >= 0]
@@ -55,7 +55,7 @@ class PMap(SpmdFunction):
         return None if self._devices else default_client(), *lengths
 
     def _place_arguments(
-        self, tree: tuple[Tree, ...], leaves: list[Leaf]
+        self, tree: tuple[object, ...], leaves: list[Leaf]
     ) -> tuple[Mesh, list[Placement]]:
         dims = self._mapped_dims(tree, leaves)
         mapped = [(value, dim) for value, dim in zip(leaves, dims, strict=True) if dim >= 0]

@@ -44,7 +44,7 @@ class ShardMap(SpmdFunction):
                 _placements(mesh, self._in_specs, "in_specs")
             _placements(mesh, self._out_specs, "out_specs")
 
-    def _specs_of(self, call: tuple[Tree, ...]) -> Tree:
+    def _specs_of(self, call: tuple[object, ...]) -> Tree:
         return self._binder.entries(self._in_specs, call, PartitionSpec())
 
     def _mesh_for(self, leaves: Sequence[Leaf]) -> Mesh:
@@ -57,7 +57,7 @@ class ShardMap(SpmdFunction):
         )
 
     def _place_arguments(
-        self, tree: tuple[Tree, ...], leaves: list[Leaf]
+        self, tree: tuple[object, ...], leaves: list[Leaf]
     ) -> tuple[Mesh, list[Placement]]:
         mesh = self._mesh_for(leaves)
         if self._in_specs is _Specs.OF_THE_ARGUMENTS:
@@ -76,7 +76,7 @@ class _ShardMapWithShapes(ShardMap):
 
     out_shapes: Any
 
-    def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
+    def __call__(self, *args: object, **kwargs: object) -> Tree:
         # Other kernels do without the tracer, which is slow to import.
         from minirt.tracing.trace import is_tracing
         from minirt.transforms import traced_kernels

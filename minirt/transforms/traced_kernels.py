@@ -40,7 +40,7 @@ class _Promise:
         self.shape, self.dtype = tuple(spec.shape), np.dtype(spec.dtype)
 
 
-def _promises(out_shapes: Any, args: tuple[Tree, ...]) -> Tree:
+def _promises(out_shapes: Any, args: tuple[object, ...]) -> Tree:
     if callable(out_shapes):
         arrays = tree_util.tree_map(lambda x: x if hasattr(x, "dtype") else np.asarray(x), args)
         specs = tree_util.tree_map(lambda x: ShapeSpec(x.shape, x.dtype), arrays)
@@ -55,7 +55,7 @@ def _for_each(promises: Tree, results: Tree) -> list[_Promise]:
 
 
 def check_results(
-    name: str, out_shapes: Any, args: tuple[Tree, ...], run: Callable[[], Tree]
+    name: str, out_shapes: Any, args: tuple[object, ...], run: Callable[[], Tree]
 ) -> Tree:
     """For a call outside a trace. This waits for the kernel, as only then are its shapes known."""
     promises, results = _promises(out_shapes, args), run()
@@ -71,9 +71,9 @@ def check_results(
 
 def call_in_trace(
     kernel: Kernel,
-    args: tuple[Tree, ...],
+    args: tuple[object, ...],
     out_shapes: Any,
-    place_arguments: Callable[[tuple[Tree, ...], list[Any]], tuple[Mesh, list[Placement]]],
+    place_arguments: Callable[[tuple[object, ...], list[Any]], tuple[Mesh, list[Placement]]],
     place_results: Callable[[Mesh, Tree], list[Placement]],
     donate_argnums: int | Sequence[int],
     check_vma: bool,
@@ -130,7 +130,7 @@ def _layout(shape: Sequence[int], placement: Placement, cuts: _Cuts) -> Layout:
 
 
 def _callee(
-    trace: Trace, kernel: Kernel, signature: tuple[Tree, ...], promises: Tree
+    trace: Trace, kernel: Kernel, signature: tuple[object, ...], promises: Tree
 ) -> tuple[ir.Kernel, Tree]:
     if kernel.source.is_interpreted and not trace.target.is_interpreted:
         raise Retrace(dataclasses.replace(trace.target, is_interpreted=True))
