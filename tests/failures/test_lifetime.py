@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from failures import interpreter as steps
 from failures.interpreter import Machine, step
+from runtime_kernels import gated, load, run_on_ones
 from support import COUNT_COMPILATIONS, ROOT, run_script, wait_until
 
 import minirt as mrt
@@ -176,6 +177,17 @@ def test_close_ends_the_threads_and_keeps_finished_results():
         with pytest.raises(mrt.FailedPreconditionError, match="closed"):
             use()
     client.close()
+
+
+def test_a_plan_that_outlasts_its_client_is_freed():
+    with mrt.Client(1) as client:
+        run_on_ones(load(client, gated))
+        held = client.scheduler.in_flight.unfinished()
+        client.devices()[0].transfer_to_infeed(0.0)
+    gc.collect()
+    assert len(client.scheduler.programs) == 1
+    held.release()
+    assert len(client.scheduler.programs) == 0
 
 
 def test_a_dropped_client_ends_its_threads():
