@@ -23,7 +23,13 @@ _MANUAL_SHARDING = (b"manual_computation", b"SPMDFullToShardShape")
 def compile_program(code: bytes, serialized_options: bytes) -> Compiled:
     options = internals.parse_options(serialized_options)
     internals.check_option_overrides(options)
-    module = stablehlo.parse_module(code)
+    with stablehlo.temporary_module(code) as module:
+        return _compile_module(module, options, code, serialized_options)
+
+
+def _compile_module(
+    module: mlir.Module, options: internals.CompileOptions, code: bytes, serialized_options: bytes
+) -> Compiled:
     replicas, partitions = options.num_replicas, options.num_partitions
     assignment = DeviceAssignment([[0]])
     if options.device_assignment is not None:

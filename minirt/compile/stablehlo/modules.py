@@ -1,7 +1,8 @@
 """Parsing a StableHLO module, and what it says about itself."""
 
+import contextlib
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from jax.extend.mlir import deserialize_portable_artifact
 from jax.interpreters.mlir import make_ir_context
@@ -15,6 +16,10 @@ from minirt.errors import ArgumentTypeError, CompileError
 _BYTECODE_MAGIC = b"ML\xefR"
 _register_passes = functools.cache(stablehlo.register_stablehlo_passes)
 
+_MOST_BYTES_IN_CONTEXT = 1 << 18
+_idle_contexts: list[tuple[mlir.Context, int]] = []
+"""Each with the size of the programs that it has parsed, whose constants it keeps for good."""
+
 
 def parse_module(program: mlir.Module | str | bytes) -> mlir.Module:
     """A module from text, MLIR bytecode or a portable artifact."""
@@ -27,7 +32,23 @@ def parse_module(program: mlir.Module | str | bytes) -> mlir.Module:
             f"A StableHLO program is text, bytes or an MLIR module, but got a "
             f"{type(program).__name__}. From JAX, use jax.jit(f).lower(...).as_text()."
         )
-    context = make_ir_context()
+    return _parse(program, make_ir_context())
+
+
+@contextlib.contextmanager
+def temporary_module(program: bytes) -> Iterator[mlir.Module]:
+    """`parse_module` in a borrowed context, since making one takes ten times as long as parsing a
+    small program. No other thread uses the context until the block ends."""
+    try:
+        context, size = _idle_contexts.pop()
+    except IndexError:
+        context, size = make_ir_context(), 0
+    yield _parse(program, context)
+    if (size := size + len(program)) < _MOST_BYTES_IN_CONTEXT:
+        _idle_contexts.append((context, size))
+
+
+def _parse(program: str | bytes, context: mlir.Context) -> mlir.Module:
     try:
         if isinstance(program, bytes) and program.startswith(_BYTECODE_MAGIC):
             return deserialize_portable_artifact(program, context)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import minirt as mrt
-from minirt.compile.stablehlo import parse_module, read_module
+from minirt.compile.stablehlo import parse_module, read_module, temporary_module
 from minirt.ir.interpreter import interpret_all
 
 CHANNEL = "channel_handle = #stablehlo.channel_handle<handle = 1, type = 0>"
@@ -132,6 +132,16 @@ def test_rng_draws_anew_within_its_limits(client):
     first, second = (np.asarray(executable.execute([[]]).outputs[0][0]) for _ in range(2))
     assert 2 <= first.min() < 2.1 and 2.9 < first.max() < 3
     assert not np.array_equal(first, second)
+
+
+def test_a_context_has_one_borrower_and_retires_before_it_holds_much():
+    text = module(f"%y = stablehlo.not %x : {ONE}").encode()
+    with temporary_module(text) as first, temporary_module(text) as second:
+        assert first.context is not second.context
+    with temporary_module(text + b" " * 2**20) as large:
+        assert large.context is first.context
+    with temporary_module(text) as later:
+        assert later.context is not large.context
 
 
 def test_text_bytecode_and_portable_artifact_with_donation(client):
