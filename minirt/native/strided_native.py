@@ -6,7 +6,7 @@ from minirt.native.language.intrinsics import (
     copy_bytes,
     copy_line_nontemporal,
     divide,
-    fence_seq_cst,
+    fence_nontemporal,
     saturating_product,
     stack,
     zero_bytes,
@@ -152,7 +152,7 @@ def _copy_nontemporal(target: int, source: int, nbytes: int) -> None:
     for offset in range(first, last, CACHE_LINE):
         copy_line_nontemporal(target + offset, source + offset)
     copy_bytes(target + last, source + last, nbytes - last)
-    fence_seq_cst()
+    fence_nontemporal()
 
 
 @native

@@ -163,7 +163,20 @@ def _copy_line_nontemporal(builder: ir.IRBuilder, target: ir.Value, source: ir.V
 
 @intrinsic(_copy_line_nontemporal)
 def copy_line_nontemporal(target: int, source: int) -> None:
-    """Fill an aligned cache line in memory. Only `fence_seq_cst` orders it before later stores."""
+    """Fill an aligned cache line. Only `fence_nontemporal` orders it before later stores."""
+
+
+def _fence_nontemporal(builder: ir.IRBuilder) -> None:
+    # On x86, LLVM's own fence is a locked instruction, and promises nothing of these stores.
+    if platform.machine() == "x86_64":
+        signature = ir.FunctionType(ir.VoidType(), [])
+        builder.call(declare(builder.module, "llvm.x86.sse.sfence", signature), [])
+    else:
+        builder.fence("release")
+
+
+@intrinsic(_fence_nontemporal)
+def fence_nontemporal() -> None: ...
 
 
 @intrinsic(lambda b, target, nbytes: _memory_intrinsic(b, "llvm.memset", target, _I8(0), nbytes))
