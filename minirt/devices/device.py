@@ -6,6 +6,7 @@ from typing import Any
 from minirt.core.dtypes import check_kernel_dtype, host_array
 from minirt.core.validation import as_int64
 from minirt.devices.execution.loaded_program import program_of
+from minirt.devices.memory.storage_native import OVER
 from minirt.devices.scheduler import Scheduler
 from minirt.devices.topology import DeviceDescription
 from minirt.errors import (
@@ -91,6 +92,10 @@ class Device:
     @property
     def inflight_computations(self) -> int:
         """How many launches on this device have not ended."""
+        if not self.is_addressable:  # it has no in-flight slots here
+            with self.scheduler.in_flight.unfinished() as launches:
+                running = (each for each in launches if peek(each.event.state) != OVER)
+                return sum(self._id in program_of(each).device_ids for each in running)
         state = self.scheduler.devices[self._id]
         while True:  # until both counts are of one moment
             completed, submitted = peek(state.completed), state.submitted

@@ -380,6 +380,18 @@ def a_launch_has_only_words_for_other_processes_devices(folder):
 
 
 @scenario
+def a_launch_is_in_flight_on_every_device(folder):
+    on, gate = machine(), Gate()
+    on.client.synchronize()
+    results = [on.run([gate.hold]) for _ in range(2)]
+    assert {device.inflight_computations for device in mrt.devices()} == {2}
+    gate.open()
+    mrt.block_until_ready(results)
+    gate.close()
+    assert {device.inflight_computations for device in mrt.devices()} == {0}
+
+
+@scenario
 def resharding_takes_no_gil(folder):
     x = np.arange(60_000.0).reshape(-1, 12)
     rows, columns = (mrt.NamedSharding(line(), spec) for spec in (P("x"), P(None, "x")))

@@ -10,13 +10,13 @@ from minirt.devices.execution.launch_native import (
     RANDOM_GENERATORS,
     SUCCEEDED,
     UNDECIDED,
-    DeviceState,
     Launch,
     Stream,
     Task,
     abort,
     fault,
     is_aborted,
+    local_device,
 )
 from minirt.devices.execution.shape_checks_native import check_arguments, check_results
 from minirt.devices.execution.trace_native import Trace, release_trace, resume_compute, trace_run
@@ -138,8 +138,8 @@ def finish(task: Task) -> None:
         host_messages.post(host_queue, host_messages.RELEASED, launch.attachment)
     if launch.trace:
         release_trace(Trace(launch.trace))
-    for position in range(plan.size):
-        increment(DeviceState(plan.results.memory_stats[position]).completed)
+    for index in range(plan.local_count):
+        increment(local_device(plan, index).completed)
     if succeeded:
         set_ready(event, OVER, host_queue)
     else:

@@ -272,6 +272,11 @@ def current_task() -> Task:
 
 
 @native
+def local_device(plan: LaunchPlan, local_index: int) -> DeviceState:
+    return DeviceState(plan.results.memory_stats[plan.local_positions[local_index]])
+
+
+@native
 def is_aborted(launch: Launch) -> bool:
     return load_acquire(launch.status) > 0
 

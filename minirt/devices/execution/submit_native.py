@@ -3,12 +3,12 @@
 from minirt.devices.execution.device_loop_native import finish
 from minirt.devices.execution.launch_native import (
     ClientState,
-    DeviceState,
     Input,
     Launch,
     LaunchPlan,
     Stream,
     Task,
+    local_device,
     release_launch,
     release_launch_to,
     release_plan,
@@ -136,10 +136,10 @@ def _new_launch(plan: LaunchPlan, arguments: Argument) -> Launch:
 @native
 def _throttled_position(plan: LaunchPlan) -> int:
     """A device that has no in-flight slot left, or -1."""
-    for position in range(plan.size):
-        device = DeviceState(plan.results.memory_stats[position])
+    for index in range(plan.local_count):
+        device = local_device(plan, index)
         if device.submitted - value_of(device.completed) >= plan.client.inflight_limit:
-            return position
+            return plan.local_positions[index]
     return -1
 
 
@@ -147,8 +147,8 @@ def _throttled_position(plan: LaunchPlan) -> int:
 def _register(launch: Launch) -> None:
     """Take the in-flight slots, and the launch's place in the client's order."""
     plan, client = launch.plan, launch.plan.client
-    for position in range(plan.size):
-        DeviceState(plan.results.memory_stats[position]).submitted += 1
+    for index in range(plan.local_count):
+        local_device(plan, index).submitted += 1
     client.submitted += 1
     launch.sequence = client.submitted
     if client.newest.address:

@@ -226,14 +226,23 @@ def release_event(event: Event, count: int, host_queue: Atomic) -> None:
         libc.free(event.malloc_address)
 
 
+@native
+def _repeats(storages: Words, start: int, count: int) -> int:
+    """How often that entry occurs in a row. Remote devices then cost no atomic operation each."""
+    stop = start + 1
+    while stop < count and storages[stop] == storages[start]:
+        stop += 1
+    return stop - start
+
+
 @CORE.function
 def release_storages(storages: Words, count: int, host_queue: Atomic) -> None:
     """Drop a reference to each storage. The table may lie in the allocation that this frees."""
-    event = Event(0)
-    emptied = 0
-    for index in range(count):
-        storage = Storage(storages[index])
-        if fetch_add_acq_rel(storage.references, -1) == 1:
+    event, emptied, index = Event(0), 0, 0
+    while index < count:
+        storage, repeats = Storage(storages[index]), _repeats(storages, index, count)
+        index += repeats
+        if fetch_add_acq_rel(storage.references, -repeats) == repeats:
             empty_storage(storage, host_queue)
             if storage.event.address != event.address and emptied:
                 release_event(event, emptied, host_queue)
@@ -246,8 +255,11 @@ def release_storages(storages: Words, count: int, host_queue: Atomic) -> None:
 
 @native
 def retain_storages(storages: Words, count: int) -> None:
-    for index in range(count):
-        fetch_add_relaxed(Storage(storages[index]).references, 1)
+    index = 0
+    while index < count:
+        repeats = _repeats(storages, index, count)
+        fetch_add_relaxed(Storage(storages[index]).references, repeats)
+        index += repeats
 
 
 @CORE.function
