@@ -89,6 +89,14 @@ def messages_are_cut_into_chunks(folder):
     assert_whole(on.run(script), on.answer(script))
 
 
+@scenario
+def two_halos_for_one_partner_keep_their_sides(folder):
+    """In one envelope, in one each, and as bulk data, with lengths on both sides of the limits."""
+    on = machine((2, 1), [0, 2048])
+    script = [step(steps.HALO_EXCHANGE, 3 * width, a=1) for width in (499, 500, 2048, 2049, 1)]
+    assert_whole(on.run(script), on.answer(script))
+
+
 def _reductions(x):
     return mrt.psum(x[0], "x"), mrt.pmean(x[0], "x"), mrt.pmax(x[0, ::2], "x")
 
