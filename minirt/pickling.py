@@ -1,13 +1,11 @@
 """The names that pickles use, besides those in `minirt`. Later releases keep them."""
 
 import copyreg
-import re
 import sys
 import weakref
 from collections.abc import Callable
 from types import ModuleType
 
-from minirt import errors
 from minirt.client import Client, default_client
 from minirt.collectives.groups.iota_transform import IotaTransform
 from minirt.core.tree_nodes import from_dict
@@ -68,30 +66,13 @@ def _reduce_device(value: Device) -> tuple[Callable[..., Device], tuple[str, int
     return device, (scheduler.token, scheduler.device_ids.index(value.id), len(scheduler.devices))
 
 
-def _publish_class(kind: type, package: str) -> None:
-    """`inspect` and `typing` look for a class's source in its `__module__`. So the module that
-    defines it gets a second name, made from the class's, which stays when the class moves."""
-    alias = f"{package}.{re.sub(r'(?<=.)(?=[A-Z])', '_', kind.__name__).lower()}"
-    sys.modules[alias] = sys.modules[kind.__module__]
-    first_line = vars(kind).get("__firstlineno__")  # Python 3.13 drops it with the module
-    kind.__module__ = alias
-    if first_line:
-        kind.__firstlineno__ = first_line  # type: ignore[attr-defined]
-
-
 def publish(package: ModuleType) -> None:
     """Have pickles name things by their public modules, and let those of 0.1.0 find them."""
     this = sys.modules[__name__]
-    for name in __all__:
-        getattr(this, name).__module__ = __name__
-    for name in vars(package).keys() & package.__all__:
-        value = getattr(package, name)
-        if not callable(value) or value.__module__ == errors.__name__:
-            continue
-        if isinstance(value, type):
-            _publish_class(value, package.__name__)
-        else:
-            value.__module__ = package.__name__
+    for module in (package, this):
+        for name in vars(module).keys() & module.__all__:
+            if callable(value := getattr(module, name)):
+                value.__module__ = module.__name__
 
     def find(name: str) -> object:
         if name in __all__ or name in package.__all__:

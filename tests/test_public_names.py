@@ -1,11 +1,9 @@
 """What `import minirt` gives, and what it leaves for later."""
 
 import importlib.util
-import inspect
 import json
 import os
 import pickle
-import pkgutil
 
 import pytest
 from support import run_script
@@ -19,17 +17,8 @@ LATER = ["jax", "minirt.tracing", "minirt.ir", "minirt.numpy", "minirt.compile.c
 def test_every_name_resolves_and_pickles_by_name(protocol):
     assert set(mrt.__all__) <= set(dir(mrt))
     for value in filter(callable, (getattr(mrt, name) for name in mrt.__all__)):
-        own = f"minirt.{value.__name__.lower()}"
-        assert value.__module__.replace("_", "") in ("minirt", "minirt.errors", own)
-        if isinstance(value, type):  # `mock.patch` and pydoc try such a name as a module first
-            assert pkgutil.resolve_name(f"minirt.{value.__name__}") is value
+        assert value.__module__ == "minirt"
         assert pickle.loads(pickle.dumps(value, protocol)) is value
-
-
-def test_inspect_finds_the_source_of_every_name():
-    for value in filter(callable, (getattr(mrt, name) for name in mrt.__all__)):
-        keyword = "class" if isinstance(value, type) else "def"
-        assert f"{keyword} {value.__name__}" in inspect.getsource(value)
 
 
 def test_importing_leaves_the_tracer_and_jax_which_do_not_change_the_runtimes_key():

@@ -77,9 +77,7 @@ def test_new_pickles_name_only_public_modules(tmp_path):
         for _, argument, _ in pickletools.genops(data)
         if isinstance(argument, str)
     ]
-    inside = {text.replace("_", "") for text in texts if text.startswith("minirt.")}
-    of_classes = {f"minirt.{name.lower()}" for name in mrt.__all__ if name[0].isupper()}
-    assert inside - of_classes == {"minirt.errors", "minirt.pickling"}
+    assert {text for text in texts if text.startswith("minirt.")} == {"minirt.pickling"}
     assert_is_what_was_pickled(pickle.loads((tmp_path / "values.pickle").read_bytes()))
 
 
