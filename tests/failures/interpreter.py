@@ -144,7 +144,7 @@ def _perform(step, state):
     elif operation == SLEEP:
         _usleep(np.int32(a))
     elif operation == HOLD:
-        while _read(a, 0, 1) != 0:
+        while _read(a, np.int64(step.ctypes.data), 1) != 0:  # no byte comes, only the end
             pass
     elif operation == ARRIVE:
         _write(b, np.int64(step.ctypes.data), 1)
