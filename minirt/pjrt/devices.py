@@ -1,6 +1,7 @@
 """The Python slots of the client, its topology, its devices and their memories."""
 
 import ctypes
+import functools
 import hashlib
 import math
 from collections.abc import Callable
@@ -65,6 +66,7 @@ def memory_handle(memory: int, device: int = 0) -> MemoryHandle:
     return found
 
 
+@functools.cache  # JAX asks at each compilation
 def _fingerprint(handle: ClientHandle) -> int:
     digest = hashlib.sha256(handle.client.topology.serialize()).digest()
     return int.from_bytes(digest[:8], signed=True)
