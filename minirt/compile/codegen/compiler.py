@@ -1,10 +1,8 @@
 """From a function of the IR to a `Program`, by way of the disk cache."""
 
-import contextlib
 import functools
-import gc
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable
 
 from llvmlite import binding
 from llvmlite import ir as llvm
@@ -16,6 +14,7 @@ from minirt.compile.codegen.kernel_calls import kernels_in
 from minirt.compile.codegen.library import registry
 from minirt.compile.codegen.program import ENTRY, ArrayProgram, Compiled, load
 from minirt.compile.codegen.runtime_calls import symbols_for
+from minirt.core.collector import collector_paused
 from minirt.core.dtypes import AbstractValue
 from minirt.core.host_trace import traced
 from minirt.errors import CompileError
@@ -81,22 +80,10 @@ def _cached(
     key = disk_cache.key_for("array program", identity)
     compiled: Compiled | None = disk_cache.read(key)
     if compiled is None:
-        with _collector_paused():
+        with collector_paused():
             compiled = _compile(function, donate, symbol, add)
         disk_cache.write(key, compiled)
     return compiled
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes many objects and no garbage, and one full collection can take as long."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @traced("compile", "compile", lambda _, function, *rest: {"kernel": function.name})

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from minirt.core.collector import collector_paused
 from minirt.native.language import inlining
 from minirt.native.language.declarations import Definition
 from minirt.native.language.expressions import Expressions
@@ -202,6 +203,7 @@ def emit_module(functions: Sequence[Definition], *, checked: bool) -> Module:
     return module
 
 
+@collector_paused()
 def start_compiling(
     functions: Sequence[Definition], *, checked: bool
 ) -> object_code.BackgroundEmission:
