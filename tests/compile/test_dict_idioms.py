@@ -66,6 +66,28 @@ def test_views_updates_and_unpacked_keywords_mean_what_they_do_in_python():
     assert as_lists(compiled(_allowed)({"a": 1.0, "b": 2.0})) == as_lists(expected)
 
 
+def _clipped(p):
+    total = sum([p[key] for key in p])
+    p["a"] = p["a"] / total
+    digits = 0.0
+    for key in sorted(p):
+        digits = 10 * digits + p[key]
+    return dict(zip(p, [2 * value for value in p.values()])), digits  # noqa: B905
+
+
+def test_comprehensions_sorted_keys_and_dicts_of_pairs():
+    assert as_lists(compiled(_clipped)({"b": 3.0, "a": 1.0})) == ({"b": 6.0, "a": 0.5}, 5.5)
+
+
+def _name_from_last_trip(p):
+    total, last = 0.0, p.copy()
+    for _ in range(2):
+        p["a"] = p["a"] + 1
+        total += last["a"]
+        last = p
+    return total
+
+
 def _held_view(p):
     values = p.values()
     p["a"] = 5.0
@@ -116,6 +138,7 @@ def _second_name(p):
         (_loop_over_values, "would miss the change"),
         (_growing, "would miss the change"),
         (_second_name, "may have other names"),
+        (_name_from_last_trip, "may have other names"),
         (lambda p: _widened(p), "may have other names"),
         (lambda p: _updated(p), "may have other names"),
         (lambda p: p.pop("a"), "fixed when the kernel is compiled"),

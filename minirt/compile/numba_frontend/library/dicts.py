@@ -8,7 +8,13 @@ from numba import types
 from minirt.compile.numba_frontend.boxed_tuples.codegen import replace_item
 from minirt.compile.numba_frontend.boxed_tuples.kinds import Boxed, size_of
 from minirt.compile.numba_frontend.library.emitted import Emitted, Emitter, Typing, rule_for
-from minirt.compile.numba_frontend.library.trees import dict_of, entries_of, key_of, list_of
+from minirt.compile.numba_frontend.library.trees import (
+    dict_of,
+    entries_of,
+    given_entries,
+    key_of,
+    list_of,
+)
 from minirt.compile.numba_frontend.runtime_calls.arguments import Argument, CallTypeError
 from minirt.core.tree_nodes import DictNode, Key, ListNode
 
@@ -64,20 +70,18 @@ def updated(container: object, /, *others: object, **named: object) -> object:
     raise TypeError("updated exists in compiled code only")
 
 
-def _given_entries(given: Argument) -> dict[Key, Argument]:
-    if (entries := entries_of(given)) is not None:
-        return entries
-    if not given.is_tuple or not all(x.is_tuple and len(x.kind) == 2 for x in given.items()):
+def _known_entries(given: Argument) -> dict[Key, Argument]:
+    if (entries := given_entries(given)) is None:
         raise CallTypeError(
             f"it needs a dict whose keys are known when the kernel is compiled, not a {given.kind}"
         )
-    return {key_of(key): value for key, value in map(Argument.items, given.items())}
+    return entries
 
 
 @rule_for(updated)
 def _updated(typing: Typing, owner: Argument, /, *others: Argument, **named: Argument) -> Emitted:
     if issubclass(owner.container, DictNode):
-        entries = [entry for each in (owner, *others) for entry in _given_entries(each).items()]
+        entries = [entry for each in (owner, *others) for entry in _known_entries(each).items()]
         return dict_of(typing, dict(entries) | named)
     if owner.is_tuple:
         raise CallTypeError('only with semantics="numpy" can a dict argument be changed')

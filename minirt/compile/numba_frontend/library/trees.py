@@ -30,6 +30,8 @@ from minirt.core.tree_nodes import (
 )
 from minirt.core.tree_util import tree_map
 
+_KEY_TYPES = types.StringLiteral, types.IntegerLiteral
+
 
 def _of(item: Argument | Emitted) -> Emitted:
     return item if isinstance(item, Emitted) else Emitted(item.kind, lambda code: code.owned(item))
@@ -104,7 +106,7 @@ def list_of(typing: Typing, items: Sequence[Argument | Emitted]) -> Emitted:
 
 
 def key_of(key: Argument) -> Key:
-    if not isinstance(key.kind, types.StringLiteral | types.IntegerLiteral):
+    if not isinstance(key.kind, _KEY_TYPES):
         raise CallTypeError(
             f"a dict's key must be known when the kernel is compiled, not a {key.kind}"
         )
@@ -173,9 +175,20 @@ def _get(
 _method("copy")(dict_of)
 
 
+def given_entries(given: Argument) -> dict[Key, Argument] | None:
+    """Of a dict, or of pairs whose keys are known. None for anything else."""
+    if (entries := entries_of(given)) is not None or not given.is_tuple:
+        return entries
+    pairs = [each.items() if each.is_tuple else [] for each in given.items()]
+    if not all(len(pair) == 2 and isinstance(pair[0].kind, _KEY_TYPES) for pair in pairs):
+        return None
+    return {key_of(key): value for key, value in pairs}
+
+
 @rule_for(dict)
 def _make_dict(typing: Typing, *others: Argument, **named: Argument) -> Emitted | None:
-    entries = [entries_of(other) for other in others]
+    # With numba's semantics, pairs make one of numba's own dicts.
+    entries = list(map(given_entries if typing.follows_numpy else entries_of, others))
     if not (others or named) or len(others) > 1 or None in entries:
         return None
     return dict_of(typing, {**next(filter(None, entries), {}), **named})  # type: ignore[dict-item]
@@ -236,6 +249,14 @@ def _as_list(typing: Typing, iterable: Argument) -> Emitted | None:
 @rule_for(reversed)
 def _reversed(typing: Typing, iterable: Argument) -> Emitted | None:
     return _sequence(typing, _yielded(typing, iterable)[::-1]) if iterable.is_tuple else None
+
+
+@rule_for(sorted)
+def _sorted_keys(typing: Typing, iterable: Argument) -> Emitted | None:
+    keys = _yielded(typing, iterable) if iterable.is_tuple and typing.follows_numpy else []
+    if not keys or not all(isinstance(key.kind, types.StringLiteral) for key in keys):
+        return None
+    return packed(typing, tuple, sorted(keys, key=lambda key: key.kind.literal_value))
 
 
 @rule_for(zip)

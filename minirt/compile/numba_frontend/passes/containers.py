@@ -197,9 +197,18 @@ class ContainerRewriter:
         for other in assignments(self._ir):
             holds = isinstance(other.value, ir.Var) or operation(other.value) in _HOLDERS
             shares = holds and name in read_by(other) and other.target.name != name
-            if shares and any(each is statement for each in self._after(other, name)):
+            is_before = shares and any(each is statement for each in self._after(other, name))
+            if is_before and not self._is_finished_with(other, statement):
                 return True
         return False
+
+    def _is_finished_with(self, copy: ir.Assign, statement: ir.Stmt) -> bool:
+        """Whether a second name is last read before `statement`, as a comprehension's is."""
+        return isinstance(copy.value, ir.Var) and not any(
+            any(operation(user) in _HOLDERS for user, _ in self._uses[name])
+            or any(name in read_by(each) for each in (statement, *self._after(statement, name)))
+            for name in self._names_for(copy.target)
+        )
 
     def _sole_origins(self, name: str, seen: set[str]) -> list[ir.Assign]:
         seen.add(name)
