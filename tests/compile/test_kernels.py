@@ -71,6 +71,10 @@ def _in_object_mode(x):
         (lambda x: undefined(x), r"(?s)'undefined' is not defined.*lambda x: undefined"),  # noqa: F821
         (lambda x: [1, 2], "can return numbers"),
         (_in_object_mode, "objmode cannot be used"),
+        (lambda x: x.at[0].set(1), "assigns to a copy"),
+        (lambda x: mrt.numpy.exp(x), "Use numpy there"),
+        (lambda x: mrt.fori_loop(0, 3, lambda _, y: y + 1, x), "Python's own for"),
+        (lambda x: sum(item for item in x), "generator expression as a list"),
     ],
 )
 def test_other_refusals_name_their_cure(kernel, text):
