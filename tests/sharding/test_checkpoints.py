@@ -3,10 +3,12 @@ import contextlib
 import dataclasses
 import json
 import os
+import signal
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from support import run_python
 
 import minirt as mrt
 import minirt.numpy as mnp
@@ -101,6 +103,43 @@ def test_a_save_that_stops_at_any_step_leaves_one_whole_checkpoint(tmp_path, mon
         np.testing.assert_array_equal(state["x"], X * state["version"])
         versions.add(state["version"])
     assert versions == {0, 1}
+
+
+_KILLED_SAVE = """
+import os, signal, sys, numpy as np, minirt as mrt
+
+folder, version, event, text, count = sys.argv[1:]
+seen = []
+
+def kill_before(name, arguments):
+    if name == event and text in str(arguments[0]):
+        seen.append(arguments)
+        if len(seen) == int(count):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+mrt.set_default_client(mrt.Client(num_devices=2))
+x = mrt.device_put(np.full(99, int(version)), mrt.NamedSharding(mrt.make_mesh(2, "a"), mrt.P("a")))
+sys.addaudithook(kill_before)
+mrt.save_checkpoint(folder, {"version": int(version), "x": x})
+"""
+
+
+def test_a_process_that_is_killed_in_a_save_leaves_one_whole_checkpoint(tmp_path):
+    mesh = mrt.make_mesh(2, "a")
+    first = {"version": 0, "x": mrt.device_put(np.full(99, 0), mrt.NamedSharding(mesh, P("a")))}
+    mrt.save_checkpoint(tmp_path, first)
+    moments = [  # each save also starts from what the last one left
+        (("open", ".npy", "2"), 0),  # between two blocks
+        (("os.rename", ".partial", "1"), 0),  # with all written, before the manifest is replaced
+        (("os.remove", ".npy", "4"), 3),  # after that, between the old blocks
+    ]
+    for version, (moment, survivor) in enumerate(moments, 1):
+        done = run_python("-c", _KILLED_SAVE, str(tmp_path), str(version), *moment)
+        assert done.returncode == -signal.SIGKILL, done.stderr
+        state = mrt.load_checkpoint(tmp_path, mesh=mesh)
+        assert (state["version"], state["x"].tolist()) == (survivor, [survivor] * 99)
+    mrt.save_checkpoint(tmp_path, first)
+    assert len(os.listdir(tmp_path)) == 3
 
 
 def edit_manifest(**changes):
