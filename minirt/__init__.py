@@ -57,6 +57,7 @@ from minirt.collectives.ops import ANY
 from minirt.compile.executable import Executable
 from minirt.compile.execution import Execution
 from minirt.compile.memory_stats import CompiledMemoryStats
+from minirt.core.slicing import dynamic_slice_in_dim
 from minirt.core.tree_util import tree_map
 from minirt.devices.buffer import Buffer, HostBufferSemantics
 from minirt.devices.device import Device, Memory
@@ -188,6 +189,7 @@ __all__ = [
     "device_put",
     "devices",
     "distributed",
+    "dynamic_slice_in_dim",
     "exclusive_scan",
     "fori_loop",
     "from_dlpack",

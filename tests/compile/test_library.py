@@ -1,5 +1,7 @@
 """NumPy functions that numba lacks, against NumPy."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -21,6 +23,31 @@ def test_products_of_integers_and_mixed_dtypes():
 
     a = np.arange(100, 106, dtype=np.int8).reshape(2, 3)
     assert_like_numpy(kernel, a, np.arange(3, dtype=np.int8), np.ones((3, 2), np.float32), a > 102)
+
+
+def test_products_of_stacks():
+    def kernel(x, w, stack):
+        return x @ w, x @ stack
+
+    assert_like_numpy(kernel, X, X[0].T.copy(), X.ravel()[:20].reshape(2, 1, 5, 2))
+    assert_like_numpy(kernel, X[:, :0].copy(), X[0].T.copy(), X.reshape(2, 3, 5, 2))
+    with pytest.raises(ValueError, match="cannot be broadcast"):
+        mrt.jit(kernel)(X, X[0].T.copy(), X.reshape(3, 2, 5, 2))[1].block_until_ready()
+
+
+def test_dynamic_slices_in_a_kernel_and_in_a_trace():
+    def windows(x, start):
+        return mrt.dynamic_slice_in_dim(x, start, 2), mrt.dynamic_slice_in_dim(x, start, 3, -1)
+
+    ways = windows, mrt.jit(windows), mrt.jit(windows, trace=True)
+    for way, start in itertools.product(ways, (-9, -3, 1, 9)):
+        # JAX counts a negative start from the end, and then moves the window into the array.
+        row, column = {-9: (0, 0), -3: (1, 2), 1: (1, 1), 9: (2, 2)}[start]
+        rows, columns = way(X[0], start)
+        np.testing.assert_array_equal(rows, X[0, row : row + 2])
+        np.testing.assert_array_equal(columns, X[0, :, column : column + 3])
+    with pytest.raises(ValueError, match="slice_size"):
+        windows(X[0, :1], 0)
 
 
 def test_pad():

@@ -89,6 +89,60 @@ def _product(typing: Typing, a: Argument, b: Argument) -> Emitted | None:
     return forward(typing, _converted_product, a, b, constant(typing, dtype.type))
 
 
+def _product_of_rows(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """A stack times one matrix or vector is a single product."""
+    rows = around(a, a.ndim - 1)
+    return (rows.reshape(rows.shape[:2]) @ b).reshape(a.shape[:-1] + b.shape[1:])
+
+
+def _matrix_number(own: tuple[int, ...], shape: tuple[int, ...], number: int) -> int:
+    """Which matrix of a stack of the shape `own` is broadcast to this one of `shape`."""
+    found, step = 0, 1
+    for back in range(3, len(own) + 1):
+        found += step * (number % shape[-back] % own[-back])
+        number, step = number // shape[-back], step * own[-back]
+    return found
+
+
+def _product_of_stacks(a: np.ndarray, b: np.ndarray, deeper: np.ndarray, dtype: type) -> np.ndarray:
+    """numba takes seconds to compile `broadcast_to` or an assignment to a slice."""
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError("matmul: the operands' inner dimensions differ")
+    shape = tuple_setitem(deeper.shape, deeper.ndim - 2, a.shape[-2])
+    shape = tuple_setitem(shape, deeper.ndim - 1, b.shape[-1])
+    for back in range(3, min(a.ndim, b.ndim) + 1):
+        first, second = a.shape[-back], b.shape[-back]
+        if first != second and first != 1 and second != 1:
+            raise ValueError("matmul: the operands' stacks cannot be broadcast together")
+        shape = tuple_setitem(shape, deeper.ndim - back, second if first == 1 else first)
+    out: np.ndarray = np.empty(shape, dtype)
+    left, right = around(a, a.ndim - 2), around(b, b.ndim - 2)
+    for number, target in enumerate(around(out, out.ndim - 2)):
+        i, j = _matrix_number(a.shape, shape, number), _matrix_number(b.shape, shape, number)
+        product = left[i] @ right[j]
+        for row in range(shape[-2]):
+            for column in range(shape[-1]):
+                target[row, column] = product[row, column]
+    return out
+
+
+@rule_for(operator.matmul, np.dot, (types.Array, "dot"))
+def _stack_by_one(typing: Typing, a: Argument, b: Argument) -> Emitted | None:
+    if not (a.is_array and b.is_array and a.kind.ndim > 2 and b.kind.ndim in (1, 2)):
+        return None
+    return forward(typing, _product_of_rows, a, b)
+
+
+@rule_for(operator.matmul)
+def _stack_by_stack(typing: Typing, a: Argument, b: Argument) -> Emitted | None:
+    left, right = describe(a.kind), describe(b.kind)
+    if left is None or right is None or left.ndim < 2 or right.ndim < 3:
+        return None
+    dtype = np.result_type(left.dtype, right.dtype)
+    deeper = a if left.ndim > right.ndim else b
+    return forward(typing, _product_of_stacks, a, b, deeper, constant(typing, dtype.type))
+
+
 @rule_for(np.matmul)
 def _matmul(typing: Typing, a: Argument, b: Argument) -> Emitted:
     return forward(typing, operator.matmul, a, b)
