@@ -17,15 +17,14 @@ _BY_SIGNATURE = {
     (2, "iuf"): "remainder",
     (2, "biu"): "and or xor",
     (2, "iu"): "shift_left shift_right_arithmetic shift_right_logical",
-    (2, "fc"): "atan2",
-    (2, "f"): "complex",
+    (2, "f"): "atan2 complex",
     (3, "f"): "fma",
     (1, "iufc"): "negate abs sign",
     (1, "biu"): "not",
     (1, "iu"): "popcnt count_leading_zeros",
-    (1, "f"): "floor ceil round_nearest_even round_nearest_afz is_finite erf",
-    (1, "fc"): "sqrt rsqrt cbrt exponential exponential_minus_one log log_plus_one logistic "
-    "sine cosine tan tanh real imag",
+    (1, "f"): "floor ceil round_nearest_even round_nearest_afz is_finite erf rsqrt cbrt logistic",
+    (1, "fc"): "sqrt exponential exponential_minus_one log log_plus_one sine cosine tan tanh "
+    "real imag",
 }
 
 ARITHMETIC = {name: key for key, names in _BY_SIGNATURE.items() for name in names.split()}

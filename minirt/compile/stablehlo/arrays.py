@@ -4,6 +4,7 @@ import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
 from minirt import ir
+from minirt.compile.stablehlo import complex_numbers
 from minirt.compile.stablehlo.attributes import constant_of
 from minirt.compile.stablehlo.nodes import Node, Rule
 
@@ -17,7 +18,12 @@ def _constant(node: Node) -> ir.Value:
 
 
 def _arithmetic(name: str) -> Rule:
-    return lambda node: node.b.elementwise(name, *node.operands)
+    def rule(node: Node) -> ir.Value:
+        if name in complex_numbers.FUNCTIONS and node.dtype.kind == "c":
+            return complex_numbers.FUNCTIONS[name](node.b, *node.operands)
+        return node.b.elementwise(name, *node.operands)
+
+    return rule
 
 
 def _borrowed(ufunc: str) -> Rule:

@@ -77,12 +77,6 @@ def _complex(real: Array, imag: Array) -> Array:
     return result
 
 
-def _atan2(y: Array, x: Array) -> Array:
-    if x.dtype.kind != "c":
-        return np.arctan2(y, x)
-    return -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y))
-
-
 def _fma(x: Array, y: Array, z: Array) -> Array:
     """NumPy has none, so this is the C library's."""
     name, number = ("fma", ctypes.c_double) if x.itemsize == 8 else ("fmaf", ctypes.c_float)
@@ -114,7 +108,7 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "shift_right_logical": _shift(np.right_shift, "u"),
     "popcnt": lambda x: np.bitwise_count(_bits(x)),
     "count_leading_zeros": _count_leading_zeros,
-    "atan2": _atan2,
+    "atan2": np.arctan2,
     "complex": _complex,
     "fma": _fma,
     "real": np.real,
@@ -130,12 +124,12 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "erf": lambda x: _special("erf", x),
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "cbrt": lambda x: x ** (1 / 3) if x.dtype.kind == "c" else np.cbrt(x),
+    "cbrt": np.cbrt,
     "exponential": np.exp,
     "exponential_minus_one": np.expm1,
     "log": np.log,
     "log_plus_one": np.log1p,
-    "logistic": lambda x: 1 / (1 + np.exp(-x)) if x.dtype.kind == "c" else _special("expit", x),
+    "logistic": lambda x: _special("expit", x),
     "sine": np.sin,
     "cosine": np.cos,
     "tan": np.tan,

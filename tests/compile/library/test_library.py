@@ -126,13 +126,6 @@ def test_ufunc_loops_give_numpys_bits(client):
         assert_same(run(client, function, z, x), expected)
 
 
-def test_complex_log1p_keeps_its_digits_near_zero(client):
-    z = np.array([1e-20 + 1e-25j, -3e-9 + 1e-4j, 0.1 - 0.2j, -1 + 1e-30j, 1e200j])
-    (found,) = run(client, build(lambda b, z: b.elementwise("log_plus_one", z), z), z)
-    np.testing.assert_allclose(found.real, scipy.special.log1p(z).real, rtol=1e-14)
-    np.testing.assert_allclose(found.imag, scipy.special.log1p(z).imag, rtol=1e-14)
-
-
 def test_a_ufunc_without_such_a_loop_is_refused(client):
     z = np.zeros(2, complex)
     with pytest.raises(mrt.CompileError, match=r"numpy\.cbrt has no loop"):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from jax import lax
 from jax.experimental import sparse
 from jax.scipy import special
@@ -57,7 +58,18 @@ def float_edges(x):
 def special_functions(x, z):
     real = special.erf, special.erfinv, special.gammaln, special.digamma, jnp.arcsin, jnp.cosh
     both = jnp.exp, jnp.log1p, jnp.sqrt, jnp.tanh, jnp.sin, lax.rsqrt, lax.logistic, jnp.sign
-    return [f(x) for f in real + both], [f(z) for f in both], z**z, special.gammainc(x, x)
+    binary = z**z, lax.atan2(z, z[::-1])
+    return [f(x) for f in real + both], [f(z) for f in both], binary, special.gammainc(x, x)
+
+
+PARTS = np.array([0.0, -0.0, 0.5, -3, 800, -800, np.inf, -np.inf])
+
+
+@program(np.array([complex(real, imag) for real in PARTS for imag in PARTS]))
+def complex_edges(z):
+    results = [f(z) for f in (lax.expm1, lax.rsqrt, lax.tan, lax.tanh)]
+    results += z[:, None] / z, lax.logistic(z.reshape(8, 8)[:, :6])
+    return [(w.real, w.imag) for w in results]
 
 
 @program(normal(3, dtype=np.complex64), normal(3, dtype=jnp.bfloat16))
@@ -263,3 +275,11 @@ def test_compiled(client, name):
     text, expected = lowered_and_expected(name)
     buffers = [client.buffer_from_host(x, client.devices()[0]) for x in PROGRAMS[name][1]]
     check(client.compile_stablehlo(text).execute([buffers]).outputs[0], expected)
+
+
+def test_complex_log1p_keeps_its_digits_near_zero(client):
+    z = np.array([1e-20 + 1e-25j, -3e-9 + 1e-4j, 0.1 - 0.2j, -1 + 1e-30j, 1e200j])
+    executable = client.compile_stablehlo(jax.jit(jnp.log1p).lower(z).as_text())
+    (found,) = executable.execute([[client.buffer_from_host(z, client.devices()[0])]]).outputs[0]
+    for part in (np.real, np.imag):
+        np.testing.assert_allclose(part(np.asarray(found)), part(scipy.special.log1p(z)), 1e-14)

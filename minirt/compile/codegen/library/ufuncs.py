@@ -2,7 +2,7 @@
 
 import pkgutil
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from llvmlite import ir as llvm
 
@@ -53,7 +53,7 @@ def emit(e: Emitter, op: ir.Op) -> None:
         call_loop(e, op.attrs["name"], dtypes, pointers, dimensions, steps + core_steps)
 
 
-_COMPLEX_UFUNCS = {
+COMPLEX_FUNCTIONS = {
     "sqrt": "sqrt",
     "exponential": "exp",
     "exponential_minus_one": "expm1",
@@ -65,40 +65,10 @@ _COMPLEX_UFUNCS = {
     "tanh": "tanh",
     "power": "power",
 }
-COMPLEX_FUNCTIONS = (*_COMPLEX_UFUNCS, "rsqrt", "cbrt", "logistic", "atan2")
 
 
 def expand_complex(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value] | None:
     """The transcendental functions of complex numbers are NumPy's."""
-    x, y = op.operands[0], op.operands[-1]
-    if x.dtype.kind != "c":
+    if op.result.dtype.kind != "c":
         return None
-
-    def f(name: str, *operands: ir.Value | complex) -> ir.Value:
-        values = [z if isinstance(z, ir.Value) else b.full(x.shape, z, x.dtype) for z in operands]
-        if name not in _COMPLEX_UFUNCS:
-            return b.elementwise(name, *values)
-        return b.ufunc(f"numpy.{_COMPLEX_UFUNCS[name]}", values, [x.type])[0]
-
-    def angle() -> ir.Value:
-        radius = f("sqrt", f("add", f("multiply", x, x), f("multiply", y, y)))
-        return f("multiply", -1j, f("log", f("divide", f("add", y, f("multiply", 1j, x)), radius)))
-
-    def log_plus_one() -> ir.Value:
-        """Near zero, NumPy's real part has no correct digit: it adds the 1 first."""
-        rough = f("log_plus_one", x)
-        real, imag = f("real", x), f("imag", x)
-        half, two = (b.constant(number, real.dtype) for number in (0.5, 2))
-        excess = f("add", f("multiply", real, f("add", real, two)), f("multiply", imag, imag))
-        exact = f("multiply", half, b.elementwise("log_plus_one", excess))
-        is_near = b.compare("LT", f("abs", excess), half)
-        return f("complex", b.select(is_near, exact, f("real", rough)), f("imag", rough))
-
-    composed: dict[str, Callable[[], ir.Value]] = {
-        "rsqrt": lambda: f("divide", 1, f("sqrt", x)),
-        "cbrt": lambda: f("power", x, 1 / 3),
-        "logistic": lambda: f("divide", 1, f("add", 1, f("exponential", f("negate", x)))),
-        "atan2": angle,
-        "log_plus_one": log_plus_one,
-    }
-    return [composed[op.name]() if op.name in composed else f(op.name, *op.operands)]
+    return b.ufunc(f"numpy.{COMPLEX_FUNCTIONS[op.name]}", op.operands, [op.result.type])

@@ -1,0 +1,93 @@
+"""The functions of complex numbers that the IR lacks, or for which NumPy's result is not XLA's."""
+
+import math
+from collections.abc import Callable
+
+from minirt import ir
+
+
+def _parts(b: ir.Builder, z: ir.Value) -> tuple[ir.Value, ir.Value]:
+    return b.elementwise("real", z), b.elementwise("imag", z)
+
+
+def _is_nan(b: ir.Builder, x: ir.Value) -> ir.Value:
+    return b.compare("NE", x, x)
+
+
+def _direction(b: ir.Builder, z: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Whether `z` is infinite, and `z` or else a finite number that points the same way."""
+    op, parts = b.elementwise, _parts(b, z)
+    zero, infinity = (b.constant(number, parts[0].dtype) for number in (0, math.inf))
+    flags = [b.compare("EQ", op("abs", part), infinity) for part in parts]
+    signs = [b.select(flag, op("sign", x), zero) for flag, x in zip(flags, parts, strict=True)]
+    is_infinite = op("or", *flags)
+    return is_infinite, b.select(is_infinite, op("complex", *signs), z)
+
+
+def _divide(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """As in annex G of C99, infinite over finite is infinite, and finite over infinite is zero."""
+    op, quotient = b.elementwise, b.elementwise("divide", x, y)
+    (is_large, top), (is_small, bottom) = _direction(b, x), _direction(b, y)
+    real, imag = _parts(b, bottom)
+    turned = op("multiply", top, op("complex", real, op("negate", imag)))
+    size = b.select(is_large, b.constant(math.inf, real.dtype), b.constant(0, real.dtype))
+    limit = op("complex", *(op("multiply", size, part) for part in _parts(b, turned)))
+    is_lost = op("and", *(_is_nan(b, part) for part in _parts(b, quotient)))
+    quotient = b.select(op("and", is_lost, op("xor", is_large, is_small)), limit, quotient)
+    is_negative_zero = op(
+        "and",
+        b.compare("EQ", y, b.constant(0, y.dtype)),
+        b.compare("LT", real, b.constant(0, real.dtype), total_order=True),
+    )
+    return b.select(is_negative_zero, op("negate", quotient), quotient)
+
+
+def _reciprocal(b: ir.Builder, z: ir.Value) -> ir.Value:
+    return _divide(b, b.full(z.shape, 1, z.dtype), z)
+
+
+def _logistic(b: ir.Builder, z: ir.Value) -> ir.Value:
+    op = b.elementwise
+    return _reciprocal(b, op("add", b.constant(1, z.dtype), op("exponential", op("negate", z))))
+
+
+def _atan2(b: ir.Builder, y: ir.Value, x: ir.Value) -> ir.Value:
+    op, i = b.elementwise, b.constant(1j, x.dtype)
+    radius = op("sqrt", op("add", op("multiply", x, x), op("multiply", y, y)))
+    unit = _divide(b, op("add", x, op("multiply", i, y)), radius)
+    return op("multiply", b.constant(-1j, x.dtype), op("log", unit))
+
+
+def _log_plus_one(b: ir.Builder, z: ir.Value) -> ir.Value:
+    """Near zero, NumPy's real part has no correct digit: it adds the 1 first."""
+    op, (real, imag) = b.elementwise, _parts(b, z)
+    rough, angle = _parts(b, op("log_plus_one", z))
+    half, two = (b.constant(number, real.dtype) for number in (0.5, 2))
+    excess = op("add", op("multiply", real, op("add", real, two)), op("multiply", imag, imag))
+    exact = op("multiply", half, op("log_plus_one", excess))
+    return op("complex", b.select(b.compare("LT", op("abs", excess), half), exact, rough), angle)
+
+
+def _exponential_minus_one(b: ir.Builder, z: ir.Value) -> ir.Value:
+    """A real number gives a real one. Where that overflows, NumPy's imaginary part is inf * 0."""
+    given, (real, imag) = _parts(b, z)[1], _parts(b, b.elementwise("exponential_minus_one", z))
+    is_real = b.compare("EQ", given, b.constant(0, given.dtype))
+    return b.elementwise("complex", real, b.select(is_real, given, imag))
+
+
+def _whole_nan(b: ir.Builder, z: ir.Value) -> ir.Value:
+    """The C library's tangent may have a zero beside a NaN, where XLA's has two NaNs."""
+    return b.select(_is_nan(b, z), b.constant(complex(math.nan, math.nan), z.dtype), z)
+
+
+FUNCTIONS: dict[str, Callable[..., ir.Value]] = {
+    "divide": _divide,
+    "rsqrt": lambda b, z: _reciprocal(b, b.elementwise("sqrt", z)),
+    "cbrt": lambda b, z: b.elementwise("power", z, b.constant(1 / 3, z.dtype)),
+    "logistic": _logistic,
+    "atan2": _atan2,
+    "log_plus_one": _log_plus_one,
+    "exponential_minus_one": _exponential_minus_one,
+    "tan": lambda b, z: _whole_nan(b, b.elementwise("tan", z)),
+    "tanh": lambda b, z: _whole_nan(b, b.elementwise("tanh", z)),
+}
