@@ -6,14 +6,17 @@ waits for a callback, and no thread's launches wait behind another's callbacks.
 """
 
 import threading
+import time
 
 from minirt.client import Client
+from minirt.devices.execution.in_flight import this_thread
 from minirt.devices.execution.loaded_program import program_of
 from minirt.errors import ResourceExhaustedError
 
 # Users' stream ids are not negative, and the runtime's copies take -1.
 _LOCAL_STREAM = -2
 _SIDE_STREAMS = range(-3, -51, -1)
+_POLL_SECONDS = 0.005  # no one signal stands for the end of any launch
 
 
 class Streams:
@@ -28,33 +31,36 @@ class Streams:
         self.main = _LOCAL_STREAM if self._is_job else 0
 
     def side_stream(self) -> int:
-        """This thread's."""
+        """This thread's. If all are busy it waits for one, unless it runs a callback, which they
+        may all be waiting for."""
         thread = threading.current_thread()
         if self._is_job and thread is threading.main_thread():
             return 0
-        with self._lock:
-            for stream, owner in self._owners.items():
-                if owner is thread:
-                    return stream
-            stream = self._spare_stream()
-            self._owners[stream] = thread
-            return stream
+        while (stream := self._claim_for(thread)) is None:
+            if this_thread.runs_callbacks:
+                raise ResourceExhaustedError(
+                    f"{len(_SIDE_STREAMS)} threads have unfinished launches with host callbacks, "
+                    "which is the limit. Nest callbacks less deeply, or launch from fewer threads."
+                )
+            time.sleep(_POLL_SECONDS)
+        return stream
 
-    def _spare_stream(self) -> int:
-        """Best is one whose owner has ended, as a new one costs a thread for each device."""
+    def _claim_for(self, thread: threading.Thread) -> int | None:
+        """Best is a stream whose owner has ended, as a new one costs a thread for each device."""
 
         def cost(stream: int) -> int:
             owner = self._owners.get(stream)
             return 1 if owner is None else 2 * owner.is_alive()
 
-        busy = self.busy()
-        idle = [stream for stream in _SIDE_STREAMS if stream not in busy]
-        if not idle:
-            raise ResourceExhaustedError(
-                f"{len(_SIDE_STREAMS)} threads have unfinished launches with host callbacks, which "
-                "is the limit. Nest callbacks less deeply, or launch from fewer threads."
-            )
-        return min(idle, key=cost)
+        with self._lock:
+            for stream, owner in self._owners.items():
+                if owner is thread:
+                    return stream
+            busy = self.busy()
+            idle = [stream for stream in _SIDE_STREAMS if stream not in busy]
+            if (best := min(idle, key=cost, default=None)) is not None:
+                self._owners[best] = thread
+            return best
 
     def busy(self, device_id: int | None = None) -> set[int]:
         """The streams that have unfinished launches, on one device or on any."""
