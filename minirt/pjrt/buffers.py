@@ -21,7 +21,7 @@ from minirt.errors import (
     ResourceExhaustedError,
     UnimplementedError,
 )
-from minirt.native.language.structs import WORD, Words
+from minirt.native.language.structs import CACHE_LINE, WORD, Words
 from minirt.pjrt import abi, buffers_native, element_types
 from minirt.pjrt.devices import MemoryHandle, memory_handle
 from minirt.pjrt.events_native import share_event
@@ -142,17 +142,21 @@ def _create_view(args: abi.ViewArgs) -> None:
         for deleter in deleters:
             deleter()
 
-    if is_shared := transfers.can_alias(source):
-        storage = transfers.alias(device.scheduler, device.id, source, False, on_done)
-    else:
-        storage = transfers.copy_blocks(device.scheduler, (device.id,), [source])
+    shared = source if transfers.can_alias(source) else _aligned_copy(source)
+    storage = transfers.alias(device.scheduler, device.id, shared, False, on_done)
     args.buffer = _new_buffer(storage, memory, dtype, shape)
-    # Only now, as a run that is interrupted drops its storage, and the next needs the memory.
+    # Only now, and only for the buffer's end: a run that is interrupted drops its storage, or
+    # keeps its buffer for good, and the next needs the memory.
     if args.on_delete:
         on_delete = _OnDelete(args.on_delete)
         deleters.append(functools.partial(on_delete, args.data, args.on_delete_argument))
-    if not is_shared:
-        device.scheduler.start().call_soon(on_done)
+
+
+def _aligned_copy(source: np.ndarray) -> np.ndarray:
+    room = np.empty(source.nbytes + CACHE_LINE, np.uint8)
+    copy = np.ndarray(source.shape, source.dtype, room, -room.ctypes.data % CACHE_LINE)
+    copy[...] = source
+    return copy
 
 
 class _Asking(threading.local):
