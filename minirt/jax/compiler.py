@@ -3,6 +3,7 @@
 import collections
 import functools
 import io
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +14,13 @@ from minirt.compile import stablehlo
 from minirt.compile.codegen.compiler import compile_function
 from minirt.devices.device import MEMORY_KINDS
 from minirt.devices.placement.assignment import DeviceAssignment
+from minirt.errors import UnimplementedError
 from minirt.jax import callbacks, internals, kernels
 from minirt.pjrt.executables import ArrayType, Compiled
 
 # A `shard_map` on one device needs the partitioner too. These are its names in the bytecode.
 _MANUAL_SHARDING = (b"manual_computation", b"SPMDFullToShardShape")
+_PARAMETERS_AND_RESULTS = ("arg_attrs", "res_attrs")
 
 
 def compile_program(code: bytes, serialized_options: bytes) -> Compiled:
@@ -30,6 +33,7 @@ def compile_program(code: bytes, serialized_options: bytes) -> Compiled:
 def _compile_module(
     module: mlir.Module, options: internals.CompileOptions, code: bytes, serialized_options: bytes
 ) -> Compiled:
+    _check_layouts(module)
     replicas, partitions = options.num_replicas, options.num_partitions
     assignment = DeviceAssignment([[0]])
     if options.device_assignment is not None:
@@ -39,7 +43,9 @@ def _compile_module(
     # The partitioner drops these.
     name = mlir.StringAttr(module.operation.attributes["sym_name"]).value
     donors = stablehlo.donated_parameters(module)
-    parameter_kinds, output_kinds = (_memory_kinds(module, of) for of in ("arg_attrs", "res_attrs"))
+    parameter_kinds, output_kinds = (
+        _texts(module, of, "mhlo.memory_kind") for of in _PARAMETERS_AND_RESULTS
+    )
 
     module, parameter_shardings, output_shardings = _for_one_device(code, module, options)
     handlers: dict[str, stablehlo.Handler] = {kernels.TARGET: kernels.emit}
@@ -85,15 +91,28 @@ def _per_device_bytecode(code: bytes, serialized_options: bytes) -> bytes:
     return file.getvalue()
 
 
-def _memory_kinds(module: mlir.Module, of: str) -> dict[int, str]:
+def _texts(module: mlir.Module, of: str, name: str) -> dict[int, str]:
+    """An attribute of those of main's parameters or results that have it."""
     main: Any = mlir.SymbolTable(module.operation)["main"].operation
     if of not in main.attributes:
         return {}
     return {
-        index: mlir.StringAttr(attributes["mhlo.memory_kind"]).value
+        index: mlir.StringAttr(attributes[name]).value
         for index, attributes in enumerate(main.attributes[of])
-        if "mhlo.memory_kind" in attributes
+        if name in attributes
     }
+
+
+def _check_layouts(module: mlir.Module) -> None:
+    for of in _PARAMETERS_AND_RESULTS:
+        for layout in _texts(module, of, "mhlo.layout_mode").values():
+            # Such as "auto", or "{1,0:T(8)}" with its tiles.
+            minor_to_major = [int(dim) for dim in re.findall(r"\d+", layout.partition(":")[0])]
+            if minor_to_major != sorted(minor_to_major, reverse=True):
+                raise UnimplementedError(
+                    f"The program asks for a layout with major_to_minor={minor_to_major[::-1]}, "
+                    "but minirt's arrays are row-major. Leave the layout out, or use Layout.AUTO."
+                )
 
 
 def _types(values: Sequence[ir.Value], memory_kinds: dict[int, str]) -> list[ArrayType]:

@@ -7,6 +7,8 @@ import json
 import queue
 import tempfile
 import threading
+import unittest.mock
+import weakref
 from pathlib import Path
 
 import jax
@@ -15,6 +17,7 @@ import numpy as np
 import pytest
 from jax import P
 from jax.experimental import io_callback, serialize_executable
+from jax.experimental.layout import Format, Layout
 from jax_worker import DEVICES, on_minirt
 from support import wait_until
 
@@ -53,8 +56,12 @@ def test_dlpack_shares_memory_both_ways():
     del x
     assert viewed[5] == again[5] == 10
     unaligned = np.arange(9.0)[1:].reshape(2, 4)
-    for source, copy in ((unaligned, None), (unaligned.T, None), (unaligned, True)):
-        assert np.array_equal(jnp.from_dlpack(source, copy=copy), source)
+    for source in (unaligned, unaligned.T, unaligned[:0], np.array(2.5)):
+        for copy in (None, True):
+            assert np.array_equal(jnp.from_dlpack(source, copy=copy), source)
+    owner = weakref.ref(unaligned.base)
+    del unaligned
+    wait_until(lambda: owner() is None)
 
 
 @on_minirt
@@ -156,6 +163,36 @@ def test_a_callback_can_wait_for_later_work_while_its_followers_fill_the_limit()
 
 
 @on_minirt
+def test_more_threads_than_side_streams_take_turns_but_callbacks_cannot():
+    def hold(v):
+        holding.append(v)
+        return go.wait() and v
+
+    def descend(v):
+        return np.asarray(nested(np.asarray(v) - 1)) + 1 if np.asarray(v) else v
+
+    holding, go = [], threading.Event()
+    held = jax.jit(lambda v: jax.pure_callback(hold, v, v))
+    nested = jax.jit(lambda v: jax.pure_callback(descend, v, v))
+    go.set()
+    for depth in (0, 1, 5):  # jaxlib lets no other thread into a function during its first call
+        assert held(np.int64(depth)) == nested(np.int64(depth)) == depth
+    go.clear()
+    holding.clear()
+    with unittest.mock.patch("minirt.pjrt.streams._SIDE_STREAMS", range(-3, -6, -1)):
+        with concurrent.futures.ThreadPoolExecutor(5) as pool:
+            results = []
+            for count in range(1, 6):
+                results.append(pool.submit(held, np.int64(count)))
+                wait_until(lambda count=count: len(holding) == min(count, 3))
+            early = concurrent.futures.wait(results, 0.05).done
+            go.set()
+            assert not early and [result.result() for result in results] == [1, 2, 3, 4, 5]
+        with pytest.raises(ValueError, match="Nest callbacks less deeply"):
+            nested(np.int64(5))
+
+
+@on_minirt
 def test_python_numbers_arrive_as_jax_types_them():
     x, echo = jax.device_put(np.zeros(4), _rows()), jax.jit(lambda x, number: (x, number))
     for wide in (False, True):
@@ -227,6 +264,16 @@ def test_a_result_is_pending_while_more_than_the_limit_is_queued():
 def test_an_unknown_operation_is_named():
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"INVALID_ARGUMENT.*@elsewhere"):
         jax.ffi.ffi_call("elsewhere", jax.ShapeDtypeStruct((), np.float32))(1.0)
+
+
+@on_minirt
+def test_only_row_major_layouts_are_accepted():
+    x = jax.device_put(np.arange(6.0).reshape(2, 3))
+    by_rows, by_columns = (Format(Layout(order), x.sharding) for order in ((0, 1), (1, 0)))
+    assert np.array_equal(jax.jit(jnp.negative, out_shardings=by_rows)(x), -np.asarray(x))
+    for where in ("in_shardings", "out_shardings"):
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"\[1, 0\], but .* row-major"):
+            jax.jit(jnp.negative, **{where: by_columns}).lower(jax.typeof(x)).compile()
 
 
 @on_minirt
