@@ -79,6 +79,18 @@ def test_comprehensions_sorted_keys_and_dicts_of_pairs():
     assert as_lists(compiled(_clipped)({"b": 3.0, "a": 1.0})) == ({"b": 6.0, "a": 0.5}, 5.5)
 
 
+def test_the_builtin_sum_keeps_pythons_dtypes():
+    def kernel(p):
+        x, first = p["a"], p["a"][0]
+        of_numbers = sum([p[key].sum() for key in p]), sum((1, first, 0.5)), sum((1, 2)) * first
+        at_run_time = sum([x[i] for i in range(len(x))]), sum(x, 0.5), sum(range(3)) * x
+        return *of_numbers, *at_run_time, sum(p.values()), sum([x, x], start=np.float64(1))
+
+    p = {"a": np.arange(1, 4, dtype=np.float32), "b": np.ones((2, 3), np.float32)}
+    for found, expected in zip(compiled(kernel)(p), kernel(p), strict=True):
+        np.testing.assert_array_equal(np.asarray(found), expected, strict=True)
+
+
 def _name_from_last_trip(p):
     total, last = 0.0, p.copy()
     for _ in range(2):

@@ -53,10 +53,11 @@ def result(
         return types.UniTuple(common, 2) if key is divmod else common
     if key in (min, max) and len(kinds) == 1 and isinstance(kinds[0], types.BaseTuple):
         return without_literals(typing.unify_types(*kinds[0]))
-    if key is sum and len(kinds) == 1 and isinstance(kinds[0], types.Array) and _is_number(numbas):
-        return from_dtype((0 + np.ones((), str(kinds[0].dtype))).dtype)
-    if key is sum and len(kinds) == 1 and isinstance(kinds[0], types.BaseTuple):
-        return weak(numbas) if all(map(python_class, kinds[0])) else numbas
+    if key is sum and isinstance(kinds[0], types.Array | types.List) and _is_number(numbas):
+        start = [*kinds[1:], *keywords.values(), WEAK[int]][0]
+        return _by_example(operator.add, numbas, (start, kinds[0].dtype), ())
+    if key is sum and len(kinds) == 1 and isinstance(kinds[0], types.RangeType):
+        return weak(numbas)
     if _gives_python_numbers(key, kinds):
         return weak(numbas)
     function = _numpy_function(key)

@@ -283,6 +283,25 @@ def _concatenate(typing: Typing, left: Argument, right: Argument) -> Emitted | N
     return list_of(typing, left.items() + right.items()) if are_lists else None
 
 
+@rule_for(sum)
+def _sum(typing: Typing, iterable: Argument, start: Argument | None = None) -> Emitted | None:
+    """Python's additions, one by one. numba's would take only numbers, and widen float32."""
+    if not (typing.follows_numpy and iterable.is_tuple) or issubclass(iterable.container, DictNode):
+        return None
+    items, sums = iterable.items(), [_of(start or constant(typing, 0))]
+    for item in items:
+        sums.append(typing.call(operator.add, sums[-1].kind, item.kind))
+
+    def emit(code: Emitter) -> ir.Value:
+        total = sums[0].emit(code)
+        for item, before, add in zip(items, sums, sums[1:], strict=False):
+            previous, total = total, code.call(add, [total, code.value(item)])
+            code.release(before.kind, previous)
+        return total
+
+    return Emitted(sums[-1].kind, emit)
+
+
 def _instance(typing: Typing, dataclass: type, given: Mapping[str, Argument | Hashable]) -> Emitted:
     if hasattr(dataclass, "__post_init__"):
         raise CallTypeError("a kernel cannot run its __post_init__. Use tree_map to make a new one")
