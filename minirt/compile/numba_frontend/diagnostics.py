@@ -29,7 +29,6 @@ _ADVICE = {
     r"attribute 'at' of type": "A kernel assigns to a copy: `y = x.copy()`, then `y[i] = value`.",
     r"tracing/control_flow\.py": "fori_loop, while_loop, scan and cond are for traces. A kernel "
     "uses Python's own for, while and if.",
-    r"yield in a closure": "Write a generator expression as a list, as in `sum([x for x in xs])`.",
     r"Cannot unify|Can't unify": "Give each variable, and each result, one type on every path.",
 }
 _LAST_RESORT = "Kernels are numba's subset of Python. NUMBA_FULL_TRACEBACKS=1 shows its report."

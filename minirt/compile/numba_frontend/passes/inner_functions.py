@@ -28,6 +28,12 @@ class Inliner(inline_closurecall.InlineClosureCallPass):
     ) -> bool:
         call = block.body[i].value
         ir_utils.require(operation(func_def) == "make_function" and call.vararg is None)
+        if func_def.code.co_flags & inspect.CO_GENERATOR:
+            raise TypingError(
+                "A kernel cannot define a generator. Write a generator expression as a list, as "
+                "in `sum([x for x in xs])`.",
+                loc=call.loc,
+            )
         before: list[ir.Assign] = []
         call.args, call.kws = self._arguments(call, func_def, block.scope, before), []
         block.body[i:i] = before
