@@ -25,6 +25,11 @@ class Boxed:
         return _boxed(types.BaseTuple.from_types(items))
 
     def __unliteral__(self) -> types.BaseTuple:
+        return self._without_literals
+
+    @functools.cached_property
+    def _without_literals(self) -> types.BaseTuple:
+        """numba asks for it at each read of an item."""
         return self.with_items([types.unliteral(item) for item in self.types])  # type: ignore[attr-defined]
 
     @functools.cached_property

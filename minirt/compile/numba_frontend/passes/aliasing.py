@@ -6,6 +6,7 @@ which an object is named by the variable that first held it and by its structure
 """
 
 import collections
+import functools
 import inspect
 from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
@@ -43,6 +44,7 @@ class Object(NamedTuple):
 Held = dict[str, set[Object]]
 
 
+@functools.lru_cache(maxsize=1024)
 def _structure(kind: types.Type) -> Hashable:
     """What stays of a type when its leaves are widened or its keys are reordered."""
     if isinstance(kind, types.Optional):
