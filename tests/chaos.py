@@ -82,9 +82,12 @@ class Launch:
         return "answer"
 
     def _report(self, found):
+        positions = collections.defaultdict(list)
+        for position, own in enumerate(self.program.tolist()):
+            positions[str(own)].append(position)
         return (
             f"Expected {self.faults or self.answer}, but got {found}, on a {self.machine.shape} "
-            f"grid of devices {self.machine.ids} with the steps {self.program.tolist()}"
+            f"grid of devices {self.machine.ids} with these steps by position: {dict(positions)}"
         )
 
 

@@ -111,6 +111,13 @@ def test_a_cycle_is_a_deadlock_that_lists_the_waits(client, operation):
         assert f"device {waiter} waits for device {awaited} in" in str(caught.value)
 
 
+def test_a_shortened_list_of_waits_begins_with_the_cycle(client):
+    sources = [*range(1, 24), 22]
+    scripts = {at: [step(steps.RECEIVE, SMALL, a=source)] for at, source in enumerate(sources)}
+    with pytest.raises(mrt.DeadlockError, match=r"cycle.(\n.* for device 2[23] .*){2}"):
+        Machine(client, (24, 1)).execute([], scripts).future.result(30)
+
+
 def test_a_slow_device_finishes_after_one_warning(client, gate, caplog, monkeypatch):
     monkeypatch.setenv("MINIRT_SLOW_WARNING", "0.05")
     machine, script = Machine(client, (3, 1)), [step(steps.PSUM, SMALL)]

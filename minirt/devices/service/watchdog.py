@@ -1,7 +1,8 @@
 """Watches a launch in which someone has waited long: for deadlocks, timeouts and slow tasks."""
 
 import collections
-from collections.abc import Iterable, Sequence
+import graphlib
+from collections.abc import Iterable, Mapping, Sequence
 
 from minirt.core.config import logger, slow_warning_seconds
 from minirt.devices.execution.launch_native import Launch
@@ -15,6 +16,9 @@ _MOST_NAMES = 8
 # A look holds the GIL and its cost grows with the launch, so a pause follows in proportion.
 _PAUSE_PER_LOOK = 50
 _LONGEST_PAUSE = 500 * MILLISECOND
+
+_Wait = tuple[frozenset[int], str]
+"""The positions that are waited for, and the call."""
 
 
 class Watch:
@@ -95,11 +99,23 @@ def _describe(stalls: Iterable[Stall], device_ids: Sequence[int]) -> str:
     crowds = collections.defaultdict(list)
     for stall in sorted(stalls, key=lambda stall: stall.position):
         crowds[stall.blockers, stall.what].append(stall.position)
+    cycle = _cycle(crowds)  # it goes first, or the lines that are left out could hide the cause
     lines = [
         f"{name(crowd)} wait{'s' * (len(crowd) == 1)} for {name(awaited)} in {what}"
-        for (awaited, what), crowd in crowds.items()
+        for (awaited, what), crowd in sorted(crowds.items(), key=lambda pair: pair[0] not in cycle)
     ]
     return "".join(f"\n  {line}" for line in _shortened(lines, _MOST_LINES))
+
+
+def _cycle(crowds: Mapping[_Wait, Sequence[int]]) -> set[_Wait]:
+    """The waits of one cycle, if there is any."""
+    waits = {position: wait for wait, crowd in crowds.items() for position in crowd}
+    graph = {wait: {waits[other] for other in wait[0] if other in waits} for wait in crowds}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return set(error.args[1])
+    return set()
 
 
 def _shortened(items: list[str], most: int) -> list[str]:
