@@ -8,10 +8,12 @@ from collections.abc import Sequence
 
 from minirt import errors
 from minirt.client import Client
+from minirt.collectives import calls
 from minirt.devices.memory.failures import HostFailure
 from minirt.devices.memory.storage_native import OVER, announce
 from minirt.native.language.functions import CORE
 from minirt.native.language.structs import WORD, Words
+from minirt.native.loader import object_code
 from minirt.pjrt import abi, element_types, slot_order, state_native, upcalls
 from minirt.pjrt.devices import ClientHandle
 from minirt.pjrt.executables import Compiler
@@ -31,6 +33,9 @@ class Plugin(Handle):
         super().__init__()
         for unit in (CORE, PJRT):
             unit.start()
+        if CORE.is_compiling() and client.device_count() > 1:
+            # This thread would only wait now, and nearly every sharded program needs it.
+            object_code.prepare([calls.all_reduce.symbol])
         client.scheduler.start()
         self.client = client
         self._client_handle = ClientHandle(client, compiler)

@@ -121,6 +121,11 @@ class CompilationUnit:
                 if not self._addresses and self._started is None:
                     self._started = self._start()
 
+    def is_compiling(self) -> bool:
+        """Whether `start` found nothing in the cache, and the code is not loaded yet."""
+        started = self._started
+        return started is not None and isinstance(started.code, object_code.BackgroundEmission)
+
     def _start(self) -> _Started:
         checked = __debug__ and config.checks_native_assertions()
         key = cache_key(self.functions, checked)
