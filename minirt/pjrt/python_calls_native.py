@@ -4,6 +4,7 @@ from minirt.native import cpython
 from minirt.native.language.functions import native
 from minirt.native.language.intrinsics import stack, zero_bytes
 from minirt.native.language.structs import WORD, Struct, Words, inline
+from minirt.native.threads import libc
 from minirt.pjrt.state_native import PJRT, Error, state
 
 MOST_ATTEMPTS = 8
@@ -32,7 +33,14 @@ def _take_exception() -> int:
 
 @PJRT.function
 def run_attempts(attempt: int, first: int, second: int, third: int) -> Error:
-    """Call the Python function `attempt` with a `PythonCall`, until it returns. Needs the GIL."""
+    """Call the Python function `attempt` with a `PythonCall`, until it returns. Needs the GIL.
+
+    XLA's threads flush subnormal numbers to zero, so the call runs in the plugin's floating-point
+    environment. Otherwise constants would fold wrongly, and new device threads would inherit that.
+    """
+    callers_environment = stack(libc.FENV_BYTES)
+    libc.fegetenv(callers_environment)
+    libc.fesetenv(state().float_environment)
     call = PythonCall(stack(PythonCall.SIZE))
     zero_bytes(call.address, PythonCall.SIZE)
     call.arguments[0], call.arguments[1], call.arguments[2] = first, second, third
@@ -47,4 +55,5 @@ def run_attempts(attempt: int, first: int, second: int, third: int) -> Error:
     cpython.Py_DecRef(address)
     cpython.Py_DecRef(result)
     cpython.Py_DecRef(call.exception)
+    libc.fesetenv(callers_environment)
     return call.error if result else state().last_resort

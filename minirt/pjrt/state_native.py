@@ -80,6 +80,8 @@ class PluginState(Struct):
     chores: Atomic
     host_queue: int
     """The address of the client's."""
+    float_environment: int = inline(libc.FENV_BYTES)
+    """That of the thread that made the plugin."""
     item_sizes: Words
     """By element type, with 0 for those that devices cannot hold."""
     placeholder: int = inline(16)
@@ -107,6 +109,7 @@ object_code.provide("minirt_pjrt_state", lambda: plugin_state().address)
 @PJRT.function
 def initialize() -> None:
     libc.pthread_mutex_init(state().mutex, 0)
+    libc.fegetenv(state().float_environment)
 
 
 @native

@@ -206,6 +206,13 @@ def test_python_numbers_arrive_as_jax_types_them():
 
 
 @on_minirt
+def test_subnormals_are_kept_though_xlas_compiling_thread_flushes_them():
+    tiny = np.float32(1e-40)
+    x = jax.device_put(np.full(DEVICES, tiny), _rows())
+    assert np.array_equal(jax.jit(lambda v: v * 2 + tiny)(x), [3 * tiny] * DEVICES)
+
+
+@on_minirt
 def test_each_device_calls_back_with_its_block():
     seen = {}
 

@@ -8,6 +8,7 @@ from minirt.native.language.structs import I32, Struct, Words
 
 # Room for a pthread_mutex_t or a pthread_cond_t on every supported platform.
 PTHREAD_OBJECT_BYTES = 64
+FENV_BYTES = 64  # likewise for a fenv_t
 
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0x40
 STACK_MAPPING = _mmap.MAP_PRIVATE | _mmap.MAP_ANONYMOUS | _MAP_NORESERVE
@@ -158,3 +159,11 @@ def pthread_cond_timedwait(condition: int, mutex: int, deadline: Timespec) -> No
 
 @external
 def pthread_cond_broadcast(condition: int) -> None: ...
+
+
+@external
+def fegetenv(environment: int) -> None: ...
+
+
+@external
+def fesetenv(environment: int) -> None: ...
