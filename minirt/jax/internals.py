@@ -81,6 +81,8 @@ def _start() -> Any:
     """JAX asks for one name or both, as its settings say, and gets one client under both."""
     if PLATFORM not in xla_bridge._backends:
         client = xla_bridge.make_pjrt_c_api_client(PLATFORM)
+        # Its destructor would wait for good if the exit of Python had ended a thread in a slot.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
         xla_bridge._backends.update({PLATFORM: client, "cpu": client})
     return xla_bridge._backends[PLATFORM]
 

@@ -4,7 +4,9 @@ import ctypes
 import dataclasses
 import hashlib
 import math
+import os
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -125,6 +127,26 @@ _HEADER = struct.Struct("<16sq")
 _MAGIC = b"minirt.pjrt.1".ljust(16, b"\0")
 
 
+_compilations: set[threading.Event] = set()
+os.register_at_fork(after_in_child=_compilations.clear)
+
+
+def finish_compilations() -> None:
+    """For the exit. After Ctrl-C a compilation goes on, on a thread that Python does not join."""
+    for is_over in _compilations.copy():
+        is_over.wait()
+
+
+def _new_executable(client: int, code: bytes, options: bytes) -> int:
+    is_over = threading.Event()
+    try:
+        _compilations.add(is_over)
+        return ExecutableHandle(ClientHandle.at(client), code, options).publish()
+    finally:
+        is_over.set()
+        _compilations.discard(is_over)
+
+
 @slot("Client_Compile")
 def _compile(args: abi.CompileArgs) -> None:
     program = args.program
@@ -132,7 +154,7 @@ def _compile(args: abi.CompileArgs) -> None:
         raise UnimplementedError(f"The program's format is {found!r}. Give StableHLO, as 'mlir'.")
     code = ctypes.string_at(program.code, program.code_size)
     options = ctypes.string_at(args.options, args.options_size)
-    args.executable = ExecutableHandle(ClientHandle.at(args.handle), code, options).publish()
+    args.executable = _new_executable(args.handle, code, options)
 
 
 @slot("Executable_DeserializeAndLoad")
@@ -142,8 +164,7 @@ def _deserialize(args: abi.DeserializeArgs) -> None:
         raise InvalidArgumentError("The executable was not serialized by minirt. Compile it again.")
     end = _HEADER.size + _HEADER.unpack_from(data)[1]
     options = ctypes.string_at(args.options, args.options_size) if args.options else data[end:]
-    owner = ClientHandle.at(args.handle)
-    args.executable = ExecutableHandle(owner, data[_HEADER.size : end], options).publish()
+    args.executable = _new_executable(args.handle, data[_HEADER.size : end], options)
 
 
 @slot("Executable_OptimizedProgram")

@@ -1,5 +1,6 @@
 """`Plugin`: the table of slots and its chain of extensions, for one client."""
 
+import atexit
 import ctypes
 import functools
 import importlib
@@ -16,7 +17,7 @@ from minirt.native.language.structs import WORD, Words
 from minirt.native.loader import object_code
 from minirt.pjrt import abi, element_types, slot_order, state_native, upcalls
 from minirt.pjrt.devices import ClientHandle
-from minirt.pjrt.executables import Compiler
+from minirt.pjrt.executables import Compiler, finish_compilations
 from minirt.pjrt.python_calls import c_function, new_error
 from minirt.pjrt.slots import PYTHON_SLOTS, Attributes, Handle, slot
 from minirt.pjrt.state_native import NATIVE_SLOTS, PJRT, Error, UpcallFunction, plugin_state
@@ -44,6 +45,7 @@ class Plugin(Handle):
         self._set_up_state()
         self.api = self._make_api()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # callers outlive this module
+        atexit.register(finish_compilations)
         threading.Thread(
             target=upcalls.do_chores,
             args=[client.scheduler.in_flight],

@@ -57,7 +57,7 @@ _REFUSALS: dict[int, Callable[[int], errors.Error]] = {
 
 
 def is_wait(upcall: int, *_: int) -> bool:
-    return upcall in (Upcall.AWAIT, Upcall.AWAIT_ROOM)
+    return upcall in (Upcall.AWAIT, Upcall.AWAIT_ROOM, Upcall.LOAD_ON_SIDE_STREAM)
 
 
 def answer(owner: ClientHandle, upcall: int, first: int, second: int) -> None:

@@ -145,6 +145,37 @@ def test_a_handler_that_lets_the_script_go_on_cancels_nothing():
     assert _output(source) == "noted\n3"
 
 
+def test_a_handler_ends_the_wait_for_a_stream_and_the_exit_outlasts_a_compilation():
+    source = """
+        import atexit, signal, threading, jax, minirt.jax, pytest
+        from minirt.jax import compiler
+        from minirt.pjrt import streams
+        minirt.jax.install(1)
+        streams._SIDE_STREAMS, inside, go = [-3], threading.Event(), threading.Event()
+        hold = jax.jit(lambda v: jax.pure_callback(lambda u: inside.set() or go.wait() and u, v, v))
+        go.set(), hold(1.0), go.clear(), inside.clear()
+        threading.Thread(target=hold, args=[1.0], daemon=True).start()
+        inside.wait()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            hold(2.0)
+        go.set()
+
+        def interrupted(*arguments, compile=compiler.compile_function):
+            signal.raise_signal(signal.SIGINT)
+            exiting.wait()
+            threading.Event().wait(0.3)  # a long compilation
+            print("compiling")
+            return compile(*arguments)
+        compiler.compile_function, exiting = interrupted, threading.Event()
+        atexit.register(exiting.set)
+        with pytest.raises(KeyboardInterrupt):
+            jax.jit(lambda v: v + 1)(1.0)
+    """
+    assert _output(source) == "compiling"
+
+
 def test_the_example_reaches_xlas_loss():
     done = run_python(ROOT / "examples/jax_training.py", "--steps", 30, env=PLAIN)
     assert done.returncode == 0, done.stderr
