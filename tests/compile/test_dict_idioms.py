@@ -100,6 +100,12 @@ def _name_from_last_trip(p):
     return total
 
 
+def _held_method(p):
+    get = p.get
+    p["a"] = 5.0
+    return get("a")
+
+
 def _held_view(p):
     values = p.values()
     p["a"] = 5.0
@@ -150,6 +156,7 @@ def _second_name(p):
         (_loop_over_values, "would miss the change"),
         (_growing, "would miss the change"),
         (_second_name, "may have other names"),
+        (_held_method, "may have other names"),
         (_name_from_last_trip, "may have other names"),
         (lambda p: _widened(p), "may have other names"),
         (lambda p: _updated(p), "may have other names"),

@@ -102,7 +102,7 @@ def _passed_on(callee: types.Type, result: types.Type, returned: Returned) -> se
 
 
 def _points_to(state: StateDict, returned: Returned) -> tuple[Held, set[Object]]:
-    """What each variable may hold, and the objects that have gone through a call."""
+    """What each variable may hold, and the objects that have gone into a call or a method."""
     held: Held = collections.defaultdict(set)
     flows = []
     for assignment in assignments(state.func_ir):
@@ -118,16 +118,16 @@ def _points_to(state: StateDict, returned: Returned) -> tuple[Held, set[Object]]
             kept = _passed_on(state.typemap[source.func.name], kind, returned)
         elif is_call:
             kept -= {_structure(kind)}
-        flows.append((name, operands, kept, is_call))
+        flows.append((name, operands, kept, is_call or isinstance(kind, types.BoundFunction)))
     through_calls: set[Object] = set()
     is_growing = True
     while is_growing:
         is_growing = False
-        for name, operands, kept, is_call in flows:
+        for name, operands, kept, is_passed in flows:
             given = {each for one in operands for each in held[one] if each.structure in kept}
             is_growing |= not given <= held[name]
             held[name] |= given
-            if is_call:
+            if is_passed:
                 through_calls |= given
     return held, through_calls
 
