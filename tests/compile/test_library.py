@@ -25,6 +25,15 @@ def test_products_of_integers_and_mixed_dtypes():
     assert_like_numpy(kernel, a, np.arange(3, dtype=np.int8), np.ones((3, 2), np.float32), a > 102)
 
 
+def test_float_products_and_whole_extremes():
+    def kernel(x, with_nan):
+        own = x[:3].copy()
+        products = x @ own.T, own @ own.T, x @ own[0], np.dot(own[0], x[0])
+        return *products, x.max(), np.min(own[:, ::2]), with_nan.max(), (x > 2).max()
+
+    assert_like_numpy(kernel, X[0], np.float32([1, np.nan, 2]), semantics="numpy")
+
+
 def test_products_of_stacks():
     def kernel(x, w, stack):
         return x @ w, x @ stack

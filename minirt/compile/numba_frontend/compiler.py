@@ -29,6 +29,7 @@ from minirt.compile.numba_frontend.signatures import PythonSignature, with_own_p
 from minirt.compile.numba_frontend.source import KernelCode, KernelSource
 from minirt.compile.numba_frontend.specialization import Specializations
 from minirt.compile.numba_frontend.value_types import numba_type
+from minirt.core.collector import collector_paused
 from minirt.core.tree_nodes import StaticNode, split_call
 from minirt.errors import CompileError, Error
 from minirt.native.language.intrinsics import I64
@@ -166,7 +167,7 @@ def compile_kernel(
     source: KernelSource, arguments: tuple[object, ...], keep_result: str
 ) -> KernelCode:
     """Compile for `arguments`, which are nested tuples of `AbstractValue`s."""
-    with object_code.compiler_lock:
+    with object_code.compiler_lock, collector_paused():
         cpu_target.target_context.refresh()
         try:
             with boxing(boxes := Boxing()):

@@ -84,9 +84,14 @@ def _product(typing: Typing, a: Argument, b: Argument) -> Emitted | None:
     dtype = np.result_type(left.dtype, right.dtype)
     if dtype.kind not in "fc":
         return forward(typing, _EXACT[left.ndim, right.ndim], a, b, constant(typing, dtype.type))
-    if left.dtype == right.dtype:
-        return None
-    return forward(typing, _converted_product, a, b, constant(typing, dtype.type))
+    if left.dtype != right.dtype:
+        return forward(typing, _converted_product, a, b, constant(typing, dtype.type))
+    if "A" in (a.kind.layout, b.kind.layout):
+        return None  # numba warns of the copy, in the user's spelling
+    # numba would compile its product again for each mix of read-only and writable operands.
+    kinds = [each.kind.copy(readonly=True) for each in (a, b)]
+    dot = typing.numba_call(np.dot, *kinds)
+    return Emitted(dot.kind, lambda code: code.call(dot, list(map(code.value, (a, b), kinds))))
 
 
 def _product_of_rows(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -242,11 +242,12 @@ def _extreme(
     *,
     keepdims: Argument | None = None,
 ) -> Emitted | None:
-    """`min`, `max`, `any` and `all`. Without `axis` or `keepdims`, numba's own are kept."""
-    call = _call(a, axis, keepdims)
-    if call is None or (axis is None and keepdims is None):
+    """`min`, `max`, `any` and `all`. Over a whole array, numba's `any` and `all` stop early."""
+    call, is_logical = _call(a, axis, keepdims), ufunc.identity is not None
+    keeps_numbas = is_logical or not typing.follows_numpy
+    if call is None or (axis is None and keepdims is None and keeps_numbas):
         return None
-    if ufunc.identity is not None:
+    if is_logical:
         return _fold(call, ufunc, np.dtype(np.bool_), ufunc.identity)
     if call.dtype.kind in "iu":
         limits: tuple[object, object] = np.iinfo(call.dtype).min, np.iinfo(call.dtype).max
