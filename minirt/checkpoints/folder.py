@@ -109,7 +109,7 @@ def save_checkpoint(path: str | os.PathLike[str], tree: Tree) -> None:
         content |= {"tree": node, "arrays": records, "checksums": checksums}
         with Draft(os.path.join(os.path.abspath(folder), manifest.NAME), is_shared=False) as draft:
             with open(draft.path, "w") as file:
-                json.dump(content, file)
+                json.dump(manifest.with_checksum(content), file)
             draft.commit()
         _remove_blocks(folder, keep=prefix)
 
@@ -123,6 +123,8 @@ def save_checkpoint(path: str | os.PathLike[str], tree: Tree) -> None:
 def _read(folder: str, mesh: Mesh | None) -> Tree:
     path = os.path.join(folder, manifest.NAME)
     content = manifest.read(path)
+    if content.get("checksum") != manifest.with_checksum(content)["checksum"]:
+        raise manifest.damaged(path, "its text is not what was saved")
 
     def array(number: int) -> Tree:
         record, prefix = blocks.ArrayRecord(**content["arrays"][number]), content["files"]

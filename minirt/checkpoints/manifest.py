@@ -1,7 +1,8 @@
 """The manifest: a checkpoint's tree as JSON, with a record in place of each array.
 
     {"format": "minirt checkpoint", "version": 1, "files": PREFIX, "tree": NODE,
-     "arrays": [ArrayRecord...], "checksums": {file name: CRC-32 of its values}}
+     "arrays": [ArrayRecord...], "checksums": {file name: CRC-32 of its values},
+     "checksum": CRC-32 of all the above, as `json.dumps` writes it}
 
 A node is null, a bool, an integer, a finite float or a string; or else an object whose one key
 says what it is. Keys of the user's dicts are values in a list, so they can be any text.
@@ -13,6 +14,7 @@ import functools
 import json
 import math
 import sys
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -123,6 +125,11 @@ def decode(node: Json, array: Callable[[int], Tree]) -> Tree:
     }
     [(kind, body)] = dict(node).items()
     return readers[kind](body)
+
+
+def with_checksum(content: Mapping[str, Json]) -> dict[str, Json]:
+    rest = {key: value for key, value in content.items() if key != "checksum"}
+    return rest | {"checksum": zlib.crc32(json.dumps(rest).encode())}
 
 
 def damaged(path: str, how: object) -> InvalidArgumentError:

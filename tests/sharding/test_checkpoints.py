@@ -13,6 +13,7 @@ from support import run_python
 import minirt as mrt
 import minirt.numpy as mnp
 from minirt import P
+from minirt.checkpoints.manifest import with_checksum
 
 Moments = collections.namedtuple("Moments", "mean count")
 
@@ -144,7 +145,7 @@ def test_a_process_that_is_killed_in_a_save_leaves_one_whole_checkpoint(tmp_path
 
 def edit_manifest(**changes):
     def edit(manifest, _):
-        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | changes))
+        manifest.write_text(json.dumps(with_checksum(json.loads(manifest.read_text()) | changes)))
 
     return edit
 
@@ -153,6 +154,10 @@ def edit_manifest(**changes):
     ("damage", "text"),
     [
         (lambda manifest, _: manifest.write_text("{"), "manifest.json' is damaged"),
+        (
+            lambda manifest, _: manifest.write_text(manifest.read_text().replace("[7]", "[0]")),
+            r"manifest.json' is damaged \(its text",
+        ),
         (edit_manifest(version=2), "manifest.json' has the format version 2"),
         (edit_manifest(files="../x"), "manifest.json' is damaged"),
         (edit_manifest(arrays=[{"kind": "Array"}]), "manifest.json' is damaged"),
