@@ -15,7 +15,7 @@ from minirt.core.tree_nodes import (
     node_class,
     static_node,
 )
-from minirt.core.tree_util import Tree
+from minirt.core.tree_util import Tree, paths
 from minirt.core.validation import as_int64s
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 
@@ -67,6 +67,7 @@ class Binder:
         self._names = self._leading + [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
         self._orders: BoundedCache[tuple[object, ...], tuple[list[str], type[Node] | None]]
         self._orders = BoundedCache(64)
+        self._keywords: set[str] = set()
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         if unknown := [name for name in statics.names if name not in self._names and not takes_any]:
             raise InvalidArgumentError(
@@ -102,6 +103,7 @@ class Binder:
                 f"{source.name}{self._signature} cannot take the keyword arguments {names} after "
                 f"{count} positional ones: {error}."
             ) from None
+        self._keywords.update(name for name in names if name in self._names)
         known = [name for name in self._names[min(count, len(self._leading)) :] if name in names]
         ordered = known + [name for name in names if name not in known]
         keywords = list(ordered)
@@ -120,6 +122,13 @@ class Binder:
         rest = self._names[len(self._leading) :]
         order = [*self._leading, *names[len(self._leading) :], *rest]
         return [*enumerate(names), *((order.index(k) if k in order else None, k) for k in keywords)]
+
+    def paths(self, call: tuple[object, ...]) -> list[str]:
+        """What messages call each leaf. An argument has its name once a caller has used that."""
+        keywords, found = {*self._keywords, *getattr(call, "keywords", ())}, list[str]()
+        for index, (_, name) in enumerate(self._labels(call)):
+            found += paths(call[index], name if name and name in keywords else f"args[{index}]")
+        return found
 
     def _is_static(self, call: tuple[object, ...], index: int) -> bool:
         number, name = self._labels(call)[index]

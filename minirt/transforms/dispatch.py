@@ -192,7 +192,7 @@ class SpmdFunction(Transformed):
 
         tree = tree_util.normalize(args, is_exact=self._kernel.source.follows_numpy)
         mesh, placements = self._place_arguments(tree, given)
-        parameters = list(map(_parameter, tree_util.paths(tree, "args"), placements, given))
+        parameters = list(map(_parameter, self._binder.paths(tree), placements, given))
         donated = tree_util.donated_leaves(
             self._binder.donated(self._options.donate_argnums, tree), tree
         )
@@ -247,7 +247,7 @@ class SpmdFunction(Transformed):
                 types += kind, None
                 continue
             if not _is_plain(leaf):
-                name = list(tree_util.paths(tree_util.normalize(args), "args"))[index]
+                name = self._binder.paths(tree_util.normalize(args))[index]
                 leaf = leaves[index] = _checked(leaf, f"{name} of {self._kernel.source.name}")
             if isinstance(leaf, Array):
                 types += kind, leaf.array_type

@@ -168,3 +168,11 @@ def test_a_decorated_function_has_the_wrappers_parameters():
 def test_constants_among_the_results():
     results = mrt.jit(lambda x: (x, True, False, 7))(3.0)
     assert [repr(each.item()) for each in results] == ["3.0", "True", "False", "7"]
+
+
+@pytest.mark.parametrize("keyword", ["scale", "shift"])
+def test_an_error_about_a_keyword_argument_names_it(keyword):
+    mesh = mrt.make_mesh(2, "x")
+    run = mrt.shard_map(_mixed, mesh=mesh, in_specs=mrt.P("x"), out_specs=mrt.P("x"))
+    with pytest.raises(ValueError, match=f"^{keyword} has 0 dim"):
+        run(np.ones(2), **{keyword: 1.0})
