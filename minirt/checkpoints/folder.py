@@ -123,7 +123,7 @@ def save_checkpoint(path: str | os.PathLike[str], tree: Tree) -> None:
 def _read(folder: str, mesh: Mesh | None) -> Tree:
     path = os.path.join(folder, manifest.NAME)
     content = manifest.read(path)
-    if content.get("checksum") != manifest.with_checksum(content)["checksum"]:
+    if "checksum" in content and content != manifest.with_checksum(content):
         raise manifest.damaged(path, "its text is not what was saved")
 
     def array(number: int) -> Tree:

@@ -2,7 +2,7 @@
 
     {"format": "minirt checkpoint", "version": 1, "files": PREFIX, "tree": NODE,
      "arrays": [ArrayRecord...], "checksums": {file name: CRC-32 of its values},
-     "checksum": CRC-32 of all the above, as `json.dumps` writes it}
+     "checksum": optional, the CRC-32 of all the above as `json.dumps` writes it}
 
 A node is null, a bool, an integer, a finite float or a string; or else an object whose one key
 says what it is. Keys of the user's dicts are values in a list, so they can be any text.

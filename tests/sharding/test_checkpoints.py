@@ -13,7 +13,6 @@ from support import run_python
 import minirt as mrt
 import minirt.numpy as mnp
 from minirt import P
-from minirt.checkpoints.manifest import with_checksum
 
 Moments = collections.namedtuple("Moments", "mean count")
 
@@ -145,9 +144,17 @@ def test_a_process_that_is_killed_in_a_save_leaves_one_whole_checkpoint(tmp_path
 
 def edit_manifest(**changes):
     def edit(manifest, _):
-        manifest.write_text(json.dumps(with_checksum(json.loads(manifest.read_text()) | changes)))
+        content = json.loads(manifest.read_text()) | changes
+        del content["checksum"]
+        manifest.write_text(json.dumps(content))
 
     return edit
+
+
+def test_a_manifest_needs_no_checksum_of_its_own(tmp_path):
+    mrt.save_checkpoint(tmp_path / "saved", {"step": 3})
+    edit_manifest()(tmp_path / "saved" / "manifest.json", None)
+    assert mrt.load_checkpoint(tmp_path / "saved") == {"step": 3}
 
 
 @pytest.mark.parametrize(
