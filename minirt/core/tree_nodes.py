@@ -77,7 +77,8 @@ class NamedDict(Node):
     @classmethod
     def describe(cls, keys: tuple[Key, ...]) -> tuple[str, int, dict[str, Any]]:
         make_class: Any = collections.namedtuple
-        named = vars(make_class("Dict", keys, rename=True))
+        model = make_class("Dict", keys, rename=True)  # held, or the collector may empty its `vars`
+        named = vars(model)
         wanted = ("__new__", "__match_args__", "_fields", "_replace", *named["_fields"])
         own = {name: named[name] for name in wanted if name not in ("recipe", "restore")}
         return "Dict", len(keys), own | {"node_keys": keys}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import pickle
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import minirt as mrt
 from minirt import P, tree_map
+from minirt.pickling import from_dict
 
 both_modes = pytest.mark.parametrize("interpret", [False, True])
 both_semantics = pytest.mark.parametrize("semantics", ["numba", "numpy"])
@@ -323,3 +325,14 @@ def test_jaxs_spellings(client):
     assert (block.device, block.tolist()) == (mesh.devices[1, 0], x[2:].tolist())
     with pytest.raises(ValueError, match="differ"):
         x.sharding.shard_shape((3, 3))
+
+
+def test_a_dict_result_is_made_whenever_the_collector_runs():
+    thresholds = gc.get_threshold()
+    try:
+        for period in range(1, 60):
+            gc.collect(1)
+            gc.set_threshold(period, 1)
+            assert getattr(from_dict({f"key{period}": period}), f"key{period}") == period
+    finally:
+        gc.set_threshold(*thresholds)
