@@ -4,7 +4,7 @@
 Where StableHLO leaves a result open it is XLA's: an integer `x / 0` is -1 (all ones) and `x % 0`
 is `x`; the least integer over -1 is itself; a shift by the width or more gives 0 (or the sign); a
 float converts to an integer by truncating and saturating, with NaN as 0. `maximum` and `minimum`
-pass a NaN on. Anything converts to bool by comparing with zero.
+pass a NaN on, and may give either of 0 and -0. Anything converts to bool by comparing with zero.
 """
 
 import numpy as np

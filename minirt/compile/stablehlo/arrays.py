@@ -8,6 +8,8 @@ from minirt.compile.stablehlo import complex_numbers
 from minirt.compile.stablehlo.attributes import constant_of
 from minirt.compile.stablehlo.nodes import Node, Rule
 
+_REDUCTIONS = ("reduce", "reduce_window", "all_reduce", "reduce_scatter", "scatter")
+
 
 def _constant(node: Node) -> ir.Value:
     ((dtype, shape),) = node.types
@@ -24,6 +26,23 @@ def _arithmetic(name: str) -> Rule:
         return node.b.elementwise(name, *node.operands)
 
     return rule
+
+
+def _extreme(node: Node, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
+    """`maximum` or `minimum`, with -0 below 0. A reduction's body stays the one operation for which
+    there are fast loops and collectives."""
+    b, dtype = node.b, node.dtype
+    either = b.elementwise(name, x, y)
+    if ir.kind(dtype) != "f" or node.op.parent.name.removeprefix("stablehlo.") in _REDUCTIONS:
+        return either
+    bits = [b.bitcast_convert(each, f"u{dtype.itemsize}") for each in (x, y)]
+    of_equals = b.elementwise("and" if name == "maximum" else "or", *bits)
+    return b.select(b.compare("EQ", x, y), b.bitcast_convert(of_equals, dtype), either)
+
+
+def _clamp(node: Node) -> ir.Value:
+    low, x, high = node.operands
+    return _extreme(node, "minimum", _extreme(node, "maximum", x, low), high)
 
 
 def _borrowed(ufunc: str) -> Rule:
@@ -113,7 +132,9 @@ RULES: dict[str, Rule] = {
     "sdy.constant": _constant,
     "compare": _compare,
     "select": lambda node: node.b.select(*node.operands),
-    "clamp": lambda node: node.b.clamp(*node.operands),
+    "maximum": lambda node: _extreme(node, "maximum", *node.operands),
+    "minimum": lambda node: _extreme(node, "minimum", *node.operands),
+    "clamp": _clamp,
     "convert": lambda node: node.b.convert(node.operands[0], node.dtype),
     "bitcast_convert": _bitcast,
     "reduce_precision": _reduce_precision,

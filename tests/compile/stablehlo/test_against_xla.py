@@ -54,6 +54,13 @@ def float_edges(x):
     return *rounded, *converted, jnp.maximum(x, 1), jnp.nextafter(x[5:8], 9), x.view(np.uint8)
 
 
+@program(np.float32([0.0, -0.0, 0.0, -0.0, 2, -2]), np.float32([0.0, 0.0, -0.0, -0.0, 2, 1]))
+def signed_zeros(x, y):
+    pairs = [(x.astype(dtype), y.astype(dtype)) for dtype in (np.float32, jnp.bfloat16)]
+    results = [f(*pair) for pair in pairs for f in (lax.max, lax.min)] + [lax.clamp(y, x, y + 3)]
+    return [(each, jnp.signbit(each)) for each in results]
+
+
 @program(RNG.uniform(0.1, 0.9, 19), normal(5, dtype=np.complex128))
 def special_functions(x, z):
     real = special.erf, special.erfinv, special.gammaln, special.digamma, jnp.arcsin, jnp.cosh
