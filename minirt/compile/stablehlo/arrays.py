@@ -31,9 +31,9 @@ def _arithmetic(name: str) -> Rule:
 def _extreme(node: Node, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
     """`maximum` or `minimum`, with -0 below 0. A reduction's body stays the one operation for which
     there are fast loops and collectives."""
-    b, dtype = node.b, node.dtype
+    b, dtype, parent = node.b, node.dtype, node.op.parent
     either = b.elementwise(name, x, y)
-    if ir.kind(dtype) != "f" or node.op.parent.name.removeprefix("stablehlo.") in _REDUCTIONS:
+    if ir.kind(dtype) != "f" or (parent and parent.name.removeprefix("stablehlo.") in _REDUCTIONS):
         return either
     bits = [b.bitcast_convert(each, f"u{dtype.itemsize}") for each in (x, y)]
     of_equals = b.elementwise("and" if name == "maximum" else "or", *bits)
