@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 from minirt.compile import arguments, serialization
@@ -135,7 +135,7 @@ class Executable:
         options.donated = self._donated
         options.donors = arguments.donated_buffers(columns, self._donated)
         options.python_task = task = self._program.python_task()
-        joined: list[LaunchArgument] = [_joined(column, local, len(devices)) for column in columns]
+        joined: list[LaunchArgument] = [_joined(column, local) for column in columns]
         results = self.launcher(stream_id, devices).launch(joined, options)
         if isinstance(task, Interpretation):
             upload = functools.partial(_upload_results, options.event, task, local)
@@ -221,11 +221,9 @@ def signature_of(specs: tuple[Tree, ...], donated: Sequence[bool]) -> tuple[Tree
     )
 
 
-def _joined(column: Sequence[Buffer], local: Mapping[int, Device], size: int) -> JoinedStorage:
-    parts = [(buffer.live_storage("An argument"), 0) for buffer in column]
-    # Nothing reads the storage at a position in another process, so any one will do there.
-    by_position = dict.fromkeys(range(size), parts[0]) | dict(zip(local, parts, strict=True))
-    return JoinedStorage(list(by_position.values()))
+def _joined(column: Sequence[Buffer], positions: Iterable[int]) -> JoinedStorage:
+    pairs = zip(positions, column, strict=True)
+    return JoinedStorage({at: (buffer.live_storage("An argument"), 0) for at, buffer in pairs})
 
 
 def _upload_results(

@@ -196,13 +196,15 @@ class Scheduler:
             self.start()
             arena = Arena()
             layout = ResultLayout(arena.allocate(ResultLayout.SIZE))
-            fill_layout(layout, arena, [value], self._memory_stats(device_ids))
+            local = [at for at, device_id in enumerate(device_ids) if self.is_local(device_id)]
+            fill_layout(layout, arena, [value], self._memory_stats(device_ids), local)
             return layout, arena
 
         self.in_flight.check_open()
         layout, _arena = self._layouts.lookup((device_ids, value), make_layout)
         storage = ShardedStorage.empty(self.in_flight)
-        if not handles_native.hold_new_storages(handles_native.Argument(storage.address), layout):
+        handle = handles_native.Argument(storage.address)
+        if not handles_native.hold_new_storages(handle, layout, len(device_ids)):
             raise ResourceExhaustedError("There is no memory left to make a buffer.")
         return storage
 

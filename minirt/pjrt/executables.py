@@ -97,7 +97,6 @@ class ExecutableHandle(Handle):
         record.partition_count = compiled.assignment.computation_count
         record.local_count = len(self.positions)
         record.devices = arena.words(self.local_devices)
-        record.positions = arena.words(self.positions)
         record.parameter_count = len(compiled.parameters)
         record.parameter_bytes = arena.words(each.nbytes for each in compiled.parameters)
         donated = set(compiled.donated)

@@ -1,6 +1,6 @@
 """`LoadedExecutable_Execute`, and the other slots of executables that each launch calls."""
 
-from minirt.devices.execution.launch_native import DeviceState, Launch, LaunchPlan
+from minirt.devices.execution.launch_native import DeviceState, Launch, LaunchPlan, result_table
 from minirt.devices.execution.submit_native import (
     NO_MEMORY,
     SUBMITTED,
@@ -11,7 +11,7 @@ from minirt.devices.execution.submit_native import (
 )
 from minirt.devices.memory.handles_native import Argument
 from minirt.devices.memory.host_messages_native import post
-from minirt.devices.memory.storage_native import OVER, Event, Storage, release_event, storages_of
+from minirt.devices.memory.storage_native import OVER, Event, Storage, local_entry, release_event
 from minirt.native.language.functions import native
 from minirt.native.language.intrinsics import (
     fetch_add_acq_rel,
@@ -65,8 +65,6 @@ class Executable(Struct):
     partition_count: int
     local_count: int
     devices: Words
-    positions: Words
-    """Where each of the local `devices` is in the launch."""
     parameter_count: int
     parameter_bytes: Words
     donated: Words
@@ -106,25 +104,29 @@ def _hold_arguments(
     executable: Executable, args: abi.ExecuteArgs, arguments: Argument, tables: int
 ) -> Error:
     """Take a reference to each argument, so that no deletion can come before the launch's own."""
-    size, missing = executable.plan.size, 0
+    layout, missing = executable.plan.results, 0
     for index in range(args.argument_count):
-        table = Words(tables + WORD * size * index)
+        table = Words(tables + WORD * layout.size * index)
         for row in range(args.device_count):
             storage = retain_storage_of(_argument(args, row, index))
             missing |= int(storage.address == 0)
-            if row == 0:  # nothing reads a position in another process, so any storage will do
-                for position in range(size):
-                    table[position] = storage.address
-            table[executable.positions[row]] = storage.address
-        arguments[index].table, arguments[index].count = table, size
+            table[local_entry(layout, row)] = storage.address
+        table[0] = table[local_entry(layout, 0)]  # for other processes, any storage will do
+        arguments[index].table, arguments[index].count = table, layout.size
+        arguments[index].positions = layout.positions
     return refuse(Refusal.DELETED_BUFFER, 0) if missing else Error(0)
+
+
+@native
+def _held(executable: Executable, argument: Argument, row: int) -> Storage:
+    return Storage(argument.table[local_entry(executable.plan.results, row)])
 
 
 @native
 def _release_arguments(executable: Executable, arguments: Argument) -> None:
     for index in range(executable.parameter_count):
         for row in range(executable.local_count):
-            release_storage(Storage(arguments[index].table[executable.positions[row]]))
+            release_storage(_held(executable, arguments[index], row))
 
 
 @native
@@ -132,7 +134,7 @@ def _follows_callback(executable: Executable, args: abi.ExecuteArgs, arguments: 
     for row in range(args.device_count):
         for index in range(args.argument_count):
             if _argument(args, row, index).follows_callback:
-                storage = Storage(arguments[index].table[executable.positions[row]])
+                storage = _held(executable, arguments[index], row)
                 if value_of(storage.event.state) < OVER:
                     return True
     return executable.has_callbacks != 0
@@ -197,7 +199,8 @@ def _submit(
 def _prepare(executable: Executable, args: abi.ExecuteArgs, submission: Submission) -> Error:
     """Make the output buffers and a pending launch, or neither."""
     count, output_count = args.argument_count, executable.output_count
-    nbytes = (count + 1) * Argument.SIZE + WORD * (output_count + count * executable.plan.size)
+    table_words = count * executable.plan.results.size
+    nbytes = (count + 1) * Argument.SIZE + WORD * (output_count + table_words)
     arguments = Argument(libc.malloc(nbytes))
     if arguments.address == 0:
         return refuse(Refusal.NO_MEMORY, nbytes)
@@ -237,15 +240,13 @@ def _donate(executable: Executable, args: abi.ExecuteArgs) -> None:
 @native
 def _hand_out(executable: Executable, args: abi.ExecuteArgs, launch: Launch) -> None:
     """Pass on the caller's references to the launch's results, and share its event."""
-    event, size = launch.event, launch.plan.size
+    event, first = launch.event, local_entry(launch.plan.results, 0)
     for index in range(executable.output_count):
-        storages, row = storages_of(event, size, index), 0
-        for position in range(size):
-            if row < args.device_count and executable.positions[row] == position:
-                Buffer(Words(args.output_lists[row])[index]).storage = Storage(storages[position])
-                row += 1
-            else:
-                release_storage(Storage(storages[position]))
+        storages = result_table(launch, index)
+        for row in range(args.device_count):
+            Buffer(Words(args.output_lists[row])[index]).storage = Storage(storages[first + row])
+        if first:
+            release_storage(Storage(storages[0]))
     wanted = args.device_count if args.events.address else 0
     fetch_add_relaxed(event.references, wanted)
     for row in range(wanted):

@@ -88,7 +88,7 @@ def make_array_from_single_device_arrays(
             f"The arrays lie on devices {[device.id for device in by_device]}, but the sharding "
             f"has {[device.id for device in local]} in this process. Give one array on each."
         )
-    # Nothing reads the cell at a position in another process, so any one will do there.
+    # At a position in another process, any one will do.
     blocks = [by_device.get(device, given[0]) for device in mesh.flat_devices]
     dtypes = {block.dtype for block in blocks}
     if len(dtypes) > 1 or any(block.ndim != len(shape) for block in blocks):
@@ -101,7 +101,7 @@ def make_array_from_single_device_arrays(
         lambda: ProgramSpec("assemble", pass_through.address, 1, [value]),
         mesh.flat_ids,
     )
-    parts = [(block.live_storage("One of the arrays"), 0) for block in blocks]
+    parts = {at: (blocks[at].live_storage("One of the arrays"), 0) for at in tiling.local_positions}
     [storage] = launcher.launch([JoinedStorage(parts)])
     is_local = len(local) == mesh.size
     if not is_local:

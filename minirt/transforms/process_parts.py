@@ -18,9 +18,8 @@ def _first_own(mesh: Mesh) -> int:
 def widened(argument: LaunchArgument, mesh: Mesh) -> LaunchArgument:
     if not isinstance(argument, ShardedStorage):
         return argument
-    # Nothing reads the data at a position in another process, so any storage will do there.
-    first, devices = _first_own(mesh), enumerate(mesh.flat_devices)
-    return JoinedStorage([(argument, (at - first) * each.is_addressable) for at, each in devices])
+    own = (at for at, device in enumerate(mesh.flat_devices) if device.is_addressable)
+    return JoinedStorage({at: (argument, index) for index, at in enumerate(own)})
 
 
 def narrowed(results: Tree, own_mesh: Mesh | None) -> Tree:

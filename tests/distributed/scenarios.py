@@ -377,14 +377,13 @@ def bytes_of_a_launch(on):
 
 
 @scenario
-def a_launch_has_only_words_for_other_processes_devices(folder):
+def a_launch_has_no_memory_for_other_processes_devices(folder):
     if sys.platform == "linux":
         ids, local = [device.id for device in mrt.devices()], mrt.local_device_count()
         few, everyone = machine((1, local + 1), ids[: local + 1]), machine((1, len(ids)))
         nbytes = bytes_of_a_launch(few), bytes_of_a_launch(everyone)
         if mrt.process_index() == 0:
-            print(f"A launch has {nbytes[0]} bytes on {few.size} devices, {nbytes[1]} on all")
-            assert 0 < nbytes[1] <= nbytes[0] + 3 * 8 * (everyone.size - few.size) + 128
+            assert 0 < nbytes[1] <= nbytes[0] + 32, nbytes  # malloc may hand out a larger block
 
 
 @scenario

@@ -5,6 +5,7 @@ from minirt.devices.execution.launch_native import (
     allocate_scratch,
     current_task,
     out_of_memory,
+    result_table,
 )
 from minirt.devices.memory.allocator_native import (
     OWNED,
@@ -17,10 +18,10 @@ from minirt.devices.memory.allocator_native import (
 from minirt.devices.memory.storage_native import (
     Storage,
     hold_allocation,
+    local_entry,
     reserve_data,
     set_shape,
     share_allocation,
-    storages_of,
 )
 from minirt.native.language.functions import CORE, native
 from minirt.native.language.intrinsics import copy_bytes, load_acquire, stack
@@ -91,7 +92,8 @@ def _argument_allocation(task: Task, data: int) -> Allocation:
 
 @native
 def result_storage(task: Task, index: int) -> Storage:
-    return Storage(storages_of(task.launch.event, task.launch.plan.size, index)[task.position])
+    entry = local_entry(task.launch.plan.results, task.local_index)
+    return Storage(result_table(task.launch, index)[entry])
 
 
 @CORE.function

@@ -15,8 +15,10 @@ from minirt.devices.execution.launch_native import (
     Task,
     abort,
     fault,
+    input_at,
     is_aborted,
     local_device,
+    result_table,
 )
 from minirt.devices.execution.shape_checks_native import check_arguments, check_results
 from minirt.devices.execution.trace_native import Trace, release_trace, resume_compute, trace_run
@@ -30,7 +32,6 @@ from minirt.devices.memory.storage_native import (
     release_event,
     release_storages,
     set_ready,
-    storages_of,
 )
 from minirt.native.language.functions import CORE, native
 from minirt.native.language.intrinsics import (
@@ -70,8 +71,8 @@ def _await_inputs(task: Task) -> bool:
         if given.count == 0:
             task.arguments[index] = given.address
             continue
-        # An input whose count is not the launch's size is an Array, whose storages share one event.
-        storage = Storage(given.storages[min(task.position, given.count - 1)])
+        # An input on other devices than the launch's is an Array, whose storages share one event.
+        storage = input_at(given, task.position)
         task.arguments[index] = storage.address
         state = storage.event.state
         if (
@@ -124,7 +125,7 @@ def finish(task: Task) -> None:
     if plan.local_count != 0 and not is_aborted(launch):
         check_results(task)
     succeeded = compare_exchange_acq_rel(launch.status, UNDECIDED, SUCCEEDED)
-    results, result_count = storages_of(event, plan.size, 0), plan.results.count * plan.size
+    results, result_count = result_table(launch, 0), plan.results.count * plan.results.size
     if not succeeded:
         # Whoever won the status may still be announcing the failure.
         wait_unstoppably(task.waiter, event.state, FAILING)

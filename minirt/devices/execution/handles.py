@@ -1,7 +1,7 @@
 """Python's references to storages and events. Dropping the handle drops the reference."""
 
 import array
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +26,7 @@ class ShardedStorage(Handle):
     _fields_ = fields_of(Argument)
     table: int
     count: int
+    positions: int
     event: int
     in_flight: InFlight
 
@@ -36,6 +37,8 @@ class ShardedStorage(Handle):
         return storage
 
     def __getitem__(self, position: int) -> Storage:
+        if self.positions:
+            return Storage(handles_native.address_of_storage(Argument(self.address), position))
         return Storage(Words(self.table)[position])
 
     def part(self, start: int, count: int = 1) -> Self:
@@ -68,13 +71,20 @@ class _Exported:
 
 
 class JoinedStorage(Handle):
-    """An argument made of `(storage, position)` pairs, one for each device of the launch."""
+    """An argument made of `(storage, position)` pairs, by their positions in the launch.
+
+    These ascend. Those in other processes can be left out, as nothing reads their data.
+    """
 
     _fields_ = fields_of(Argument)
 
-    def __init__(self, parts: Sequence[tuple[ShardedStorage, int]]) -> None:
+    def __init__(self, parts: Mapping[int, tuple[ShardedStorage, int]]) -> None:
         self._parts = parts
-        self._addresses = array.array("q", [storage[at].address for storage, at in parts])
+        self._addresses = array.array("q", [storage[at].address for storage, at in parts.values()])
+        if max(parts) >= len(parts):  # sparse, and any storage will do as the first entry
+            self._addresses.insert(0, self._addresses[0])
+            self._positions = array.array("q", [-1, *parts])
+            self.positions = self._positions.buffer_info()[0]
         self.table, self.count = self._addresses.buffer_info()
 
 

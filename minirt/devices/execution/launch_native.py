@@ -13,9 +13,12 @@ from minirt.devices.memory.storage_native import (
     Event,
     Failure,
     ResultLayout,
+    Storage,
+    entry_of,
     new_failure,
     release_event,
     set_ready,
+    storages_of,
 )
 from minirt.native.language.functions import CORE, native
 from minirt.native.language.intrinsics import (
@@ -158,7 +161,7 @@ class LaunchPlan(Struct):
     client: ClientState
     size: int
     streams: Words
-    """0 for a position in another process, whose storages hold shapes but no data."""
+    """0 for a position in another process."""
     local_count: int
     local_positions: Words
     homes: Words
@@ -208,6 +211,8 @@ class Input(StridedArray):
 
     storages: Words
     count: int
+    positions: Words
+    """Null, unless the table is sparse."""
     is_donated: int
     scalar: Words = inline(16)
 
@@ -274,6 +279,22 @@ def current_task() -> Task:
 @native
 def local_device(plan: LaunchPlan, local_index: int) -> DeviceState:
     return DeviceState(plan.results.memory_stats[plan.local_positions[local_index]])
+
+
+@native
+def input_at(given: Input, position: int) -> Storage:
+    return Storage(given.storages[entry_of(given.positions, given.count, position)])
+
+
+@native
+def result_table(launch: Launch, result: int) -> Words:
+    return storages_of(launch.event, launch.plan.results.size, result)
+
+
+@native
+def result_at(launch: Launch, result: int, position: int) -> Storage:
+    layout = launch.plan.results
+    return Storage(result_table(launch, result)[entry_of(layout.positions, layout.size, position)])
 
 
 @native

@@ -113,8 +113,13 @@ def fill_layout(
     arena: Arena,
     results: Sequence[AbstractValue],
     memory_stats: Sequence[int],
+    local_positions: Sequence[int],
 ) -> None:
     layout.count, layout.size = len(results), len(memory_stats)
+    if len(local_positions) < len(memory_stats):
+        remote = min(set(range(len(local_positions) + 1)) - set(local_positions))
+        layout.size = 1 + len(local_positions)
+        layout.positions = arena.words([remote, *local_positions])
     layout.ndims = arena.words(result.ndim for result in results)
     layout.itemsizes = arena.words(result.dtype.itemsize for result in results)
     layout.memory_stats = arena.words(memory_stats)
@@ -146,8 +151,7 @@ class LoadedProgram:
         plan.entry = Entry(spec.entry)
         plan.discard_error = DiscardError(spec.errors.discard_error if spec.errors else 0)
         plan.argument_count = spec.argument_count
-        fill_layout(plan.results, arena, spec.results, memory_stats)
-        plan.results.remote_count = self.size - plan.local_count
+        fill_layout(plan.results, arena, spec.results, memory_stats, self.local_positions)
         value_count = spec.argument_count + len(spec.results)
         plan.unit_dims = arena.words(spec.unit_dims or [-1] * value_count)
         plan.argument_assertions = self._assertions(spec.argument_checks)

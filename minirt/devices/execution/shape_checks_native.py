@@ -7,8 +7,18 @@ SAME_LENGTH: result `value` has one length in dimension `dim` at `position` and 
 SAME_BITS: result `value` has the same bytes at `position` and at `other`.
 """
 
-from minirt.devices.execution.launch_native import ASSERTION_FAILED, Assertion, Input, Task, fault
-from minirt.devices.memory.storage_native import Storage, checksum_at, shape_at, storages_of
+from minirt.devices.execution.launch_native import (
+    ASSERTION_FAILED,
+    Assertion,
+    Input,
+    Launch,
+    Task,
+    fault,
+    input_at,
+    result_at,
+    result_table,
+)
+from minirt.devices.memory.storage_native import Storage, checksum_at, shape_at
 from minirt.native.language.functions import native
 from minirt.native.threads import libc
 
@@ -20,7 +30,7 @@ def _total_length(given: Input, dim: int, assertion: Assertion) -> int:
     total = 0
     for index in range(assertion.line_length):
         position = assertion.line[index]
-        total += shape_at(Storage(given.storages[position]), position)[dim]
+        total += shape_at(input_at(given, position), position)[dim]
     return total
 
 
@@ -30,11 +40,11 @@ def check_arguments(task: Task) -> bool:
     for index in range(plan.argument_assertion_count):
         assertion = plan.argument_assertions[index]
         first = inputs[assertion.value]
-        length = Storage(first.storages[task.position]).shape[assertion.dim]
+        length = input_at(first, task.position).shape[assertion.dim]
         expected = assertion.other
         if assertion.kind == SAME_PARTITION:
             second = inputs[assertion.other]
-            expected = Storage(second.storages[task.position]).shape[assertion.other_dim]
+            expected = input_at(second, task.position).shape[assertion.other_dim]
             if length == expected:
                 continue
             if _total_length(first, assertion.dim, assertion) != _total_length(
@@ -55,13 +65,24 @@ def _bits_differ(a: Storage, b: Storage, assertion: Assertion, by_checksum: bool
 
 
 @native
+def _all_blocks_agree(launch: Launch) -> bool:
+    """In a job, a result has a table of shapes and checksums only if any two of them differ."""
+    for result in range(launch.plan.results.count):
+        if Storage(result_table(launch, result)[0]).shape_step:
+            return False
+    return True
+
+
+@native
 def check_results(task: Task) -> None:
     """Run by the last task to finish. A result's lengths are checked before its bits."""
     plan = task.launch.plan
+    if plan.transport.address != 0 and _all_blocks_agree(task.launch):
+        return
     for index in range(plan.result_assertion_count):
         assertion = plan.result_assertions[index]
-        storages = storages_of(task.launch.event, plan.size, assertion.value)
-        a, b = Storage(storages[assertion.position]), Storage(storages[assertion.other])
+        a = result_at(task.launch, assertion.value, assertion.position)
+        b = result_at(task.launch, assertion.value, assertion.other)
         number = plan.argument_assertion_count + index
         if assertion.kind == SAME_LENGTH:
             first = shape_at(a, assertion.position)[assertion.dim]

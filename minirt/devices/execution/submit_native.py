@@ -91,7 +91,8 @@ def _new_launch(plan: LaunchPlan, arguments: Argument) -> Launch:
     nbytes = head + task_count * argument_bytes + plan.argument_count * Input.SIZE
     for index in range(plan.argument_count):
         if arguments[index].table.address:
-            nbytes += WORD * arguments[index].count
+            copies = 2 if arguments[index].positions.address else 1
+            nbytes += copies * WORD * arguments[index].count
     malloc_address = libc.malloc(nbytes + CACHE_LINE)
     if malloc_address == 0:
         return Launch(0)
@@ -126,6 +127,10 @@ def _new_launch(plan: LaunchPlan, arguments: Argument) -> Launch:
             copy_bytes(table, argument.table.address, WORD * argument.count)
             retain_storages(given.storages, argument.count)
             table += WORD * argument.count
+            given.positions = Words(table if argument.positions.address else 0)
+            if given.positions.address:
+                copy_bytes(table, argument.positions.address, WORD * argument.count)
+                table += WORD * argument.count
         else:
             given.count = given.ndim = 0
             given.data = given.scalar.address
@@ -202,7 +207,7 @@ def _submit(plan: LaunchPlan, arguments: Argument, results: Words, options: Subm
         return NO_MEMORY
     _register(launch)
     for index in range(plan.results.count):
-        hold_result(Argument(results[index]), launch.event, plan.size, index)
+        hold_result(Argument(results[index]), launch.event, plan.results, index)
     if options.address:
         _apply(options, launch)
     else:

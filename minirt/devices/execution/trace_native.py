@@ -178,8 +178,8 @@ def trace_submission(launch: Launch) -> None:
     time, latest = now(), 0
     for index in range(launch.plan.argument_count):
         given = launch.inputs[index]
-        for position in range(given.count):
-            needed = Storage(given.storages[position]).event
+        for entry in range(given.count):
+            needed = Storage(given.storages[entry]).event
             if needed.producer and needed.producer != latest and value_of(needed.state) == PENDING:
                 latest = needed.producer
                 end_event(_new_event(launch, USED, time, latest), time)

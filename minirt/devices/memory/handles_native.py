@@ -12,9 +12,14 @@ from minirt.devices.memory.storage_native import (
     Event,
     Failure,
     ResultLayout,
+    Storage,
     add_listener,
+    add_shape_table,
+    entry_of,
+    first_entry_from,
     new_event,
     new_failure,
+    positions_of,
     release_event,
     release_failure,
     release_storages,
@@ -38,6 +43,8 @@ class Argument(Struct):
     table: Words
     """The addresses of the storages. Null for a scalar, and in an empty handle."""
     count: int
+    positions: Words
+    """Null, unless the table is sparse."""
     event: Event
     scalar: Words = inline(SCALAR_BYTES)
 
@@ -59,26 +66,45 @@ class TransferReference(Struct):
 
 
 @native
-def hold_result(handle: Argument, event: Event, size: int, result: int) -> None:
+def storage_in(handle: Argument, position: int) -> Storage:
+    return Storage(handle.table[entry_of(handle.positions, handle.count, position)])
+
+
+@CORE.function
+def address_of_storage(handle: Argument, position: int) -> int:
+    return storage_in(handle, position).address
+
+
+@native
+def hold_result(handle: Argument, event: Event, layout: ResultLayout, result: int) -> None:
     """Give the handle references that the caller has, to one result on all devices."""
-    handle.table = storages_of(event, size, result)
-    handle.count = size
+    handle.table = storages_of(event, layout.size, result)
+    handle.count = layout.size
+    handle.positions = positions_of(event, layout)
     handle.event = event
 
 
 @CORE.function
-def hold_new_storages(handle: Argument, layout: ResultLayout) -> bool:
+def hold_new_storages(handle: Argument, layout: ResultLayout, device_count: int) -> bool:
     """Empty storages with a pending event. False if there is no memory."""
     event = new_event(layout, 1)
     if event.address == 0:
         return False
     event.references.value -= 1  # the storages keep it alive
-    hold_result(handle, event, layout.size, 0)
+    hold_result(handle, event, layout, 0)
+    if handle.positions.address:
+        add_shape_table(Storage(handle.table[0]), device_count)
     return True
 
 
 @CORE.function
 def hold_storages(handle: Argument, source: Argument, start: int, count: int) -> None:
+    """Some of the source's positions: the first, or only local ones."""
+    if source.positions.address:
+        stop = first_entry_from(source.positions, source.count, start + count)
+        start = first_entry_from(source.positions, source.count, start)
+        if stop - start < count:
+            start, count, handle.positions = 0, stop, source.positions
     handle.table = Words(source.table.address + WORD * start)
     handle.count = count
     handle.event = source.event

@@ -3,7 +3,10 @@
 A `Storage` is one value on one device. Those that one launch or transfer makes share one `malloc`
 with their event, which is followed by a table of their addresses for each result, and then by the
 structs. Whoever fills them advances the event's state afterwards, and readers wait for it.
-In a launch's result, all the devices of other processes share one storage, which has no data.
+
+A table has an entry for each position, unless some devices are in other processes. It is then
+*sparse*: the first entry, which has shapes but no data, stands for all of those, and the local
+devices follow in order. `positions` gives each entry's position, and is null for a full table.
 
 References are dropped with acquire-release, so the last holder sees every other holder's writes.
 """
@@ -22,6 +25,7 @@ from minirt.devices.memory.host_messages_native import HostMessage
 from minirt.native.language.functions import CORE, native
 from minirt.native.language.intrinsics import (
     compare_exchange_acq_rel,
+    copy_bytes,
     exchange_acq_rel,
     fetch_add_acq_rel,
     fetch_add_relaxed,
@@ -83,20 +87,64 @@ class Storage(StridedArray):
 
 
 class ResultLayout(Struct):
-    """What an event holds: `count` results, on each of `size` devices."""
+    """What an event holds: `count` results, each with a table of `size` entries."""
 
     count: int
     size: int
     ndims: Words
     itemsizes: Words
+    positions: Words
     memory_stats: Words
-    remote_count: int
-    """How many devices share a storage: 0, or all that are in other processes."""
+    """By position."""
 
 
 @native
 def storages_of(event: Event, size: int, result: int) -> Words:
     return Words(event.address + Event.SIZE + WORD * size * result)
+
+
+@native
+def positions_of(event: Event, layout: ResultLayout) -> Words:
+    """The event's own copy, as a result can outlive its layout."""
+    return storages_of(event, layout.size, layout.count) if layout.positions.address else Words(0)
+
+
+@native
+def local_entry(layout: ResultLayout, local_index: int) -> int:
+    return local_index + int(layout.positions.address != 0)
+
+
+@native
+def first_entry_from(positions: Words, count: int, position: int) -> int:
+    """In a sparse table: the first local entry that is not before `position`, or `count`."""
+    low, high = 1, count
+    while low < high:
+        middle = (low + high) >> 1
+        if positions[middle] < position:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@native
+def entry_of(positions: Words, count: int, position: int) -> int:
+    """A full table's last entry stands for all later positions."""
+    if positions.address == 0:
+        return min(position, count - 1)
+    entry = first_entry_from(positions, count, position)
+    return entry if entry < count and positions[entry] == position else 0
+
+
+@native
+def add_shape_table(storage: Storage, device_count: int) -> None:
+    """Let the devices that share a storage differ: see `shape_step`."""
+    storage.shape_step = WORD * (storage.ndim + 1)
+    nbytes = Allocation.SIZE + device_count * storage.shape_step
+    table = Allocation(host_messages.allocate_small(nbytes))
+    zero_bytes(table.address, nbytes)
+    table.references.value, storage.owner = 1, table.address
+    storage.shape = Words(table.address + Allocation.SIZE)
 
 
 @native
@@ -120,31 +168,29 @@ def new_event(layout: ResultLayout, references: int) -> Event:
 
     The caller also holds one reference to the event itself.
     """
-    head = align_to_line(Event.SIZE + WORD * layout.count * layout.size)
-    nbytes, distinct = head, layout.size - max(layout.remote_count - 1, 0)
+    is_sparse = layout.positions.address != 0
+    nbytes = head = align_to_line(Event.SIZE + WORD * (layout.count + int(is_sparse)) * layout.size)
     for result in range(layout.count):
-        nbytes += distinct * _storage_bytes(layout.ndims[result])
+        nbytes += layout.size * _storage_bytes(layout.ndims[result])
     malloc_address = libc.malloc(nbytes + CACHE_LINE)
     if malloc_address == 0:
         return Event(0)
     event = Event(align_to_line(malloc_address))
     zero_bytes(event.address, nbytes)
     event.malloc_address = malloc_address
-    event.references.value = 1 + layout.count * distinct
+    event.references.value = 1 + layout.count * layout.size
+    if is_sparse:
+        positions = positions_of(event, layout)
+        copy_bytes(positions.address, layout.positions.address, WORD * layout.size)
     storage = Storage(event.address + head)
     for result in range(layout.count):
-        ndim, table, remote = layout.ndims[result], storages_of(event, layout.size, result), 0
-        for position in range(layout.size):
-            memory_stats = MemoryStats(layout.memory_stats[position])
-            is_shared = layout.remote_count != 0 and memory_stats.is_remote != 0
-            if is_shared and remote != 0:
-                table[position] = remote
-                continue
-            table[position] = storage.address
-            remote = storage.address if is_shared else remote
-            storage.references.value = references * (layout.remote_count if is_shared else 1)
+        ndim, table = layout.ndims[result], storages_of(event, layout.size, result)
+        for entry in range(layout.size):
+            table[entry] = storage.address
+            storage.references.value = references
             storage.event = event
-            storage.memory_stats = memory_stats
+            position = layout.positions[entry] if is_sparse else entry
+            storage.memory_stats = MemoryStats(layout.memory_stats[position])
             storage.ndim = ndim
             storage.itemsize = layout.itemsizes[result]
             storage.shape = Words(storage.address + Storage.SIZE)
@@ -226,23 +272,13 @@ def release_event(event: Event, count: int, host_queue: Atomic) -> None:
         libc.free(event.malloc_address)
 
 
-@native
-def _repeats(storages: Words, start: int, count: int) -> int:
-    """How often that entry occurs in a row. Remote devices then cost no atomic operation each."""
-    stop = start + 1
-    while stop < count and storages[stop] == storages[start]:
-        stop += 1
-    return stop - start
-
-
 @CORE.function
 def release_storages(storages: Words, count: int, host_queue: Atomic) -> None:
     """Drop a reference to each storage. The table may lie in the allocation that this frees."""
-    event, emptied, index = Event(0), 0, 0
-    while index < count:
-        storage, repeats = Storage(storages[index]), _repeats(storages, index, count)
-        index += repeats
-        if fetch_add_acq_rel(storage.references, -repeats) == repeats:
+    event, emptied = Event(0), 0
+    for index in range(count):
+        storage = Storage(storages[index])
+        if fetch_add_acq_rel(storage.references, -1) == 1:
             empty_storage(storage, host_queue)
             if storage.event.address != event.address and emptied:
                 release_event(event, emptied, host_queue)
@@ -255,11 +291,8 @@ def release_storages(storages: Words, count: int, host_queue: Atomic) -> None:
 
 @native
 def retain_storages(storages: Words, count: int) -> None:
-    index = 0
-    while index < count:
-        repeats = _repeats(storages, index, count)
-        fetch_add_relaxed(Storage(storages[index]).references, repeats)
-        index += repeats
+    for index in range(count):
+        fetch_add_relaxed(Storage(storages[index]).references, 1)
 
 
 @CORE.function

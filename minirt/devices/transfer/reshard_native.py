@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from minirt.core.dtypes import AbstractValue
 from minirt.devices.execution.arguments_native import result_storage
-from minirt.devices.execution.launch_native import Task, allocate_scratch, out_of_memory
+from minirt.devices.execution.launch_native import Task, allocate_scratch, input_at, out_of_memory
 from minirt.devices.execution.loaded_program import ProgramSpec
 from minirt.devices.execution.trace_native import pause_compute, resume_compute, trace_fetch
 from minirt.devices.memory.allocator_native import OWNED, Allocation
@@ -71,7 +71,7 @@ def _geometry(task: Task) -> Geometry:
 
 @native
 def _source_block(task: Task, block: int) -> Storage:
-    return Storage(task.launch.inputs[0].storages[_geometry(task).holders[block]])
+    return input_at(task.launch.inputs[0], _geometry(task).holders[block])
 
 
 @native

@@ -13,13 +13,14 @@ from minirt.devices.execution.handles import ShardedStorage
 from minirt.devices.execution.launcher import pack_scalar
 from minirt.devices.memory import failures
 from minirt.devices.memory.allocator_native import NO_LIMIT, PINNED_IMMUTABLE, PINNED_MUTABLE
+from minirt.devices.memory.handles_native import Argument
 from minirt.devices.memory.storage_native import OVER, Event, announce
 from minirt.devices.scheduler import Scheduler
 from minirt.devices.service.service import HostArray
 from minirt.devices.transfer import reshard_native as reshard
 from minirt.devices.transfer import transfers_native
 from minirt.errors import ResourceExhaustedError
-from minirt.native.language.structs import CACHE_LINE, WORD, Words
+from minirt.native.language.structs import CACHE_LINE, Words
 
 COPY_STREAM = -1
 """Copies wait for their sources here, where they hold up no kernel."""
@@ -68,11 +69,11 @@ def _copy_in(
     boxes: "array.array[int]",
 ) -> None:
     strides = words(source.strides)
-    table = Words(storage.table + WORD * first)
+    handle, count = Argument(storage.address), len(device_ids)
     filled = transfers_native.copy_in(
-        table, len(device_ids), source.ctypes.data, pointer_to(strides), pointer_to(boxes)
+        handle, first, count, source.ctypes.data, pointer_to(strides), pointer_to(boxes)
     )
-    if filled < len(device_ids):
+    if filled < count:
         raise refuse_bytes(storage, first + filled, device_ids[filled])
 
 

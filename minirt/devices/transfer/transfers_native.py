@@ -1,47 +1,56 @@
 """Fill new storages from the host's thread."""
 
 from minirt.devices.memory.allocator_native import OWNED, Allocation, new_allocation, reserve_bytes
+from minirt.devices.memory.handles_native import Argument, storage_in
 from minirt.devices.memory.storage_native import (
     Storage,
     hold_allocation,
     reserve_data,
     set_shape,
+    shape_at,
     share_allocation,
 )
 from minirt.native import cpython
-from minirt.native.language.functions import CORE
+from minirt.native.language.functions import CORE, native
 from minirt.native.language.intrinsics import copy_bytes, stack
 from minirt.native.language.structs import WORD, Words
 from minirt.native.strided_native import SAME_DTYPE, StridedArray, pack
 from minirt.native.threads import libc
 
 
-@CORE.blocking
-def copy_in(storages: Words, count: int, data: int, strides: Words, boxes: Words) -> int:
-    """Copy a box of the host array into each storage. Returns how many storages found memory.
+@native
+def _fill(storage: Storage, original: Storage, box: StridedArray) -> bool:
+    nbytes = set_shape(storage, box.shape)
+    if original.owner and not original.memory_stats.is_remote:
+        return share_allocation(storage, Allocation(original.owner))
+    if not reserve_data(storage, nbytes):
+        return False
+    pack(storage.data, box, storage.itemsize, SAME_DTYPE)
+    return True
 
-    A box is the position of an earlier storage with the same contents (or its own), then a start
+
+@CORE.blocking
+def copy_in(
+    handle: Argument, first: int, count: int, data: int, strides: Words, boxes: Words
+) -> int:
+    """Copy a box of the host array to each position from `first`. Returns how many found memory.
+
+    A box is the index of an earlier one with the same contents (or its own), then a start
     for each dimension, then a length for each.
     """
     box = StridedArray(stack(StridedArray.SIZE))
-    for position in range(count):
-        storage = Storage(storages[position])
-        original = Storage(storages[boxes[0]])
+    for index in range(count):
+        storage, original = storage_in(handle, first + index), storage_in(handle, first + boxes[0])
         box.ndim, box.itemsize, box.strides = storage.ndim, storage.itemsize, strides
         box.shape = Words(boxes.address + WORD * (1 + storage.ndim))
         box.data = data
         for dim in range(storage.ndim):
             box.data += boxes[1 + dim] * strides[dim]
-        nbytes = set_shape(storage, box.shape)
         if storage.memory_stats.is_remote:
-            pass
-        elif original.owner:
-            if not share_allocation(storage, Allocation(original.owner)):
-                return position
-        elif reserve_data(storage, nbytes):
-            pack(storage.data, box, storage.itemsize, SAME_DTYPE)
-        else:
-            return position
+            shape = shape_at(storage, first + index)
+            copy_bytes(shape.address, box.shape.address, WORD * storage.ndim)
+        elif not _fill(storage, original, box):
+            return index
         boxes = Words(box.shape.address + WORD * storage.ndim)
     return count
 

@@ -5,14 +5,20 @@ argument, and then each result's shape and checksum. Reports are gathered backwa
 own. A *run* of equal ones is kept and sent once, so where all agree the job's size costs nothing.
 """
 
-from minirt.devices.execution.launch_native import ASSERTION_FAILED, Launch, Task, fault
-from minirt.devices.memory.allocator_native import Allocation
+from minirt.devices.execution.launch_native import (
+    ASSERTION_FAILED,
+    Launch,
+    Task,
+    fault,
+    result_at,
+    result_table,
+)
 from minirt.devices.memory.host_messages_native import allocate_small
-from minirt.devices.memory.storage_native import Storage, storages_of
+from minirt.devices.memory.storage_native import Storage, add_shape_table
 from minirt.distributed.mpi.launch_order_native import UNCOMPARED, checksum
-from minirt.distributed.mpi.state_native import around, items_in, leader_of, order_of, transport_of
+from minirt.distributed.mpi.state_native import around, items_in, order_of, transport_of
 from minirt.native.language.functions import native
-from minirt.native.language.intrinsics import copy_bytes, zero_bytes
+from minirt.native.language.intrinsics import copy_bytes
 from minirt.native.language.structs import WORD, Struct, Words
 from minirt.native.threads import libc
 
@@ -53,11 +59,6 @@ def _row_bytes(launch: Launch) -> int:
 
 
 @native
-def _result_at(launch: Launch, result: int, position: int) -> Storage:
-    return Storage(storages_of(launch.event, launch.plan.size, result)[position])
-
-
-@native
 def own_reports(launch: Launch, balance: int) -> Reports:
     plan, transport = launch.plan, transport_of(launch)
     nbytes = Reports.SIZE + _Run.SIZE + plan.local_count * _row_bytes(launch)
@@ -71,7 +72,7 @@ def own_reports(launch: Launch, balance: int) -> Reports:
         copy_bytes(at, order_of(launch).checksums.address + index * argument_bytes, argument_bytes)
         at += argument_bytes
         for result in range(plan.results.count):
-            storage = _result_at(launch, result, plan.local_positions[index])
+            storage = result_at(launch, result, plan.local_positions[index])
             is_compared = transport.is_compared[result]
             storage.checksum = checksum(storage.data, storage.nbytes) if is_compared else UNCOMPARED
             copy_bytes(at, storage.shape.address, WORD * storage.ndim)
@@ -140,20 +141,15 @@ def _fill_table(launch: Launch, reports: Reports, offset: int, nbytes: int, tabl
 
 @native
 def fill_remote_results(launch: Launch, reports: Reports) -> None:
-    plan, transport = launch.plan, transport_of(launch)
-    roster, offset = transport.roster, WORD * transport.checksum_columns
-    position = leader_of(roster, around(roster, roster.own + 1))
+    plan, offset = launch.plan, WORD * transport_of(launch).checksum_columns
     for result in range(plan.results.count):
-        storage = _result_at(launch, result, position)
+        storage = Storage(result_table(launch, result)[0])
         nbytes = WORD * (storage.ndim + 1)
         if common := _common_part(launch, reports, offset, nbytes):
             copy_bytes(storage.shape.address, common, WORD * storage.ndim)
             storage.checksum = Words(common)[storage.ndim]
         else:
-            table = Allocation(allocate_small(Allocation.SIZE + plan.size * nbytes))
-            zero_bytes(table.address, Allocation.SIZE)
-            table.references.value, storage.owner = 1, table.address
-            storage.shape, storage.shape_step = Words(table.address + Allocation.SIZE), nbytes
+            add_shape_table(storage, plan.size)
             _fill_table(launch, reports, offset, nbytes, storage.shape.address)
         offset += nbytes
 
@@ -162,7 +158,7 @@ def fill_remote_results(launch: Launch, reports: Reports) -> None:
 def compare_arguments(task: Task, reports: Reports) -> None:
     plan, transport = task.launch.plan, transport_of(task.launch)
     columns = transport.checksum_columns
-    if columns == 0:
+    if columns == 0 or _common_part(task.launch, reports, 0, WORD * columns):
         return
     checksums = Words(allocate_small(WORD * columns * plan.size))
     _fill_table(task.launch, reports, 0, WORD * columns, checksums.address)
