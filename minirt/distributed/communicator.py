@@ -1,5 +1,6 @@
 """The communicators of a program whose devices lie in several processes."""
 
+import array
 import collections
 import hashlib
 import itertools
@@ -31,7 +32,12 @@ from minirt.distributed.algorithms import (
     sendrecv_native,
 )
 from minirt.distributed.coordination.progress import Status, look_at_tasks
-from minirt.distributed.mpi import epilogue_native, launch_order_native, messages_native
+from minirt.distributed.mpi import (
+    epilogue_native,
+    launch_order_native,
+    messages_native,
+    numbering_native,
+)
 from minirt.distributed.mpi.state_native import (
     Job,
     LaunchOrder,
@@ -40,7 +46,7 @@ from minirt.distributed.mpi.state_native import (
     SpanningGroup,
 )
 from minirt.native.language.functions import NativeFunction
-from minirt.native.language.structs import CACHE_LINE, WORD, Function, round_up
+from minirt.native.language.structs import CACHE_LINE, WORD, Function, Words, round_up
 from minirt.native.threads.wait_native import SECOND, now
 
 _ALGORITHMS: dict[str, NativeFunction[..., Any]] = {
@@ -113,7 +119,8 @@ class SpanningCommunicators(CommunicatorSet):
     ) -> ProgramTransport:
         arena, job = self.arena, self._job
         transport = ProgramTransport(arena.allocate(ProgramTransport.SIZE))
-        transport.number = LaunchHook.of(launch_order_native.number)
+        transport.number = LaunchHook.of(numbering_native.number)
+        transport.release = LaunchHook.of(numbering_native.release_number)
         transport.enter = TaskGate.of(launch_order_native.enter)
         transport.start = TaskHook.of(launch_order_native.sum_arguments)
         transport.fail = FailureHook.of(launch_order_native.fail)
@@ -134,6 +141,7 @@ class SpanningCommunicators(CommunicatorSet):
         self._fill_roster(transport.roster, positions)
         transport.processes = arena.words(positions)
         transport.is_in_launch = arena.words(at in positions for at in range(job.process_count))
+        transport.process_set = _digest(sorted(positions))
         transport.owners = arena.words(self._owners)
         compared = {check.value for check in spec.result_checks if check.kind == SAME_BITS}
         transport.is_compared = arena.words(i in compared for i in range(len(spec.results)))
@@ -149,7 +157,7 @@ class SpanningCommunicators(CommunicatorSet):
     def install(self, plan: LaunchPlan) -> None:
         super().install(plan)
         transport = plan.transport = self._transport
-        words = self._job.process_count + transport.checksum_columns * len(self.local_positions)
+        words = transport.checksum_columns * len(self.local_positions)
         transport.order_offset = plan.shared_bytes
         plan.shared_bytes += round_up(LaunchOrder.SIZE + WORD * words, CACHE_LINE)
 
@@ -178,9 +186,11 @@ class SpanningCommunicators(CommunicatorSet):
         return LaunchOrder(launch.shared + self._transport.order_offset)
 
     def numbers(self, launch: Launch) -> tuple[int, ...]:
-        """The launch's `LaunchOrder.numbers`, which are empty if it is not queued yet."""
-        count = self._job.process_count if launch_order_native.is_numbered(launch) else 0
-        return self._order(launch).numbers.read(count)
+        """How many launches each process shares with this one, up to `launch`. Empty if that is
+        not queued yet."""
+        numbers = array.array("q", [0]) * self._job.process_count
+        is_queued = numbering_native.read_numbers(launch, Words(numbers.buffer_info()[0]))
+        return tuple(numbers) if is_queued else ()
 
     def stalls(self, launch: Launch) -> Iterator[Stall]:
         endpoints = {at: self._job.endpoints[self.local_indices[at]] for at in self.local_positions}

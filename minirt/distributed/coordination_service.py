@@ -19,6 +19,7 @@ from minirt.distributed.coordination import deadlock
 from minirt.distributed.coordination.messages import ControlChannel
 from minirt.distributed.coordination.progress import Status
 from minirt.distributed.mpi.launch_order_native import FailedLaunch
+from minirt.distributed.mpi.numbering_native import launches_with
 from minirt.distributed.mpi.state_native import Job
 from minirt.errors import FailedPreconditionError
 from minirt.native.language.functions import exported
@@ -85,11 +86,14 @@ class CoordinationService:
     def _wake(self) -> None:
         host_messages.post(self._job.host_queue, host_messages.CALLED, 0)
 
+    def _launches_with(self, process: int) -> int:
+        return launches_with(self._in_flight.state, self._job, process)
+
     def _tell_of_leaving(self) -> None:
         """Not before all launches count: another thread may have submitted one, to queue next."""
         if all(numbers for _, _, numbers in self._spanning()):
             for process in set(range(self._job.process_count)) - {self._job.process}:
-                self.channel.send(process, "leaving", self._job.peers[process].issued)
+                self.channel.send(process, "leaving", self._launches_with(process))
             self._has_left = True
 
     def break_job(self, error: BaseException) -> None:
@@ -165,7 +169,9 @@ class CoordinationService:
     def _apply_aborts(self) -> None:
         """One for a launch that this process has not submitted yet is kept until it has."""
         peers = self._job.peers
-        waiting = [abort for abort in self._aborts if abort.number > peers[abort.peer].issued]
+        waiting = [
+            abort for abort in self._aborts if abort.number > self._launches_with(abort.peer)
+        ]
         for launch, communicators, numbers in self._spanning():
             if not numbers:
                 continue

@@ -362,28 +362,24 @@ def traffic_is_within_its_bounds(folder):
     )
 
 
-def bytes_of_a_launch(on):
-    """What the C library holds for one of two arguments and one result, and for that result."""
-    size_of, gate = ctypes.CDLL(None).malloc_usable_size, Gate()
-    on.client.synchronize()
-    result = on.run([gate.hold])
-    with on.client.scheduler.in_flight.unfinished() as launches:
-        blocks = [each.malloc_address for launch in launches for each in (launch, launch.event)]
-        nbytes = sum(size_of(ctypes.c_void_p(block)) for block in blocks)
-    gate.open()
-    result.block_until_ready()
-    gate.close()
-    return nbytes
-
-
 @scenario
-def a_launch_has_no_memory_for_other_processes_devices(folder):
-    if sys.platform == "linux":
-        ids, local = [device.id for device in mrt.devices()], mrt.local_device_count()
-        few, everyone = machine((1, local + 1), ids[: local + 1]), machine((1, len(ids)))
-        nbytes = bytes_of_a_launch(few), bytes_of_a_launch(everyone)
-        if mrt.process_index() == 0:
-            assert 0 < nbytes[1] <= nbytes[0] + 32, nbytes  # malloc may hand out a larger block
+def launches_keep_their_numbers_as_the_processes_change(folder):
+    """A failure is passed on by its launch's number, so only that launch may fail."""
+    processes, me = range(mrt.process_count()), mrt.process_index()
+    sets = [processes, *itertools.combinations(processes, 2)]
+    machines = [(machine((len(each), 1), [2048 * at for at in each]), each) for each in sets]
+    script, pick, launches = [step(steps.PSUM, 3)], random.Random(0), []
+    for _ in range(40):
+        (on, members), fails = pick.choice(machines), pick.random() < 0.3
+        if me in members:
+            launches.append((on, fails, on.run(script, {1: [step(steps.RAISE)]} if fails else {})))
+    for on, fails, result in launches:
+        if fails:
+            with pytest.raises(InjectedError):
+                result.block_until_ready()
+        else:
+            [shard] = result.addressable_shards
+            assert shard.data.item() == on.answer(script)[shard.index].item()
 
 
 @scenario

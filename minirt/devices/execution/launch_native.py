@@ -151,6 +151,8 @@ class Transport(Struct):
     """Called by whoever aborts the launch."""
     close: TaskHook
     """Called by the last local task. Brings in the statuses and remote shapes."""
+    release: LaunchHook
+    """Called before the launch's memory is freed."""
 
 
 class DiscardError(Function):
@@ -378,6 +380,8 @@ def release_plan(plan: LaunchPlan, host_queue: Atomic) -> None:
 @native
 def release_launch_to(launch: Launch, host_queue: Atomic) -> None:
     if fetch_add_acq_rel(launch.references, -1) == 1:
+        if launch.plan.transport.address:
+            launch.plan.transport.release(launch)
         release_plan(launch.plan, host_queue)
         libc.free(launch.malloc_address)
 

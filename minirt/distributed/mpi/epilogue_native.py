@@ -8,7 +8,7 @@ sees one. MPI keeps two processes' messages in order, so whatever comes before a
 from the failure, and is thrown away.
 """
 
-from minirt.collectives.communicator_native import has_leftover, mix, refuse_task, report_leftover
+from minirt.collectives.communicator_native import has_leftover, refuse_task, report_leftover
 from minirt.collectives.ops import NEVER_RECEIVED, RECV_FROM
 from minirt.collectives.transport.inbox_native import Payload
 from minirt.collectives.transport.shared_memory_native import LONG_WAIT_NS, ask_for_watch
@@ -18,6 +18,7 @@ from minirt.devices.memory.host_messages_native import allocate_small
 from minirt.devices.memory.storage_native import retain_storages
 from minirt.distributed.mpi.launch_order_native import is_broken
 from minirt.distributed.mpi.messages_native import free_sent
+from minirt.distributed.mpi.numbering_native import number_with, numbering_balance
 from minirt.distributed.mpi.reports_native import (
     Reports,
     compare_arguments,
@@ -71,14 +72,14 @@ class _Epilogue(Struct):
     requests: Requests
     since: int
     reports: Reports
-    arrived: Words
-    """By index in the roster: the reports that came from that process, or 0."""
+    arrived: Reports
+    """Null, or the last that came from another process."""
 
 
 @native
 def _tag(epilogue: _Epilogue, first: int, process: int) -> int:
     """A peer can be one launch ahead, and no more."""
-    return first + (order_of(epilogue.launch).numbers[process] & 1)
+    return first + (number_with(epilogue.launch, process) & 1)
 
 
 @native
@@ -115,22 +116,24 @@ def _receive(epilogue: _Epilogue, found: Probed) -> int:
 def _is_absent(epilogue: _Epilogue, process: int) -> bool:
     """Whether the process has closed its client without making this launch."""
     final = load_acquire(epilogue.transport.job.peers[process].final)
-    return final < order_of(epilogue.launch).numbers[process]
+    return final < number_with(epilogue.launch, process)
 
 
 @native
 def _own_balance(epilogue: _Epilogue) -> int:
-    transport, numbers = epilogue.transport, order_of(epilogue.launch).numbers
     balance = int(has_leftover(epilogue.launch))  # like a message that was sent and not fetched
     for local_index in range(epilogue.launch.plan.local_count):
         balance += endpoint_at(epilogue.launch, local_index).balance
-    # These cancel out if every two processes count this launch alike.
-    own = transport.job.process
-    for index in range(transport.roster.count):
-        other = transport.processes[index]
-        term = mix(mix(min(own, other), max(own, other) << 32), numbers[other])
-        balance += term * (int(own < other) - int(other < own))
-    return balance
+    return balance + numbering_balance(epilogue.launch)
+
+
+@native
+def _reports_from(epilogue: _Epilogue, index: int) -> Reports:
+    """Those that have come from the process at this index in the roster, or null."""
+    reports = epilogue.arrived
+    while reports.address != 0 and reports.sender != epilogue.transport.processes[index]:
+        reports = reports.earlier
+    return reports
 
 
 @native
@@ -138,13 +141,15 @@ def _collect(epilogue: _Epilogue, index: int) -> bool:
     """Take the reports from a process, if they have come. False if they are another program's."""
     job, found = epilogue.transport.job, Probed(stack(Probed.SIZE))
     process = epilogue.transport.processes[index]
-    if epilogue.arrived[index] or not probe(
+    if _reports_from(epilogue, index).address or not probe(
         job, process, _tag(epilogue, REPORT_TAG, process), found
     ):
         return True
     reports = Reports(_receive(epilogue, found))
-    epilogue.arrived[index] = reports.address
-    return reports.address != 0 and reports.digest == epilogue.transport.digest
+    if reports.address == 0:
+        return False
+    reports.earlier, epilogue.arrived = epilogue.arrived, reports
+    return reports.digest == epilogue.transport.digest
 
 
 @native
@@ -173,7 +178,7 @@ def _may_still_succeed(epilogue: _Epilogue) -> bool:
 def _await_reports(epilogue: _Epilogue, index: int) -> bool:
     """An abort does not end this: the others may succeed, and then would never send a fence."""
     while _collect(epilogue, index):
-        if epilogue.arrived[index]:
+        if _reports_from(epilogue, index).address:
             return True
         is_suspicious = is_aborted(epilogue.launch) or now() - epilogue.since > _PATIENCE_NS
         if is_suspicious and not _may_still_succeed(epilogue):
@@ -194,7 +199,7 @@ def _gather_reports(epilogue: _Epilogue) -> int:
         _send(epilogue, held.address, held.nbytes, target, REPORT_TAG)
         if not _await_reports(epilogue, source):
             return FAILED
-        arrived = Reports(epilogue.arrived[source])
+        arrived = _reports_from(epilogue, source)
         held = epilogue.reports = joined(held, arrived, roster.count & distance != 0)
         distance *= 2
     balance = held.balance if distance == roster.count else held.partial_balance
@@ -280,10 +285,8 @@ def _leak_what_may_be_sent(launch: Launch) -> None:
 
 @native
 def _agree_on_the_outcome(epilogue: _Epilogue) -> None:
-    launch, count = epilogue.launch, epilogue.transport.roster.count
-    epilogue.arrived = Words(allocate_small(WORD * count))
-    epilogue.reports = Reports(0)
-    zero_bytes(epilogue.arrived.address, WORD * count)
+    launch = epilogue.launch
+    epilogue.reports = epilogue.arrived = Reports(0)
     outcome = FAILED if is_aborted(launch) else _gather_reports(epilogue)
     if outcome == AGREED:
         fill_remote_results(launch, epilogue.reports)
@@ -295,9 +298,7 @@ def _agree_on_the_outcome(epilogue: _Epilogue) -> None:
         while not is_aborted(launch) and _pause(epilogue, -1):
             pass  # the control thread brings the cause
     _empty_endpoints(epilogue)
-    for index in range(count):
-        libc.free(epilogue.arrived[index])
-    libc.free(epilogue.arrived.address)
+    free_reports(epilogue.arrived)
     if not is_broken(launch):
         free_reports(epilogue.reports)
 

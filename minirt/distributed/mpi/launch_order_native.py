@@ -11,7 +11,6 @@ from minirt.native.language.intrinsics import (
     fetch_add_relaxed,
     load_acquire,
     stack,
-    store_release,
 )
 from minirt.native.language.structs import WORD, Struct, Words
 from minirt.native.threads.wait_native import FOREVER, REACHED, wait_slowly
@@ -27,25 +26,6 @@ class FailedLaunch(Struct):
 
     launch: Launch
     failure: Failure
-
-
-@NETWORK.function
-def number(launch: Launch) -> None:
-    transport, order = transport_of(launch), order_of(launch)
-    job = transport.job
-    for index in range(transport.roster.count):
-        job.peers[transport.processes[index]].issued += 1
-    for process in range(job.process_count):
-        order.numbers[process] = job.peers[process].issued
-    order.checksums = Words(order.numbers.address + WORD * job.process_count)
-    job.tickets += 1
-    store_release(order.ticket, job.tickets)
-
-
-@NETWORK.function
-def is_numbered(launch: Launch) -> bool:
-    """For Python, while another thread may be queueing the launch."""
-    return load_acquire(order_of(launch).ticket) != 0
 
 
 @native

@@ -41,8 +41,10 @@ class Reports(Struct):
     """Summed over all processes this is 0, unless something that was sent was not expected."""
     partial_balance: int
     """Of the first n mod 2^k processes, for n in the launch. It lets the sum stop at n."""
+    sender: int
     earlier: "Reports"
-    """For their owner: null, or those that these replace, which MPI may still be sending."""
+    """For their owner: null, or those that it made or received before. MPI may still be sending
+    those that it made."""
 
 
 @native
@@ -64,7 +66,7 @@ def own_reports(launch: Launch, balance: int) -> Reports:
     nbytes = Reports.SIZE + _Run.SIZE + plan.local_count * _row_bytes(launch)
     reports = Reports(allocate_small(nbytes))
     reports.digest, reports.nbytes, reports.earlier = transport.digest, nbytes, Reports(0)
-    reports.balance, reports.partial_balance = balance, 0
+    reports.balance, reports.partial_balance, reports.sender = balance, 0, transport.job.process
     run = _first_run(reports)
     run.processes, run.nbytes = 1, nbytes - Reports.SIZE
     at, argument_bytes = run.address + _Run.SIZE, WORD * transport.checksum_columns

@@ -122,10 +122,31 @@ class Endpoint(Struct):
 
 
 class Peer(Struct):
-    issued: int
-    """How many launches this process has submitted together with the peer."""
     final: Atomic
-    """The peer's own count once it has closed its client. Until then, FOREVER."""
+    """Once the peer has closed its client, how many launches it submitted together with this
+    process. Until then, FOREVER."""
+
+
+class SharedLaunches(Struct):
+    """How many launches this process has submitted together with one other."""
+
+    before: int
+    """Up to the start of a series."""
+    step: int
+    """1 if the process takes part in the series, or else 0."""
+
+
+class Series(Struct):
+    """Consecutive launches on the same processes, which share their counts. It never changes."""
+
+    references: Atomic
+    """One for each launch, and the job's for the latest. Dropped with acquire-release."""
+    process_set: int
+    balance: int
+    balance_step: int
+    """With `balance`, a launch's term in the sum which shows that all processes count alike."""
+    shared: SharedLaunches
+    """By process. They follow."""
 
 
 class Job(Struct):
@@ -151,6 +172,9 @@ class Job(Struct):
     endpoints: Endpoint
     """By the device's local index in the current launch."""
     tickets: int
+    series: Series
+    """Null before the first launch. This and `series_length` are under the client's mutex."""
+    series_length: int
     served: Atomic = new_line()
     """A signal: how many spanning launches have ended."""
     failure: Atomic
@@ -182,6 +206,8 @@ class ProgramTransport(Transport):
     """By index in the roster."""
     is_in_launch: Words
     """By process."""
+    process_set: int
+    """A digest of `is_in_launch`."""
     owners: Words
     """Each position's process."""
     is_compared: Words
@@ -197,16 +223,17 @@ class LaunchOrder(Struct):
     """A launch's place among those that span processes."""
 
     ticket: Atomic
-    """0 until the launch is queued. Stored with release, after `numbers`."""
+    """0 until the launch is queued. Stored with release, after `series` and `place`."""
+    series: Series
+    place: int
+    """In the series, from 1."""
     epilogue_since: int
     awaited: int
     """In the epilogue: the process that is waited for, plus one. For the watchdog only."""
     has_ended: int
     """Set before the endpoints are emptied."""
-    checksums: Words
-    """By local index and column. They follow `numbers`."""
-    numbers: Words = inline(WORD)
-    """Each process's `Peer.issued`, with this launch counted."""
+    checksums: Words = inline(WORD)
+    """By local index and column."""
 
 
 class SpanningGroup(GroupLocality):
