@@ -78,9 +78,15 @@ def bytes_at(address: int, nbytes: int) -> np.ndarray:
 def _copy(args: abi.CopyArgs, destination: MemoryHandle) -> None:
     source, device = buffer_at(args.handle), destination.memory.device
     follows = follows_callback(args.handle) and not source.is_ready()
-    stream = destination.owner.streams.side_stream() if follows else transfers.COPY_STREAM
-    value = AbstractValue(source.dtype, source.ndim)
-    copy = transfers.copy_storage(device.scheduler, source.live_storage(), device.id, value, stream)
+    storage, value = source.live_storage(), AbstractValue(source.dtype, source.ndim)
+    if follows:
+        claim = destination.owner.streams.claim_side_stream()
+        try:
+            copy = transfers.copy_storage(device.scheduler, storage, device.id, value, claim.stream)
+        finally:
+            claim.is_launching.value = 0
+    else:
+        copy = transfers.copy_storage(device.scheduler, storage, device.id, value)
     args.buffer = _new_buffer(copy, destination, source.dtype, source.shape)
     buffers_native.Buffer(args.buffer).follows_callback = follows
 

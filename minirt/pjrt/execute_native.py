@@ -165,21 +165,8 @@ def _free_outputs(executable: Executable, args: abi.ExecuteArgs) -> None:
 
 
 @native
-def _submit(
-    executable: Executable,
-    follows_callback: bool,
-    arguments: Argument,
-    results: Words,
-    submission: Submission,
-) -> Error:
+def _submit(plan: LaunchPlan, arguments: Argument, results: Words, submission: Submission) -> Error:
     """Make the launch, waiting while a device has too many in flight."""
-    plan = executable.plan
-    if follows_callback and not executable.spans_processes:
-        loaded = Words(stack(WORD))
-        error = call_python(Upcall.LOAD_ON_SIDE_STREAM, executable.address, loaded.address)
-        if error.address:
-            return error
-        plan = LaunchPlan(loaded[0])
     while (outcome := submit(plan, arguments, results, submission)) != SUBMITTED:
         position = submission.throttled_position
         if outcome == NO_MEMORY:
@@ -193,6 +180,20 @@ def _submit(
         if error.address:
             return error
     return Error(0)
+
+
+@native
+def _submit_on_side_stream(
+    executable: Executable, arguments: Argument, results: Words, submission: Submission
+) -> Error:
+    loaded = Words(stack(2 * WORD))
+    loaded[1] = 0
+    error = call_python(Upcall.LOAD_ON_SIDE_STREAM, executable.address, loaded.address)
+    if error.address == 0:
+        error = _submit(LaunchPlan(loaded[0]), arguments, results, submission)
+    if loaded[1]:
+        Words(loaded[1])[0] = 0  # the claim's `is_launching`
+    return error
 
 
 @native
@@ -212,7 +213,10 @@ def _prepare(executable: Executable, args: abi.ExecuteArgs, submission: Submissi
         follows_callback = _follows_callback(executable, args, arguments)
         error = _make_outputs(executable, args, follows_callback)
         if error.address == 0:
-            error = _submit(executable, follows_callback, arguments, results, submission)
+            if follows_callback and not executable.spans_processes:
+                error = _submit_on_side_stream(executable, arguments, results, submission)
+            else:
+                error = _submit(executable.plan, arguments, results, submission)
         if error.address:
             _free_outputs(executable, args)
     _release_arguments(executable, arguments)

@@ -41,7 +41,8 @@ class Upcall(enum.IntEnum):
     AWAIT_ROOM = 2
     """A plan, and its `Submission` that was refused: wait for a while, or lift the limit."""
     LOAD_ON_SIDE_STREAM = 3
-    """An executable, and where to write its plan for a launch that follows a callback."""
+    """An executable, and two words to write: its plan for a launch that follows a callback, and the
+    address of `Claim.is_launching`."""
     ATTACH_CALLBACKS = 4
     """An executable, and its launch that is about to be queued."""
 

@@ -71,7 +71,9 @@ def answer(owner: ClientHandle, upcall: int, first: int, second: int) -> None:
         case Upcall.AWAIT_ROOM:
             _await_room(owner, LaunchPlan(first), Submission(second))
         case Upcall.LOAD_ON_SIDE_STREAM:
-            Words(second)[0] = ExecutableHandle.at(first).plan_on(owner.streams.side_stream())
+            claim = owner.streams.claim_side_stream()
+            Words(second)[1] = ctypes.addressof(claim.is_launching)
+            Words(second)[0] = ExecutableHandle.at(first).plan_on(claim.stream)
         case Upcall.ATTACH_CALLBACKS:
             handle = ExecutableHandle.at(first)
             assert handle.compiled.make_callbacks is not None

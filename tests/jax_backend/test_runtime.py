@@ -22,6 +22,7 @@ from jax_worker import DEVICES, on_minirt
 from support import wait_until
 
 import minirt as mrt
+from minirt.pjrt.executables import ExecutableHandle
 from minirt.pjrt.slots import handles
 
 
@@ -190,6 +191,30 @@ def test_more_threads_than_side_streams_take_turns_but_callbacks_cannot():
             assert not early and [result.result() for result in results] == [1, 2, 3, 4, 5]
         with pytest.raises(ValueError, match="Nest callbacks less deeply"):
             nested(np.int64(5))
+
+
+@on_minirt
+def test_threads_that_take_over_side_streams_at_once_get_one_each():
+    def meet(v):
+        meeting.wait()
+        return v
+
+    def load_together(handle, stream, plan_on=ExecutableHandle.plan_on):
+        meeting.wait()  # so both threads have a stream before either has a launch
+        return plan_on(handle, stream)
+
+    met, meeting = jax.jit(lambda v: jax.pure_callback(meet, v, v)), threading.Barrier(1)
+    assert met(np.int64(0)) == 0
+    meeting = threading.Barrier(2, timeout=30)
+    with (
+        unittest.mock.patch("minirt.pjrt.streams._SIDE_STREAMS", range(-3, -5, -1)),
+        unittest.mock.patch.object(ExecutableHandle, "plan_on", load_together),
+        concurrent.futures.ThreadPoolExecutor(2) as owners,
+    ):
+        # Two threads own both streams and stay alive, so that two more must take them over.
+        assert list(owners.map(met, np.arange(2))) == [0, 1]
+        with concurrent.futures.ThreadPoolExecutor(2) as others:
+            assert list(others.map(met, np.arange(2))) == [0, 1]
 
 
 @on_minirt
