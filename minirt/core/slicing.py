@@ -10,6 +10,9 @@ def dynamic_slice_in_dim(
     length = operand.shape[axis]
     if not 0 <= slice_size <= length:
         raise ValueError("slice_size must be between 0 and the length of the axis")
-    start = start_index + length * (start_index < 0)
+    # Adding to a uint64 gives a float in NumPy, and may wrap in numba. So a start past the end
+    # becomes `length` first, and the indices are converted last. The shift refuses a float start.
+    is_past = start_index > length
+    start = (start_index >> 0) * (start_index <= length) + length * (is_past | (start_index < 0))
     start = np.minimum(np.maximum(start, 0), length - slice_size)
-    return np.take(operand, start + np.arange(slice_size), axis)
+    return np.take(operand, (start + np.arange(slice_size)).astype(np.int64), axis)

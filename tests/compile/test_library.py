@@ -59,6 +59,15 @@ def test_dynamic_slices_in_a_kernel_and_in_a_trace():
         windows(X[0, :1], 0)
 
 
+@pytest.mark.parametrize("options", [{}, {"interpret": True}, {"trace": True}], ids=str)
+def test_a_dynamic_slice_starts_at_any_integer_and_no_float(options):
+    window, x = mrt.jit(lambda x, at: mrt.dynamic_slice_in_dim(x, at, 2), **options), np.arange(300)
+    for start, first in ((np.uint64(3), 3), (np.uint64(2**64 - 1), 298), (np.int8(-3), 297)):
+        np.testing.assert_array_equal(window(x, start), [first, first + 1])
+    with pytest.raises((TypeError, mrt.CompileError)):
+        np.asarray(window(x, 2.5))
+
+
 def test_pad():
     def kernel(x):
         modes = np.pad(x, 4, "edge"), np.pad(x, 5, "wrap"), np.pad(x, 7, mode="reflect")
