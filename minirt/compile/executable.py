@@ -68,6 +68,7 @@ class Executable:
                 "replica": assignment.replica_count,
                 "partition": assignment.computation_count,
             }
+        self._local_positions = [at for at, each in enumerate(self._devices) if each.is_addressable]
         self._spec(self._devices)  # so that bad groups are refused now
 
     @property
@@ -82,7 +83,7 @@ class Executable:
     @property
     def addressable_devices(self) -> list[Device]:
         """Those of `devices` that are in this process."""
-        return [device for device in self._devices if device.is_addressable]
+        return [self._devices[at] for at in self._local_positions]
 
     @property
     def device_assignment(self) -> DeviceAssignment | None:
@@ -124,7 +125,7 @@ class Executable:
         rows = self._flat_arguments(args_per_device)
         devices = self._devices_for(rows[0], device)
         options = checked_options(devices, launch_id, send_callbacks, recv_callbacks)
-        local = {at: device for at, device in enumerate(devices) if device.is_addressable}
+        local = {at: devices[at] for at in self._local_positions}
         columns = [
             [
                 arguments.as_buffer(row[index], spec, index, device)

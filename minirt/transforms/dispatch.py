@@ -271,16 +271,17 @@ class SpmdFunction(Transformed):
             value.live_storage(parameter.name) if isinstance(value, Array) else pack_scalar(value)
             for value, parameter in zip(placed, entry.parameters, strict=True)
         ]
+        own = entry.launcher.loaded.local_positions
         if entry.own_mesh:
-            arguments = [process_parts.widened(each, entry.mesh) for each in arguments]
+            arguments = [process_parts.widened(each, own) for each in arguments]
         if not isinstance(task, Interpretation):
             results = entry.results(entry.launcher.launch(arguments, options))
-            results = process_parts.narrowed(results, entry.own_mesh)
+            results = process_parts.narrowed(results, entry.own_mesh, own)
             return lambda: results
         event = options.event = options.event or EventHandle(entry.launcher.in_flight)
         entry.launcher.launch(arguments, options)
         finish = functools.partial(self._interpreted_results, entry, task, event)
-        return lambda: process_parts.narrowed(finish(), entry.own_mesh)
+        return lambda: process_parts.narrowed(finish(), entry.own_mesh, own)
 
     def _interpreted_results(self, entry: _Entry, task: Interpretation, event: EventHandle) -> Tree:
         """What the kernel returned, through a second launch that makes the usual checks."""
