@@ -104,29 +104,24 @@ def _hold_arguments(
     executable: Executable, args: abi.ExecuteArgs, arguments: Argument, tables: int
 ) -> Error:
     """Take a reference to each argument, so that no deletion can come before the launch's own."""
-    layout, missing = executable.plan.results, 0
+    plan, missing = executable.plan, 0
+    positions = plan.local_positions if executable.spans_processes else Words(0)
     for index in range(args.argument_count):
-        table = Words(tables + WORD * layout.size * index)
+        table = Words(tables + WORD * args.device_count * index)
         for row in range(args.device_count):
             storage = retain_storage_of(_argument(args, row, index))
             missing |= int(storage.address == 0)
-            table[local_entry(layout, row)] = storage.address
-        table[0] = table[local_entry(layout, 0)]  # for other processes, any storage will do
-        arguments[index].table, arguments[index].count = table, layout.size
-        arguments[index].positions = layout.positions
+            table[row] = storage.address
+        arguments[index].table, arguments[index].count = table, args.device_count
+        arguments[index].positions = positions
     return refuse(Refusal.DELETED_BUFFER, 0) if missing else Error(0)
-
-
-@native
-def _held(executable: Executable, argument: Argument, row: int) -> Storage:
-    return Storage(argument.table[local_entry(executable.plan.results, row)])
 
 
 @native
 def _release_arguments(executable: Executable, arguments: Argument) -> None:
     for index in range(executable.parameter_count):
         for row in range(executable.local_count):
-            release_storage(_held(executable, arguments[index], row))
+            release_storage(Storage(arguments[index].table[row]))
 
 
 @native
@@ -134,7 +129,7 @@ def _follows_callback(executable: Executable, args: abi.ExecuteArgs, arguments: 
     for row in range(args.device_count):
         for index in range(args.argument_count):
             if _argument(args, row, index).follows_callback:
-                storage = _held(executable, arguments[index], row)
+                storage = Storage(arguments[index].table[row])
                 if value_of(storage.event.state) < OVER:
                     return True
     return executable.has_callbacks != 0
@@ -200,8 +195,7 @@ def _submit_on_side_stream(
 def _prepare(executable: Executable, args: abi.ExecuteArgs, submission: Submission) -> Error:
     """Make the output buffers and a pending launch, or neither."""
     count, output_count = args.argument_count, executable.output_count
-    table_words = count * executable.plan.results.size
-    nbytes = (count + 1) * Argument.SIZE + WORD * (output_count + table_words)
+    nbytes = (count + 1) * Argument.SIZE + WORD * (output_count + count * args.device_count)
     arguments = Argument(libc.malloc(nbytes))
     if arguments.address == 0:
         return refuse(Refusal.NO_MEMORY, nbytes)

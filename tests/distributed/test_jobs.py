@@ -287,3 +287,23 @@ def test_another_thread_may_cancel_or_close_before_a_launch_is_queued():
     """)
     assert done.returncode == 0, done.stderr
     assert sorted(done.stdout.split()) == ["True", "True", "cancelled", "cancelled"]
+
+
+def test_execute_reuses_donated_memory_in_every_process():
+    done = run("""
+        def increment(x):
+            x += 1
+            return x
+
+        executable = client.compile(
+            increment,
+            [mrt.ShapeSpec((None,), np.float64)],
+            device_assignment=mrt.DeviceAssignment([[0], [2048]]),
+            donate_argnums=0,
+        )
+        [device] = client.local_devices()
+        donated = client.buffer_from_host(np.ones(10_000), device)
+        [[result]] = executable.execute([[donated]]).outputs
+        say(result.to_numpy()[0] == 2 and device.memory_stats()["peak_bytes_in_use"] < 160_000)
+    """)
+    assert_succeeds(done, "True True")

@@ -203,3 +203,19 @@ print(jax.process_index() + jax.numpy.arange(3).sum())
 """
     done = run_job(2, "-c", source)
     assert (done.returncode, sorted(done.stdout.replace("\n", ""))) == (0, ["3", "4"]), done.stderr
+
+
+def test_donated_memory_is_reused_across_processes():
+    source = """
+import jax, minirt.jax, numpy as np
+client = minirt.distributed.initialize(num_local_devices=1)
+minirt.jax.install(client=client)
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+x = jax.jit(lambda: jax.numpy.ones(20_000, "float32"), out_shardings=rows)()
+client.synchronize()
+y = jax.jit(lambda v: v + 1, donate_argnums=0)(x)
+assert np.asarray(y.addressable_data(0))[0] == 2
+assert client.local_devices()[0].memory_stats()["peak_bytes_in_use"] < 80_000
+"""
+    done = run_job(2, "-c", source)
+    assert done.returncode == 0, done.stderr

@@ -81,9 +81,8 @@ class JoinedStorage(Handle):
     def __init__(self, parts: Mapping[int, tuple[ShardedStorage, int]]) -> None:
         self._parts = parts
         self._addresses = array.array("q", [storage[at].address for storage, at in parts.values()])
-        if max(parts) >= len(parts):  # sparse, and any storage will do as the first entry
-            self._addresses.insert(0, self._addresses[0])
-            self._positions = array.array("q", [-1, *parts])
+        if max(parts) >= len(parts):
+            self._positions = array.array("q", parts)
             self.positions = self._positions.buffer_info()[0]
         self.table, self.count = self._addresses.buffer_info()
 

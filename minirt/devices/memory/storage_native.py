@@ -7,6 +7,8 @@ structs. Whoever fills them advances the event's state afterwards, and readers w
 A table has an entry for each position, unless some devices are in other processes. It is then
 *sparse*: the first entry, which has shapes but no data, stands for all of those, and the local
 devices follow in order. `positions` gives each entry's position, and is null for a full table.
+In an argument that is joined from buffers, the first local storage is that entry too: a second
+reference to it would keep a donation from reusing its memory.
 
 References are dropped with acquire-release, so the last holder sees every other holder's writes.
 """
@@ -116,7 +118,7 @@ def local_entry(layout: ResultLayout, local_index: int) -> int:
 
 @native
 def first_entry_from(positions: Words, count: int, position: int) -> int:
-    """In a sparse table: the first local entry that is not before `position`, or `count`."""
+    """In a sparse table: the first entry after 0 that is not before `position`, or `count`."""
     low, high = 1, count
     while low < high:
         middle = (low + high) >> 1
