@@ -152,6 +152,12 @@ class SpanningCommunicators(CommunicatorSet):
             assertion = transport.copy_assertions[index]
             assertion.value, assertion.position, assertion.other = argument, position, other
             assertion.dim = columns.index(argument)
+        named = {(argument, at) for argument, *both in copies for at in both}
+        transport.summed = arena.words(
+            argument if (argument, at) in named else -1
+            for at in self.local_positions
+            for argument in columns
+        )
         return transport
 
     def install(self, plan: LaunchPlan) -> None:

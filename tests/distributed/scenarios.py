@@ -527,6 +527,21 @@ def copies_of_a_host_value_must_agree(folder):
     mrt.shard_map(_first, check_vma=False, **specs)(x, x + odd, odd).block_until_ready()
 
 
+@scenario
+def copies_are_compared_wherever_their_devices_lie(folder):
+    devices, me = mrt.devices(), mrt.process_index()
+    for order in (devices, devices[::-1], random.Random(1).sample(devices, len(devices))):
+        mesh = mrt.make_mesh(len(order), "x", devices=order)
+        run = mrt.shard_map(_first, mesh=mesh, in_specs=(P("x"), P(), P()), out_specs=P("x"))
+        x = np.zeros(mesh.size)
+        assert_whole(run(x, np.ones(2), 3.0), x + 6)
+        for process in range(mrt.process_count()):
+            odd = float(me == process)
+            for copy, number, index in ((x + odd, 1.0, 1), (x, odd, 2)):
+                with pytest.raises(ValueError, match=rf"args\[{index}\] differs between"):
+                    run(x, copy, number).block_until_ready()
+
+
 def _share(x, scale):
     return scale * x / mrt.psum(x, "i"), mrt.axis_index("i")
 

@@ -62,18 +62,19 @@ def checksum(data: int, nbytes: int) -> int:
 def sum_arguments(task: Task) -> None:
     """Before the program runs, as it may overwrite a donated one. A storage is summed only once."""
     transport, order = transport_of(task.launch), order_of(task.launch)
-    for index in range(transport.copy_assertion_count):
-        assertion = transport.copy_assertions[index]
-        if task.position != assertion.position and task.position != assertion.other:
+    first = task.local_index * transport.checksum_columns
+    for cell in range(first, first + transport.checksum_columns):
+        argument = transport.summed[cell]
+        if argument < 0:
             continue
-        given = task.launch.inputs[assertion.value]
+        given = task.launch.inputs[argument]
         if given.count:
-            storage = Storage(task.arguments[assertion.value])
+            storage = Storage(task.arguments[argument])
             storage.checksum = storage.checksum or checksum(storage.data, storage.nbytes)
             found = storage.checksum
         else:
             found = checksum(given.data, 2 * WORD)
-        order.checksums[task.local_index * transport.checksum_columns + assertion.dim] = found
+        order.checksums[cell] = found
 
 
 @NETWORK.function

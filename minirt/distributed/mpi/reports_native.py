@@ -157,10 +157,27 @@ def fill_remote_results(launch: Launch, reports: Reports) -> None:
 
 
 @native
+def _checksums_agree(launch: Launch, reports: Reports, column: int) -> bool:
+    """A device that did not sum the argument has 0."""
+    run, row_bytes, first = _first_run(reports), _row_bytes(launch), 0
+    while run.address < reports.address + reports.nbytes:
+        for row in range(run.address + _Run.SIZE, run.address + run.nbytes, row_bytes):
+            found = Words(row)[column]
+            if found != 0 and found != UNCOMPARED:
+                first = first or found
+                if found != first:
+                    return False
+        run = _Run(run.address + run.nbytes)
+    return True
+
+
+@native
 def compare_arguments(task: Task, reports: Reports) -> None:
     plan, transport = task.launch.plan, transport_of(task.launch)
-    columns = transport.checksum_columns
-    if columns == 0 or _common_part(task.launch, reports, 0, WORD * columns):
+    columns, agreeing = transport.checksum_columns, 0
+    while agreeing < columns and _checksums_agree(task.launch, reports, agreeing):
+        agreeing += 1
+    if agreeing == columns:
         return
     checksums = Words(allocate_small(WORD * columns * plan.size))
     _fill_table(task.launch, reports, 0, WORD * columns, checksums.address)

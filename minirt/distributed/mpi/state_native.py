@@ -217,6 +217,8 @@ class ProgramTransport(Transport):
     in `LaunchOrder.checksums`."""
     copy_assertion_count: int
     checksum_columns: int
+    summed: Words
+    """By local index and column: the argument, or -1 if no assertion names that copy of it."""
 
 
 class LaunchOrder(Struct):
