@@ -41,8 +41,8 @@ def reshard(
     make = functools.partial(_spanning_spec, value, source, target, given, ids)
     launcher = scheduler.load_built_in((*key, *given.items()), make, ids)
     in_source = {device_id: position for position, device_id in enumerate(source.mesh.flat_ids)}
-    local = launcher.loaded.local_positions or [0]
-    parts = {at: (storage, in_source.get(ids[at], 0)) for at in local}
+    own = launcher.loaded.local_positions or [0]
+    parts = {at: (storage, in_source.get(ids[at], 0)) for at in own}
     [moved] = launcher.launch([JoinedStorage(parts)])
     return moved.part(0, target.mesh.size)
 

@@ -1,8 +1,8 @@
 """Checks that need shapes, and so run on the devices: on arguments first, on results last.
 
 HAS_LENGTH: dimension `dim` of argument `value` has length `other`.
-CUT_ALIKE: if dimension `dim` of argument `value` and `other_dim` of argument `other` have one total
-    over the positions in `line`, then each device has equal lengths.
+SAME_PARTITION: if dimension `dim` of argument `value` and `other_dim` of argument `other` have one
+    total over the positions in `line`, then each device has equal lengths.
 SAME_LENGTH: result `value` has one length in dimension `dim` at `position` and at `other`.
 SAME_BITS: result `value` has the same bytes at `position` and at `other`.
 """
