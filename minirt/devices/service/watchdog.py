@@ -2,7 +2,8 @@
 
 import collections
 import graphlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from minirt.core.config import logger, slow_warning_seconds
 from minirt.devices.execution.launch_native import Launch
@@ -17,8 +18,7 @@ _MOST_NAMES = 8
 _PAUSE_PER_LOOK = 50
 _LONGEST_PAUSE = 500 * MILLISECOND
 
-_Wait = tuple[frozenset[int], str]
-"""The positions that are waited for, and the call."""
+_Node = TypeVar("_Node", bound=Hashable)
 
 
 class Watch:
@@ -99,7 +99,9 @@ def _describe(stalls: Iterable[Stall], device_ids: Sequence[int]) -> str:
     crowds = collections.defaultdict(list)
     for stall in sorted(stalls, key=lambda stall: stall.position):
         crowds[stall.blockers, stall.what].append(stall.position)
-    cycle = _cycle(crowds)  # it goes first, or the lines that are left out could hide the cause
+    waits = {position: wait for wait, crowd in crowds.items() for position in crowd}
+    graph = {wait: {waits[other] for other in wait[0] if other in waits} for wait in crowds}
+    cycle = find_cycle(graph)  # it goes first, or the lines that are left out could hide the cause
     lines = [
         f"{name(crowd)} wait{'s' * (len(crowd) == 1)} for {name(awaited)} in {what}"
         for (awaited, what), crowd in sorted(crowds.items(), key=lambda pair: pair[0] not in cycle)
@@ -107,10 +109,8 @@ def _describe(stalls: Iterable[Stall], device_ids: Sequence[int]) -> str:
     return "".join(f"\n  {line}" for line in _shortened(lines, _MOST_LINES))
 
 
-def _cycle(crowds: Mapping[_Wait, Sequence[int]]) -> set[_Wait]:
-    """The waits of one cycle, if there is any."""
-    waits = {position: wait for wait, crowd in crowds.items() for position in crowd}
-    graph = {wait: {waits[other] for other in wait[0] if other in waits} for wait in crowds}
+def find_cycle(graph: Mapping[_Node, Iterable[_Node]]) -> set[_Node]:
+    """The nodes of one cycle, if there is any."""
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:

@@ -5,7 +5,6 @@ its own wait, had not yet got to the call or sent the message; so its wait canno
 other's does.
 """
 
-import graphlib
 from collections.abc import Iterator, Mapping, Sequence, Set
 
 from minirt.collectives.descriptions import (
@@ -18,7 +17,7 @@ from minirt.collectives.descriptions import (
 )
 from minirt.devices.execution.launch_native import process_of
 from minirt.devices.execution.loaded_program import Stall
-from minirt.devices.service.watchdog import deadlock, is_deadlock
+from minirt.devices.service.watchdog import deadlock, find_cycle, is_deadlock
 from minirt.distributed.coordination.progress import Progress, Status, TaskState, Wait
 from minirt.errors import CollectiveMismatchError, DeadlockError, Error
 
@@ -65,10 +64,7 @@ def cycle_of_processes(statuses: Mapping[int, Status]) -> Error | None:
         ]
         for process, status in statuses.items()
     }
-    try:
-        graphlib.TopologicalSorter(graph).prepare()
-    except graphlib.CycleError as cycle:
-        stuck = [statuses[process] for process in sorted(set(cycle.args[1]))]
+    if stuck := [statuses[process] for process in sorted(find_cycle(graph))]:
         return DeadlockError(
             f"Deadlock: processes wait for each other in different launches.{_list(stuck)}\n"
             f"{_SAME_ORDER} No later launch of this client can span processes."
