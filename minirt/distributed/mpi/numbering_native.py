@@ -27,10 +27,10 @@ from minirt.native.threads import libc
 
 
 @native
-def _count(series: Series, length: int, process: int) -> int:
+def _count(series: Series, ticket: int, process: int) -> int:
     if series.address == 0:
         return 0
-    return series.shared[process].before + length * series.shared[process].step
+    return series.shared[process].before + (ticket - series.start) * series.shared[process].step
 
 
 @native
@@ -50,18 +50,19 @@ def _release(series: Series) -> None:
 def _start_series(transport: ProgramTransport) -> None:
     job = transport.job
     series = Series(allocate_small(Series.SIZE + job.process_count * SharedLaunches.SIZE))
-    series.references.value, series.process_set = 1, transport.process_set
+    series.references.value = 1
+    series.start, series.process_set = job.tickets, transport.process_set
     series.shared = SharedLaunches(series.address + Series.SIZE)
     series.balance = series.balance_step = 0
     for process in range(job.process_count):
         shared = series.shared[process]
-        shared.before = _count(job.series, job.series_length, process)
+        shared.before = _count(job.series, job.tickets, process)
         shared.step = transport.is_in_launch[process]
         weight = shared.step * _weight(job.process, process)
         series.balance += weight * shared.before
         series.balance_step += weight
     _release(job.series)
-    job.series, job.series_length = series, 0
+    job.series = series
 
 
 @NETWORK.function
@@ -70,9 +71,8 @@ def number(launch: Launch) -> None:
     job = transport.job
     if job.series.address == 0 or job.series.process_set != transport.process_set:
         _start_series(transport)
-    job.series_length += 1
     fetch_add_relaxed(job.series.references, 1)
-    order.series, order.place = job.series, job.series_length
+    order.series = job.series
     job.tickets += 1
     store_release(order.ticket, job.tickets)
 
@@ -84,14 +84,14 @@ def release_number(launch: Launch) -> None:
 
 @native
 def number_with(launch: Launch, process: int) -> int:
-    return _count(order_of(launch).series, order_of(launch).place, process)
+    return _count(order_of(launch).series, order_of(launch).ticket.value, process)
 
 
 @native
 def numbering_balance(launch: Launch) -> int:
     """Summed over the launch's processes this is 0, if every two of them number it alike."""
-    order = order_of(launch)
-    return order.series.balance + order.place * order.series.balance_step
+    series, ticket = order_of(launch).series, order_of(launch).ticket.value
+    return series.balance + (ticket - series.start) * series.balance_step
 
 
 @NETWORK.function
@@ -108,6 +108,6 @@ def read_numbers(launch: Launch, numbers: Words) -> bool:
 def launches_with(client: ClientState, job: Job, process: int) -> int:
     """How many launches have been queued together with the process."""
     libc.pthread_mutex_lock(client.mutex)
-    count = _count(job.series, job.series_length, process)
+    count = _count(job.series, job.tickets, process)
     libc.pthread_mutex_unlock(client.mutex)
     return count

@@ -141,6 +141,8 @@ class Series(Struct):
 
     references: Atomic
     """One for each launch, and the job's for the latest. Dropped with acquire-release."""
+    start: int
+    """The job's `tickets` before its first launch."""
     process_set: int
     balance: int
     balance_step: int
@@ -173,8 +175,7 @@ class Job(Struct):
     """By the device's local index in the current launch."""
     tickets: int
     series: Series
-    """Null before the first launch. This and `series_length` are under the client's mutex."""
-    series_length: int
+    """Null before the first launch. This and `tickets` are under the client's mutex."""
     served: Atomic = new_line()
     """A signal: how many spanning launches have ended."""
     failure: Atomic
@@ -225,10 +226,8 @@ class LaunchOrder(Struct):
     """A launch's place among those that span processes."""
 
     ticket: Atomic
-    """0 until the launch is queued. Stored with release, after `series` and `place`."""
+    """0 until the launch is queued. Stored with release, after `series`."""
     series: Series
-    place: int
-    """In the series, from 1."""
     epilogue_since: int
     awaited: int
     """In the epilogue: the process that is waited for, plus one. For the watchdog only."""
