@@ -38,7 +38,7 @@ class ShardedStorage(Handle):
 
     def __getitem__(self, position: int) -> Storage:
         if self.positions:
-            return Storage(handles_native.address_of_storage(Argument(self.address), position))
+            return handles_native.storage_in(Argument(self.address), position)
         return Storage(Words(self.table)[position])
 
     def part(self, start: int, count: int = 1) -> Self:

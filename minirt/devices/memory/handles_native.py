@@ -65,14 +65,9 @@ class TransferReference(Struct):
     host_queue: int
 
 
-@native
+@CORE.function
 def storage_in(handle: Argument, position: int) -> Storage:
     return Storage(handle.table[entry_of(handle.positions, handle.count, position)])
-
-
-@CORE.function
-def address_of_storage(handle: Argument, position: int) -> int:
-    return storage_in(handle, position).address
 
 
 @native

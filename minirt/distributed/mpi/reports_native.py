@@ -5,12 +5,12 @@ argument, and then each result's shape and checksum. Reports are gathered backwa
 own. A *run* of equal ones is kept and sent once, so where all agree the job's size costs nothing.
 """
 
+from minirt.devices.execution.arguments_native import result_storage
 from minirt.devices.execution.launch_native import (
     ASSERTION_FAILED,
     Launch,
     Task,
     fault,
-    result_at,
     result_table,
 )
 from minirt.devices.memory.host_messages_native import allocate_small
@@ -74,7 +74,7 @@ def own_reports(launch: Launch, balance: int) -> Reports:
         copy_bytes(at, order_of(launch).checksums.address + index * argument_bytes, argument_bytes)
         at += argument_bytes
         for result in range(plan.results.count):
-            storage = result_at(launch, result, plan.local_positions[index])
+            storage = result_storage(launch.tasks[index], result)
             is_compared = transport.is_compared[result]
             storage.checksum = checksum(storage.data, storage.nbytes) if is_compared else UNCOMPARED
             copy_bytes(at, storage.shape.address, WORD * storage.ndim)
