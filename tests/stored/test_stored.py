@@ -4,6 +4,7 @@ import pickle
 import pickletools
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from stored import values
@@ -70,7 +71,7 @@ def test_new_pickles_name_only_public_modules(tmp_path):
     mesh = mrt.make_mesh(2, "x")
     with_devices = mrt.NamedSharding(mesh, P("x")), mesh.devices[0].default_memory()
     kernel = mrt.shard_map(np.testing.assert_equal, mesh=mesh, out_specs=P())
-    pickles = [path.read_bytes() for path in tmp_path.glob("*.pickle")]
+    pickles = [(tmp_path / name).read_bytes() for name in ("values.pickle", "summary.pickle")]
     texts = [
         argument
         for data in (*pickles, pickle.dumps(with_devices), pickle.dumps(kernel))
@@ -120,3 +121,44 @@ def test_a_kernel_that_was_called_pickles():
     total = mrt.pmap(lambda x: mrt.psum(x, "i"), "i", out_axes=None, interpret=True)
     assert float(total(np.ones(2))) == 2
     assert float(pickle.loads(pickle.dumps(total))(np.ones(3))) == 3
+
+
+WITH_CHECKPOINTS = [folder for folder in RELEASES if folder.name != "0.1.0"]
+since_checkpoints = pytest.mark.parametrize("folder", WITH_CHECKPOINTS, ids=lambda path: path.name)
+
+
+@since_checkpoints
+@pytest.mark.parametrize("shape", [(3, 2), (2, 4)])
+def test_a_checkpoint_loads(folder, shape):
+    found = mrt.load_checkpoint(folder / "checkpoint", mesh=mrt.make_mesh(shape, ("x", "y")))
+    whole, state = values.ARRAY, found["dataclass"]
+    for array, expected, spec in [
+        (found["placed"], whole, P("x")),
+        (found["computed"], whole * 2, P(None, "y")),
+        (found["ragged"], whole, P("x", "y")),
+        (found["masked"], whole[whole > 5], P("x")),
+        (found["bfloat16"], whole.astype(ml_dtypes.bfloat16), P(("x", "y"))),
+        (found["scalar"], np.asarray(whole.sum()), P()),
+        (found["one device"], whole > 4, P()),
+        (found["dict result"]["w"], whole, P()),
+        (state.weights, whole, P()),
+        (state.moments.first, whole[0], P("y")),
+    ]:
+        assert isinstance(array, mrt.Array) and array.sharding.spec == spec
+        np.testing.assert_array_equal(np.asarray(array), expected, strict=True)
+    assert (type(state), type(state.moments)) == (values.State, values.Moments)
+    assert (state.moments.second, state.step, int(found["dict result"]["b"])) == (0.5, 7, 2)
+    for name, value in values.host_values().items():
+        assert repr(found[name]) == repr(value)
+    if shape == (3, 2):
+        assert {dim: found["ragged"].block_sizes(dim) for dim in (0, 1)} == values.RAGGED
+
+
+@since_checkpoints
+def test_pickled_arrays_and_meshes_load(folder):
+    found = pickle.loads((folder / "arrays.pickle").read_bytes())
+    np.testing.assert_array_equal(found["placed"], values.ARRAY, strict=True)
+    np.testing.assert_array_equal(found["computed"], values.ARRAY * 2, strict=True)
+    assert found["bfloat16"].tolist() == values.ARRAY.astype(ml_dtypes.bfloat16).tolist()
+    assert (found["network"], found["mesh"]) == (mrt.Network(1e-6, 1e9, 4), values.mesh())
+    assert found["function"] is mrt.numpy.sum

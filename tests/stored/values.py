@@ -1,18 +1,31 @@
 """One of each thing that a release lets users store, made through the public interface.
 
-Run with a release installed, `python tests/stored/values.py FOLDER` writes that release's files.
+With a release installed, `python -m stored.values FOLDER` in `tests/` writes that release's files.
 """
 
+import collections
+import dataclasses
 import functools
 import pickle
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 import minirt as mrt
+import minirt.numpy as mnp
 
 ARRAY = np.arange(35, dtype=np.float32).reshape(7, 5) / 4
+RAGGED = {0: (5, 0, 2), 1: (1, 4)}
+Moments = collections.namedtuple("Moments", "first second")
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    weights: object
+    moments: Moments
+    step: int
 
 
 def _raised(function):
@@ -60,12 +73,46 @@ def picklable():
     }
 
 
+def mesh():
+    return mrt.make_mesh((3, 2), ("x", "y"))
+
+
+def host_values():
+    return {
+        "numbers": [1, -2.5, float("inf"), 1 - 2j, True, None, 2**70],
+        "text": ("naïve", np.array(["a", "bc"])),
+        "numpy": {0: ARRAY.T, 1: np.int8(-3), 2: np.array(["2020-02-29"], "datetime64[D]")},
+    }
+
+
+def checkpointed():
+    def put(values, *spec, **options):
+        return mrt.device_put(values, mrt.NamedSharding(mesh(), mrt.P(*spec)), **options)
+
+    return {
+        "placed": put(ARRAY, "x"),
+        "computed": mnp.asarray(put(ARRAY, None, "y")) * 2,
+        "ragged": put(ARRAY, "x", "y", sizes=RAGGED),
+        "masked": (lambda x: x[x > 5])(mnp.asarray(put(ARRAY.ravel(), "x"))),
+        "bfloat16": put(ARRAY.astype(ml_dtypes.bfloat16), ("x", "y")),
+        "scalar": mnp.asarray(put(ARRAY, "x")).sum(),
+        "one device": mrt.device_put(ARRAY > 4, mrt.devices()[1]),
+        "dataclass": State(put(ARRAY), Moments(put(ARRAY[0], "y"), 0.5), 7),
+        "dict result": picklable()["dict_result"],
+        **host_values(),
+    }
+
+
 def write(folder):
     sharding = mrt.NamedSharding(mrt.make_mesh((2,), "x"), mrt.P("x"))
     mrt.save(folder / "array.npy", mrt.device_put(ARRAY, sharding))
     for name, value in serializable().items():
         (folder / f"{name}.bin").write_bytes(value.serialize())
     (folder / "values.pickle").write_bytes(pickle.dumps(picklable()))
+    mrt.save_checkpoint(folder / "checkpoint", checkpointed())
+    arrays = {name: checkpointed()[name] for name in ("placed", "computed", "bfloat16")}
+    others = {"network": mrt.Network(1e-6, 1e9, 4), "mesh": mesh(), "function": mnp.sum}
+    (folder / "arrays.pickle").write_bytes(pickle.dumps(arrays | others))
     with mrt.profile(folder / "trace.json") as profile:
         mrt.jit(lambda x: x, interpret=True)(1)
     (folder / "trace.json").unlink()
@@ -73,4 +120,7 @@ def write(folder):
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    from stored import values  # a checkpoint names a dataclass by its module
+
+    mrt.set_default_client(mrt.Client(6))
+    values.write(Path(sys.argv[1]))
