@@ -8,6 +8,13 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from minirt import distributed, pickling
+from minirt.arrays.array import Array, Shard
+from minirt.arrays.assembly import make_array_from_callback, make_array_from_single_device_arrays
+from minirt.arrays.creation import arange, full, ones, zeros
+from minirt.arrays.device_put import block_until_ready, device_get, device_put
+from minirt.arrays.multihost import make_array_from_process_local_data, process_allgather
+from minirt.arrays.transfer_guard import transfer_guard
+from minirt.arrays.visualize import visualize_sharding
 from minirt.client import (
     Client,
     default_client,
@@ -54,9 +61,9 @@ from minirt.collectives.groups import (
 )
 from minirt.collectives.host_api import infeed, outfeed, recv, send
 from minirt.collectives.ops import ANY
-from minirt.compile.executable import Executable
-from minirt.compile.execution import Execution
-from minirt.compile.memory_stats import CompiledMemoryStats
+from minirt.compile.executables.executable import Executable
+from minirt.compile.executables.execution import Execution
+from minirt.compile.executables.memory_stats import CompiledMemoryStats
 from minirt.core.slicing import dynamic_slice_in_dim
 from minirt.core.tree_util import tree_map
 from minirt.devices.buffer import Buffer, HostBufferSemantics
@@ -89,20 +96,13 @@ from minirt.errors import (
     StatusCode,
     UnimplementedError,
 )
+from minirt.io.dlpack import from_dlpack
+from minirt.io.npy import load, save
 from minirt.profiler.network import Network
-from minirt.sharding.array import Array, Shard
-from minirt.sharding.assembly import make_array_from_callback, make_array_from_single_device_arrays
-from minirt.sharding.creation import arange, full, ones, zeros
 from minirt.sharding.current_mesh import get_mesh, set_mesh
-from minirt.sharding.device_put import block_until_ready, device_get, device_put
-from minirt.sharding.dlpack import from_dlpack
 from minirt.sharding.mesh import Mesh, make_mesh
-from minirt.sharding.multihost import make_array_from_process_local_data, process_allgather
 from minirt.sharding.named_sharding import NamedSharding
-from minirt.sharding.npy import load, save
 from minirt.sharding.partition_spec import P, PartitionSpec
-from minirt.sharding.transfer_guard import transfer_guard
-from minirt.sharding.visualize import visualize_sharding
 from minirt.transforms.pmap import pmap
 from minirt.transforms.shard_map import shard_map
 
@@ -110,9 +110,9 @@ if _TYPE_CHECKING:  # see _ON_FIRST_USE
     from minirt import jax as jax
     from minirt import numpy as numpy
     from minirt import random as random
-    from minirt.checkpoints.folder import load_checkpoint, save_checkpoint
+    from minirt.io.checkpoints.folder import load_checkpoint, save_checkpoint
     from minirt.profiler.profile import annotate, profile
-    from minirt.tracing.control_flow import (
+    from minirt.transforms.control_flow import (
         cond,
         fori_loop,
         scan,
@@ -248,11 +248,11 @@ __all__ = [
 
 # A program of kernels alone starts faster without these modules.
 _ON_FIRST_USE = {
-    **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "checkpoints.folder"),
+    **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "io.checkpoints.folder"),
     **dict.fromkeys(["annotate", "profile"], "profiler.profile"),
     **dict.fromkeys(
         ["cond", "fori_loop", "scan", "while_loop", "with_sharding_constraint"],
-        "tracing.control_flow",
+        "transforms.control_flow",
     ),
     "jit": "transforms.jit",
 }

@@ -10,9 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from minirt.compile import host_collectives, serialization
-from minirt.compile.executable import Executable, signature_of
-from minirt.compile.kernel import Kernel
+from minirt import host_collectives
+from minirt.compile.executables import serialization
+from minirt.compile.executables.executable import Executable, signature_of
+from minirt.compile.kernels.kernel import Kernel
 from minirt.core import config, tree_util
 from minirt.core.caching import InternTable
 from minirt.core.cores import usable_cores
@@ -219,7 +220,7 @@ class Client:
         self, program: str | bytes, *, device_assignment: DeviceAssignment | None = None
     ) -> Executable:
         """Compile one device's StableHLO module, as text or bytecode. It needs the `jax` extra."""
-        from minirt.compile.stablehlo.executables import compile_executable  # imports JAX
+        from minirt.compile.executables.stablehlo import compile_executable  # imports JAX
 
         self.scheduler.in_flight.check_open()
         assignment = _as_assignment(device_assignment)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from types import ModuleType
 
+from minirt.arrays.array import CopyNeededError
 from minirt.client import Client, default_client
 from minirt.collectives.groups.iota_transform import IotaTransform
 from minirt.core.tree_nodes import from_dict
@@ -14,7 +15,6 @@ from minirt.devices.kv_store import KeyTimeoutError
 from minirt.devices.placement.assignment import LogicalId
 from minirt.distributed.mpi.loading import MissingMpiError
 from minirt.profiler.summary import DeviceTimes, Summary
-from minirt.sharding.array import CopyNeededError
 
 __all__ = [
     "CopyNeededError",
@@ -32,16 +32,23 @@ __all__ = [
 _MODULES_OF_0_1_0 = (
     "collectives.host_io",
     "collectives.tree_map",
+    "compile.executable",
+    "compile.memory_stats",
     "compile.trees",
     "devices.assignment",
     "devices.device_list",
     "devices.placer",
     "distributed.library",
     "profiler.recording",
+    "sharding.array",
+    "sharding.creation",
+    "sharding.dlpack",
+    "sharding.npy",
     "sharding.placement",
     "sharding.processes",
     "sharding.spec",
     "sharding.transforms",
+    "sharding.visualize",
 )
 
 _clients: weakref.WeakValueDictionary[str, Client] = weakref.WeakValueDictionary()

@@ -3,10 +3,10 @@
 import numpy as np
 
 import minirt as mrt
-from minirt import ir
-from minirt.compile.codegen.compiler import compile_function
-from minirt.compile.executable import Executable
-from minirt.ir.interpreter import interpret_all
+from minirt.compile import ir
+from minirt.compile.executables.executable import Executable
+from minirt.compile.ir.interpreter import interpret_all
+from minirt.compile.lowering.compiler import compile_function
 
 
 def launch(client, function, arguments, donate=()):

@@ -10,7 +10,7 @@ from support import run_script
 
 import minirt as mrt
 
-LATER = ["jax", "minirt.tracing", "minirt.ir", "minirt.numpy", "minirt.compile.codegen"]
+LATER = ["jax", "minirt.tracing", "minirt.compile.ir", "minirt.numpy", "minirt.compile.llvm"]
 
 
 @pytest.mark.parametrize("protocol", [0, pickle.HIGHEST_PROTOCOL])

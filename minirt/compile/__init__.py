@@ -1,1 +1,1 @@
-"""From a Python function to an `Executable`."""
+"""From a function to a `Program`: the kernel compiler, and the array compiler."""

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from minirt.arrays.array import Array
+from minirt.arrays.assembly import make_array_from_single_device_arrays
 from minirt.core.dtypes import storage_dtype
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.jax.installation import installed_plugin
 from minirt.pjrt import buffers
 from minirt.pjrt.state_native import plugin_state
-from minirt.sharding.array import Array
-from minirt.sharding.assembly import make_array_from_single_device_arrays
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding, on_device
 from minirt.sharding.partition_spec import PartitionSpec

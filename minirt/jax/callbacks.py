@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.compile.stablehlo import CustomCall
 from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.devices.execution.launcher import Callbacks

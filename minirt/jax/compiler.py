@@ -9,9 +9,8 @@ from typing import Any
 
 from jaxlib.mlir import ir as mlir
 
-from minirt import ir
-from minirt.compile import stablehlo
-from minirt.compile.codegen.compiler import compile_function
+from minirt.compile import ir, stablehlo
+from minirt.compile.lowering.compiler import compile_function
 from minirt.devices.device import MEMORY_KINDS
 from minirt.devices.placement.assignment import DeviceAssignment
 from minirt.errors import UnimplementedError

@@ -7,14 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from minirt import ir
 from minirt.collectives import calls
-from minirt.compile import stablehlo
-from minirt.compile.codegen.compiler import compile_helper
-from minirt.compile.codegen.kernel_calls import KernelCall
-from minirt.compile.kernel import Kernel
-from minirt.compile.numba_frontend.array_helpers import array_helper
-from minirt.compile.numba_frontend.program import NumbaProgram
+from minirt.compile import ir, stablehlo
+from minirt.compile.kernels.array_helpers import array_helper
+from minirt.compile.kernels.kernel import Kernel
+from minirt.compile.kernels.program import NumbaProgram
+from minirt.compile.lowering.compiler import compile_helper
+from minirt.compile.lowering.kernel_calls import KernelCall
 from minirt.core import tree_util
 from minirt.core.dtypes import AbstractValue, check_kernel_dtype
 from minirt.devices.layout import ShapeSpec

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from minirt import ir
 from minirt import tracing as tr
+from minirt.arrays.array import Array
+from minirt.arrays.device_put import Place as Place
+from minirt.compile import ir
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
-from minirt.sharding.array import Array
-from minirt.sharding.device_put import Place as Place
 from minirt.tracing import Tracer, ndarray
 
 Operand: TypeAlias = Any
@@ -74,13 +74,13 @@ def real_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def positions(x: Tracer, axis: int) -> Tracer:
     """`arange(x.shape[axis])`, cut as that axis is and shaped to broadcast against `x`."""
-    along = tr.iota(x.layout.select([axis]), 0)
+    along = tr.iota(x.partition.select([axis]), 0)
     return tr.reshape(along, tuple(n if dim == axis else 1 for dim, n in enumerate(x.shape)))
 
 
 def counting(n: int, beside: Tracer) -> Tracer:
     """`arange(n)`, whole on each device of `beside`."""
-    return tr.iota(tr.Layout.replicated(beside.layout.mesh, (n,)), 0)
+    return tr.iota(tr.Partition.replicated(beside.partition.mesh, (n,)), 0)
 
 
 def store(out: Out, value: ndarray, casting: Any = "same_kind") -> Any:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from minirt import tracing as tr
+from minirt.arrays.array import Array
+from minirt.arrays.device_put import as_sharding, place
 from minirt.core.dtypes import host_array, storage_dtype
 from minirt.errors import InvalidArgumentError
-from minirt.sharding.array import Array
 from minirt.sharding.current_mesh import get_mesh
-from minirt.sharding.device_put import as_sharding, place
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec
 from minirt.tracing import Tracer, ndarray
@@ -70,8 +70,8 @@ def _from_host(x: np.ndarray, device: Any) -> ndarray:
 def _moved(x: Any, device: Any) -> Any:
     """An array that already has this sharding keeps its cut."""
     if isinstance(x, Tracer):
-        layout = tr.layout_for(x.shape, device)
-        return x if layout.axes == x.layout.axes else tr.reshard(x, layout)
+        partition = tr.partition_for(x.shape, device)
+        return x if partition.axes == x.partition.axes else tr.reshard(x, partition)
     sharding = as_sharding(for_rank(device, x.ndim))
     if sharding.tiling(x.ndim, "x") is x.array_type.tiling:
         return x

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minirt import tracing as tr
+from minirt.arrays.array import Array
 from minirt.errors import InvalidArgumentError
 from minirt.numpy.arguments import (
     DType,
@@ -21,7 +22,6 @@ from minirt.numpy.arguments import (
     one_axis,
 )
 from minirt.numpy.conversion import asarray
-from minirt.sharding.array import Array
 from minirt.tracing import Tracer, ndarray
 
 __all__ = [
@@ -61,11 +61,11 @@ def from_dlpack(x: Any, /, *, device: Place = None, copy: bool | None = None) ->
     return asarray(x if isinstance(x, Array) else np.from_dlpack(x), device=device, copy=copy)
 
 
-def _filled(layout: tr.Layout, value: Tracer, dtype: DType) -> Tracer:
+def _filled(partition: tr.Partition, value: Tracer, dtype: DType) -> Tracer:
     dtype = value.dtype if dtype is None else np.dtype(dtype)
     if not value.ndim:
-        return tr.full(layout, value, dtype)
-    return tr.reshard(tr.broadcast_to(tr.convert(value, dtype), layout.shape), layout)
+        return tr.full(partition, value, dtype)
+    return tr.reshard(tr.broadcast_to(tr.convert(value, dtype), partition.shape), partition)
 
 
 def _checked(value: Operand, dtype: DType) -> Operand:
@@ -76,7 +76,7 @@ def _checked(value: Operand, dtype: DType) -> Operand:
 
 @tr.operation("value")
 def _full(shape: ShapeLike, value: Tracer, dtype: DType, device: Place) -> Tracer:
-    return _filled(tr.layout_for(as_shape(shape), device), value, dtype)
+    return _filled(tr.partition_for(as_shape(shape), device), value, dtype)
 
 
 def full(
@@ -92,11 +92,11 @@ def full(
 
 @tr.operation("x", "value")
 def _full_like(x: Tracer, value: Tracer, dtype: DType, shape: ShapeLike | None) -> Tracer:
-    layout = x.layout
+    partition = x.partition
     if shape is not None and (wanted := as_shape(shape)) != x.shape:
-        axes = layout.axes if len(wanted) == x.ndim else ((),) * len(wanted)
-        layout = tr.Layout.even(layout.mesh, axes, wanted)
-    return _filled(layout, value, dtype)
+        axes = partition.axes if len(wanted) == x.ndim else ((),) * len(wanted)
+        partition = tr.Partition.even(partition.mesh, axes, wanted)
+    return _filled(partition, value, dtype)
 
 
 def full_like(
@@ -158,12 +158,12 @@ empty, empty_like = zeros, zeros_like
 
 @tr.operation()
 def _iota(shape: tuple[int, ...], axis: int, dtype: DType, device: Place) -> Tracer:
-    return tr.iota(tr.layout_for(shape, device), axis, np.dtype(dtype))
+    return tr.iota(tr.partition_for(shape, device), axis, np.dtype(dtype))
 
 
 @tr.operation("first", "second", "step")
 def _progression(n: int, first: Tracer, second: Tracer, step: Tracer, device: Place) -> Tracer:
-    index = tr.iota(tr.layout_for((n,), device), 0)
+    index = tr.iota(tr.partition_for((n,), device), 0)
     values = tr.convert(first + tr.convert(index, step.dtype) * step, first.dtype)
     return tr.where(index == 1, second, values)
 
@@ -214,7 +214,7 @@ def linspace(
     axis, intervals = one_axis(axis, len(shape) + 1), num - bool(endpoint)
     start, stop = (tr.broadcast_to(x, tuple(shape)) for x in (start, stop))
     step = (stop - start) / (intervals if intervals > 0 else np.nan)
-    index = tr.iota(tr.layout_for((*shape[:axis], num, *shape[axis:]), device), axis)
+    index = tr.iota(tr.partition_for((*shape[:axis], num, *shape[axis:]), device), axis)
     across = (slice(None),) * axis + (None,)
     values = tr.convert(index, work) * step[across] + start[across]
     values = tr.where(index == 0, start[across], values)
@@ -243,8 +243,8 @@ def logspace(
 def _band(
     compare: np.ufunc, rows: int, columns: int | None, k: Tracer, dtype: DType, device: Place
 ) -> Tracer:
-    layout = tr.layout_for(as_shape((rows, rows if columns is None else columns)), device)
-    chosen = tr.elementwise(compare, tr.iota(layout, 1) - tr.iota(layout, 0), k)
+    partition = tr.partition_for(as_shape((rows, rows if columns is None else columns)), device)
+    chosen = tr.elementwise(compare, tr.iota(partition, 1) - tr.iota(partition, 0), k)
     return tr.convert(chosen, np.dtype(dtype))
 
 
@@ -286,8 +286,10 @@ def meshgrid(
 @tr.operation()
 def indices(dimensions: ShapeLike, dtype: DTypeLike = int, *, device: Place = None) -> Tracer:
     """`device` is the place of each grid: the stacked dimension is not cut."""
-    layout = tr.layout_for(as_shape(dimensions), device)
-    return tr.concatenate([tr.iota(layout, dim, dtype)[None] for dim in range(layout.ndim)], 0)
+    partition = tr.partition_for(as_shape(dimensions), device)
+    return tr.concatenate(
+        [tr.iota(partition, dim, dtype)[None] for dim in range(partition.ndim)], 0
+    )
 
 
 def fromfunction(

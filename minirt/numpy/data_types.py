@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minirt import ir
 from minirt import tracing as tr
+from minirt.arrays.array import Array
 from minirt.client import local_devices
+from minirt.compile import ir
 from minirt.numpy.arguments import Axes, Operand, Place, kind_of, some_axes
 from minirt.numpy.conversion import asarray
-from minirt.sharding.array import Array
 from minirt.sharding.current_mesh import get_mesh
 from minirt.sharding.named_sharding import on_device
 from minirt.sharding.partition_spec import PartitionSpec

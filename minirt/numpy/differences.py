@@ -53,7 +53,7 @@ def _slope(f: Tracer, spacing: Tracer, axis: int, edge_order: int) -> Tracer:
     if edge_order == 2:  # The slope of a parabola is linear.
         first, last = 2 * first - inside[..., :1], 2 * last - inside[..., -1:]
     joined = concatenate([first, inside, last], -1, dtype=f.dtype)
-    return tr.reshard(moveaxis(joined, -1, axis), f.layout)
+    return tr.reshard(moveaxis(joined, -1, axis), f.partition)
 
 
 @tr.operation("f", "*varargs")

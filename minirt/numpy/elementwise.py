@@ -161,7 +161,7 @@ def real(x: Tracer, /) -> Tracer:
 
 @tr.operation("x")
 def imag(x: Tracer, /) -> Tracer:
-    return tr.imag(x) if x.dtype.kind == "c" else tr.full(x.layout, 0, x.dtype)
+    return tr.imag(x) if x.dtype.kind == "c" else tr.full(x.partition, 0, x.dtype)
 
 
 def conjugate(x: Tracer) -> Tracer:
@@ -276,7 +276,7 @@ def allclose(
 @tr.operation("a1", "a2")
 def array_equal(a1: Tracer, a2: Tracer, equal_nan: bool = False) -> Tracer:
     if a1.shape != a2.shape:
-        return tr.full(a1.layout.select([]), False, bool)
+        return tr.full(a1.partition.select([]), False, bool)
     return reductions.all((a1 == a2) | (a1 != a1) & (a2 != a2) if equal_nan else a1 == a2)
 
 
@@ -295,7 +295,7 @@ def sinc(x: Tracer) -> Tracer:
 
 @tr.operation("p", "x")
 def polyval(p: Tracer, x: Tracer) -> Tracer:
-    p, result = tr.replicate(p), tr.full(x.layout, 0, tr.result_type(p, x))
+    p, result = tr.replicate(p), tr.full(x.partition, 0, tr.result_type(p, x))
     for index in range(len(p)):
         result = result * x + p[index]
     return result

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from minirt import tracing as tr
+from minirt.arrays.array import Array
 from minirt.errors import ArgumentTypeError, UnimplementedError
 from minirt.numpy.arguments import kind_of
 from minirt.numpy.conversion import asarray
-from minirt.sharding.array import Array
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec

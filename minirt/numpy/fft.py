@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from minirt import ir
 from minirt import tracing as tr
+from minirt.compile import ir
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.numpy.arguments import (
     Axes,
@@ -52,7 +52,7 @@ def _resized(x: Tracer, axis: int, n: int) -> Tracer:
 
 def _spread(x: Tracer, axes: tuple[str, ...]) -> Tracer:
     """`x` with its first dimension cut evenly over `axes`, and no other cut."""
-    return tr.reshard(x, tr.Layout.even(x.layout.mesh, (axes, *[()] * (x.ndim - 1)), x.shape))
+    return tr.reshard(x, tr.Partition.even(x.partition.mesh, (axes, *[()] * (x.ndim - 1)), x.shape))
 
 
 def _root_of_unity(power: Tracer, n: int, dtype: np.dtype[Any]) -> Tracer:
@@ -70,20 +70,20 @@ def _transform_lines(x: Tracer, kind: str, axis: int, n: int) -> Tracer:
         is_real = kind == "IRFFT"
         return trace.builder.fft(block, kind, [trace.integer(n) if is_real else block.shape[-1]])
 
-    layout = x.layout.whole(x.ndim - 1, n // 2 + 1 if kind == "RFFT" else n)
-    return moveaxis(tr.per_device(piece, [x], [x.layout], layout), -1, axis)
+    partition = x.partition.whole(x.ndim - 1, n // 2 + 1 if kind == "RFFT" else n)
+    return moveaxis(tr.per_device(piece, [x], [x.partition], partition), -1, axis)
 
 
 def _four_step(x: Tracer, rows: int) -> Tracer:
     """Bailey's FFT of a vector: transform the columns of a matrix, twist, transform the rows."""
-    n, (axes,) = len(x), x.layout.axes
+    n, (axes,) = len(x), x.partition.axes
     x = _transform_lines(_spread(tr.reshape(x, (rows, n // rows)), axes), "FFT", 0, rows)
-    x = x * _root_of_unity(tr.iota(x.layout, 0) * tr.iota(x.layout, 1), n, x.dtype)
+    x = x * _root_of_unity(tr.iota(x.partition, 0) * tr.iota(x.partition, 1), n, x.dtype)
     return _spread(ravel(_spread(_transform_lines(x, "FFT", 1, n // rows).T, axes)), axes)
 
 
 def _transform_vector(x: Tracer) -> Tracer:
-    n, (axes,), members = len(x), x.layout.axes, len(x.layout.lengths[0])
+    n, (axes,), members = len(x), x.partition.axes, len(x.partition.lengths[0])
     rows = next(d for d in range(math.isqrt(n), 0, -1) if n % d == 0)
     if rows >= min(members, math.isqrt(n) // 2):
         return _four_step(x, rows)
@@ -103,9 +103,9 @@ def _transform(x: Tracer, kind: str, axis: int, n: int) -> Tracer:
     x = _resized(
         x if kind == "RFFT" else _as_complex(x), axis, n // 2 + 1 if kind == "IRFFT" else n
     )
-    if not x.layout.is_cut(axis) or x.size != x.shape[axis] or n <= _SHORT:
+    if not x.partition.is_sharded(axis) or x.size != x.shape[axis] or n <= _SHORT:
         return _transform_lines(x, kind, axis, n)
-    line = _spread(_as_complex(ravel(x)), x.layout.axes[axis])
+    line = _spread(_as_complex(ravel(x)), x.partition.axes[axis])
     if kind == "IRFFT":
         line = tr.concatenate([line, tr.flip(conjugate(line[1 : (n + 1) // 2]), 0)], 0)
     if kind in ("FFT", "RFFT"):
@@ -126,7 +126,7 @@ def _transform_all(
     if axes is None:
         axes = range(x.ndim) if lengths is None else range(-len(lengths), 0)
     dims = normalize_axis_tuple(axes, x.ndim, allow_duplicate=True)
-    is_inverse, layout, steps = kind.startswith("I"), x.layout, []
+    is_inverse, partition, steps = kind.startswith("I"), x.partition, []
     for at, (dim, n) in enumerate(
         zip(dims, [None] * len(dims) if lengths is None else lengths, strict=True), 1
     ):
@@ -143,8 +143,10 @@ def _transform_all(
         x = _transform(x, *step)
     exponent = {"ortho": 0.5, "forward": 1.0}.get(norm or "", 0) * (1 if is_inverse else -1)
     x = x * math.prod(n for *_, n in steps) ** exponent if exponent else x
-    is_alike = x.shape == layout.shape
-    return tr.reshard(x, layout if is_alike else tr.Layout.even(layout.mesh, layout.axes, x.shape))
+    is_alike = x.shape == partition.shape
+    return tr.reshard(
+        x, partition if is_alike else tr.Partition.even(partition.mesh, partition.axes, x.shape)
+    )
 
 
 def _exported(name: str, function: Callable[..., Tracer]) -> Callable[..., Any]:
@@ -192,13 +194,15 @@ def ihfft(x: Tracer, /, n: int | None = None, axis: int = -1, norm: str | None =
 
 @tr.operation("d")
 def fftfreq(n: int, /, d: Any = 1.0, *, dtype: DType = None, device: Place = None) -> Tracer:
-    index = tr.iota(tr.layout_for((n,), device), 0)
+    index = tr.iota(tr.partition_for((n,), device), 0)
     return tr.convert(tr.where(index < (n + 1) // 2, index, index - n) / (n * d), np.dtype(dtype))
 
 
 @tr.operation("d")
 def rfftfreq(n: int, /, d: Any = 1.0, *, dtype: DType = None, device: Place = None) -> Tracer:
-    return tr.convert(tr.iota(tr.layout_for((n // 2 + 1,), device), 0) / (n * d), np.dtype(dtype))
+    return tr.convert(
+        tr.iota(tr.partition_for((n // 2 + 1,), device), 0) / (n * d), np.dtype(dtype)
+    )
 
 
 @tr.operation("x")

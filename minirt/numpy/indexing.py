@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from minirt import tracing as tr
+from minirt.arrays.array import Array
 from minirt.errors import ArgumentTypeError, OutOfRangeError
-from minirt.sharding.array import Array
 from minirt.tracing import Tracer, ndarray
 from minirt.tracing.diagnostics import data_dependent_shape_error
 from minirt.tracing.eager import stacked

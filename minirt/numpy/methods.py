@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minirt import tracing as tr
+from minirt.arrays.array import Array
+from minirt.arrays.array_methods import EXPLICIT_READS, defers_to
 from minirt.errors import ArgumentTypeError, InvalidArgumentError, UnimplementedError
 from minirt.numpy import data_types, elementwise, products, reductions, selection, shapes, sorting
 from minirt.numpy.arguments import Operand, Place, store
 from minirt.numpy.conversion import asarray
 from minirt.numpy.fallback import on_host, to_host
-from minirt.sharding.array import Array
-from minirt.sharding.array_methods import EXPLICIT_READS, defers_to
 from minirt.tracing import ndarray
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")

@@ -91,7 +91,7 @@ def _updated(ufunc: np.ufunc, x: Tracer, other: Tracer | None, exponent: float |
     x = unmoved(x)
     if other is not None:
         check_broadcasts(other.shape, x.shape)
-        other = fit(other, x.layout) if x.layout.used_axes and not other.weak else other
+        other = fit(other, x.partition) if x.partition.used_axes and not other.weak else other
     result = tr.elementwise(ufunc, x, exponent if other is None else other)
     if result.dtype != x.dtype and not np.can_cast(result.dtype, x.dtype, "same_kind"):
         raise ArgumentTypeError(

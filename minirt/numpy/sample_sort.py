@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from minirt import ir
 from minirt import tracing as tr
+from minirt.compile import ir
 from minirt.numpy.arguments import kind_of
 from minirt.tracing import Tracer
 
@@ -73,18 +73,18 @@ def sort_vectors(key: Tracer, *others: Tracer, stable: bool) -> tuple[Tracer, ..
     Each device sorts its block; samples of the blocks give each device a range of keys; it receives
     and merges that range; and a second exchange restores the blocks' lengths.
     """
-    layout, (axes,), (lengths,) = key.layout, key.layout.axes, key.layout.lengths
+    partition, (axes,), (lengths,) = key.partition, key.partition.axes, key.partition.lengths
     members, stride = len(lengths), max(1, key.size // (len(lengths) * _SAMPLES))
     total_samples = sum(-(-n // stride) for n in lengths)
 
     def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
-        b, group, (n,) = trace.builder, trace.group(axes), trace.block_shape(layout)
+        b, group, (n,) = trace.builder, trace.group(axes), trace.block_shape(partition)
         blocks = b.sort(blocks, 0, stable=stable)
 
         # A sample carries its position, which decides between equal keys: they are shared out too.
-        start = trace.scalar(layout.starts(0))
+        start = trace.scalar(partition.starts(0))
         places = b.elementwise("add", b.iota(np.int64, [n]), start)
-        picked = [0], [trace.integer(-(-layout.sizes(0) // stride))], [trace.integer(stride)]
+        picked = [0], [trace.integer(-(-partition.sizes(0) // stride))], [trace.integer(stride)]
         samples = [
             b.all_gather(b.slice(x, *picked), 0, group, trace.integer(total_samples))
             for x in (blocks[0], places)
@@ -104,22 +104,26 @@ def sort_vectors(key: Tracer, *others: Tracer, stable: bool) -> tuple[Tracer, ..
 
         all_held = b.all_gather(b.reshape(b.size_value(held), [1]), 0, group)
         (stops,) = b.cumulative([all_held], 0, "add")
-        first = b.size_sub(b.element(stops, trace.integer(layout.block_index(0))), held)
+        first = b.size_sub(b.element(stops, trace.integer(partition.block_index(0))), held)
         edges = trace.vector(np.cumsum(lengths)[:-1])
         edges = b.elementwise("subtract", edges, b.size_value(first))
         counts = _counts(b, b.clamp(b.size_value(0), edges, b.size_value(held)), held)
         return tuple(b.ragged_all_to_all(x, counts, group, n) for x in merged)
 
-    layouts = (layout,) * (1 + len(others))
-    return tr.per_device(piece, [key, *others], layouts, layouts)
+    partitions = (partition,) * (1 + len(others))
+    return tr.per_device(piece, [key, *others], partitions, partitions)
 
 
 def search_vector(ordered: Tracer, wanted: Tracer, side: str) -> Tracer:
     """`searchsorted`, cut as `wanted` is. A position is the sum of those in the blocks."""
-    if ordered.size * len(ordered.layout.lengths[0]) <= wanted.size:
+    if ordered.size * len(ordered.partition.lengths[0]) <= wanted.size:
         ordered = tr.replicate(ordered)  # It is no larger than a block of `wanted`.
-    layout, (axes,), (lengths,) = ordered.layout, ordered.layout.axes, ordered.layout.lengths
-    shares_devices = any(name in axes for names in wanted.layout.axes for name in names)
+    partition, (axes,), (lengths,) = (
+        ordered.partition,
+        ordered.partition.axes,
+        ordered.partition.lengths,
+    )
+    shares_devices = any(name in axes for names in wanted.partition.axes for name in names)
 
     def in_place(trace: tr.Trace, block: ir.Value, values: ir.Value) -> ir.Value:
         b = trace.builder
@@ -144,4 +148,4 @@ def search_vector(ordered: Tracer, wanted: Tracer, side: str) -> Tracer:
         ]
 
     piece = round_a_ring if shares_devices and len(lengths) > 1 else in_place
-    return tr.per_device(piece, [ordered, wanted], [layout, wanted.layout], wanted.layout)
+    return tr.per_device(piece, [ordered, wanted], [partition, wanted.partition], wanted.partition)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from minirt import tracing as tr
+from minirt.arrays.array import Array
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.numpy import reductions
 from minirt.numpy.arguments import (
@@ -28,7 +29,6 @@ from minirt.numpy.elementwise import choose_where
 from minirt.numpy.joining import stack
 from minirt.numpy.shapes import along, broadcast_to, moveaxis, ravel, repeated
 from minirt.numpy.sorting import searchsorted
-from minirt.sharding.array import Array
 from minirt.tracing import Tracer, ndarray
 
 __all__ = [
@@ -78,7 +78,7 @@ def _put(x: Tracer, indices: Tracer, values: Tracer) -> Tracer:
     indices, values = ravel(_as_indices(indices)), ravel(values)
     if len(values) not in (1, len(indices)):
         values = tr.take(values, positions(indices, 0), 0, "wrap")
-    return tr.reshard(tr.reshape(tr.scatter(ravel(x), indices, values, 0), x.shape), x.layout)
+    return tr.reshard(tr.reshape(tr.scatter(ravel(x), indices, values, 0), x.shape), x.partition)
 
 
 def put(a: ndarray, ind: Operand, v: Operand) -> None:
@@ -155,7 +155,9 @@ def extract(condition: Operand, arr: Operand) -> ndarray:
 def _kept(x: Tracer, dropped: Tracer, axis: int) -> Tracer:
     if dropped.dtype == bool:
         return ~dropped
-    return tr.scatter(tr.full(x.layout.select([axis]), True, bool), _as_indices(dropped), False, 0)
+    return tr.scatter(
+        tr.full(x.partition.select([axis]), True, bool), _as_indices(dropped), False, 0
+    )
 
 
 @tr.operation("x")
@@ -184,9 +186,9 @@ def _repeat_evenly(x: Tracer, count: int, axis: int | None) -> Tracer:
 @tr.operation("x", "counts")
 def _repeat_unevenly(x: Tracer, counts: Tracer, axis: int, total: int) -> Tracer:
     tr.check(counts >= 0, InvalidArgumentError, "repeats may not be negative.")
-    layout = tr.Layout.even(x.layout.mesh, (x.layout.axes[axis],), (total,))
+    partition = tr.Partition.even(x.partition.mesh, (x.partition.axes[axis],), (total,))
     stops = reductions.cumsum(counts, dtype=np.int64)
-    return tr.take(x, searchsorted(stops, tr.iota(layout, 0), "right"), axis, "clip")
+    return tr.take(x, searchsorted(stops, tr.iota(partition, 0), "right"), axis, "clip")
 
 
 def repeat(x: Operand, /, repeats: Operand, axis: int | None = None) -> ndarray:
@@ -237,7 +239,7 @@ def _keep_band(compare: np.ufunc, x: Tracer, k: int) -> Tracer:
     if not x.ndim:
         raise InvalidArgumentError("A 0-d array has no triangle.")
     x = tr.broadcast_to(x, x.shape * 2) if x.ndim == 1 else x
-    offsets = tr.iota(x.layout, x.ndim - 1) - tr.iota(x.layout, x.ndim - 2)
+    offsets = tr.iota(x.partition, x.ndim - 1) - tr.iota(x.partition, x.ndim - 2)
     return tr.where(tr.elementwise(compare, offsets, k), x, tr.convert(0, x.dtype))
 
 
@@ -257,7 +259,7 @@ def _with_diagonal(x: Tracer, values: Tracer) -> Tracer:
         raise InvalidArgumentError(f"fill_diagonal takes a matrix, not shape {x.shape}.")
     rows = positions(x, 0)
     values = tr.take(ravel(values), rows, 0, "wrap") if values.ndim else values
-    return tr.where(tr.iota(x.layout, 1) == rows, tr.convert(values, x.dtype), x)
+    return tr.where(tr.iota(x.partition, 1) == rows, tr.convert(values, x.dtype), x)
 
 
 def fill_diagonal(a: ndarray, val: Operand) -> None:

@@ -189,7 +189,7 @@ def rot90(m: Tracer, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tracer:
 def roll(x: Tracer, /, shift: ShapeLike, axis: Axes = None) -> Tracer:
     if axis is None:
         rolled = tr.reshape(tr.roll(ravel(x), sum(integers(shift)), 0), x.shape)
-        return tr.reshard(rolled, x.layout)
+        return tr.reshard(rolled, x.partition)
     dims = normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
     for step, dim in np.broadcast(integers(shift), dims):
         x = tr.roll(x, int(step), int(dim))

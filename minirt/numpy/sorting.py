@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minirt import ir
 from minirt import tracing as tr
+from minirt.compile import ir
 from minirt.errors import InvalidArgumentError
 from minirt.numpy.arguments import Operand, choice, one_axis
 from minirt.numpy.conversion import asarray
@@ -29,17 +29,17 @@ def sort_together(operands: Sequence[Tracer], axis: int, stable: bool) -> tuple[
     key = operands[0]
     if not key.size:
         return tuple(operands)
-    if key.layout.is_cut(axis) and key.size == key.shape[axis]:
+    if key.partition.is_sharded(axis) and key.size == key.shape[axis]:
         results = sort_vectors(*map(ravel, operands), stable=stable)
-        return tuple(tr.reshard(tr.reshape(x, key.shape), key.layout) for x in results)
+        return tuple(tr.reshard(tr.reshape(x, key.shape), key.partition) for x in results)
 
     def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
         return trace.builder.sort(blocks, axis, stable=stable)
 
     lines = tr.unshard_axis(key, axis)
-    layouts = (lines.layout,) * len(operands)
-    results = tr.per_device(piece, [lines, *operands[1:]], layouts, layouts)
-    return tuple(tr.reshard(x, key.layout) for x in results)
+    partitions = (lines.partition,) * len(operands)
+    results = tr.per_device(piece, [lines, *operands[1:]], partitions, partitions)
+    return tuple(tr.reshard(x, key.partition) for x in results)
 
 
 @tr.operation("x")
@@ -72,7 +72,7 @@ def argsort(
 ) -> Tracer:
     """It is always stable, so that the result does not depend on the cut."""
     x, axis = along(x, axis if x.ndim else None)
-    operands = [x, tr.iota(x.layout, axis)]
+    operands = [x, tr.iota(x.partition, axis)]
     if descending:
         return tr.flip(sort_together([tr.flip(y, axis) for y in operands], axis, True)[1], axis)
     return sort_together(operands, axis, True)[1]
@@ -139,14 +139,14 @@ def _runs(
         x = tr.take(x, order, 0)
     elif needs_order:
         x = ravel(x)
-        x, order = sort_together([x, tr.iota(x.layout, 0)], 0, True)
+        x, order = sort_together([x, tr.iota(x.partition, 0)], 0, True)
     else:
         x = sort(x, None)
     before = tr.roll(x, 1, 0)
     differs = tr.reduce(x != before, "or", tuple(range(1, x.ndim))) if by_rows else x != before
     if equal_nan and not by_rows:
         differs = differs & (before == before)
-    return x, differs | (tr.iota(differs.layout, 0) == 0), order
+    return x, differs | (tr.iota(differs.partition, 0) == 0), order
 
 
 @tr.operation("is_first", "order")
@@ -183,7 +183,7 @@ def unique(
 
 @tr.operation("starts", "total")
 def _run_lengths(starts: Tracer, total: Tracer) -> Tracer:
-    is_last = tr.iota(starts.layout, 0) == len(starts) - 1
+    is_last = tr.iota(starts.partition, 0) == len(starts) - 1
     return tr.where(is_last, total, tr.roll(starts, -1, 0)) - starts
 
 

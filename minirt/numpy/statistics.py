@@ -151,7 +151,7 @@ def _tally(bins: Tracer, weights: Tracer | None, length: int) -> Tracer:
     if weights is not None and weights.shape != bins.shape:
         raise InvalidArgumentError(f"weights has shape {weights.shape}, and needs {bins.shape}.")
     dtype = np.int64 if weights is None else np.result_type(weights.dtype, np.float64)
-    zeros = tr.full(tr.Layout.replicated(bins.layout.mesh, (length,)), 0, dtype)
+    zeros = tr.full(tr.Partition.replicated(bins.partition.mesh, (length,)), 0, dtype)
     return tr.scatter(zeros, bins, 1 if weights is None else weights, 0, "add", "drop")
 
 
@@ -188,7 +188,7 @@ def _even_edges(x: Tracer, count: int, ends: list[Tracer]) -> Tracer:
     fits = tr.elementwise(np.isfinite, low) & tr.elementwise(np.isfinite, high) & (low <= high)
     tr.check(fits, InvalidArgumentError, "A histogram's range must be finite, and must not fall.")
     margin = tr.convert(low == high, dtype) / 2
-    whole = tr.Layout.replicated(x.layout.mesh, (count + 1,)).sharding
+    whole = tr.Partition.replicated(x.partition.mesh, (count + 1,)).sharding
     return linspace(low - margin, high + margin, count + 1, device=whole)
 
 

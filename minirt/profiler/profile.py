@@ -14,11 +14,11 @@ from minirt.core import host_trace
 from minirt.core.config import logger
 from minirt.core.validation import as_int64
 from minirt.devices.execution.trace_native import (
-    Trace,
-    TraceReference,
-    drop_trace,
-    start_trace,
-    stop_trace,
+    Recording,
+    RecordingReference,
+    drop_recording,
+    start_recording,
+    stop_recording,
 )
 from minirt.devices.scheduler import Scheduler
 from minirt.devices.service import exit_and_fork
@@ -37,8 +37,8 @@ from minirt.profiler.summary import DeviceTimes, Summary
 _starting = threading.Lock()
 
 
-class _TraceHandle(Handle):
-    _fields_ = fields_of(TraceReference)
+class _RecordingHandle(Handle):
+    _fields_ = fields_of(RecordingReference)
     trace: int
 
 
@@ -107,12 +107,12 @@ class Profile:
             if process := max((each.process_index for each in self._before), default=0):
                 self.path = self.path.with_stem(f"{self.path.stem}.{process}")
             self.path.open("a").close()  # a bad path should not cost the run
-            _TraceHandle.destroy_with(drop_trace)
-            self._start, self._handle = host_trace.clock(), _TraceHandle()
+            _RecordingHandle.destroy_with(drop_recording)
+            self._start, self._handle = host_trace.clock(), _RecordingHandle()
             self._host = host_trace.HostTrace(self._max_events, self._watch, programs=programs)
             try:
                 host_trace.current = self._host
-                if not start_trace(TraceReference(self._handle.address), self._max_events):
+                if not start_recording(RecordingReference(self._handle.address), self._max_events):
                     raise ResourceExhaustedError(
                         "There is no memory for the trace. Lower max_events."
                     )
@@ -125,19 +125,19 @@ class Profile:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         host_trace.current = None
         try:
-            stop_trace(TraceReference(self._handle.address))
+            stop_recording(RecordingReference(self._handle.address))
             self._is_whole = False
             if kind is None:
                 self._await_launches()
         finally:
             try:
-                self._save(Trace(self._handle.trace))
+                self._save(Recording(self._handle.trace))
             finally:
                 self._handle.release()
                 self._before.clear()
                 del self._host
 
-    def _save(self, trace: Trace) -> None:
+    def _save(self, trace: Recording) -> None:
         self._summary, self._dropped = self._summarize(), trace.dropped.value
         self._launches = records.read(trace, list(self._before), self._host.programs)
         details = {

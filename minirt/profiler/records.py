@@ -19,7 +19,7 @@ from minirt.devices.execution.trace_native import (
     SLEPT,
     SUBMITTED,
     USED,
-    Trace,
+    Recording,
     TraceEvent,
 )
 from minirt.devices.scheduler import Scheduler
@@ -170,7 +170,7 @@ class _Reader:
 
 
 def read(
-    trace: Trace, schedulers: Sequence[Scheduler], programs: Iterable[LoadedProgram]
+    trace: Recording, schedulers: Sequence[Scheduler], programs: Iterable[LoadedProgram]
 ) -> list[LaunchRecord]:
     """The launches, in the order of their submission. Devices may still be adding events."""
     count = min(trace.taken.value, trace.capacity)

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import minirt.numpy as mnp
-from minirt import ir
 from minirt import tracing as tr
-from minirt.compile.numba_frontend import random_overloads
+from minirt.compile import ir
+from minirt.compile.kernels import random_overloads
 from minirt.errors import ArgumentTypeError, UnimplementedError
 from minirt.numpy.arguments import DType, Place, ShapeLike
 from minirt.random import generators
@@ -46,11 +46,11 @@ def key(seed: Any, *, device: Place = None) -> Any:
 def _key(seed: Tracer, device: Place) -> Tracer:
     if seed.ndim or seed.dtype.kind not in "iu":
         raise ArgumentTypeError(f"A seed is one integer, but got {seed.dtype}{list(seed.shape)}.")
-    layout, b = tr.layout_for((2,), device), current_trace().builder
+    partition, b = tr.partition_for((2,), device), current_trace().builder
     # As in JAX, a narrow seed's sign does not reach the high word.
     unsigned = b.convert(b.convert(seed.value, f"u{seed.dtype.itemsize}"), np.uint64)
     words = generators.stack_words(b, generators.words(b, unsigned))
-    return tr.reshard(Tracer(words, layout.whole(0)), layout)
+    return tr.reshard(Tracer(words, partition.whole(0)), partition)
 
 
 def split(key: ArrayLike, num: ShapeLike = 2, *, device: Place = None) -> Any:
@@ -162,8 +162,8 @@ def permutation(
 @tr.operation("key", "x")
 def _permutation(key: Tracer, x: Tracer, axis: int, independent: bool) -> Tracer:
     # With 64 bits to sort by, a billion elements have one tie in about 40 draws.
-    layout = x.layout if independent else x.layout.select([axis])
-    ranks = bits(key, layout.shape, device=layout.sharding)
+    partition = x.partition if independent else x.partition.select([axis])
+    ranks = bits(key, partition.shape, device=partition.sharding)
     if independent:
         return tr.take_along_axis(x, mnp.argsort(ranks, axis=axis, stable=True), axis)
     return tr.take(x, mnp.argsort(ranks, stable=True), axis)

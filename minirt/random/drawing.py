@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from minirt import ir
 from minirt import tracing as tr
+from minirt.arrays.array import Array
+from minirt.compile import ir
 from minirt.core.validation import as_int64s
 from minirt.devices.execution import python_context
 from minirt.errors import ArgumentTypeError
 from minirt.numpy.arguments import Place, ShapeLike
 from minirt.random.generators import Generator
-from minirt.sharding.array import Array
 from minirt.sharding.current_mesh import get_mesh
 from minirt.sharding.partition_spec import PartitionSpec
 from minirt.tracing import Tracer
@@ -63,13 +63,13 @@ def _random(
 ) -> Tracer:
     if offset.ndim or offset.dtype.kind not in "iu":
         raise ArgumentTypeError(f"A position in a key's stream is an integer, but got {offset!r}.")
-    trace, layout = current_trace(), tr.layout_for(shape, device)
+    trace, partition = current_trace(), tr.partition_for(shape, device)
     b = trace.builder
-    index, *blocks = broadcast_blocks([offset, *parameters], _checked(layout, parameters))
+    index, *blocks = broadcast_blocks([offset, *parameters], _checked(partition, parameters))
     index = b.convert(index, ir.INDEX)
     for dim in range(len(shape)):
         position = b.iota(ir.INDEX, index.shape, dim)
-        position = b.elementwise("add", position, trace.scalar(layout.starts(dim)))
+        position = b.elementwise("add", position, trace.scalar(partition.starts(dim)))
         if dim < len(shape) - 1:
             position = b.elementwise(
                 "multiply", position, trace.scalar(math.prod(shape[dim + 1 :]))
@@ -77,13 +77,13 @@ def _random(
         index = b.elementwise("add", index, position)
     block = generator(b, tr.replicate(key).value, b.convert(index, np.uint64), dtype, *blocks)
     words = [((), (2,))] * (block.ndim - len(shape))
-    return Tracer(block, tr.Layout.of_dims(trace.mesh, [*layout.dims, *words]))
+    return Tracer(block, tr.Partition.of_dims(trace.mesh, [*partition.dims, *words]))
 
 
-def _checked(layout: tr.Layout, parameters: Sequence[Tracer]) -> tr.Layout:
+def _checked(partition: tr.Partition, parameters: Sequence[Tracer]) -> tr.Partition:
     for x in parameters:
-        check_broadcasts(x.shape, layout.shape)
-    return layout
+        check_broadcasts(x.shape, partition.shape)
+    return partition
 
 
 def _in_numpy(
@@ -94,7 +94,7 @@ def _in_numpy(
     parameters: Sequence[Any],
     offset: Any,
 ) -> Any:
-    from minirt.ir.interpreter import interpret  # It is slow to import, and rarely needed.
+    from minirt.compile.ir.interpreter import interpret  # It is slow to import, and rarely needed.
 
     index = np.arange(math.prod(shape), dtype=np.uint64) + np.uint64(operator.index(offset) % 2**64)
     arguments = [key, index.reshape(shape), *(np.broadcast_to(x, shape) for x in parameters)]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.core.random_constants import KEY_PARITY, QUANTILES, ROTATIONS
 
 Generator = Callable[..., ir.Value]

@@ -1,1 +1,1 @@
-"""The global view: meshes, specs, `Array` and `shard_map`."""
+"""Descriptions of where an array lies: meshes, specs, shardings and block geometry."""

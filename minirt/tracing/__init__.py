@@ -1,9 +1,9 @@
 """Global arrays traced into one device's program: the primitives that `minirt.numpy` is made of."""
 
+from minirt.sharding.partition import Partition
 from minirt.tracing.array import extends, ndarray
 from minirt.tracing.compaction import compress, flatnonzero
 from minirt.tracing.eager import apply_ufunc, host_fallback, operation
-from minirt.tracing.layout import Layout
 from minirt.tracing.promotion import result_type
 from minirt.tracing.rules.alignment import align
 from minirt.tracing.rules.blocks import exchange_rows
@@ -24,13 +24,53 @@ from minirt.tracing.rules.reductions import arg_reduce, cumulative, dot_general,
 from minirt.tracing.rules.resharding import per_device, replicate, reshard, unshard_axis
 from minirt.tracing.rules.shapes import broadcast_to, reshape, transpose
 from minirt.tracing.rules.slicing import concatenate, flip, pad, roll, slice_axis, update_slice
-from minirt.tracing.trace import Trace, Tracer, is_tracing, layout_for, lift
+from minirt.tracing.trace import Trace, Tracer, is_tracing, lift, partition_for
 
 __all__ = [
-    "Layout", "Trace", "Tracer", "align", "apply_ufunc", "arg_reduce", "bitcast", "broadcast_to",
-    "check", "compress", "concatenate", "convert", "cumulative", "dot_general", "elementwise",
-    "exchange_rows", "extends", "flatnonzero", "flip", "full", "host_fallback", "imag", "iota",
-    "is_tracing", "layout_for", "lift", "make_complex", "ndarray", "operation", "pad", "per_device",
-    "real", "reduce", "replicate", "reshape", "reshard", "result_type", "roll", "scatter",
-    "slice_axis", "take", "take_along_axis", "transpose", "unshard_axis", "update_slice", "where",
+    "Partition",
+    "Trace",
+    "Tracer",
+    "align",
+    "apply_ufunc",
+    "arg_reduce",
+    "bitcast",
+    "broadcast_to",
+    "check",
+    "compress",
+    "concatenate",
+    "convert",
+    "cumulative",
+    "dot_general",
+    "elementwise",
+    "exchange_rows",
+    "extends",
+    "flatnonzero",
+    "flip",
+    "full",
+    "host_fallback",
+    "imag",
+    "iota",
+    "is_tracing",
+    "lift",
+    "make_complex",
+    "ndarray",
+    "operation",
+    "pad",
+    "partition_for",
+    "per_device",
+    "real",
+    "reduce",
+    "replicate",
+    "reshape",
+    "reshard",
+    "result_type",
+    "roll",
+    "scatter",
+    "slice_axis",
+    "take",
+    "take_along_axis",
+    "transpose",
+    "unshard_axis",
+    "update_slice",
+    "where",
 ]  # fmt: skip

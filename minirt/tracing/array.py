@@ -4,10 +4,10 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from minirt.arrays.array import Array
 from minirt.errors import FailedPreconditionError
-from minirt.sharding.array import Array
 from minirt.sharding.named_sharding import ArrayType, NamedSharding
-from minirt.tracing.layout import Layout
+from minirt.sharding.partition import Partition
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -76,7 +76,7 @@ def load_methods() -> None:
     importlib.import_module("minirt.numpy")
 
 
-def layout_of(x: Array) -> Layout:
+def partition_of(x: Array) -> Partition:
     """For a ragged array or a kernel's result, this waits until the lengths are known."""
     tiling = x.array_type.tiling
-    return Layout(tiling.mesh, tiling.axes, x.block_lengths())
+    return Partition(tiling.mesh, tiling.axes, x.block_lengths())

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from minirt.arrays.array import Array
 from minirt.core.dtypes import host_array
 from minirt.errors import ArgumentTypeError
-from minirt.sharding.array import Array
 
 _PLAIN = frozenset({int, bool, str, type(None), type(Ellipsis), type})
 

@@ -19,7 +19,7 @@ def _compress(x: Tracer, mask: Tracer, axis: int) -> Tracer:
 @operation("mask")
 def _flatnonzero(mask: Tracer) -> Tracer:
     mask = reshape(mask, (mask.size,))
-    return compact(iota(mask.layout, 0), mask, 0)
+    return compact(iota(mask.partition, 0), mask, 0)
 
 
 def compress(x: Any, mask: Any, axis: int = 0) -> ndarray:

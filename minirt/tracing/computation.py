@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from minirt import ir
+from minirt.arrays.array import Array
+from minirt.arrays.device_put import as_sharding, place
+from minirt.arrays.host_exchange import gather_bytes
 from minirt.client import default_client
+from minirt.compile import ir
 from minirt.compile.program import Program
 from minirt.core import config
 from minirt.core.caching import BoundedCache
@@ -21,15 +24,12 @@ from minirt.devices.execution.launcher import (
     pack_scalar,
 )
 from minirt.errors import InvalidArgumentError
-from minirt.sharding.array import Array
 from minirt.sharding.current_mesh import current
-from minirt.sharding.device_put import as_sharding, place
-from minirt.sharding.host_exchange import gather_bytes
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayType
+from minirt.sharding.partition import RAGGED, Partition
 from minirt.sharding.tiling import Lengths
 from minirt.tracing.array import ndarray
-from minirt.tracing.layout import RAGGED, Layout
 from minirt.tracing.trace import Input, Retrace, Source, Target, Trace, Tracer, active, widest_mesh
 
 Body = Callable[[list[Tracer]], Any]
@@ -99,7 +99,7 @@ def _finish(trace: Trace, results: Any, donated: Collection[int]) -> Traced:
         if not isinstance(leaf, Array):
             continue
         x = leaf if isinstance(leaf, Tracer) else trace.operand(leaf, None)
-        origin, lengths = x.origin, x.layout.lengths
+        origin, lengths = x.origin, x.partition.lengths
         if isinstance(origin, Source) and origin.is_placed and not (has_effect or donated):
             outputs[position] = origin
             continue
@@ -112,8 +112,8 @@ def _finish(trace: Trace, results: Any, donated: Collection[int]) -> Traced:
     inputs = {value: item for item, value in trace.inputs.items()}
     if trace.table is not None:
         mesh, rows = trace.mesh, np.stack(trace.columns, axis=1)
-        layout = Layout(mesh, (mesh.axis_names,), ((rows.shape[1],) * mesh.size,))
-        inputs[trace.table] = Input(Source(rows.ravel()), ir.INDEX, layout)
+        partition = Partition(mesh, (mesh.axis_names,), ((rows.shape[1],) * mesh.size,))
+        inputs[trace.table] = Input(Source(rows.ravel()), ir.INDEX, partition)
     ordered = [inputs[parameter] for parameter in function.parameters]
     return Traced(
         function, trace.mesh, ordered, nesting, outputs, donated, trace.target.is_interpreted
@@ -128,7 +128,7 @@ def program_for(
         from minirt.tracing.interpreted import InterpretedFunction
 
         return InterpretedFunction(function, device_count)
-    from minirt.compile.codegen.compiler import compile_function
+    from minirt.compile.lowering.compiler import compile_function
 
     return compile_function(function, donated)
 
@@ -139,11 +139,11 @@ def _argument(item: Input, value: Any) -> LaunchArgument:
         return PACK_NUMBER[float](value)
     if item.source.is_placed:
         return value.live_storage()
-    if isinstance(value, Array) and _is_own_to_each_process(value, item.layout.mesh):
+    if isinstance(value, Array) and _is_own_to_each_process(value, item.partition.mesh):
         value = np.asarray(value)
-    if item.layout.ndim or isinstance(value, Array):
-        sizes = dict(enumerate(item.layout.lengths))
-        return place(value, item.layout.sharding, "An operand", sizes).live_storage()
+    if item.partition.ndim or isinstance(value, Array):
+        sizes = dict(enumerate(item.partition.lengths))
+        return place(value, item.partition.sharding, "An operand", sizes).live_storage()
     return pack_scalar(np.array(value, item.dtype))
 
 
@@ -169,7 +169,8 @@ class Computation:
         self._nesting, self._outputs = traced.nesting, traced.outputs
         self._donated_operands = traced.donated
         self._donated = [
-            item.source.index in traced.donated and item.layout.ndim > 0 for item in traced.inputs
+            item.source.index in traced.donated and item.partition.ndim > 0
+            for item in traced.inputs
         ]
         self._arguments = [
             _argument(item, item.source.value) if item.source.index is None else b""

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from minirt.arrays.array import Array
+from minirt.arrays.transfer_guard import note_transfer
 from minirt.core.tree_util import map_tree
 from minirt.errors import ArgumentTypeError
-from minirt.sharding.array import Array
-from minirt.sharding.transfer_guard import note_transfer
 from minirt.tracing.array import ndarray
 from minirt.tracing.call_keys import labelled, operand_key, static_key
 from minirt.tracing.computation import Computation, ComputationCache, context_key, trace_function

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minirt import ir
 from minirt.collectives import api
-from minirt.compile.interpreter.python_program import PythonProgram
+from minirt.compile import ir
+from minirt.compile.ir.interpreter import interpret
+from minirt.compile.kernels.interpreter.python_program import PythonProgram
 from minirt.core.dtypes import AbstractValue
 from minirt.devices.execution.launcher import PythonTask
-from minirt.ir.interpreter import interpret
 
 
 class InterpretedFunction(PythonProgram):

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from minirt import ir
+from minirt.arrays.array import Array
+from minirt.compile import ir
 from minirt.errors import ArgumentTypeError
-from minirt.sharding.array import Array
 from minirt.tracing.trace import WEAK_DTYPES, Tracer
 
 FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)

@@ -14,18 +14,18 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minirt import ir
+from minirt.arrays.array import Array
+from minirt.arrays.device_put import as_sharding
+from minirt.compile import ir
 from minirt.core.dtypes import host_array
 from minirt.errors import FailedPreconditionError, InvalidArgumentError
-from minirt.sharding.array import Array
 from minirt.sharding.current_mesh import get_mesh
-from minirt.sharding.device_put import as_sharding
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
+from minirt.sharding.partition import Axes, Integers, Partition, device_groups
 from minirt.sharding.partition_spec import PartitionSpec
-from minirt.tracing.array import layout_of, ndarray
+from minirt.tracing.array import ndarray, partition_of
 from minirt.tracing.diagnostics import concretization_error, leak_error
-from minirt.tracing.layout import Axes, Integers, Layout, device_groups
 
 WEAK_DTYPES: dict[type, ir.DType] = {kind: np.dtype(kind) for kind in (int, float, complex)}
 
@@ -46,7 +46,7 @@ class Input:
 
     source: Source
     dtype: ir.DType
-    layout: Layout
+    partition: Partition
 
 
 @dataclasses.dataclass(eq=False)
@@ -132,11 +132,13 @@ class Trace:
         types = [ir.Type(ir.INDEX, (len(columns),))]
         return self.builder.emit("slice", [self.table], types, attrs, depth=0)[0]
 
-    def block_length(self, layout: Layout, dim: int) -> ir.Length:
-        return self.integer(layout.sizes(dim) if layout.is_cut(dim) else layout.shape[dim])
+    def block_length(self, partition: Partition, dim: int) -> ir.Length:
+        return self.integer(
+            partition.sizes(dim) if partition.is_sharded(dim) else partition.shape[dim]
+        )
 
-    def block_shape(self, layout: Layout) -> ir.Shape:
-        return tuple(self.block_length(layout, dim) for dim in range(layout.ndim))
+    def block_shape(self, partition: Partition) -> ir.Shape:
+        return tuple(self.block_length(partition, dim) for dim in range(partition.ndim))
 
     def group(self, axes: Axes) -> ir.Groups:
         return device_groups(self.mesh, axes)
@@ -148,15 +150,15 @@ class Trace:
         self.scopes[-1].known[key] = value
         return value
 
-    def read(self, source: Source, dtype: ir.DType, layout: Layout) -> ir.Value:
+    def read(self, source: Source, dtype: ir.DType, partition: Partition) -> ir.Value:
         is_literal = (
-            source.index is None and not layout.ndim and not isinstance(source.value, Array)
+            source.index is None and not partition.ndim and not isinstance(source.value, Array)
         )
         if is_literal and not self.is_eager:
             return self.builder.constant(source.value, dtype)
-        key = Input(source, dtype, layout)
+        key = Input(source, dtype, partition)
         if key not in self.inputs:
-            shape = [None] * layout.ndim if self.is_eager else self.block_shape(layout)
+            shape = [None] * partition.ndim if self.is_eager else self.block_shape(partition)
             self.inputs[key] = self.builder.parameter(dtype, shape)
         return self.inputs[key]
 
@@ -166,29 +168,29 @@ class Trace:
             dtype = WEAK_DTYPES[type(value)]
             if type(value) is int and value.bit_length() >= 64:
                 dtype, index = np.dtype(np.uint64) if 0 < value < 2**64 else dtype, None
-            return Tracer(Source(value, index), Layout(self.mesh, (), ()), dtype, weak=True)
+            return Tracer(Source(value, index), Partition(self.mesh, (), ()), dtype, weak=True)
         if not isinstance(value, Array):
             value = host_array(value, "An operand")
             source = Source(value.copy() if index is None else value, index)
-            x = Tracer(source, Layout.replicated(self.mesh, value.shape), value.dtype)
+            x = Tracer(source, Partition.replicated(self.mesh, value.shape), value.dtype)
             if index is None and x.ndim == 1 and x.dtype == ir.INDEX and not self.is_eager:
                 x.is_iota = np.array_equal(value, np.arange(len(value)))
             return x
-        layout = layout_of(value)
-        is_placed = layout.mesh == self.mesh
+        partition = partition_of(value)
+        is_placed = partition.mesh == self.mesh
         if is_placed:
-            self.spellings.setdefault(layout.axes, value.sharding)
+            self.spellings.setdefault(partition.axes, value.sharding)
         else:
-            if _rank(layout.mesh) > _rank(self.mesh) and not self.target.is_mesh_requested:
-                raise Retrace(dataclasses.replace(self.target, mesh=layout.mesh))
+            if _rank(partition.mesh) > _rank(self.mesh) and not self.target.is_mesh_requested:
+                raise Retrace(dataclasses.replace(self.target, mesh=partition.mesh))
             shared = set(self.mesh.axis_names)
-            axes = [names if shared.issuperset(names) else () for names in layout.axes]
-            layout = Layout.even(self.mesh, axes, layout.shape)
+            axes = [names if shared.issuperset(names) else () for names in partition.axes]
+            partition = Partition.even(self.mesh, axes, partition.shape)
         if index is not None:
-            return Tracer(Source(None, index, is_placed), layout, value.dtype)
+            return Tracer(Source(None, index, is_placed), partition, value.dtype)
         snapshot = Source(copy.copy(value), None, is_placed)
         source = self._captured.setdefault(id(value.live_storage()), snapshot)
-        return Tracer(source, layout, value.dtype)
+        return Tracer(source, partition, value.dtype)
 
     def sharding_for(self, place: Any) -> NamedSharding:
         """`place` as a sharding on this trace's mesh, which may have to change for that."""
@@ -216,15 +218,15 @@ def widest_mesh(meshes: Sequence[Mesh]) -> Mesh:
 
 
 class Tracer(ndarray):
-    """A global array inside a trace. It has a shape, a dtype and a layout, but no data."""
+    """A global array inside a trace. It has a shape, a dtype and a partition, but no data."""
 
-    __slots__ = ("_dtype", "_origin", "_scope", "is_iota", "layout", "sliced_from", "weak")
+    __slots__ = ("_dtype", "_origin", "_scope", "is_iota", "partition", "sliced_from", "weak")
     is_traced = True
 
     def __init__(
         self,
         origin: ir.Value | Source,
-        layout: Layout,
+        partition: Partition,
         dtype: DTypeLike | None = None,
         *,
         weak: bool = False,
@@ -232,7 +234,7 @@ class Tracer(ndarray):
         self._origin = origin
         self._dtype = origin.dtype if isinstance(origin, ir.Value) else np.dtype(dtype)
         self._scope = current_trace().scopes[-1]
-        self.layout = layout
+        self.partition = partition
         self.weak = weak
         """Whether it stands for a Python number, whose dtype yields to an array's."""
         self.is_iota = False
@@ -253,11 +255,11 @@ class Tracer(ndarray):
         origin = self.origin
         if isinstance(origin, ir.Value):
             return origin
-        return current_trace().read(origin, self._dtype, self.layout)
+        return current_trace().read(origin, self._dtype, self.partition)
 
     @property
     def unplaced(self) -> Source | None:
-        """Its source, if the host can still choose its layout."""
+        """Its source, if the host can still choose its partition."""
         origin = self.origin
         return origin if isinstance(origin, Source) and not origin.is_placed else None
 
@@ -275,17 +277,17 @@ class Tracer(ndarray):
                 "A loop's body or a branch changes an array from outside in place. Pass the array "
                 "in as state or as an operand, and return it."
             )
-        self._origin, self.layout, self.is_iota = other.origin, other.layout, other.is_iota
+        self._origin, self.partition, self.is_iota = other.origin, other.partition, other.is_iota
         self._dtype, self.weak, self.sliced_from = other.dtype, other.weak, other.sliced_from
 
     def __copy__(self) -> "Tracer":
-        twin = Tracer(self.origin, self.layout, self._dtype, weak=self.weak)
+        twin = Tracer(self.origin, self.partition, self._dtype, weak=self.weak)
         twin.is_iota, twin.sliced_from = self.is_iota, self.sliced_from
         return twin
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.layout.shape
+        return self.partition.shape
 
     @property
     def dtype(self) -> ir.DType:
@@ -293,15 +295,15 @@ class Tracer(ndarray):
 
     @property
     def ndim(self) -> int:
-        return self.layout.ndim
+        return self.partition.ndim
 
     @property
     def sharding(self) -> NamedSharding:
-        spelt = active.trace and active.trace.spellings.get(self.layout.axes)
-        return spelt or self.layout.sharding
+        spelt = active.trace and active.trace.spellings.get(self.partition.axes)
+        return spelt or self.partition.sharding
 
     def block_sizes(self, dim: int) -> tuple[int, ...]:
-        return self.layout.lengths[dim]
+        return self.partition.lengths[dim]
 
     def is_deleted(self) -> bool:
         return False
@@ -362,15 +364,15 @@ def lift(x: Any) -> Tracer:
     return x if isinstance(x, Tracer) else current_trace().operand(x, None)
 
 
-def layout_for(shape: Sequence[int], device: Any = None) -> Layout:
-    """The even layout of `shape` in a place. None stands for replicated."""
+def partition_for(shape: Sequence[int], device: Any = None) -> Partition:
+    """The even partition of `shape` in a place. None stands for replicated."""
     trace = current_trace()
     if device is None:
-        return Layout.replicated(trace.mesh, shape)
+        return Partition.replicated(trace.mesh, shape)
     sharding = trace.sharding_for(for_rank(device, len(shape)))
     axes = sharding.tiling(len(shape), "The array").axes
     trace.spellings[axes] = sharding
-    return Layout.even(trace.mesh, axes, shape)
+    return Partition.even(trace.mesh, axes, shape)
 
 
 def for_rank(device: Any, ndim: int) -> Any:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import Parameter
 
-from minirt.compile.numba_frontend.source import KernelSource
+from minirt.compile.kernels.source import KernelSource
 from minirt.core.caching import BoundedCache
 from minirt.core.tree_nodes import (
     CallNode,

@@ -9,10 +9,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from minirt.compile.execution import Execution, RecvCallbacks, SendCallbacks, checked_options
-from minirt.compile.interpreter.interpretation import Interpretation
-from minirt.compile.interpreter.python_program import PythonProgram
-from minirt.compile.kernel import Kernel
+from minirt.arrays.array import Array, result_class
+from minirt.arrays.device_put import place
+from minirt.arrays.host_exchange import gather_bytes
+from minirt.compile.executables.execution import (
+    Execution,
+    RecvCallbacks,
+    SendCallbacks,
+    checked_options,
+)
+from minirt.compile.kernels.interpreter.interpretation import Interpretation
+from minirt.compile.kernels.interpreter.python_program import PythonProgram
+from minirt.compile.kernels.kernel import Kernel
 from minirt.compile.program import Program
 from minirt.core import tree_util
 from minirt.core.caching import BoundedCache
@@ -30,10 +38,7 @@ from minirt.devices.execution.launcher import (
     pack_scalar,
 )
 from minirt.errors import InvalidArgumentError, UnimplementedError
-from minirt.sharding.array import Array, result_class
 from minirt.sharding.current_mesh import current
-from minirt.sharding.device_put import place
-from minirt.sharding.host_exchange import gather_bytes
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayType
 from minirt.transforms import process_parts

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from minirt import ir
+from minirt.arrays.array import Array
+from minirt.arrays.device_put import as_sharding
+from minirt.compile import ir
 from minirt.compile.passes.code_motion import remove_dead_code
 from minirt.core.python_code import Wrapper
 from minirt.core.tree_util import Tree, all_leaves, flatten, map_tree
@@ -18,16 +20,14 @@ from minirt.core.validation import as_int64s
 from minirt.devices.device import Device
 from minirt.devices.layout import ShapeSpec
 from minirt.errors import ArgumentTypeError, CompileError, InvalidArgumentError
-from minirt.sharding.array import Array
-from minirt.sharding.device_put import as_sharding
 from minirt.tracing.array import load_methods, ndarray
 from minirt.tracing.call_keys import labelled, operand_key, static_key
 from minirt.tracing.computation import ComputationCache, Traced, context_key, trace_function
-from minirt.tracing.control_flow import with_sharding_constraint
 from minirt.tracing.trace import Tracer, active, lift
 from minirt.transforms.binding import Statics
+from minirt.transforms.control_flow import with_sharding_constraint
 from minirt.transforms.dispatch import SpmdFunction
-from minirt.transforms.kernel_jit import kernel_jit
+from minirt.transforms.kernel import kernel_jit
 from minirt.transforms.transformed import Transformed, keeps_recipe
 
 Function = Callable[..., Tree]

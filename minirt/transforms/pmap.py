@@ -5,13 +5,13 @@ import numbers
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
+from minirt.arrays.array import Array
 from minirt.client import default_client, too_few_devices
 from minirt.compile.program import Program
 from minirt.core import tree_util
 from minirt.core.tree_util import Tree
 from minirt.devices.device import Device
 from minirt.errors import InvalidArgumentError
-from minirt.sharding.array import Array
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec

@@ -5,10 +5,10 @@ The process's devices must follow one another in the mesh. `own` lists their pos
 
 from collections.abc import Sequence
 
+from minirt.arrays.array import Array
 from minirt.core.tree_util import Tree, tree_map
 from minirt.devices.execution.handles import JoinedStorage, ShardedStorage
 from minirt.devices.execution.launcher import LaunchArgument
-from minirt.sharding.array import Array
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
 

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
+from minirt.arrays.array import Array
 from minirt.core import tree_util
 from minirt.core.tree_util import Tree
 from minirt.errors import ArgumentTypeError
-from minirt.sharding.array import Array
 from minirt.sharding.current_mesh import current, required_mesh
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from minirt import ir
-from minirt.compile.interpreter.interpretation import InterpretedProgram
-from minirt.compile.kernel import Kernel
+from minirt.compile import ir
+from minirt.compile.kernels.interpreter.interpretation import InterpretedProgram
+from minirt.compile.kernels.kernel import Kernel
 from minirt.core import tree_util
 from minirt.core.dtypes import AbstractValue, check_kernel_dtype
 from minirt.core.tree_nodes import StaticNode, split_call
@@ -17,15 +17,15 @@ from minirt.devices.layout import ShapeSpec
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
+from minirt.sharding.partition import Axes, BlockLengths, Partition, group_size
 from minirt.sharding.partition_spec import PartitionSpec
-from minirt.tracing.layout import Axes, Cut, Layout, group_size
 from minirt.tracing.rules.blocks import reduce_block
 from minirt.tracing.rules.elementwise import convert
 from minirt.tracing.rules.resharding import reshard
-from minirt.tracing.trace import Retrace, Trace, Tracer, current_trace, layout_for, lift
+from minirt.tracing.trace import Retrace, Trace, Tracer, current_trace, lift, partition_for
 from minirt.transforms.loading import Placement
 
-_Cuts = dict[tuple[Axes, int], Cut]
+_Cuts = dict[tuple[Axes, int], BlockLengths]
 """How the arguments cut each length along each tuple of mesh axes."""
 
 
@@ -89,11 +89,11 @@ def call_in_trace(
     cuts: _Cuts = {}
     for x, placement in zip(xs, placements, strict=True):
         wanted = placement.sharding.tiling(x.ndim, "An argument").axes
-        for (axes, cut), names in zip(x.layout.dims, wanted, strict=True):
+        for (axes, cut), names in zip(x.partition.dims, wanted, strict=True):
             if axes == names:
                 cuts.setdefault((axes, sum(cut)), cut)
     blocks = [
-        reshard(x, _layout(x.shape, placement, cuts)).value
+        reshard(x, _partition(x.shape, placement, cuts)).value
         for x, placement in zip(xs, placements, strict=True)
     ]
     donated = tree_util.donated_leaves(donate_argnums, tree)
@@ -107,36 +107,36 @@ def call_in_trace(
     promises = _promises(out_shapes, args)
     callee, result_tree = _callee(trace, kernel, tree_util.unflatten(tree, values), promises)
     promised = _for_each(promises, result_tree)
-    layouts = [
-        _layout(promise.shape, placement, cuts)
+    partitions = [
+        _partition(promise.shape, placement, cuts)
         for promise, placement in zip(promised, place_results(mesh, result_tree), strict=True)
     ]
     types = [
-        ir.Type(promise.dtype, trace.block_shape(layout))
-        for promise, layout in zip(promised, layouts, strict=True)
+        ir.Type(promise.dtype, trace.block_shape(partition))
+        for promise, partition in zip(promised, partitions, strict=True)
     ]
-    results = [*map(Tracer, trace.builder.call_kernel(callee, blocks, types), layouts)]
+    results = [*map(Tracer, trace.builder.call_kernel(callee, blocks, types), partitions)]
     for x in results if check_vma else ():
         _check_copies(trace, x, kernel.source.name)
     return tree_util.restore(result_tree, iter(results))
 
 
-def _layout(shape: Sequence[int], placement: Placement, cuts: _Cuts) -> Layout:
+def _partition(shape: Sequence[int], placement: Placement, cuts: _Cuts) -> Partition:
     placement.sharding.tiling(len(shape), "A kernel's argument or result")
-    even = layout_for(shape, placement.sharding)
-    return Layout.of_dims(
+    even = partition_for(shape, placement.sharding)
+    return Partition.of_dims(
         even.mesh, [(axes, cuts.get((axes, sum(cut)), cut)) for axes, cut in even.dims]
     )
 
 
 def _callee(
     trace: Trace, kernel: Kernel, signature: tuple[object, ...], promises: Tree
-) -> tuple[ir.Kernel, Tree]:
+) -> tuple[ir.Callee, Tree]:
     if kernel.source.is_interpreted and not trace.target.is_interpreted:
         raise Retrace(dataclasses.replace(trace.target, is_interpreted=True))
     if trace.target.is_interpreted:
         return _InterpretedKernel(InterpretedProgram(kernel.source, signature), promises), promises
-    from minirt.compile.codegen.kernel_calls import KernelCall  # it is slow to import
+    from minirt.compile.lowering.kernel_calls import KernelCall  # it is slow to import
 
     program = kernel.program(signature)
     return KernelCall(program), program.result_tree
@@ -170,7 +170,7 @@ class _InterpretedKernel:
 
 def _check_copies(trace: Trace, x: Tracer, name: str) -> None:
     """Each device compares its bits with those of the next one that should hold the same block."""
-    b, used = trace.builder, x.layout.used_axes
+    b, used = trace.builder, x.partition.used_axes
     axes = tuple(axis for axis in trace.mesh.axis_names if axis not in used)
     if group_size(trace.mesh, axes) == 1:
         return

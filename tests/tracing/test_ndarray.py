@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import minirt as mrt
 import minirt.numpy as mnp
 from minirt import P
-from minirt.compile.codegen import compiler
+from minirt.compile.lowering import compiler
 
 DATA = np.arange(60).reshape(5, 4, 3)
 MASK = np.array([True, False, True, True, False])

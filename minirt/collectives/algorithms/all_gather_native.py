@@ -36,7 +36,13 @@ from minirt.collectives.transport.shared_memory_native import (
     next_mailbox,
     rendezvous,
 )
-from minirt.collectives.transport.spanning_native import BY_COUNTS, EVENLY, WHOLE, Cut, spanning
+from minirt.collectives.transport.spanning_native import (
+    BY_COUNTS,
+    EVENLY,
+    WHOLE,
+    Division,
+    spanning,
+)
 from minirt.native.language.functions import CompilationUnit, exported, native
 from minirt.native.language.intrinsics import stack
 from minirt.native.language.structs import WORD, Words
@@ -47,16 +53,16 @@ _JOINING = CompilationUnit()
 
 
 @native
-def split_dim(cut: Cut, operand: Operand) -> int:
+def split_dim(division: Division, operand: Operand) -> int:
     """-1 if the operand is not split. The axes must have been checked."""
-    if cut.kind == WHOLE:
+    if division.kind == WHOLE:
         return -1
-    return cut.split_axis + (operand.source.ndim if cut.split_axis < 0 else 0)
+    return division.split_axis + (operand.source.ndim if division.split_axis < 0 else 0)
 
 
 @native
-def concat_dim(cut: Cut, operand: Operand) -> int:
-    return cut.concat_axis + (operand.target.ndim if cut.concat_axis < 0 else 0)
+def concat_dim(division: Division, operand: Operand) -> int:
+    return division.concat_axis + (operand.target.ndim if division.concat_axis < 0 else 0)
 
 
 @native
@@ -74,19 +80,19 @@ def _stacked_dim(dim: int, split: int, concat: int) -> int:
 
 
 @native
-def prepare_joined(member: Member, operand: Operand, cut: Cut, length: int) -> bool:
+def prepare_joined(member: Member, operand: Operand, division: Division, length: int) -> bool:
     """Prepare the target for pieces whose lengths add up to `length`, if they are tiled."""
     source, shape = operand.source, Words(stack(SHAPE_BYTES))
-    split, concat = split_dim(cut, operand), concat_dim(cut, operand)
+    split, concat = split_dim(division, operand), concat_dim(division, operand)
     for dim in range(source.ndim):
-        if not cut.is_tiled:
+        if not division.is_tiled:
             if dim != split:
                 shape[_stacked_dim(dim, split, concat)] = source.shape[dim]
         elif dim == split:
             shape[dim] = share_length(member.entry, source.shape[dim], member.rank)
         else:
             shape[dim] = source.shape[dim]
-    shape[concat] = length if cut.is_tiled else member.size
+    shape[concat] = length if division.is_tiled else member.size
     return prepare_target(member, operand, shape)
 
 
@@ -96,19 +102,19 @@ def _view_piece(
     piece: StridedArray,
     shape: Words,
     operand: Operand,
-    cut: Cut,
+    division: Division,
     rank: int,
     offset: int,
 ) -> None:
     """Make `piece`, whose shape goes into `shape`, the part of `rank`'s operand meant for us."""
     view_part(piece, part_of(member, rank, offset), operand)
-    split = split_dim(cut, operand)
+    split = split_dim(division, operand)
     if split < 0:
         return
     for dim in range(piece.ndim):
         shape[dim] = piece.shape[dim]
     piece.shape = shape
-    if cut.kind == BY_COUNTS:
+    if division.kind == BY_COUNTS:
         starts = Words(mailbox_of(member, rank).body)
         start, stop = starts[member.rank], starts[member.rank + 1]
     else:
@@ -119,81 +125,94 @@ def _view_piece(
 
 
 @native
-def _join(member: Member, operand: Operand, cut: Cut, offset: int) -> bool:
+def _join(member: Member, operand: Operand, division: Division, offset: int) -> bool:
     """Lay all members' pieces side by side along a dimension that is new unless they are tiled."""
-    target, split, concat = operand.target, split_dim(cut, operand), concat_dim(cut, operand)
+    target, split, concat = (
+        operand.target,
+        split_dim(division, operand),
+        concat_dim(division, operand),
+    )
     piece, piece_shape = StridedArray(stack(StridedArray.SIZE)), Words(stack(SHAPE_BYTES))
     piece.strides = Words(stack(SHAPE_BYTES))
     length = 0
-    for rank in range(member.size if cut.is_tiled else 0):
+    for rank in range(member.size if division.is_tiled else 0):
         if split < 0:
             piece.shape = shape_of(part_of(member, rank, offset))
         else:
-            _view_piece(member, piece, piece_shape, operand, cut, rank, offset)
+            _view_piece(member, piece, piece_shape, operand, division, rank, offset)
         length += piece.shape[concat]
-    if not prepare_joined(member, operand, cut, length):
+    if not prepare_joined(member, operand, division, length):
         return False
     strides = target.strides
-    if not cut.is_tiled:
+    if not division.is_tiled:
         strides = Words(stack(SHAPE_BYTES))
         for dim in range(operand.source.ndim):
             strides[dim] = 0 if dim == split else target.strides[_stacked_dim(dim, split, concat)]
     position = target.data
     for rank in range(member.size):
-        _view_piece(member, piece, piece_shape, operand, cut, rank, offset)
+        _view_piece(member, piece, piece_shape, operand, division, rank, offset)
         copy_box(position, strides, piece, SAME_DTYPE)
-        position += target.strides[concat] * (piece.shape[concat] if cut.is_tiled else 1)
+        position += target.strides[concat] * (piece.shape[concat] if division.is_tiled else 1)
     return True
 
 
 @native
-def _join_all(member: Member, operands: Operand, count: int, cut: Cut, offset: int) -> bool:
+def _join_all(
+    member: Member, operands: Operand, count: int, division: Division, offset: int
+) -> bool:
     """From the rendezvous to `leave`. The first operand's part lies `offset` into each message."""
     succeeded = rendezvous(member)
     for index in range(count):
-        succeeded = succeeded and _join(member, operands[index], cut, offset)
+        succeeded = succeeded and _join(member, operands[index], division, offset)
         offset += part_bytes(operands[index])
     return leave(member, succeeded, EVERYONE)
 
 
 @native
-def _redistribute(member: Member, operands: Operand, count: int, cut: Cut) -> bool:
-    log_word(member, cut.concat_axis)
-    log_word(member, cut.is_tiled)
+def _redistribute(member: Member, operands: Operand, count: int, division: Division) -> bool:
+    log_word(member, division.concat_axis)
+    log_word(member, division.is_tiled)
     for index in range(count):
         source = operands[index].source
-        concat = resolve_axis(member, cut.concat_axis, operands[index].target.ndim)
-        split = resolve_axis(member, cut.split_axis, source.ndim) if cut.kind == EVENLY else 0
+        concat = resolve_axis(member, division.concat_axis, operands[index].target.ndim)
+        split = (
+            resolve_axis(member, division.split_axis, source.ndim) if division.kind == EVENLY else 0
+        )
         if concat < 0 or split < 0:
             return False
-        if cut.kind == EVENLY and not cut.is_tiled and source.shape[split] != member.size:
+        if division.kind == EVENLY and not division.is_tiled and source.shape[split] != member.size:
             return refuse(member, NOT_GROUP_SIZED, split, source.shape[split], member.size)
-        log_operand(member, operands[index], concat if cut.is_tiled else -1)
+        log_operand(member, operands[index], concat if division.is_tiled else -1)
     next_mailbox(member, WHOLE_GROUP)
     if member.span.address:
-        return spanning(member).redistribute(member, operands, count, cut)
+        return spanning(member).redistribute(member, operands, count, division)
     if pack_message(member, operands, count, 0, PLAIN) == 0:
         return False
-    return _join_all(member, operands, count, cut, 0)
+    return _join_all(member, operands, count, division, 0)
 
 
 @_JOINING.function
 def all_gather(operands: Operand, count: int, key_index: int, axis: int, tiled: bool) -> bool:
-    member, cut = begin(key_index, ALL_GATHER), Cut(stack(Cut.SIZE))
-    cut.kind, cut.concat_axis, cut.is_tiled = WHOLE, axis, tiled
-    return member.address != 0 and _redistribute(member, operands, count, cut)
+    member, division = begin(key_index, ALL_GATHER), Division(stack(Division.SIZE))
+    division.kind, division.concat_axis, division.is_tiled = WHOLE, axis, tiled
+    return member.address != 0 and _redistribute(member, operands, count, division)
 
 
 @_JOINING.function
 def all_to_all(
     operands: Operand, count: int, key_index: int, split_axis: int, concat_axis: int, tiled: bool
 ) -> bool:
-    member, cut = begin(key_index, ALL_TO_ALL), Cut(stack(Cut.SIZE))
+    member, division = begin(key_index, ALL_TO_ALL), Division(stack(Division.SIZE))
     if member.address == 0:
         return False
-    cut.kind, cut.split_axis, cut.concat_axis, cut.is_tiled = EVENLY, split_axis, concat_axis, tiled
+    division.kind, division.split_axis, division.concat_axis, division.is_tiled = (
+        EVENLY,
+        split_axis,
+        concat_axis,
+        tiled,
+    )
     log_word(member, split_axis)
-    return _redistribute(member, operands, count, cut)
+    return _redistribute(member, operands, count, division)
 
 
 @native
@@ -212,10 +231,16 @@ def _check_counts(member: Member, counts: StridedArray, rows: int) -> bool:
 @exported
 def ragged_all_to_all(operands: Operand, count: int, key_index: int, counts: StridedArray) -> bool:
     """The last operand is only a target, for the counts received."""
-    member, cut = begin(key_index, RAGGED_ALL_TO_ALL), Cut(stack(Cut.SIZE))
+    member, division = begin(key_index, RAGGED_ALL_TO_ALL), Division(stack(Division.SIZE))
     if member.address == 0:
         return False
-    cut.kind, cut.split_axis, cut.concat_axis, cut.is_tiled, cut.counts = BY_COUNTS, 0, 0, 1, counts
+    division.kind, division.split_axis, division.concat_axis, division.is_tiled, division.counts = (
+        BY_COUNTS,
+        0,
+        0,
+        1,
+        counts,
+    )
     count -= 1
     for index in range(count):
         log_operand(member, operands[index], 0)
@@ -225,7 +250,7 @@ def ragged_all_to_all(operands: Operand, count: int, key_index: int, counts: Str
         return False
     next_mailbox(member, WHOLE_GROUP)
     if member.span.address:
-        return spanning(member).redistribute(member, operands, count, cut)
+        return spanning(member).redistribute(member, operands, count, division)
     offset = WORD * (member.size + 1)
     starts = Words(pack_message(member, operands, count, offset, PLAIN))
     if starts.address == 0:
@@ -233,7 +258,7 @@ def ragged_all_to_all(operands: Operand, count: int, key_index: int, counts: Str
     starts[0] = 0
     for rank in range(member.size):
         starts[rank + 1] = starts[rank] + item(counts, rank)[0]
-    if not _join_all(member, operands, count, cut, offset):
+    if not _join_all(member, operands, count, division, offset):
         return False
     for rank in range(member.size):
         starts = Words(mailbox_of(member, rank).body)

@@ -29,7 +29,7 @@ from minirt.collectives.transport.shared_memory_native import (
     leave,
     rendezvous,
 )
-from minirt.collectives.transport.spanning_native import EVENLY, Cut, spanning
+from minirt.collectives.transport.spanning_native import EVENLY, Division, spanning
 from minirt.native.language.functions import exported, native
 from minirt.native.language.intrinsics import stack
 from minirt.native.language.structs import WORD, Words
@@ -64,9 +64,14 @@ def _reduce_block(member: Member, operand: Operand, dim: int, sources: Words) ->
 @native
 def _reduce_scatter(member: Member, operands: Operand, count: int, axis: int) -> bool:
     if member.span.address:
-        cut = Cut(stack(Cut.SIZE))
-        cut.kind, cut.split_axis, cut.concat_axis, cut.is_tiled = EVENLY, axis, 0, 0
-        return spanning(member).reduce_scatter(member, operands, count, cut)
+        division = Division(stack(Division.SIZE))
+        division.kind, division.split_axis, division.concat_axis, division.is_tiled = (
+            EVENLY,
+            axis,
+            0,
+            0,
+        )
+        return spanning(member).reduce_scatter(member, operands, count, division)
     offset = WORD * member.size
     sources = Words(pack_message(member, operands, count, offset, WITH_BUFFERS))
     if sources.address == 0:

@@ -11,11 +11,11 @@ from minirt.native.language.structs import Atomic, Function, Struct
 from minirt.native.operand_native import Operand
 from minirt.native.strided_native import StridedArray
 
-# How a `Cut` divides an operand among the members.
+# The ways to divide an operand among the members.
 WHOLE, EVENLY, BY_COUNTS = range(3)
 
 
-class Cut(Struct):
+class Division(Struct):
     """How a collective divides each operand into pieces, and joins the pieces that arrive."""
 
     kind: int
@@ -30,7 +30,9 @@ class Reduction(Function):
 
 
 class Redistribution(Function):
-    def __call__(self, member: Member, operands: Operand, count: int, cut: Cut) -> bool: ...
+    def __call__(
+        self, member: Member, operands: Operand, count: int, division: Division
+    ) -> bool: ...
 
 
 class Broadcast(Function):

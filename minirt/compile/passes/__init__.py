@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.compile.passes import code_motion
 from minirt.compile.passes.buffers import Buffers
 from minirt.compile.passes.fusion import Fusion

@@ -11,7 +11,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.compile.passes.schedule import Kind, ScheduledRegion, Step
 
 _LARGEST_ON_STACK = 1024

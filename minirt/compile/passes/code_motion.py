@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.core.dtypes import KERNEL_DTYPES
 
 

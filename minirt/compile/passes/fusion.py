@@ -8,7 +8,7 @@ import collections
 import math
 from typing import NamedTuple
 
-from minirt import ir
+from minirt.compile import ir
 
 VIEWS = frozenset({"iota", "broadcast_in_dim", "reshape", "transpose", "reverse", "slice"})
 _PIECEWISE = frozenset({"pad", "concatenate", "update_slice"})

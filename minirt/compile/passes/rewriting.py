@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from minirt import ir
-from minirt.ir.scopes import as_length
+from minirt.compile import ir
+from minirt.compile.ir.scopes import as_length
 
 Rule: TypeAlias = Callable[[ir.Builder, ir.Op], Sequence[ir.Value] | None]
 """Builds what replaces an operation, whose inputs are already rebuilt. None keeps it."""

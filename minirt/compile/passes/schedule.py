@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.compile.passes.fusion import Fusion
 
 _MOST_SINKS = 256

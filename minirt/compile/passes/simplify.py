@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.compile.passes.fusion import updates_most
 
 _Replacement: TypeAlias = Sequence[ir.Value] | None

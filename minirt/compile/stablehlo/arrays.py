@@ -3,7 +3,7 @@
 import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.compile.stablehlo import complex_numbers
 from minirt.compile.stablehlo.attributes import constant_of
 from minirt.compile.stablehlo.nodes import Node, Rule

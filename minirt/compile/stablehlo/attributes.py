@@ -8,7 +8,7 @@ import numpy as np
 from jaxlib.mlir import ir as mlir
 from jaxlib.mlir.dialects import stablehlo
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.errors import CompileError
 
 TOKEN = ir.Type(ir.BOOL, (0,))

@@ -7,8 +7,8 @@ import numpy as np
 from jaxlib.mlir import ir as mlir
 from jaxlib.mlir.dialects import sdy, stablehlo
 
-from minirt import ir
 from minirt.collectives.groups import AbstractMesh, AxisRef, MeshAxesReplicaGroups
+from minirt.compile import ir
 from minirt.compile.stablehlo.attributes import plain
 from minirt.compile.stablehlo.nodes import Node, Rule
 from minirt.errors import CompileError

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from minirt import ir
+from minirt.compile import ir
 
 
 def _parts(b: ir.Builder, z: ir.Value) -> tuple[ir.Value, ir.Value]:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from jaxlib.mlir import ir as mlir
 
-from minirt import ir
-from minirt.compile.codegen.library.top_k import top_k
+from minirt.compile import ir
+from minirt.compile.library.top_k import top_k
 from minirt.compile.stablehlo.attributes import TOKEN, flat_types
 from minirt.compile.stablehlo.nodes import Node, Rule
 from minirt.errors import CompileError

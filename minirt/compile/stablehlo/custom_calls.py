@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from minirt import ir
-from minirt.compile.codegen.library.top_k import top_k
+from minirt.compile import ir
+from minirt.compile.library.top_k import top_k
 from minirt.compile.stablehlo import collectives, linalg
 from minirt.compile.stablehlo.nodes import Node, Rule
 from minirt.compile.stablehlo.structured import first_along

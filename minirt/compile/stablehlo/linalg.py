@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
-from minirt import ir
-from minirt.compile.codegen.library.lapack import Argument, InOut, Out, Work, call_lapack
+from minirt.compile import ir
+from minirt.compile.library.lapack import Argument, InOut, Out, Work, call_lapack
 from minirt.compile.stablehlo.nodes import Node, Rule, static
 
 _Config: TypeAlias = Mapping[str, Any]

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias, cast
 
 from jaxlib.mlir import ir as mlir
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.compile.stablehlo.attributes import flat_types, plain
 
 

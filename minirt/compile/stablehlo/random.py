@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.compile.stablehlo.nodes import Node, Rule, static
 from minirt.compile.stablehlo.structured import first_along
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from jaxlib.mlir import ir as mlir
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.compile.stablehlo import arrays, collectives, control, linalg, random, structured
 from minirt.compile.stablehlo.attributes import flat_types, plain
 from minirt.compile.stablehlo.custom_calls import Handler, custom_call_rule

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
-from minirt import ir
-from minirt.compile.codegen.library.top_k import top_k
+from minirt.compile import ir
+from minirt.compile.library.top_k import top_k
 from minirt.compile.stablehlo.nodes import Node, Rule
 
 

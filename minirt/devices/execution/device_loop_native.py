@@ -21,7 +21,12 @@ from minirt.devices.execution.launch_native import (
     result_table,
 )
 from minirt.devices.execution.shape_checks_native import check_arguments, check_results
-from minirt.devices.execution.trace_native import Trace, release_trace, resume_compute, trace_run
+from minirt.devices.execution.trace_native import (
+    Recording,
+    release_recording,
+    resume_compute,
+    trace_run,
+)
 from minirt.devices.memory import host_messages_native as host_messages
 from minirt.devices.memory.allocator_native import MemoryStats, free_all, open_allocator
 from minirt.devices.memory.storage_native import (
@@ -138,7 +143,7 @@ def finish(task: Task) -> None:
     if launch.attachment:
         host_messages.post(host_queue, host_messages.RELEASED, launch.attachment)
     if launch.trace:
-        release_trace(Trace(launch.trace))
+        release_recording(Recording(launch.trace))
     for index in range(plan.local_count):
         increment(local_device(plan, index).completed)
     if succeeded:

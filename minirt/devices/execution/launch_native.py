@@ -256,7 +256,7 @@ class Launch(Struct):
     """By local index. A launch with no local device has one all the same, for `finish`."""
     shared: int
     trace: int
-    """The profiler's `Trace`, or 0."""
+    """The profiler's `Recording`, or 0."""
     is_watched: Atomic
     program_state: Atomic
     """A word for the program's own use."""

@@ -7,7 +7,7 @@ from minirt.devices.execution.launch_native import BAD_SLEEP, current_task, faul
 from minirt.devices.execution.trace_native import (
     MARKED,
     SLEPT,
-    Trace,
+    Recording,
     device_of,
     end_event,
     new_trace_event,
@@ -80,7 +80,7 @@ def mark(operands: Operand, count: int, name: StridedArray) -> bool:
         time = pause_compute(task)
         event = new_trace_event(task, MARKED, time, 0)
         if event.address:
-            store_relaxed(Trace(task.launch.trace).has_marks, 1)
+            store_relaxed(Recording(task.launch.trace).has_marks, 1)
             event.subject = allocate_small(WORD * name.shape[0])
             copy_bytes(event.subject, name.data, WORD * name.shape[0])
         end_event(event, time)

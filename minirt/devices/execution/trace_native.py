@@ -57,7 +57,7 @@ class TraceEvent(Struct):
     tag: int
 
 
-class Trace(Struct):
+class Recording(Struct):
     references: Atomic
     capacity: int
     has_marks: Atomic
@@ -66,14 +66,14 @@ class Trace(Struct):
     first: TraceEvent = inline(starts_line=True)
 
 
-class TraceReference(Struct):
-    trace: Trace
+class RecordingReference(Struct):
+    trace: Recording
 
 
 @CORE.function
-def start_trace(handle: TraceReference, capacity: int) -> bool:
+def start_recording(handle: RecordingReference, capacity: int) -> bool:
     """Make a trace the current one. False if there is no memory for it."""
-    trace = Trace(libc.calloc(1, Trace.SIZE + capacity * TraceEvent.SIZE))
+    trace = Recording(libc.calloc(1, Recording.SIZE + capacity * TraceEvent.SIZE))
     if trace.address:
         trace.references.value = 1
         trace.capacity = capacity
@@ -83,13 +83,13 @@ def start_trace(handle: TraceReference, capacity: int) -> bool:
 
 
 @CORE.function
-def stop_trace(handle: TraceReference) -> None:
+def stop_recording(handle: RecordingReference) -> None:
     if process().trace == handle.trace.address:
         process().trace = 0
 
 
 @CORE.function
-def release_trace(trace: Trace) -> None:
+def release_recording(trace: Recording) -> None:
     if fetch_add_acq_rel(trace.references, -1) == 1:
         for index in range(min(trace.taken.value, trace.capacity) * trace.has_marks.value):
             if trace.first[index].kind == MARKED:
@@ -98,17 +98,17 @@ def release_trace(trace: Trace) -> None:
 
 
 @CORE.function
-def drop_trace(handle: TraceReference) -> None:
+def drop_recording(handle: RecordingReference) -> None:
     if handle.trace.address:
-        stop_trace(handle)
-        release_trace(handle.trace)
-        handle.trace = Trace(0)
+        stop_recording(handle)
+        release_recording(handle.trace)
+        handle.trace = Recording(0)
 
 
 @CORE.function
 def _new_event(launch: Launch, kind: int, start: int, subject: int) -> TraceEvent:
     """Null if the trace is full. The last quarter is left to the launches themselves."""
-    trace = Trace(launch.trace)
+    trace = Recording(launch.trace)
     limit = trace.capacity - (0 if RAN <= kind <= SUBMITTED else trace.capacity >> 2)
     index = fetch_add_relaxed(trace.taken, 1) if load_relaxed(trace.taken) < limit else limit
     if index >= limit:
@@ -174,7 +174,7 @@ def wait_for_host(task: Task, signal: Atomic, target: int) -> bool:
 @CORE.function
 def trace_submission(launch: Launch) -> None:
     launch.trace, launch.event.producer = process().trace, launch.sequence
-    fetch_add_relaxed(Trace(launch.trace).references, 1)
+    fetch_add_relaxed(Recording(launch.trace).references, 1)
     time, latest = now(), 0
     for index in range(launch.plan.argument_count):
         given = launch.inputs[index]

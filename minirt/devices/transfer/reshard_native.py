@@ -32,7 +32,7 @@ _EVEN = -1
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
+class DimensionMove:
     """How one dimension is cut, before and after."""
 
     source_count: int
@@ -194,7 +194,7 @@ def _reshard(task: Task, arguments: Words, exception: Words) -> int:
 
 
 def fill_geometry(
-    geometry: Geometry, arena: Arena, cuts: Sequence[Cut], holders: Sequence[int]
+    geometry: Geometry, arena: Arena, cuts: Sequence[DimensionMove], holders: Sequence[int]
 ) -> None:
     geometry.dimensions = Dimension(arena.allocate(Dimension.SIZE * len(cuts)))
     geometry.holders, stride = arena.words(holders), len(holders)
@@ -209,7 +209,9 @@ def fill_geometry(
         along.first_edge = _EVEN if cut.first_edge is None else cut.first_edge
 
 
-def spec(value: AbstractValue, cuts: Sequence[Cut], holders: Sequence[int]) -> ProgramSpec:
+def spec(
+    value: AbstractValue, cuts: Sequence[DimensionMove], holders: Sequence[int]
+) -> ProgramSpec:
     """The arguments are the source, and an int64 array of edges or a scalar if none are given."""
     arena = Arena()
     geometry = Geometry(arena.allocate(Geometry.SIZE))

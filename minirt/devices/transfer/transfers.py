@@ -126,7 +126,7 @@ def copy_storage(
             return mark_ready(storage)
     launcher = scheduler.load_built_in(
         ("copy", value),
-        lambda: reshard.spec(value, [reshard.Cut(1, (), [0], None)] * value.ndim, [0]),
+        lambda: reshard.spec(value, [reshard.DimensionMove(1, (), [0], None)] * value.ndim, [0]),
         (device_id,),
         stream,
     )

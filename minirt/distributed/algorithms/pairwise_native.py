@@ -40,7 +40,7 @@ from minirt.collectives.transport.shared_memory_native import (
     release,
     reserve,
 )
-from minirt.collectives.transport.spanning_native import BY_COUNTS, WHOLE, Cut
+from minirt.collectives.transport.spanning_native import BY_COUNTS, WHOLE, Division
 from minirt.distributed.algorithms.bruck_native import Piece, Pieces, append, clear, disseminate
 from minirt.distributed.algorithms.envelopes_native import (
     end_whole_group_call,
@@ -74,7 +74,7 @@ class _Exchange(Struct):
     member: Member
     operands: Operand
     count: int
-    cut: Cut
+    division: Division
     joins: int
     """Whether the pieces that arrive are laid side by side. If not, they are reduced."""
     pool: Pool
@@ -89,7 +89,7 @@ def _may_share(exchange: _Exchange, index: int, is_eager: bool) -> bool:
     """Whether the operand's pieces can be sent, and read by peers, from where they lie."""
     member, operand = exchange.member, exchange.operands[index]
     is_worth_it = member.local_count == 1 if is_eager else not sends_copies(member)
-    rows = product(operand.source.shape, 0, split_dim(exchange.cut, operand))
+    rows = product(operand.source.shape, 0, split_dim(exchange.division, operand))
     return is_worth_it and rows == 1 and can_share(exchange.operands, exchange.count, index, PLAIN)
 
 
@@ -98,9 +98,9 @@ def _add_piece(
     exchange: _Exchange, index: int, view: StridedArray, target: int, is_shared: bool
 ) -> Piece:
     """Null if it would add nothing to the result, not even to its shape."""
-    member, operand, cut = exchange.member, exchange.operands[index], exchange.cut
+    member, operand, division = exchange.member, exchange.operands[index], exchange.division
     nbytes = element_count(view) * operand.target.itemsize
-    length = view.shape[concat_dim(cut, operand)] if cut.is_tiled else int(nbytes > 0)
+    length = view.shape[concat_dim(division, operand)] if division.is_tiled else int(nbytes > 0)
     if length == 0:
         return Piece(0)
     piece = Piece(exchange.free)
@@ -117,28 +117,28 @@ def _add_piece(
 
 @native
 def _cut_operand(exchange: _Exchange, index: int, is_eager: bool) -> None:
-    member, cut, source = exchange.member, exchange.cut, exchange.operands[index].source
+    member, division, source = exchange.member, exchange.division, exchange.operands[index].source
     split, is_shared = (
-        split_dim(cut, exchange.operands[index]),
+        split_dim(division, exchange.operands[index]),
         _may_share(exchange, index, is_eager),
     )
     member.is_zero_copy |= is_shared
     view, shape = StridedArray(stack(StridedArray.SIZE)), Words(stack(SHAPE_BYTES))
     # Each member starts with another target, so that they do not all send to one at first.
     start = 0
-    for rank in range(member.rank if cut.kind == BY_COUNTS else 0):
-        start += item(cut.counts, rank)[0]
-    for turn in range(1 if cut.kind == WHOLE else member.size):
+    for rank in range(member.rank if division.kind == BY_COUNTS else 0):
+        start += item(division.counts, rank)[0]
+    for turn in range(1 if division.kind == WHOLE else member.size):
         target = member.rank + turn - (member.size if member.rank + turn >= member.size else 0)
-        if cut.kind == WHOLE:
+        if division.kind == WHOLE:
             piece = _add_piece(exchange, index, source, EVERYONE, is_shared)
         else:
-            if cut.kind == BY_COUNTS:
-                start, length = start if target else 0, item(cut.counts, target)[0]
+            if division.kind == BY_COUNTS:
+                start, length = start if target else 0, item(division.counts, target)[0]
             else:
                 start = share_start(member.entry, source.shape[split], target)
                 length = share_start(member.entry, source.shape[split], target + 1) - start
-            if length == 0 and cut.kind == BY_COUNTS:
+            if length == 0 and division.kind == BY_COUNTS:
                 continue
             view_slice(view, shape, source, split, start, length)
             piece = _add_piece(exchange, index, view, target, is_shared)
@@ -150,11 +150,11 @@ def _cut_operand(exchange: _Exchange, index: int, is_eager: bool) -> None:
 @native
 def _cut_operands(exchange: _Exchange) -> bool:
     """Write the member's message: a `Pieces`, and then each piece with its data, if copied."""
-    member, cut = exchange.member, exchange.cut
+    member, division = exchange.member, exchange.division
     is_eager = total_bytes(exchange.operands, exchange.count) <= EAGER_LIMIT
-    targets = 1 if cut.kind == WHOLE else member.size
-    for rank in range(member.size if cut.kind == BY_COUNTS else 0):
-        targets -= item(cut.counts, rank)[0] == 0
+    targets = 1 if division.kind == WHOLE else member.size
+    for rank in range(member.size if division.kind == BY_COUNTS else 0):
+        targets -= item(division.counts, rank)[0] == 0
     nbytes = Pieces.SIZE + exchange.count * targets * (Piece.SIZE + WORD)
     for index in range(exchange.count):
         if not _may_share(exchange, index, is_eager):
@@ -192,7 +192,7 @@ def _sort_and_prepare(exchange: _Exchange, piece: Piece) -> bool:
         for source in range(member.size):
             piece = _arrived(exchange, index, source)
             length += piece.length if piece.address else 0
-        if not prepare_joined(member, exchange.operands[index], exchange.cut, length):
+        if not prepare_joined(member, exchange.operands[index], exchange.division, length):
             return False
     return True
 
@@ -203,7 +203,7 @@ def _join(exchange: _Exchange, is_placing: bool) -> None:
     place, shape = StridedArray(stack(StridedArray.SIZE)), Words(stack(SHAPE_BYTES))
     for index in range(exchange.count):
         operand, start = exchange.operands[index], 0
-        concat = concat_dim(exchange.cut, operand)
+        concat = concat_dim(exchange.division, operand)
         for source in range(exchange.member.size):
             piece = _arrived(exchange, index, source)
             if piece.address == 0:
@@ -265,7 +265,7 @@ def _hand_out(member: Member, pool: Pool, pieces: Pieces, is_for_everyone: bool)
 @native
 def _speak_for_the_process(exchange: _Exchange) -> bool:
     member, pieces = exchange.member, clear(Pieces(stack(Pieces.SIZE)))
-    pool, is_for_everyone = group_pool(member), exchange.cut.kind == WHOLE
+    pool, is_for_everyone = group_pool(member), exchange.division.kind == WHOLE
     for peer in range(member.local_count):
         piece = Pieces(mailbox_of(member, peer).body).first
         while piece.address:
@@ -288,29 +288,34 @@ def _speak_for_the_process(exchange: _Exchange) -> bool:
 
 @NETWORK.function
 def _exchange(
-    exchange: _Exchange, member: Member, operands: Operand, count: int, cut: Cut, joins: bool
+    exchange: _Exchange,
+    member: Member,
+    operands: Operand,
+    count: int,
+    division: Division,
+    joins: bool,
 ) -> bool:
     """After this, `exchange.arrived` has the member's pieces, with their data."""
     exchange.member, exchange.operands, exchange.count = member, operands, count
-    exchange.cut, exchange.joins, exchange.pool = cut, joins, own_pool(member)
+    exchange.division, exchange.joins, exchange.pool = division, joins, own_pool(member)
     outcome = arrive(member) if _cut_operands(exchange) else FAILED
     if outcome == LAST:
         return _speak_for_the_process(exchange)
     if outcome == FAILED:
         return False
-    own = Pieces(member.group.result)[0 if cut.kind == WHOLE else member.local_rank]
+    own = Pieces(member.group.result)[0 if division.kind == WHOLE else member.local_rank]
     return _sort_and_prepare(exchange, own.first)
 
 
 @NETWORK.function
-def redistribute(member: Member, operands: Operand, count: int, cut: Cut) -> bool:
+def redistribute(member: Member, operands: Operand, count: int, division: Division) -> bool:
     exchange = _Exchange(stack(_Exchange.SIZE))
-    succeeded = _exchange(exchange, member, operands, count, cut, True)
+    succeeded = _exchange(exchange, member, operands, count, division, True)
     if succeeded:
         _join(exchange, False)
     if not end_whole_group_call(member, succeeded):
         return False
-    for source in range(member.size if cut.kind == BY_COUNTS else 0):
+    for source in range(member.size if division.kind == BY_COUNTS else 0):
         piece = _arrived(exchange, 0, source)
         item(operands[count].target, source)[0] = piece.length if piece.address else 0
     return True
@@ -335,10 +340,10 @@ def _reduce_pieces(exchange: _Exchange, index: int) -> bool:
 
 
 @NETWORK.function
-def reduce_scatter(member: Member, operands: Operand, count: int, cut: Cut) -> bool:
+def reduce_scatter(member: Member, operands: Operand, count: int, division: Division) -> bool:
     """The pieces are sent as they are, so that the bits are those of one process."""
     exchange = _Exchange(stack(_Exchange.SIZE))
-    succeeded = _exchange(exchange, member, operands, count, cut, False)
+    succeeded = _exchange(exchange, member, operands, count, division, False)
     for index in range(count):
         succeeded = succeeded and _reduce_pieces(exchange, index)
     return end_whole_group_call(member, succeeded)

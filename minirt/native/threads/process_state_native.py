@@ -37,7 +37,7 @@ class Bucket(Struct):
 class Process(Struct):
     context_key: int
     trace: int
-    """The profiler's current `Trace`, or 0."""
+    """The profiler's current `Recording`, or 0."""
     gil_queue: Atomic = inline(starts_line=True)
     last_waiters: int = inline(CORE_COUNT * WORD, starts_line=True)
     """For each core, the `Waiter` that last gave up spinning there, or 0 if it has left."""

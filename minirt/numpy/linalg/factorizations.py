@@ -259,7 +259,7 @@ def lstsq(a: Operand, b: Operand, rcond: float | None = None) -> tuple[ndarray, 
 def matrix_power(x: Tracer, n: int, /) -> Tracer:
     matrices(x, square=True)
     if operator.index(n) == 0:
-        row, column = (tr.iota(x.layout, x.ndim - back) for back in (2, 1))
+        row, column = (tr.iota(x.partition, x.ndim - back) for back in (2, 1))
         return tr.convert(row == column, x.dtype)
     base = result = inv(x) if n < 0 else x
     for bit in f"{abs(n):b}"[1:]:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from minirt import ir
 from minirt import tracing as tr
+from minirt.compile import ir
 from minirt.errors import ArgumentTypeError
 from minirt.numpy.arguments import inexact, real_dtype
 from minirt.tracing import Tracer
@@ -51,20 +51,22 @@ def call(
         [[*batch, *core] for core in cores],
         whole=[label for core in cores for label in core],
     )
-    cut = cuts.layout(batch)
-    layouts = tuple(
-        tr.Layout(cut.mesh, cut.axes + ((),) * len(shape), cut.lengths + tuple((n,) for n in shape))
+    cut = cuts.partition(batch)
+    partitions = tuple(
+        tr.Partition(
+            cut.mesh, cut.axes + ((),) * len(shape), cut.lengths + tuple((n,) for n in shape)
+        )
         for _, shape in results
     )
 
     def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
         types = [
-            ir.Type(np.dtype(dtype), trace.block_shape(layout))
-            for (dtype, _), layout in zip(results, layouts, strict=True)
+            ir.Type(np.dtype(dtype), trace.block_shape(partition))
+            for (dtype, _), partition in zip(results, partitions, strict=True)
         ]
         return trace.builder.ufunc(_LOOPS + name, blocks, types)
 
-    return tr.per_device(piece, operands, [x.layout for x in operands], layouts)
+    return tr.per_device(piece, operands, [x.partition for x in operands], partitions)
 
 
 def check_success(result: Tracer, message: str, *operands: Tracer) -> None:
@@ -76,7 +78,7 @@ def check_success(result: Tracer, message: str, *operands: Tracer) -> None:
 
 
 def is_tall(x: Tracer) -> bool:
-    return x.ndim == 2 and x.shape[0] > x.shape[1] and x.layout.is_cut(0)
+    return x.ndim == 2 and x.shape[0] > x.shape[1] and x.partition.is_sharded(0)
 
 
 def _householder(
@@ -106,25 +108,25 @@ def qr(x: Tracer, mode: str) -> tuple[Tracer, ...]:
         loop = "qr_complete" if is_complete else "qr_reduced"
         return _householder(trace.builder, block, trace.integer(rank), mode != "r", loop)
 
-    layouts = x.layout.whole(last - 1, rank), x.layout.whole(last, rank)
-    return tr.per_device(piece, [x], [x.layout], layouts[: 1 + (mode != "r")])
+    partitions = x.partition.whole(last - 1, rank), x.partition.whole(last, rank)
+    return tr.per_device(piece, [x], [x.partition], partitions[: 1 + (mode != "r")])
 
 
 def _tall_qr(x: Tracer, wants_q: bool) -> tuple[Tracer, ...]:
     """TSQR (Demmel and others): factor each block, then the stack of the blocks' triangles."""
-    layout, columns = x.layout, x.shape[1]
-    edges = np.cumsum([0, *(min(n, columns) for n in layout.lengths[0])])
+    partition, columns = x.partition, x.shape[1]
+    edges = np.cumsum([0, *(min(n, columns) for n in partition.lengths[0])])
 
     def piece(trace: tr.Trace, block: ir.Value) -> tuple[ir.Value, ...]:
         b, n = trace.builder, block.shape[1]
-        rank = trace.integer(np.minimum(layout.sizes(0), columns))
+        rank = trace.integer(np.minimum(partition.sizes(0), columns))
         own = _householder(b, block, rank, wants_q)
-        stacked = b.all_gather(own[0], 0, trace.group(layout.axes[0]), trace.integer(edges[-1]))
+        stacked = b.all_gather(own[0], 0, trace.group(partition.axes[0]), trace.integer(edges[-1]))
         joint = _householder(b, stacked, n, wants_q)
         if not wants_q:
             return joint
-        share = b.slice(joint[1], [trace.integer(edges[layout.block_index(0)]), 0], [rank, n])
+        share = b.slice(joint[1], [trace.integer(edges[partition.block_index(0)]), 0], [rank, n])
         return joint[0], b.dot_general(own[1], share, ([1], [0]))
 
-    layouts = tr.Layout.replicated(layout.mesh, (columns, columns)), layout
-    return tr.per_device(piece, [x], [layout], layouts[: 1 + wants_q])
+    partitions = tr.Partition.replicated(partition.mesh, (columns, columns)), partition
+    return tr.per_device(piece, [x], [partition], partitions[: 1 + wants_q])

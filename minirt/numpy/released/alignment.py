@@ -9,15 +9,15 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from minirt.arrays.array import Array
+from minirt.arrays.device_put import place
 from minirt.errors import InvalidArgumentError
 from minirt.numpy.released.launching import Axes, spec_of
 from minirt.numpy.released.matching import Shared
-from minirt.sharding.array import Array
-from minirt.sharding.device_put import place
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
+from minirt.sharding.partition import device_groups
 from minirt.sharding.tiling import Lengths, split_evenly
-from minirt.tracing.layout import device_groups
 
 CONTRACTED = "contracted"
 """The label of a dimension that is summed over. It is never broadcast."""

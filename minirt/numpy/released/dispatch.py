@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from minirt.arrays.array import Array
+from minirt.arrays.transfer_guard import note_transfer
 from minirt.devices.buffer import Buffer
 from minirt.errors import ArgumentTypeError
 from minirt.numpy.released import elementwise, linear, reductions
-from minirt.sharding.array import Array
-from minirt.sharding.transfer_guard import note_transfer
 
 _REDUCTIONS = {np.add: "sum", np.multiply: "prod", np.minimum: "min", np.maximum: "max"}
 _HOST_KINDS = (np.ndarray, np.generic, Buffer, bool, list, tuple)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from minirt import ir
+from minirt.arrays.array import Array
+from minirt.compile import ir
 from minirt.core.dtypes import KERNEL_DTYPES, storage_dtype
 from minirt.numpy.released.alignment import align
 from minirt.numpy.released.launching import launch
 from minirt.numpy.released.matching import matched
-from minirt.sharding.array import Array
 from minirt.tracing.rules.elementwise import convert_block
 from minirt.tracing.rules.ufuncs import emit_ufunc
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from minirt import ir
+from minirt.arrays.array import Array
+from minirt.compile import ir
 from minirt.core.caching import BoundedCache
 from minirt.devices.execution.launcher import LaunchOptions, pack_scalar
-from minirt.sharding.array import Array
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from minirt import ir
+from minirt.arrays.array import Array
+from minirt.compile import ir
 from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.errors import InvalidArgumentError
 from minirt.numpy.released.alignment import CONTRACTED, align
 from minirt.numpy.released.launching import launch
 from minirt.numpy.released.matching import Shared, matched
-from minirt.sharding.array import Array
-from minirt.tracing.layout import device_groups
+from minirt.sharding.partition import device_groups
 from minirt.tracing.rules.blocks import combiner
 
 
@@ -24,10 +24,10 @@ def transpose(x: Array, axes: Any) -> Array | None:
         return x.__copy__()
     if x.dtype not in KERNEL_DTYPES:
         return None
-    layout = tuple(x.array_type.tiling.axes[dim] for dim in order)
+    partition = tuple(x.array_type.tiling.axes[dim] for dim in order)
     lengths = x.known_lengths and tuple(x.known_lengths[dim] for dim in order)
     return launch(
-        "transpose", x.sharding.mesh, ir.Builder.transpose, (order,), [x], layout, lengths
+        "transpose", x.sharding.mesh, ir.Builder.transpose, (order,), [x], partition, lengths
     )
 
 

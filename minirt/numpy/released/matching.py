@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.errors import InvalidArgumentError
 from minirt.tracing.rules.blocks import reduce_block, replaced, slice_block
 

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from minirt import ir
+from minirt.arrays.array import Array
+from minirt.compile import ir
 from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.errors import InvalidArgumentError
 from minirt.numpy.released.elementwise import astype
 from minirt.numpy.released.launching import launch
-from minirt.sharding.array import Array
-from minirt.tracing.layout import device_groups
+from minirt.sharding.partition import device_groups
 from minirt.tracing.rules.blocks import combiner, reduce_block
 from minirt.tracing.rules.elementwise import convert_block
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.errors import InvalidArgumentError
 from minirt.sharding.mesh import Mesh
-from minirt.tracing.layout import Axes, Cut, Layout
+from minirt.sharding.partition import Axes, BlockLengths, Partition
 from minirt.tracing.rules.resharding import reshard
 from minirt.tracing.trace import Tracer, current_trace, lift
 
@@ -22,10 +22,10 @@ class Cuts:
     """How the dimensions with each label are cut."""
 
     mesh: Mesh
-    by_label: dict[Hashable, tuple[Axes, Cut]]
+    by_label: dict[Hashable, tuple[Axes, BlockLengths]]
 
-    def layout(self, labels: Iterable[Hashable]) -> Layout:
-        return Layout.of_dims(self.mesh, map(self.by_label.__getitem__, labels))
+    def partition(self, labels: Iterable[Hashable]) -> Partition:
+        return Partition.of_dims(self.mesh, map(self.by_label.__getitem__, labels))
 
 
 def choose_cuts(
@@ -39,11 +39,11 @@ def choose_cuts(
                 totals[label] = length
             elif length not in (1, totals[label]):
                 raise mismatch([x.shape for x in operands])
-    chosen: dict[Hashable, tuple[Axes, Cut]] = {}
+    chosen: dict[Hashable, tuple[Axes, BlockLengths]] = {}
     used: set[str] = set()
     pairs = zip(operands, labels, strict=True)
     for x, own in sorted(pairs, key=lambda pair: -math.prod(n or 1 for n in pair[0].shape)):
-        for label, (axes, cut) in zip(own, x.layout.dims, strict=True):
+        for label, (axes, cut) in zip(own, x.partition.dims, strict=True):
             is_open = label not in chosen and label not in whole and sum(cut) == totals[label]
             if axes and is_open and used.isdisjoint(axes):
                 chosen[label] = axes, cut
@@ -63,54 +63,54 @@ def align(
     """The operands with equal labels cut alike, and the labels in `whole` uncut."""
     lifted = [*map(lift, operands)]
     cuts = choose_cuts(lifted, labels, whole)
-    return [fit(x, cuts.layout(own)) for x, own in zip(lifted, labels, strict=True)], cuts
+    return [fit(x, cuts.partition(own)) for x, own in zip(lifted, labels, strict=True)], cuts
 
 
-def fit(x: Tracer, layout: Layout) -> Tracer:
-    """`x` cut as the last dimensions of `layout` are, but whole where it is to be stretched."""
-    dims = layout.dims[layout.ndim - x.ndim :]
+def fit(x: Tracer, partition: Partition) -> Tracer:
+    """`x` cut as the last dimensions of `partition` are, but whole where it is to be stretched."""
+    dims = partition.dims[partition.ndim - x.ndim :]
     fitted = (
         (axes, cut) if sum(cut) == length else ((), (length,))
         for (axes, cut), length in zip(dims, x.shape, strict=True)
     )
-    return reshard(x, Layout.of_dims(layout.mesh, fitted))
+    return reshard(x, Partition.of_dims(partition.mesh, fitted))
 
 
-def broadcast_layout(operands: Sequence[Tracer]) -> Layout:
-    """The layout of an elementwise result."""
-    first = operands[0].layout
-    if all(x.layout == first or not x.ndim for x in operands[1:]):
+def broadcast_partition(operands: Sequence[Tracer]) -> Partition:
+    """The partition of an elementwise result."""
+    first = operands[0].partition
+    if all(x.partition == first or not x.ndim for x in operands[1:]):
         return first
     rank = max(x.ndim for x in operands)
     labels = [range(rank - x.ndim, rank) for x in operands]
-    return choose_cuts(operands, labels).layout(range(rank))
+    return choose_cuts(operands, labels).partition(range(rank))
 
 
-def broadcast_blocks(operands: Sequence[Tracer], layout: Layout) -> list[ir.Value]:
-    """This device's block of each operand, once that is broadcast to `layout`."""
+def broadcast_blocks(operands: Sequence[Tracer], partition: Partition) -> list[ir.Value]:
+    """This device's block of each operand, once that is broadcast to `partition`."""
     trace = current_trace()
-    b, fitted = trace.builder, [fit(x, layout) for x in operands]
+    b, fitted = trace.builder, [fit(x, partition) for x in operands]
     lengths: dict[int, ir.Length] = {}
     for x in fitted:
         for dim in range(-x.ndim, 0):
-            if x.shape[dim] == layout.shape[dim] and not isinstance(lengths.get(dim), int):
+            if x.shape[dim] == partition.shape[dim] and not isinstance(lengths.get(dim), int):
                 length = x.value.shape[dim]
                 lengths[dim] = length if isinstance(length, int) else lengths.get(dim, length)
     shape = [
-        lengths[dim] if dim in lengths else trace.block_length(layout, dim)
-        for dim in range(-layout.ndim, 0)
+        lengths[dim] if dim in lengths else trace.block_length(partition, dim)
+        for dim in range(-partition.ndim, 0)
     ]
     blocks = []
     for x in fitted:
         block = x.value
-        if x.shape != layout.shape:
+        if x.shape != partition.shape:
             # The IR stretches only a length that is the constant 1.
             sizes = [
-                block.shape[dim] if x.shape[dim] == layout.shape[dim] else 1
+                block.shape[dim] if x.shape[dim] == partition.shape[dim] else 1
                 for dim in range(-x.ndim, 0)
             ]
             block = b.slice(block, [0] * x.ndim, sizes)
-            block = b.broadcast_in_dim(block, shape, range(layout.ndim - x.ndim, layout.ndim))
+            block = b.broadcast_in_dim(block, shape, range(partition.ndim - x.ndim, partition.ndim))
         blocks.append(block)
     return blocks
 

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from minirt import ir
-from minirt.tracing.layout import Axes, Integers, group_size
+from minirt.compile import ir
+from minirt.sharding.partition import Axes, Integers, group_size
 from minirt.tracing.promotion import accumulator_dtype
 from minirt.tracing.trace import Trace
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.core.dtypes import storage_dtype
-from minirt.tracing.layout import Layout
+from minirt.sharding.partition import Partition
 from minirt.tracing.promotion import loop_dtypes, result_type
-from minirt.tracing.rules.alignment import broadcast_blocks, broadcast_layout
+from minirt.tracing.rules.alignment import broadcast_blocks, broadcast_partition
 from minirt.tracing.rules.blocks import reduce_block
 from minirt.tracing.rules.ufuncs import emit_ufunc
 from minirt.tracing.trace import Tracer, current_trace, lift
@@ -29,10 +29,10 @@ def elementwise(ufunc: np.ufunc, *operands: Any, dtype: DTypeLike | None = None)
     if ufunc is np.power and (simple := _simple_power(xs[0], xs[1], dtypes[0])) is not None:
         return simple
     xs = [*map(convert, xs, dtypes)]
-    layout = broadcast_layout(xs)
+    partition = broadcast_partition(xs)
     b = current_trace().builder
-    blocks = emit_ufunc(b, ufunc, broadcast_blocks(xs, layout), dtypes[ufunc.nin :])
-    results = tuple(Tracer(block, layout) for block in blocks)
+    blocks = emit_ufunc(b, ufunc, broadcast_blocks(xs, partition), dtypes[ufunc.nin :])
+    results = tuple(Tracer(block, partition) for block in blocks)
     return results if ufunc.nout > 1 else results[0]
 
 
@@ -64,19 +64,19 @@ def where(condition: Any, x: Any, y: Any) -> Tracer:
     x, y = lift(x), lift(y)
     dtype = result_type(x, y)
     operands = [convert(x, dtype), convert(y, dtype), convert(condition, ir.BOOL)]
-    layout = broadcast_layout([operands[2], *operands[:2]])
-    on_true, on_false, chosen = broadcast_blocks(operands, layout)
-    return Tracer(current_trace().builder.select(chosen, on_true, on_false), layout)
+    partition = broadcast_partition([operands[2], *operands[:2]])
+    on_true, on_false, chosen = broadcast_blocks(operands, partition)
+    return Tracer(current_trace().builder.select(chosen, on_true, on_false), partition)
 
 
 def convert(x: Any, dtype: DTypeLike) -> Tracer:
     """As `astype`. The result is never weak."""
     x, dtype = lift(x), storage_dtype(dtype, "The result")
     if x.weak and (source := x.unplaced) is not None:
-        return Tracer(source, x.layout, dtype)  # The host converts it, and refuses an overflow.
+        return Tracer(source, x.partition, dtype)  # The host converts it, and refuses an overflow.
     if x.dtype == dtype and not x.weak:
         return x
-    return Tracer(convert_block(current_trace().builder, x.value, dtype), x.layout)
+    return Tracer(convert_block(current_trace().builder, x.value, dtype), x.partition)
 
 
 def convert_block(b: ir.Builder, block: ir.Value, dtype: ir.DType) -> ir.Value:
@@ -91,45 +91,45 @@ def convert_block(b: ir.Builder, block: ir.Value, dtype: ir.DType) -> ir.Value:
 def bitcast(x: Any, dtype: DTypeLike) -> Tracer:
     """The same bits, as a dtype of the same width."""
     x = lift(x)
-    return Tracer(current_trace().builder.bitcast_convert(x.value, dtype), x.layout)
+    return Tracer(current_trace().builder.bitcast_convert(x.value, dtype), x.partition)
 
 
 def real(x: Any) -> Tracer:
     x = lift(x)
     if x.dtype.kind != "c":
         return x
-    return Tracer(current_trace().builder.elementwise("real", x.value), x.layout)
+    return Tracer(current_trace().builder.elementwise("real", x.value), x.partition)
 
 
 def imag(x: Any) -> Tracer:
     x = lift(x)
     if x.dtype.kind != "c":
-        return full(x.layout, 0, x.dtype)
-    return Tracer(current_trace().builder.elementwise("imag", x.value), x.layout)
+        return full(x.partition, 0, x.dtype)
+    return Tracer(current_trace().builder.elementwise("imag", x.value), x.partition)
 
 
 def make_complex(real_part: Any, imaginary_part: Any) -> Tracer:
     parts = [lift(real_part), lift(imaginary_part)]
     parts = [convert(x, result_type(*parts, np.float32)) for x in parts]
-    layout = broadcast_layout(parts)
+    partition = broadcast_partition(parts)
     b = current_trace().builder
-    return Tracer(b.elementwise("complex", *broadcast_blocks(parts, layout)), layout)
+    return Tracer(b.elementwise("complex", *broadcast_blocks(parts, partition)), partition)
 
 
-def full(layout: Layout, value: Any, dtype: DTypeLike) -> Tracer:
-    [block] = broadcast_blocks([convert(value, dtype)], layout)
-    return Tracer(block, layout)
+def full(partition: Partition, value: Any, dtype: DTypeLike) -> Tracer:
+    [block] = broadcast_blocks([convert(value, dtype)], partition)
+    return Tracer(block, partition)
 
 
-def iota(layout: Layout, axis: int, dtype: DTypeLike = np.int64) -> Tracer:
+def iota(partition: Partition, axis: int, dtype: DTypeLike = np.int64) -> Tracer:
     """Each element's global index along `axis`."""
     trace = current_trace()
     b = trace.builder
-    block = b.iota(ir.INDEX, trace.block_shape(layout), axis)
-    if layout.is_cut(axis):
-        block = b.elementwise("add", block, trace.scalar(layout.starts(axis)))
-    result = Tracer(b.convert(block, dtype), layout)
-    result.is_iota = layout.ndim == 1 and result.dtype in (np.int32, np.int64)
+    block = b.iota(ir.INDEX, trace.block_shape(partition), axis)
+    if partition.is_sharded(axis):
+        block = b.elementwise("add", block, trace.scalar(partition.starts(axis)))
+    result = Tracer(b.convert(block, dtype), partition)
+    result.is_iota = partition.ndim == 1 and result.dtype in (np.int32, np.int64)
     return result
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.errors import ArgumentTypeError, InvalidArgumentError, OutOfRangeError
-from minirt.tracing.layout import RAGGED, Axes, Layout, even_cut
+from minirt.sharding.partition import RAGGED, Axes, Partition, even_lengths
 from minirt.tracing.rules.alignment import align, broadcast_blocks, check_broadcasts, choose_cuts
 from minirt.tracing.rules.blocks import (
     all_reduce,
@@ -55,7 +55,7 @@ def checked_indices(indices: Any, length: int, axis: int, mode: str = "raise") -
     b, block = trace.builder, indices.value
     zero, size = b.size_value(0), trace.scalar(length)
     if mode == "clip":
-        return Tracer(b.clamp(zero, block, trace.scalar(length - 1)), indices.layout)
+        return Tracer(b.clamp(zero, block, trace.scalar(length - 1)), indices.partition)
     wrapped = b.select(b.compare("LT", block, zero), b.elementwise("add", block, size), block)
     is_inside = b.elementwise("and", b.compare("GE", wrapped, zero), b.compare("LT", wrapped, size))
     # 0 is in bounds, so it can stand for "none is outside".
@@ -63,12 +63,12 @@ def checked_indices(indices: Any, length: int, axis: int, mode: str = "raise") -
     worst = b.bitcast_convert(reduce_block(b, outside, range(block.ndim), "max"), ir.INDEX)
     message = f"Index {{}} is out of bounds for axis {axis} with size {{}}."
     b.check(b.compare("EQ", worst, zero), OutOfRangeError, message, worst, size)
-    return Tracer(wrapped, indices.layout)
+    return Tracer(wrapped, indices.partition)
 
 
 def _avoiding(indices: Tracer, axes: set[str]) -> Tracer:
     """`indices`, whole in the dimensions that any of `axes` cuts."""
-    clashing = [dim for dim, names in enumerate(indices.layout.axes) if axes.intersection(names)]
+    clashing = [dim for dim, names in enumerate(indices.partition.axes) if axes.intersection(names)]
     return replicate(indices, clashing)
 
 
@@ -78,23 +78,25 @@ def take(x: Any, indices: Any, axis: int, mode: str = "raise") -> Tracer:
 
 
 def take_in_bounds(x: Tracer, indices: Tracer, dim: int) -> Tracer:
-    trace, layout = current_trace(), x.layout
-    axes = layout.axes[dim]
-    indices = _avoiding(indices, layout.used_axes - set(axes))
-    is_shared = indices.layout.used_axes.isdisjoint(axes)
-    if not layout.is_cut(dim):
+    trace, partition = current_trace(), x.partition
+    axes = partition.axes[dim]
+    indices = _avoiding(indices, partition.used_axes - set(axes))
+    is_shared = indices.partition.used_axes.isdisjoint(axes)
+    if not partition.is_sharded(dim):
         block = _take_block(trace.builder, x.value, indices.value, dim)
-    elif is_shared and indices.size <= max(1, min(_FEW, x.shape[dim] // len(layout.lengths[dim]))):
+    elif is_shared and indices.size <= max(
+        1, min(_FEW, x.shape[dim] // len(partition.lengths[dim]))
+    ):
         block = _take_on_all(trace, x, indices.value, dim)
     else:
         if is_shared:
             longest = int(np.argmax(indices.shape))
-            names = indices.layout.axes[longest] + axes
-            cut = even_cut(trace.mesh, names, indices.shape[longest])
-            indices = reshard(indices, indices.layout.with_dim(longest, names, cut))
+            names = indices.partition.axes[longest] + axes
+            cut = even_lengths(trace.mesh, names, indices.shape[longest])
+            indices = reshard(indices, indices.partition.with_dim(longest, names, cut))
         block = _take_from_owners(trace, x, indices.value, dim)
-    dims = [*layout.dims[:dim], *indices.layout.dims, *layout.dims[dim + 1 :]]
-    return Tracer(block, Layout.of_dims(trace.mesh, dims))
+    dims = [*partition.dims[:dim], *indices.partition.dims, *partition.dims[dim + 1 :]]
+    return Tracer(block, Partition.of_dims(trace.mesh, dims))
 
 
 def _take_block(b: ir.Builder, block: ir.Value, indices: ir.Value, dim: int) -> ir.Value:
@@ -107,11 +109,11 @@ def _take_block(b: ir.Builder, block: ir.Value, indices: ir.Value, dim: int) -> 
 
 def _take_on_all(trace: Trace, x: Tracer, indices: ir.Value, dim: int) -> ir.Value:
     """All members have the same indices. Each takes those that it owns, and a sum joins them."""
-    b, layout, block = trace.builder, x.layout, x.value
+    b, partition, block = trace.builder, x.partition, x.value
     neutral = b.constant(identity("sum", x.dtype), x.dtype)
-    if 0 in layout.lengths[dim]:
+    if 0 in partition.lengths[dim]:
         block = b.pad(block, neutral, [0] * x.ndim, replaced([0] * x.ndim, dim, 1))
-    local = b.elementwise("subtract", indices, trace.scalar(layout.starts(dim)))
+    local = b.elementwise("subtract", indices, trace.scalar(partition.starts(dim)))
     is_mine = b.elementwise(
         "and",
         b.compare("GE", local, b.size_value(0)),
@@ -119,7 +121,7 @@ def _take_on_all(trace: Trace, x: Tracer, indices: ir.Value, dim: int) -> ir.Val
     )
     taken = _take_block(b, block, local, dim)
     is_mine = b.broadcast_in_dim(is_mine, taken.shape, range(dim, dim + indices.ndim))
-    return all_reduce(trace, b.select(is_mine, taken, neutral), layout.axes[dim], "sum")
+    return all_reduce(trace, b.select(is_mine, taken, neutral), partition.axes[dim], "sum")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,23 +137,23 @@ class _Route:
     """Those that arrived, relative to this device's block."""
 
 
-def _route(trace: Trace, indices: ir.Value, layout: Layout, dim: int) -> _Route:
-    b, members = trace.builder, len(layout.lengths[dim])
-    owner = owners(trace, indices, layout.edges(dim))
+def _route(trace: Trace, indices: ir.Value, partition: Partition, dim: int) -> _Route:
+    b, members = trace.builder, len(partition.lengths[dim])
+    owner = owners(trace, indices, partition.edges(dim))
     key = b.convert(owner, np.min_scalar_type(members))  # Narrow keys sort by counting.
     _, order = b.sort([key, b.iota(ir.INDEX, indices.shape)], 0)
     ones = b.full(indices.shape, 1, ir.INDEX)
     sent = scatter_block(b, b.full([members], 0, ir.INDEX), owner, ones, 0, "sum")
-    arrived, received = exchange_rows(trace, b.take(indices, order, 0), sent, layout.axes[dim])
-    local = b.elementwise("subtract", arrived, trace.scalar(layout.starts(dim)))
+    arrived, received = exchange_rows(trace, b.take(indices, order, 0), sent, partition.axes[dim])
+    local = b.elementwise("subtract", arrived, trace.scalar(partition.starts(dim)))
     return _Route(order, sent, received, local)
 
 
 def _take_from_owners(trace: Trace, x: Tracer, indices: ir.Value, dim: int) -> ir.Value:
     b, flat = trace.builder, flatten_block(trace.builder, indices)
-    route = _route(trace, flat, x.layout, dim)
+    route = _route(trace, flat, x.partition, dim)
     answers = move_dims(b, b.take(x.value, route.indices, dim), [dim], [0])
-    groups = trace.group(x.layout.axes[dim])
+    groups = trace.group(x.partition.axes[dim])
     rows = b.ragged_all_to_all(answers, route.received, groups, flat.shape[0])
     rows = scatter_block(b, b.full(rows.shape, 0, x.dtype), route.order, rows, 0, "set")
     rows = b.reshape(rows, (*indices.shape, *rows.shape[1:]))
@@ -166,23 +168,23 @@ def take_along_axis(x: Any, indices: Any, axis: int) -> Tracer:
         )
     indices = checked_indices(indices, x.shape[axis], axis)
     labels = [replaced(range(x.ndim), axis, -1), range(x.ndim)]
-    if x.layout.is_cut(axis):
-        layout = choose_cuts([x, indices], labels, whole=[-1]).layout(range(x.ndim))
-        flat = full(layout, 0, ir.INDEX)
+    if x.partition.is_sharded(axis):
+        partition = choose_cuts([x, indices], labels, whole=[-1]).partition(range(x.ndim))
+        flat = full(partition, 0, ir.INDEX)
         for dim, length in enumerate(x.shape):
-            index = indices if dim == axis else 0 if length == 1 else iota(layout, dim)
+            index = indices if dim == axis else 0 if length == 1 else iota(partition, dim)
             flat = elementwise(np.add, elementwise(np.multiply, flat, length), index)
         return take_in_bounds(reshape(x, (x.size,)), flat, 0)
     (x, indices), cuts = align([x, indices], labels, whole=[-1])
-    b, layout = trace.builder, cuts.layout(range(x.ndim))
-    [along] = broadcast_blocks([indices], layout)
+    b, partition = trace.builder, cuts.partition(range(x.ndim))
+    [along] = broadcast_blocks([indices], partition)
     position = b.full(along.shape, 0, ir.INDEX)
     for dim, length in enumerate(x.value.shape):
         position = b.elementwise("multiply", position, b.size_value(length))
-        if dim == axis or x.shape[dim] == layout.shape[dim]:
+        if dim == axis or x.shape[dim] == partition.shape[dim]:
             offset = along if dim == axis else b.iota(ir.INDEX, along.shape, dim)
             position = b.elementwise("add", position, offset)
-    return Tracer(b.take(flatten_block(b, x.value), position, 0), layout)
+    return Tracer(b.take(flatten_block(b, x.value), position, 0), partition)
 
 
 def scatter(
@@ -200,36 +202,42 @@ def scatter_in_bounds(x: Tracer, indices: Tracer, updates: Any, dim: int, op: st
     check_broadcasts(updates.shape, shape)
     updates = reshape(broadcast_to(updates, shape), replaced(x.shape, dim, indices.size))
     indices = reshape(indices, (indices.size,))
-    axes, cut = indices.layout.dims[0] if indices.layout.axes[0] else updates.layout.dims[dim]
-    if not x.layout.used_axes and op == "set" and 2 * indices.size >= x.shape[dim]:
+    axes, cut = (
+        indices.partition.dims[0] if indices.partition.axes[0] else updates.partition.dims[dim]
+    )
+    if not x.partition.used_axes and op == "set" and 2 * indices.size >= x.shape[dim]:
         # Rather than gather most of the array on each device, cut it as the updates are cut.
-        x = reshard(x, x.layout.with_dim(dim, axes, even_cut(trace.mesh, axes, x.shape[dim])))
-    axes, cut = _cut_of_updates(x.layout, dim, axes, cut, op)
-    b, layout = trace.builder, x.layout
-    places = reshard(indices, Layout(trace.mesh, (axes,), (cut,))).value
-    values = reshard(updates, layout.with_dim(dim, axes, cut)).value
-    if layout.is_cut(dim) and axes:
-        route = _route(trace, places, layout, dim)
+        x = reshard(
+            x, x.partition.with_dim(dim, axes, even_lengths(trace.mesh, axes, x.shape[dim]))
+        )
+    axes, cut = _cut_of_updates(x.partition, dim, axes, cut, op)
+    b, partition = trace.builder, x.partition
+    places = reshard(indices, Partition(trace.mesh, (axes,), (cut,))).value
+    values = reshard(updates, partition.with_dim(dim, axes, cut)).value
+    if partition.is_sharded(dim) and axes:
+        route = _route(trace, places, partition, dim)
         rows = move_dims(b, b.take(values, route.order, dim), [dim], [0])
         rows = b.ragged_all_to_all(rows, route.sent, trace.group(axes), route.indices.shape[0])
         places, values = route.indices, move_dims(b, rows, [0], [dim])
-    elif layout.is_cut(dim):
-        places = b.elementwise("subtract", places, trace.scalar(layout.starts(dim)))
+    elif partition.is_sharded(dim):
+        places = b.elementwise("subtract", places, trace.scalar(partition.starts(dim)))
     elif len(cut) > 1:
         neutral = b.full(x.value.shape, identity(op, x.dtype), x.dtype)
         total = all_reduce(trace, scatter_block(b, neutral, places, values, dim, op), axes, op)
-        return Tracer(b.elementwise(combiner(op, x.dtype), x.value, total), layout)
-    return Tracer(scatter_block(b, x.value, places, values, dim, op), layout)
+        return Tracer(b.elementwise(combiner(op, x.dtype), x.value, total), partition)
+    return Tracer(scatter_block(b, x.value, places, values, dim, op), partition)
 
 
 def _cut_of_updates(
-    layout: Layout, dim: int, axes: Axes, cut: tuple[int, ...], op: str
+    partition: Partition, dim: int, axes: Axes, cut: tuple[int, ...], op: str
 ) -> tuple[Axes, tuple[int, ...]]:
     """How a scatter's indices must be cut, given how they are."""
-    if len(cut) > 1 and layout.is_cut(dim):
-        own = layout.axes[dim]
-        return own, cut if axes == own else even_cut(layout.mesh, own, sum(cut))
-    can_combine = op != "set" and not layout.is_cut(dim) and layout.used_axes.isdisjoint(axes)
+    if len(cut) > 1 and partition.is_sharded(dim):
+        own = partition.axes[dim]
+        return own, cut if axes == own else even_lengths(partition.mesh, own, sum(cut))
+    can_combine = (
+        op != "set" and not partition.is_sharded(dim) and partition.used_axes.isdisjoint(axes)
+    )
     return (axes, cut) if can_combine else ((), (sum(cut),))
 
 
@@ -246,5 +254,5 @@ def compact(x: Tracer, mask: Tracer, dim: int) -> Tracer:
     [ends] = b.cumulative([kept], 0, "add")
     targets = b.elementwise("subtract", b.elementwise("multiply", ends, kept), b.size_value(1))
     empty = b.full(replaced(x.value.shape, dim, reduce_block(b, kept, [0], "sum")), 0, x.dtype)
-    layout = x.layout.with_cut(dim, [RAGGED] * len(x.layout.lengths[dim]))
-    return Tracer(scatter_block(b, empty, targets, x.value, dim, "set"), layout)
+    partition = x.partition.with_lengths(dim, [RAGGED] * len(x.partition.lengths[dim]))
+    return Tracer(scatter_block(b, empty, targets, x.value, dim, "set"), partition)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.errors import ArgumentTypeError, OutOfRangeError
 from minirt.tracing.promotion import result_type
 from minirt.tracing.rules.alignment import check_broadcasts, fit
@@ -68,7 +68,7 @@ class _Selection:
             view = transpose(view, np.argsort(self.order).tolist())
             view = expand_dims(squeeze(view, self.added), self.dropped)
         result = reshape(update_ranges(reshape(x, self.shape), view, self.ranges), x.shape)
-        return reshard(result, x.layout) if x.layout.used_axes else result
+        return reshard(result, x.partition) if x.partition.used_axes else result
 
     @property
     def first(self) -> int:
@@ -215,7 +215,7 @@ def set_item(
     indices = _checked(selection, arrays)
     if _picks_from_each_row(view, indices):
         value = _assignable(value, view.shape[:1])
-        is_picked = elementwise(np.equal, iota(view.layout, 1), expand_dims(indices[1], [1]))
+        is_picked = elementwise(np.equal, iota(view.partition, 1), expand_dims(indices[1], [1]))
         new = combined(view, expand_dims(value, [value.ndim]))
         return selection.with_view(x, where(is_picked, new, view))
     merged, flat = _merged(view, first, indices)
@@ -225,7 +225,7 @@ def set_item(
 
 
 def _as_cut(mask: Tracer, view: Tracer) -> Tracer:
-    return fit(mask, view.layout) if view.layout.used_axes else mask
+    return fit(mask, view.partition) if view.partition.used_axes else mask
 
 
 def _assignable(value: Tracer, shape: Sequence[int]) -> Tracer:

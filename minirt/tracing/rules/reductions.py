@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.errors import InvalidArgumentError
-from minirt.tracing.layout import Axes, Layout, group_size
+from minirt.sharding.partition import Axes, Partition, group_size
 from minirt.tracing.promotion import FLOAT32, accumulator_dtype, result_type
 from minirt.tracing.rules.alignment import align
 from minirt.tracing.rules.blocks import (
@@ -25,12 +25,12 @@ from minirt.tracing.trace import Tracer, current_trace, lift
 Dims = tuple[Sequence[int], Sequence[int]]
 
 
-def _mesh_axes(layout: Layout, dims: Sequence[int]) -> Axes:
-    return tuple(name for dim in dims for name in layout.axes[dim])
+def _mesh_axes(partition: Partition, dims: Sequence[int]) -> Axes:
+    return tuple(name for dim in dims for name in partition.axes[dim])
 
 
 def _reduced(x: Tracer, block: ir.Value, dims: Sequence[int], keepdims: bool) -> Tracer:
-    result = Tracer(block, x.layout.select(dim for dim in range(x.ndim) if dim not in dims))
+    result = Tracer(block, x.partition.select(dim for dim in range(x.ndim) if dim not in dims))
     return expand_dims(result, dims) if keepdims else result
 
 
@@ -52,7 +52,7 @@ def reduce(x: Any, op: str, axes: Sequence[int], keepdims: bool = False) -> Trac
     block = b.convert(x.value, accumulator_dtype(x.dtype))
     init = b.constant(0 if op == "sum" else identity(op, block.dtype), block.dtype)
     [partial] = b.reduce([block], [init], dims, combiner(op, block.dtype))
-    total = all_reduce(trace, partial, _mesh_axes(x.layout, dims), op)
+    total = all_reduce(trace, partial, _mesh_axes(x.partition, dims), op)
     return _reduced(x, b.convert(total, x.dtype), dims, keepdims)
 
 
@@ -62,11 +62,11 @@ def arg_reduce(x: Any, op: str, axis: int | None, keepdims: bool = False) -> Tra
     b, dims = trace.builder, list(range(x.ndim)) if axis is None else [axis]
     _check_not_empty(x, dims, f"arg{op}")
     if not dims:
-        return Tracer(b.constant(0, ir.INDEX), x.layout)
-    index = iota(x.layout, dims[0]).value
+        return Tracer(b.constant(0, ir.INDEX), x.partition)
+    index = iota(x.partition, dims[0]).value
     for dim in dims[1:]:
         scaled = b.elementwise("multiply", index, trace.scalar(x.shape[dim]))
-        index = b.elementwise("add", scaled, iota(x.layout, dim).value)
+        index = b.elementwise("add", scaled, iota(x.partition, dim).value)
 
     def better(p: ir.Value, i: ir.Value, q: ir.Value, j: ir.Value) -> list[ir.Value]:
         wins, ties = b.compare("LT" if op == "min" else "GT", p, q), b.compare("EQ", p, q)
@@ -80,7 +80,7 @@ def arg_reduce(x: Any, op: str, axis: int | None, keepdims: bool = False) -> Tra
     block = b.convert(x.value, accumulator_dtype(x.dtype))
     inits = [b.constant(identity(op, block.dtype), block.dtype), b.constant(2**63 - 1, ir.INDEX)]
     best = b.reduce([block, index], inits, dims, better)
-    axes = _mesh_axes(x.layout, dims)
+    axes = _mesh_axes(x.partition, dims)
     if group_size(trace.mesh, axes) > 1:
         best = b.all_reduce(best, trace.group(axes), better)
     return _reduced(x, best[1], dims, keepdims)
@@ -89,27 +89,27 @@ def arg_reduce(x: Any, op: str, axis: int | None, keepdims: bool = False) -> Tra
 def cumulative(x: Any, op: str, axis: int) -> Tracer:
     """Each block is scanned, and combined with the totals of the blocks before it."""
     x, trace = lift(x), current_trace()
-    b, layout, name = trace.builder, x.layout, combiner(op, x.dtype)
+    b, partition, name = trace.builder, x.partition, combiner(op, x.dtype)
     [block] = b.cumulative([b.convert(x.value, accumulator_dtype(x.dtype))], axis, name)
-    if layout.is_cut(axis):
+    if partition.is_sharded(axis):
         neutral = b.constant(identity(op, block.dtype), block.dtype)
         others = [dim for dim in range(x.ndim) if dim != axis]
         # The last element, which an empty block lacks.
-        sizes = layout.sizes(axis)
+        sizes = partition.sizes(axis)
         count = np.minimum(sizes, 1)
         last = slice_block(b, block, axis, trace.integer(sizes - count), trace.integer(count))
         total = reduce_block(b, last, [axis], op)
         total = b.broadcast_in_dim(total, replaced(block.shape, axis, 1), others)
-        totals = b.all_gather(total, axis, trace.group(layout.axes[axis]))
-        me = trace.scalar(layout.block_index(axis))
+        totals = b.all_gather(total, axis, trace.group(partition.axes[axis]))
+        me = trace.scalar(partition.block_index(axis))
         is_before = b.compare("LT", b.iota(ir.INDEX, totals.shape, axis), me)
         carried = reduce_block(b, b.select(is_before, totals, neutral), [axis], op)
         combined = b.elementwise(name, b.broadcast_in_dim(carried, block.shape, others), block)
         if x.dtype.kind in "fc":  # The first block keeps its bits: times 1 + 0j, inf becomes NaN.
-            is_first = b.compare("EQ", trace.scalar(layout.starts(axis)), b.size_value(0))
+            is_first = b.compare("EQ", trace.scalar(partition.starts(axis)), b.size_value(0))
             combined = b.select(is_first, block, combined)
         block = combined
-    return Tracer(b.convert(block, x.dtype), layout)
+    return Tracer(b.convert(block, x.dtype), partition)
 
 
 def dot_general(a: Any, b: Any, contracting: Dims, batch: Dims = ((), ())) -> Tracer:
@@ -134,6 +134,6 @@ def dot_general(a: Any, b: Any, contracting: Dims, batch: Dims = ((), ())) -> Tr
     builder = trace.builder
     wide = FLOAT32 if dtype == ir.BOOL else accumulator_dtype(dtype)
     block = builder.dot_general(left.value, right.value, contracting, batch, wide)
-    block = all_reduce(trace, block, _mesh_axes(left.layout, contracting[0]), "sum")
+    block = all_reduce(trace, block, _mesh_axes(left.partition, contracting[0]), "sum")
     kept = sorted({label for own in labels for label in own if label[0] != "contracted"})
-    return Tracer(builder.convert(block, dtype), cuts.layout(kept))
+    return Tracer(builder.convert(block, dtype), cuts.partition(kept))

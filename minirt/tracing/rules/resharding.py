@@ -1,13 +1,21 @@
-"""Change an array's layout inside a program, by slices, gathers and all-to-alls."""
+"""Change an array's partition inside a program, by slices, gathers and all-to-alls."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.errors import InternalError
-from minirt.tracing.layout import Axes, Cut, Integers, Layout, even_cut, group_size, member_index
+from minirt.sharding.partition import (
+    Axes,
+    BlockLengths,
+    Integers,
+    Partition,
+    even_lengths,
+    group_size,
+    member_index,
+)
 from minirt.tracing.rules.blocks import move_dims, owners, slice_block
 from minirt.tracing.rules.windows import window
 from minirt.tracing.trace import Trace, Tracer, current_trace, lift
@@ -17,70 +25,74 @@ from minirt.tracing.trace import Trace, Tracer, current_trace, lift
 _MAX_CONCATENATED = 8
 
 
-def reshard(x: Any, layout: Layout) -> Tracer:
-    """`x` in `layout`, which has its shape."""
+def reshard(x: Any, partition: Partition) -> Tracer:
+    """`x` in `partition`, which has its shape."""
     x, trace = lift(x), current_trace()
-    if x.layout == layout:
+    if x.partition == partition:
         return x
-    if x.shape != layout.shape:
-        raise InternalError(f"An array of shape {x.shape} cannot take a layout of {layout.shape}.")
+    if x.shape != partition.shape:
+        raise InternalError(
+            f"An array of shape {x.shape} cannot take a partition of {partition.shape}."
+        )
     if (source := x.unplaced) is not None:
-        return Tracer(source, layout, x.dtype)
-    key = "reshard", x.value, x.layout, layout
+        return Tracer(source, partition, x.dtype)
+    key = "reshard", x.value, x.partition, partition
     if (known := trace.recall(key)) is not None:
-        return Tracer(known, layout)
+        return Tracer(known, partition)
     starts: Sequence[int] = [0] * x.ndim
-    if x.sliced_from and x.layout.axes == layout.axes:
+    if x.sliced_from and x.partition.axes == partition.axes:
         x, starts = x.sliced_from  # The slice may have moved an edge, which need not move back.
-    while x.layout.axes != layout.axes:
-        x = _step_towards(x, layout)
-    for dim, lengths in enumerate(layout.lengths):
+    while x.partition.axes != partition.axes:
+        x = _step_towards(x, partition)
+    for dim, lengths in enumerate(partition.lengths):
         x = window(x, dim, starts[dim], lengths)
-    return Tracer(trace.remember(key, x.value), layout)
+    return Tracer(trace.remember(key, x.value), partition)
 
 
 def replicate(x: Any, axes: Iterable[int] | None = None) -> Tracer:
     """`x` with these dimensions, or all, whole on each device."""
     x = lift(x)
-    layout = x.layout
+    partition = x.partition
     for dim in range(x.ndim) if axes is None else axes:
-        layout = layout.whole(dim)
-    return reshard(x, layout)
+        partition = partition.whole(dim)
+    return reshard(x, partition)
 
 
 def unshard_axis(x: Any, axis: int) -> Tracer:
     """`x` with `axis` whole. The mesh axes that cut it go to the dimension with longest blocks."""
     x = lift(x)
-    layout, others = x.layout, [dim for dim in range(x.ndim) if dim != axis]
-    if not layout.is_cut(axis) or not others:
+    partition, others = x.partition, [dim for dim in range(x.ndim) if dim != axis]
+    if not partition.is_sharded(axis) or not others:
         return replicate(x, [axis])
-    dim = max(others, key=lambda dim: max(layout.lengths[dim]))
-    return reshard(x, with_axes_moved(layout, axis, dim))
+    dim = max(others, key=lambda dim: max(partition.lengths[dim]))
+    return reshard(x, with_axes_moved(partition, axis, dim))
 
 
-def with_axes_moved(layout: Layout, source: int, target: int) -> Layout:
-    axes = layout.axes[target] + layout.axes[source]
-    cut = even_cut(layout.mesh, axes, layout.shape[target])
-    return layout.whole(source).with_dim(target, axes, cut)
+def with_axes_moved(partition: Partition, source: int, target: int) -> Partition:
+    axes = partition.axes[target] + partition.axes[source]
+    cut = even_lengths(partition.mesh, axes, partition.shape[target])
+    return partition.whole(source).with_dim(target, axes, cut)
 
 
 def per_device(
     piece: Callable[..., Any],
     operands: Sequence[Any],
-    in_layouts: Sequence[Layout],
-    out_layouts: Layout | Sequence[Layout],
+    in_partitions: Sequence[Partition],
+    out_partitions: Partition | Sequence[Partition],
 ) -> Any:
     """Emit `piece(trace, *blocks)`, which maps one device's blocks to those of the results."""
-    blocks = [reshard(x, layout).value for x, layout in zip(operands, in_layouts, strict=True)]
+    blocks = [
+        reshard(x, partition).value for x, partition in zip(operands, in_partitions, strict=True)
+    ]
     results = piece(current_trace(), *blocks)
-    if isinstance(out_layouts, Layout):
-        return Tracer(results, out_layouts)
-    return tuple(Tracer(*pair) for pair in zip(results, out_layouts, strict=True))
+    if isinstance(out_partitions, Partition):
+        return Tracer(results, out_partitions)
+    return tuple(Tracer(*pair) for pair in zip(results, out_partitions, strict=True))
 
 
-def _step_towards(x: Tracer, goal: Layout) -> Tracer:
+def _step_towards(x: Tracer, goal: Partition) -> Tracer:
     """Take the cheapest step that helps: a slice, then an all-to-all, then a gather."""
-    have, used = x.layout.axes, x.layout.used_axes
+    have, used = x.partition.axes, x.partition.used_axes
     kept = [_common_prefix(a, b) for a, b in zip(have, goal.axes, strict=True)]
     surplus = {dim: axes[kept[dim] :] for dim, axes in enumerate(have) if axes[kept[dim] :]}
     missing = {
@@ -113,86 +125,91 @@ def _common_prefix(a: Axes, b: Axes) -> int:
     )
 
 
-def _coarsened(lengths: Cut, count: int) -> Integers:
+def _coarsened(lengths: BlockLengths, count: int) -> Integers:
     """The lengths of `count` runs of blocks."""
     return np.array(lengths, np.int64).reshape(count, -1).sum(axis=1)
 
 
-def _refinement(x: Tracer, dim: int, added: Axes, goal: Layout) -> tuple[Tracer, Layout]:
-    """`x` with its blocks along `dim` made of whole blocks of the goal, and its finer layout."""
-    x = window(x, dim, 0, _coarsened(goal.lengths[dim], len(x.layout.lengths[dim])))
-    axes = x.layout.axes[dim] + added
-    return x, x.layout.with_dim(
+def _refinement(x: Tracer, dim: int, added: Axes, goal: Partition) -> tuple[Tracer, Partition]:
+    """`x` with its blocks along `dim` made of whole blocks of the goal, and its finer partition."""
+    x = window(x, dim, 0, _coarsened(goal.lengths[dim], len(x.partition.lengths[dim])))
+    axes = x.partition.axes[dim] + added
+    return x, x.partition.with_dim(
         dim, axes, _coarsened(goal.lengths[dim], group_size(goal.mesh, axes))
     )
 
 
-def _split(x: Tracer, dim: int, added: Axes, goal: Layout) -> Tracer:
+def _split(x: Tracer, dim: int, added: Axes, goal: Partition) -> Tracer:
     trace = current_trace()
-    x, layout = _refinement(x, dim, added, goal)
+    x, partition = _refinement(x, dim, added, goal)
     if group_size(trace.mesh, added) == 1:
-        return Tracer(x.value, layout)
-    start = trace.integer(layout.starts(dim) - x.layout.starts(dim))
-    block = slice_block(trace.builder, x.value, dim, start, trace.block_length(layout, dim))
-    return Tracer(block, layout)
+        return Tracer(x.value, partition)
+    start = trace.integer(partition.starts(dim) - x.partition.starts(dim))
+    block = slice_block(trace.builder, x.value, dim, start, trace.block_length(partition, dim))
+    return Tracer(block, partition)
 
 
-def _without_axes(layout: Layout, dim: int, removed: Axes) -> Layout:
-    axes = layout.axes[dim][: -len(removed)]
-    return layout.with_dim(
-        dim, axes, _coarsened(layout.lengths[dim], group_size(layout.mesh, axes))
+def _without_axes(partition: Partition, dim: int, removed: Axes) -> Partition:
+    axes = partition.axes[dim][: -len(removed)]
+    return partition.with_dim(
+        dim, axes, _coarsened(partition.lengths[dim], group_size(partition.mesh, axes))
     )
 
 
 def _gather(x: Tracer, dim: int, removed: Axes) -> Tracer:
-    trace, layout = current_trace(), _without_axes(x.layout, dim, removed)
+    trace, partition = current_trace(), _without_axes(x.partition, dim, removed)
     if group_size(trace.mesh, removed) == 1:
-        return Tracer(x.value, layout)
-    length = trace.block_length(layout, dim)
-    return Tracer(trace.builder.all_gather(x.value, dim, trace.group(removed), length), layout)
+        return Tracer(x.value, partition)
+    length = trace.block_length(partition, dim)
+    return Tracer(trace.builder.all_gather(x.value, dim, trace.group(removed), length), partition)
 
 
 def _renumber(x: Tracer, dim: int, axes: Axes) -> Tracer:
     """The same blocks, cut by the same mesh axes in another order."""
-    layout = x.layout.with_dim(dim, axes, x.layout.lengths[dim])
+    partition = x.partition.with_dim(dim, axes, x.partition.lengths[dim])
     trace = current_trace()
-    return permute_blocks(x, dim, layout, trace.group(x.layout.axes[dim]), trace.group(axes))
+    return permute_blocks(x, dim, partition, trace.group(x.partition.axes[dim]), trace.group(axes))
 
 
 def permute_blocks(
-    x: Tracer, dim: int, layout: Layout, sources: ir.Groups, targets: ir.Groups
+    x: Tracer, dim: int, partition: Partition, sources: ir.Groups, targets: ir.Groups
 ) -> Tracer:
     trace = current_trace()
     pairs = np.stack([np.ravel(sources), np.ravel(targets)], axis=1)
     shape = list(x.value.shape)
-    shape[dim] = trace.block_length(layout, dim)
-    return Tracer(trace.builder.collective_permute(x.value, pairs.tolist(), tuple(shape)), layout)
+    shape[dim] = trace.block_length(partition, dim)
+    return Tracer(
+        trace.builder.collective_permute(x.value, pairs.tolist(), tuple(shape)), partition
+    )
 
 
-def _move(x: Tracer, source: int, target: int, moved: Axes, goal: Layout) -> Tracer:
+def _move(x: Tracer, source: int, target: int, moved: Axes, goal: Partition) -> Tracer:
     """An all-to-all, after which the last mesh axes of `source` cut `target`."""
     trace = current_trace()
     x, split = _refinement(x, target, moved, goal)
-    b, layout = trace.builder, _without_axes(split, source, moved)
+    b, partition = trace.builder, _without_axes(split, source, moved)
     members, groups = group_size(trace.mesh, moved), trace.group(moved)
     if members == 1:
-        return Tracer(x.value, layout)
+        return Tracer(x.value, partition)
     # For each device: the lengths of its group's blocks, along `source` now and `target` after.
     held, wanted = (
         np.reshape(cuts.lengths[dim], (-1, members))[member_index(trace.mesh, others.axes[dim])]
-        for cuts, others, dim in ((x.layout, layout, source), (layout, x.layout, target))
+        for cuts, others, dim in (
+            (x.partition, partition, source),
+            (partition, x.partition, target),
+        )
     )
     if not trace.is_eager and np.ptp(held) == 0 == np.ptp(wanted):
-        return Tracer(b.all_to_all(x.value, target, source, groups), layout)
+        return Tracer(b.all_to_all(x.value, target, source, groups), partition)
     front = move_dims(b, x.value, [target, source], [0, 1])
-    rest, mine = front.shape[2:], layout.sizes(target)
+    rest, mine = front.shape[2:], partition.sizes(target)
     rows = b.ragged_all_to_all(
         b.reshape(front, (b.size_mul(*front.shape[:2]), *rest)),
-        trace.vector(wanted * x.layout.sizes(source)[:, None]),
+        trace.vector(wanted * x.partition.sizes(source)[:, None]),
         groups,
-        trace.integer(mine * layout.sizes(source)),
+        trace.integer(mine * partition.sizes(source)),
     )
-    return Tracer(move_dims(b, _join(trace, rows, mine, held), [0, 1], [target, source]), layout)
+    return Tracer(move_dims(b, _join(trace, rows, mine, held), [0, 1], [target, source]), partition)
 
 
 def _join(trace: Trace, rows: ir.Value, heights: Integers, widths: Integers) -> ir.Value:

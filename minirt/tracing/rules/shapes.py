@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.errors import InvalidArgumentError
-from minirt.tracing.layout import Axes, Cut, Layout, even_cut
+from minirt.sharding.partition import Axes, BlockLengths, Partition, even_lengths
 from minirt.tracing.rules.alignment import broadcast_blocks, check_broadcasts
 from minirt.tracing.rules.elementwise import full
 from minirt.tracing.rules.resharding import replicate, reshard, with_axes_moved
@@ -24,12 +24,12 @@ def broadcast_to(x: Any, shape: Sequence[int]) -> Tracer:
     if x.shape == shape:
         return x
     check_broadcasts(x.shape, shape)
-    layout = Layout.replicated(x.layout.mesh, shape)
+    partition = Partition.replicated(x.partition.mesh, shape)
     for dim in range(-x.ndim, 0):
         if x.shape[dim] == shape[dim]:
-            layout = layout.with_dim(dim, *x.layout.dims[dim])
-    [block] = broadcast_blocks([x], layout)
-    return Tracer(block, layout)
+            partition = partition.with_dim(dim, *x.partition.dims[dim])
+    [block] = broadcast_blocks([x], partition)
+    return Tracer(block, partition)
 
 
 def transpose(x: Any, permutation: Sequence[int]) -> Tracer:
@@ -37,7 +37,7 @@ def transpose(x: Any, permutation: Sequence[int]) -> Tracer:
     if tuple(permutation) == tuple(range(x.ndim)):
         return x
     block = current_trace().builder.transpose(x.value, permutation)
-    return Tracer(block, x.layout.select(permutation))
+    return Tracer(block, x.partition.select(permutation))
 
 
 def reshape(x: Any, shape: Sequence[int]) -> Tracer:
@@ -49,29 +49,29 @@ def reshape(x: Any, shape: Sequence[int]) -> Tracer:
         raise InvalidArgumentError(f"An array of shape {x.shape} cannot be reshaped to {shape}.")
     groups = _groups(x.shape, shape)
     if groups is None:
-        axes = [tuple(name for names in x.layout.axes for name in names), *[()] * len(shape)]
-        return full(Layout.even(x.layout.mesh, axes[: len(shape)], shape), 0, x.dtype)
+        axes = [tuple(name for names in x.partition.axes for name in names), *[()] * len(shape)]
+        return full(Partition.even(x.partition.mesh, axes[: len(shape)], shape), 0, x.dtype)
     grouped = {dim for before, _ in groups for dim in before}
     x = replicate(x, [dim for dim in range(x.ndim) if dim not in grouped])
-    layout = x.layout
+    partition = x.partition
     for before, _ in groups:
         for dim in before[1:]:
-            if layout.axes[dim]:
-                layout = with_axes_moved(layout, dim, before[0])
-    return _reshape_groups(reshard(x, layout), shape, groups)
+            if partition.axes[dim]:
+                partition = with_axes_moved(partition, dim, before[0])
+    return _reshape_groups(reshard(x, partition), shape, groups)
 
 
 def _reshape_groups(x: Tracer, shape: tuple[int, ...], groups: list[Group]) -> Tracer:
-    trace, mesh = current_trace(), x.layout.mesh
+    trace, mesh = current_trace(), x.partition.mesh
     b, block = trace.builder, x.value
-    result = Layout.replicated(mesh, shape)
-    held: list[tuple[Axes, Cut]] = []  # Each group as one dimension, before and after.
-    wanted: list[Cut] = []
+    result = Partition.replicated(mesh, shape)
+    held: list[tuple[Axes, BlockLengths]] = []  # Each group as one dimension, before and after.
+    wanted: list[BlockLengths] = []
     for before, after in groups:
-        axes, cut = x.layout.dims[before[0]]
+        axes, cut = x.partition.dims[before[0]]
         flat = np.array(cut) * math.prod(x.shape[dim] for dim in before[1:])
         row = math.prod(shape[dim] for dim in after[1:])
-        rows = even_cut(mesh, axes, shape[after[0]]) if (flat % row).any() else flat // row
+        rows = even_lengths(mesh, axes, shape[after[0]]) if (flat % row).any() else flat // row
         result = result.with_dim(after[0], axes, rows)
         held.append((axes, tuple(flat.tolist())))
         wanted.append(tuple(n * row for n in result.lengths[after[0]]))
@@ -82,14 +82,14 @@ def _reshape_groups(x: Tracer, shape: tuple[int, ...], groups: list[Group]) -> T
             lengths[dim] = block.shape[before[0]] if is_kept else trace.block_length(result, dim)
     if [cut for _, cut in held] != wanted:
         merged = [b.size_mul(*(block.shape[dim] for dim in before)) for before, _ in groups]
-        x = Tracer(b.reshape(block, merged), Layout.of_dims(mesh, held))
+        x = Tracer(b.reshape(block, merged), Partition.of_dims(mesh, held))
         for dim, cut in enumerate(wanted):
             x = window(x, dim, 0, cut)
     else:
         # With constants for the lengths of 1, the compiler sees that no element moves.
         grouped = {dim for before, _ in groups for dim in before}
         sizes = [n if dim in grouped else 1 for dim, n in enumerate(block.shape)]
-        x = Tracer(b.slice(block, [0] * x.ndim, sizes), x.layout)
+        x = Tracer(b.slice(block, [0] * x.ndim, sizes), x.partition)
     return Tracer(b.reshape(x.value, lengths), result)
 
 
@@ -119,12 +119,12 @@ def expand_dims(x: Tracer, dims: Sequence[int]) -> Tracer:
     """`x` with new dimensions of length 1, which are the result's `dims`."""
     if not dims:
         return x
-    old, lengths = x.layout.dims, list(x.value.shape)
+    old, lengths = x.partition.dims, list(x.value.shape)
     for dim in sorted(dims):
         old.insert(dim, ((), (1,)))
         lengths.insert(dim, 1)
     block = current_trace().builder.reshape(x.value, lengths)
-    return Tracer(block, Layout.of_dims(x.layout.mesh, old))
+    return Tracer(block, Partition.of_dims(x.partition.mesh, old))
 
 
 def squeeze(x: Tracer, dims: Sequence[int]) -> Tracer:
@@ -135,4 +135,4 @@ def squeeze(x: Tracer, dims: Sequence[int]) -> Tracer:
     kept = [dim for dim in range(x.ndim) if dim not in dims]
     sizes = [1 if dim in dims else n for dim, n in enumerate(x.value.shape)]
     block = b.reshape(b.slice(x.value, [0] * x.ndim, sizes), [sizes[dim] for dim in kept])
-    return Tracer(block, x.layout.select(kept))
+    return Tracer(block, x.partition.select(kept))

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.errors import InvalidArgumentError
-from minirt.tracing.layout import Cut, Integers, Layout, even_cut
+from minirt.sharding.partition import BlockLengths, Integers, Partition, even_lengths
 from minirt.tracing.promotion import result_type
 from minirt.tracing.rules.alignment import broadcast_blocks, check_broadcasts
 from minirt.tracing.rules.blocks import replaced, slice_block
@@ -47,10 +47,10 @@ def unmoved(x: Tracer) -> Tracer:
     """If `x` is a slice, with its elements where they lay. So it can be written back for free."""
     if x.sliced_from is None:
         return x
-    (whole, starts), layout = x.sliced_from, x.layout
+    (whole, starts), partition = x.sliced_from, x.partition
     for dim, start in enumerate(starts):
-        layout = layout.with_cut(dim, overlaps(whole.layout, dim, start, x.shape[dim]))
-    return reshard(x, layout)
+        partition = partition.with_lengths(dim, overlaps(whole.partition, dim, start, x.shape[dim]))
+    return reshard(x, partition)
 
 
 def slice_range(x: Tracer, dim: int, picked: range) -> Tracer:
@@ -64,64 +64,64 @@ def slice_range(x: Tracer, dim: int, picked: range) -> Tracer:
         # A stencil's shifted slices all take the cut of the middle one. So each exchanges one
         # edge of the array itself, and the arithmetic on them exchanges nothing.
         middle = length // 2 - len(picked) // 2
-        return window(x, dim, picked.start, overlaps(x.layout, dim, middle, len(picked)))
-    layout, starts = _locate(x.layout, dim, picked)
+        return window(x, dim, picked.start, overlaps(x.partition, dim, middle, len(picked)))
+    partition, starts = _locate(x.partition, dim, picked)
     step = 1 if picked.step == 1 else trace.integer(min(picked.step, length))
-    size = trace.block_length(layout, dim)
+    size = trace.block_length(partition, dim)
     return Tracer(
-        slice_block(trace.builder, x.value, dim, trace.integer(starts), size, step), layout
+        slice_block(trace.builder, x.value, dim, trace.integer(starts), size, step), partition
     )
 
 
-def _locate(layout: Layout, dim: int, picked: range) -> tuple[Layout, Integers]:
-    """The layout of ascending indices where they lie, and each device's first one in its block."""
-    edges = layout.edges(dim)
+def _locate(partition: Partition, dim: int, picked: range) -> tuple[Partition, Integers]:
+    """The partition of ascending indices where they lie, and each device's first in its block."""
+    edges = partition.edges(dim)
     start, step = (picked.start if picked else 0), (picked.step if len(picked) > 1 else 1)
     passed = np.clip(-((start - edges) // step), 0, len(picked))
     sizes = np.diff(passed)
     starts = np.where(sizes > 0, start + passed[:-1] * step - edges[:-1], 0)
-    return layout.with_cut(dim, sizes), starts[layout.block_index(dim)]
+    return partition.with_lengths(dim, sizes), starts[partition.block_index(dim)]
 
 
 def flip(x: Any, axis: int) -> Tracer:
     x, trace = lift(x), current_trace()
-    x = Tracer(trace.builder.reverse(x.value, [axis]), x.layout)
-    if not x.layout.is_cut(axis):
+    x = Tracer(trace.builder.reverse(x.value, [axis]), x.partition)
+    if not x.partition.is_sharded(axis):
         return x
-    groups = trace.group(x.layout.axes[axis])
-    layout = x.layout.with_cut(axis, x.layout.lengths[axis][::-1])
-    return permute_blocks(x, axis, layout, groups, tuple(group[::-1] for group in groups))
+    groups = trace.group(x.partition.axes[axis])
+    partition = x.partition.with_lengths(axis, x.partition.lengths[axis][::-1])
+    return permute_blocks(x, axis, partition, groups, tuple(group[::-1] for group in groups))
 
 
 def roll(x: Any, shift: int, axis: int) -> Tracer:
     x, trace = lift(x), current_trace()
-    layout, length = x.layout, x.shape[axis]
+    partition, length = x.partition, x.shape[axis]
     shift = shift % length if length else 0
     if not shift:
         return x
-    if layout.is_cut(axis):
-        key = "roll", x.value, layout, axis, shift
+    if partition.is_sharded(axis):
+        key = "roll", x.value, partition, axis, shift
         if (known := trace.recall(key)) is not None:
-            return Tracer(known, layout)
-        edges = layout.edges(axis)
+            return Tracer(known, partition)
+        edges = partition.edges(axis)
         nearest = shift if 2 * shift <= length else shift - length
         if pieces := neighbour_pieces(edges, edges - nearest, is_periodic=True):
             block = from_neighbours(trace, x, axis, pieces, is_periodic=True)
-            return Tracer(trace.remember(key, block), layout)
-    tail = window(x, axis, length - shift, overlaps(layout, axis, 0, shift))
-    head = window(x, axis, 0, overlaps(layout, axis, shift, length - shift))
-    return _joined([tail, head], axis, layout)
+            return Tracer(trace.remember(key, block), partition)
+    tail = window(x, axis, length - shift, overlaps(partition, axis, 0, shift))
+    head = window(x, axis, 0, overlaps(partition, axis, shift, length - shift))
+    return _joined([tail, head], axis, partition)
 
 
-def _joined(parts: Sequence[Tracer], dim: int, layout: Layout) -> Tracer:
+def _joined(parts: Sequence[Tracer], dim: int, partition: Partition) -> Tracer:
     trace = current_trace()
     block = trace.builder.concatenate([part.value for part in parts], dim)
     if not trace.is_eager:
-        block = with_length(trace.builder, block, dim, trace.block_length(layout, dim))
-    return Tracer(block, layout)
+        block = with_length(trace.builder, block, dim, trace.block_length(partition, dim))
+    return Tracer(block, partition)
 
 
-def _widened(cut: Cut, before: int, after: int) -> Cut:
+def _widened(cut: BlockLengths, before: int, after: int) -> BlockLengths:
     lengths = list(cut)
     lengths[0] += before
     lengths[-1] += after
@@ -131,15 +131,15 @@ def _widened(cut: Cut, before: int, after: int) -> Cut:
 def pad(x: Any, widths: Sequence[tuple[int, int]], value: Any) -> Tracer:
     """The first and last blocks grow."""
     x, trace = lift(x), current_trace()
-    layout = x.layout
+    partition = x.partition
     low: list[ir.Length] = []
     high: list[ir.Length] = []
     for dim, (before, after) in enumerate(widths):
-        me, cut = layout.block_index(dim), layout.lengths[dim]
+        me, cut = partition.block_index(dim), partition.lengths[dim]
         low.append(before and trace.integer(before * (me == 0)))
         high.append(after and trace.integer(after * (me == len(cut) - 1)))
-        layout = layout.with_cut(dim, _widened(cut, before, after))
-    return Tracer(trace.builder.pad(x.value, convert(value, x.dtype).value, low, high), layout)
+        partition = partition.with_lengths(dim, _widened(cut, before, after))
+    return Tracer(trace.builder.pad(x.value, convert(value, x.dtype).value, low, high), partition)
 
 
 def concatenate(operands: Sequence[Any], axis: int) -> Tracer:
@@ -153,17 +153,19 @@ def concatenate(operands: Sequence[Any], axis: int) -> Tracer:
     dtype = result_type(*xs)
     xs = [convert(x, dtype) for x in xs]
     starts = np.cumsum([0, *(x.shape[axis] for x in xs)]).tolist()
-    main = max(range(len(xs)), key=lambda i: (bool(xs[i].layout.used_axes), xs[i].shape[axis]))
-    layout, before, after = xs[main].layout, starts[main], starts[-1] - starts[main + 1]
-    cut = _widened(layout.lengths[axis], before, after)
-    even = even_cut(layout.mesh, layout.axes[axis], starts[-1])
+    main = max(range(len(xs)), key=lambda i: (bool(xs[i].partition.used_axes), xs[i].shape[axis]))
+    partition, before, after = xs[main].partition, starts[main], starts[-1] - starts[main + 1]
+    cut = _widened(partition.lengths[axis], before, after)
+    even = even_lengths(partition.mesh, partition.axes[axis], starts[-1])
     is_edge = before + after <= min(EDGE, xs[main].shape[axis] // 2)
-    layout = layout.with_cut(axis, cut if is_edge or 4 * max(cut) <= 5 * max(even) else even)
+    partition = partition.with_lengths(
+        axis, cut if is_edge or 4 * max(cut) <= 5 * max(even) else even
+    )
     parts = [
-        reshard(x, layout.with_cut(axis, overlaps(layout, axis, start, x.shape[axis])))
+        reshard(x, partition.with_lengths(axis, overlaps(partition, axis, start, x.shape[axis])))
         for x, start in zip(xs, starts, strict=False)
     ]
-    return _joined(parts, axis, layout)
+    return _joined(parts, axis, partition)
 
 
 def update_slice(x: Any, update: Any, starts: Sequence[int]) -> Tracer:
@@ -179,11 +181,11 @@ def update_ranges(x: Tracer, update: Tracer, ranges: Sequence[range]) -> Tracer:
     for dim in range(-update.ndim, 0):
         if ranges[dim].step < 0 and update.shape[dim] > 1:
             update = flip(update, dim + update.ndim)
-    if not x.layout.used_axes and update.layout.used_axes and 2 * update.size >= x.size:
+    if not x.partition.used_axes and update.partition.used_axes and 2 * update.size >= x.size:
         # Rather than gather most of the array on each device, cut it as the update is cut.
-        axes = ((),) * (x.ndim - update.ndim) + update.layout.axes
-        x = reshard(x, Layout.even(trace.mesh, axes, x.shape))
-    region = x.layout
+        axes = ((),) * (x.ndim - update.ndim) + update.partition.axes
+        x = reshard(x, Partition.even(trace.mesh, axes, x.shape))
+    region = x.partition
     starts: list[ir.Length] = []
     steps: list[ir.Length] = []
     for dim, picked in enumerate(ranges):
@@ -194,4 +196,4 @@ def update_ranges(x: Tracer, update: Tracer, ranges: Sequence[range]) -> Tracer:
     [block] = broadcast_blocks([update], region)
     if region.shape != x.shape:
         block = trace.builder.update_slice(x.value, block, starts, steps)
-    return Tracer(block, x.layout)
+    return Tracer(block, x.partition)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from minirt import ir
+from minirt.compile import ir
 from minirt.errors import InvalidArgumentError, UnimplementedError
 from minirt.tracing.promotion import FLOAT32
 from minirt.tracing.rules.blocks import reduce_block

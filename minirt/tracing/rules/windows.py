@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minirt import ir
-from minirt.tracing.layout import Integers, Layout
+from minirt.compile import ir
+from minirt.sharding.partition import Integers, Partition
 from minirt.tracing.rules.blocks import move_dims, replaced, slice_block
 from minirt.tracing.trace import Trace, Tracer, current_trace
 
@@ -15,19 +15,19 @@ Piece = tuple[Integers, Integers]
 
 def window(x: Tracer, dim: int, start: int, lengths: Sequence[int] | Integers) -> Tracer:
     """The elements from `start` along `dim`, cut into blocks of these lengths."""
-    trace, layout = current_trace(), x.layout.with_cut(dim, lengths)
-    if layout == x.layout:
+    trace, partition = current_trace(), x.partition.with_lengths(dim, lengths)
+    if partition == x.partition:
         return x
-    key = "window", x.value, x.layout, dim, start, layout
+    key = "window", x.value, x.partition, dim, start, partition
     if (known := trace.recall(key)) is not None:
-        return Tracer(known, layout)
-    wanted = start + layout.edges(dim)
-    pieces = neighbour_pieces(x.layout.edges(dim), wanted, is_periodic=False)
+        return Tracer(known, partition)
+    wanted = start + partition.edges(dim)
+    pieces = neighbour_pieces(x.partition.edges(dim), wanted, is_periodic=False)
     if pieces is None:
         block = _from_any_member(trace, x, dim, wanted)
     else:
         block = from_neighbours(trace, x, dim, pieces, is_periodic=False)
-    return Tracer(trace.remember(key, block), layout)
+    return Tracer(trace.remember(key, block), partition)
 
 
 def neighbour_pieces(held: Integers, wanted: Integers, is_periodic: bool) -> list[Piece] | None:
@@ -49,7 +49,7 @@ def neighbour_pieces(held: Integers, wanted: Integers, is_periodic: bool) -> lis
 def from_neighbours(
     trace: Trace, x: Tracer, dim: int, pieces: Sequence[Piece], is_periodic: bool
 ) -> ir.Value:
-    b, me = trace.builder, x.layout.block_index(dim)
+    b, me = trace.builder, x.partition.block_index(dim)
     before, (starts, sizes), after = pieces
     parts = [slice_block(b, x.value, dim, trace.integer(starts[me]), trace.integer(sizes[me]))]
     # An eager program exchanges both ways if it does at all, so that it serves more shapes.
@@ -74,21 +74,21 @@ def with_length(b: ir.Builder, joined: ir.Value, dim: int, length: ir.Length) ->
 def _from_neighbour(
     trace: Trace, x: Tracer, dim: int, offset: int, piece: Piece, is_periodic: bool
 ) -> ir.Value:
-    b, layout, (starts, sizes) = trace.builder, x.layout, piece
-    me, count = layout.block_index(dim), len(sizes)
+    b, partition, (starts, sizes) = trace.builder, x.partition, piece
+    me, count = partition.block_index(dim), len(sizes)
     pairs = [
         (group[(member + offset) % count], group[member])
-        for group in trace.group(layout.axes[dim])
+        for group in trace.group(partition.axes[dim])
         for member in range(count)
         if is_periodic or 0 <= member + offset < count
     ]
     receiver, width = (me - offset) % count, int(sizes.max())
-    if trace.is_eager or width > min(layout.lengths[dim]):
+    if trace.is_eager or width > min(partition.lengths[dim]):
         start, size = trace.integer(starts[receiver]), trace.integer(sizes[receiver])
         shape = replaced(x.value.shape, dim, trace.integer(sizes[me]))
         return b.collective_permute(slice_block(b, x.value, dim, start, size), pairs, shape)
     # All send an edge of one width, which is the cheaper collective, and the receiver trims it.
-    room = np.roll(layout.lengths[dim], -offset) - width
+    room = np.roll(partition.lengths[dim], -offset) - width
     sent_from = np.where(sizes > 0, np.minimum(starts, room), room if offset < 0 else 0)
     edge = slice_block(b, x.value, dim, trace.integer(sent_from[receiver]), width)
     skipped = np.where(sizes > 0, starts - sent_from, 0)
@@ -97,21 +97,21 @@ def _from_neighbour(
 
 
 def _from_any_member(trace: Trace, x: Tracer, dim: int, wanted: Integers) -> ir.Value:
-    b, layout = trace.builder, x.layout
-    held, me = layout.edges(dim), layout.block_index(dim)
+    b, partition = trace.builder, x.partition
+    held, me = partition.edges(dim), partition.block_index(dim)
     bounds = np.clip(wanted, held[:-1, None], held[1:, None])  # A row for each sender.
     start, size = bounds[:, 0] - held[:-1], bounds[:, -1] - bounds[:, 0]
     part = slice_block(b, x.value, dim, trace.integer(start[me]), trace.integer(size[me]))
     rows = b.ragged_all_to_all(
         move_dims(b, part, [dim], [0]),
         trace.vector(np.diff(bounds)[me]),
-        trace.group(layout.axes[dim]),
+        trace.group(partition.axes[dim]),
         trace.integer(np.diff(wanted)[me]),
     )
     return move_dims(b, rows, [0], [dim])
 
 
-def overlaps(layout: Layout, dim: int, start: int, length: int) -> Integers:
+def overlaps(partition: Partition, dim: int, start: int, length: int) -> Integers:
     """How much of `[start, start + length)` each block along `dim` holds."""
-    bounds = np.clip(layout.edges(dim), start, start + length)
+    bounds = np.clip(partition.edges(dim), start, start + length)
     return bounds[1:] - bounds[:-1]

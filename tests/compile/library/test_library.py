@@ -9,8 +9,8 @@ import scipy.special
 from ir_running import assert_matches_interpreter, assert_same, build, run
 
 import minirt as mrt
-from minirt import ir
-from minirt.compile.codegen.library.top_k import top_k
+from minirt.compile import ir
+from minirt.compile.library.top_k import top_k
 
 LINALG = "numpy.linalg._umath_linalg."
 RNG = np.random.default_rng(1)

@@ -11,10 +11,10 @@ from jax import lax
 from jax.experimental import sparse
 from jax.scipy import special
 
-from minirt import ir
-from minirt.compile.codegen.library.registry import interpret_custom_call
+from minirt.compile import ir
+from minirt.compile.ir.interpreter import interpret
+from minirt.compile.library.registry import interpret_custom_call
 from minirt.compile.stablehlo import read_module
-from minirt.ir.interpreter import interpret
 
 PROGRAMS = {}
 RNG = np.random.default_rng(0)

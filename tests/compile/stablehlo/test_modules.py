@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import minirt as mrt
+from minirt.compile.ir.interpreter import interpret_all
 from minirt.compile.stablehlo import parse_module, read_module, temporary_module
-from minirt.ir.interpreter import interpret_all
 
 CHANNEL = "channel_handle = #stablehlo.channel_handle<handle = 1, type = 0>"
 GLOBAL = f"{CHANNEL}, use_global_device_ids"

@@ -7,10 +7,10 @@ import pytest
 from ir_running import build, run
 from jax import lax
 
-from minirt import ir
-from minirt.compile.codegen.library.registry import interpret_custom_call
+from minirt.compile import ir
+from minirt.compile.ir.interpreter import interpret
+from minirt.compile.library.registry import interpret_custom_call
 from minirt.compile.stablehlo import read_module
-from minirt.ir.interpreter import interpret
 
 FLOATS = [name for name in dir(jnp) if name.startswith(("float4", "float6_", "float8"))]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

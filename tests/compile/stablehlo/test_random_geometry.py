@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+from minirt.compile.ir.interpreter import interpret
 from minirt.compile.stablehlo import read_module
-from minirt.ir.interpreter import interpret
 
 
 def ints(rng, low, high, count):

@@ -1,0 +1,1 @@
+"""`Array`, and how its blocks are made, placed and moved."""

@@ -1,0 +1,72 @@
+"""Python values that pass between the hosts of a job's processes, in order with their launches."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from minirt.client import Client
+from minirt.collectives import api
+from minirt.compile.kernels.interpreter.python_program import PythonProgram
+from minirt.core.error_pickling import pack_error, unpack_error
+from minirt.devices.execution.handles import EventHandle
+from minirt.devices.execution.launcher import LaunchOptions, PythonTask
+from minirt.devices.scheduler import Scheduler
+
+_Result = TypeVar("_Result")
+
+
+def is_alone(client: Client) -> bool:
+    return len(client.local_devices()) == client.device_count()
+
+
+def gather_bytes(
+    scheduler: Scheduler, data: bytes, purpose: str, among: Sequence[int] = ()
+) -> list[bytes]:
+    """The `data` of every process, or of those that have the devices `among`."""
+    found: list[bytes] = []
+
+    def python_task(position: int, _: object) -> list[np.ndarray]:
+        mine = np.frombuffer(data, np.uint8), np.array([len(data)])
+        joined, lengths = api.all_gather(mine, tiled=True)
+        found.extend(piece.tobytes() for piece in np.split(joined, np.cumsum(lengths[:-1])))
+        return []
+
+    ids = tuple(sorted({id - id % scheduler.ids_per_process for id in among or scheduler.devices}))
+    program, event = (
+        PythonProgram(purpose, "", spare_group_keys=1),
+        EventHandle(scheduler.in_flight),
+    )
+    launcher = scheduler.load_built_in(
+        ("gather", purpose), lambda: program.spec({"all": len(ids)}, ids), ids
+    )
+    launcher.launch([], LaunchOptions(event, python_task=PythonTask(python_task)))
+    scheduler.in_flight.wait(event.event)
+    return found
+
+
+def run_and_gather(client: Client, purpose: str, step: Callable[[], _Result]) -> list[_Result]:
+    """Each process's result of its `step`, in process order. If one of them failed, all raise."""
+    if is_alone(client):
+        return [step()]
+    try:
+        outcome = pickle.dumps((None, step()))
+    except Exception as error:
+        gather_bytes(client.scheduler, pickle.dumps((pack_error(error), None)), purpose)
+        raise
+    outcomes = list(map(pickle.loads, gather_bytes(client.scheduler, outcome, purpose)))
+    for process, (packed, _) in enumerate(outcomes):
+        if packed is not None:
+            failure = unpack_error(packed)
+            failure.add_note(f"This happened in process {process}.")
+            raise failure
+    return [result for _, result in outcomes]
+
+
+def run_in_one(
+    client: Client, purpose: str, step: Callable[[], _Result], process: int = 0
+) -> _Result:
+    """What `step` gives in one process. The others wait for it, and raise if it does."""
+    is_own = client.process_index == process
+    return run_and_gather(client, purpose, lambda: [step()] if is_own else [])[process][0]

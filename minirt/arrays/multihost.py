@@ -1,0 +1,160 @@
+"""Arrays that are gathered from the processes of a job, or put together from their parts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from minirt.arrays.array import Array
+from minirt.arrays.assembly import make_array_from_callback
+from minirt.arrays.device_put import Place, as_sharding
+from minirt.arrays.host_exchange import is_alone, run_and_gather
+from minirt.client import default_client
+from minirt.core.dtypes import host_array
+from minirt.core.tree_util import Tree, tree_map
+from minirt.core.validation import as_int64s
+from minirt.errors import InvalidArgumentError
+from minirt.sharding.tiling import Lengths, Tiling, edges, split_evenly
+
+_Part = tuple[np.dtype, list[dict[int, int]]]
+"""A process's data: its dtype and, for each dimension, the lengths of the blocks that it has."""
+
+
+def process_allgather(x: Tree, tiled: bool = False) -> Tree:
+    """The whole of an `Array`, as a NumPy array in every process. All processes must call this.
+
+    Of a host value, or in a job of several processes an `Array` of which each has one of its own,
+    all processes' values: stacked or, if `tiled`, concatenated. Trees are gathered leaf by leaf.
+    """
+    return tree_map(lambda leaf: _gathered(leaf, tiled), x)
+
+
+def _joined(values: Sequence[np.ndarray], tiled: bool) -> np.ndarray:
+    return np.concatenate(list(map(np.atleast_1d, values))) if tiled else np.stack(values)
+
+
+def _gathered(x: object, tiled: bool) -> np.ndarray:
+    if not isinstance(x, Array):
+        values = run_and_gather(default_client(), "process_allgather", lambda: np.asarray(x))
+        return _joined(values, tiled)
+    tiling, client = x.array_type.tiling, x.sharding.mesh.client
+    if is_alone(client):
+        return np.asarray(x)
+
+    def own_share() -> tuple[np.ndarray | None, dict[tuple[int, ...], np.ndarray]]:
+        """The whole array if this process has all its devices, and otherwise its blocks."""
+        if len(tiling.local_positions) == tiling.mesh.size:
+            return np.asarray(x), {}
+        storage = x.ready_storage()
+        return None, {
+            block: storage.view(position, x.dtype)
+            for block, position in tiling.holders.items()
+            if tiling.mesh.flat_devices[position].is_addressable
+        }
+
+    reports = run_and_gather(client, "process_allgather", own_share)
+    wholes = [whole for whole, _ in reports if whole is not None]
+    if len(wholes) == len(reports):
+        return _joined(wholes, tiled)
+    shares = [blocks for _, blocks in reports]
+    if len(wholes) == 1 and not any(shares):
+        return wholes[0]
+    if wholes or not all(
+        block in shares[tiling.mesh.flat_devices[at].process_index]
+        for block, at in tiling.holders.items()
+    ):
+        raise InvalidArgumentError(
+            "The processes gave process_allgather differently placed arrays."
+        )
+    nested = np.empty(tiling.counts, object)
+    for block, position in tiling.holders.items():
+        nested[block] = shares[tiling.mesh.flat_devices[position].process_index][block]
+    return np.block(nested.tolist()) if tiling.ndim else np.array(nested[()])
+
+
+def make_array_from_process_local_data(
+    sharding: Place, local_data: ArrayLike, global_shape: Sequence[int] | None = None
+) -> Array:
+    """An array of which each process gives the part that its own devices hold.
+
+    Along a cut dimension the parts may have any lengths, and each is cut evenly among its process's
+    blocks. Where `local_data` is as long as `global_shape` says, it is the whole dimension instead.
+    """
+    named = as_sharding(sharding)
+    found: list[tuple[np.ndarray, Tiling]] = []
+
+    def describe() -> _Part:
+        data = host_array(local_data, "local_data")
+        tiling = named.tiling(data.ndim, "local_data")
+        found.append((data, tiling))
+        shape = None if global_shape is None else as_int64s(global_shape, "global_shape", 0)
+        if shape is not None and len(shape) != data.ndim:
+            raise InvalidArgumentError(
+                f"local_data has shape {data.shape}, but global_shape is {shape}. Give one rank."
+            )
+        return data.dtype, [
+            _own_lengths(tiling, dim, data.shape, shape) for dim in range(data.ndim)
+        ]
+
+    reports = run_and_gather(named.mesh.client, "make_array_from_process_local_data", describe)
+    [(data, tiling)] = found
+    lengths = _agreed_lengths(tiling, reports)
+    shape = tuple(map(sum, lengths))
+    if global_shape is not None and shape != tuple(global_shape):
+        raise InvalidArgumentError(
+            f"The processes' parts make an array of shape {shape}, but global_shape is "
+            f"{tuple(global_shape)}. Make them equal, or leave it out."
+        )
+    _, own_lengths = reports[named.mesh.client.process_index]
+    # For each dimension: how far a block's start in the whole lies beyond its start in the part.
+    shifts = [
+        {
+            starts[index]: starts[index] - start
+            for index, start in zip(own, edges(list(own.values())), strict=False)
+        }
+        for starts, own in zip(map(edges, lengths), own_lengths, strict=True)
+    ]
+
+    def block_at(index: tuple[slice, ...]) -> np.ndarray:
+        return data[
+            tuple(
+                cut
+                if cut.start is None
+                else slice(cut.start - at[cut.start], cut.stop - at[cut.start])
+                for cut, at in zip(index, shifts, strict=True)
+            )
+        ]
+
+    return make_array_from_callback(
+        shape, sharding, block_at, reports[0][0], sizes=dict(enumerate(lengths))
+    )
+
+
+def _own_lengths(
+    tiling: Tiling, dim: int, shape: tuple[int, ...], global_shape: tuple[int, ...] | None
+) -> dict[int, int]:
+    """The length of each block along `dim` that this process has data for."""
+    indices = sorted({tiling.blocks[position][dim] for position in tiling.local_positions})
+    is_whole = global_shape is not None and global_shape[dim] == shape[dim]
+    if is_whole or len(indices) == tiling.counts[dim]:
+        return dict(enumerate(split_evenly(shape[dim], tiling.factors[dim])))
+    return dict(zip(indices, split_evenly(shape[dim], [len(indices)]), strict=True))
+
+
+def _agreed_lengths(tiling: Tiling, reports: list[_Part]) -> Lengths:
+    kinds = {(dtype, len(lengths)) for dtype, lengths in reports}
+    if len(kinds) > 1:
+        raise InvalidArgumentError(
+            f"The processes' local_data have the dtypes and ranks {kinds}. Make them equal."
+        )
+    merged: list[dict[int, int]] = [{} for _ in range(tiling.ndim)]
+    for process, (_, lengths) in enumerate(reports):
+        for dim, own in enumerate(lengths):
+            for index, length in own.items():
+                if merged[dim].setdefault(index, length) != length:
+                    raise InvalidArgumentError(
+                        f"The processes' local_data do not tile an array: block {index} of "
+                        f"dimension {dim} has length {length} in process {process}, and "
+                        f"{merged[dim][index]} in an earlier one."
+                    )
+    return tuple(tuple(along[index] for index in range(len(along))) for along in merged)

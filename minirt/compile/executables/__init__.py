@@ -1,0 +1,1 @@
+"""Compiled programs as PjRt has them: loaded on devices, run on buffers and serialized."""

@@ -1,0 +1,57 @@
+"""The array IR: one device's program in SSA form, with explicit collectives."""
+
+from minirt.compile.ir.builder import Builder
+from minirt.compile.ir.dtypes import (
+    BOOL,
+    INDEX,
+    DType,
+    bit_width,
+    is_bfloat16,
+    is_narrow_float,
+    kind,
+    widened,
+)
+from minirt.compile.ir.elementwise import ARITHMETIC, ELEMENTWISE
+from minirt.compile.ir.text import digest, to_text
+from minirt.compile.ir.values import (
+    COLLECTIVES,
+    Callee,
+    Function,
+    Groups,
+    Length,
+    Op,
+    Region,
+    Shape,
+    Type,
+    Value,
+    binary_name,
+)
+from minirt.compile.ir.verifier import verify
+
+__all__ = [
+    "ARITHMETIC",
+    "BOOL",
+    "COLLECTIVES",
+    "ELEMENTWISE",
+    "INDEX",
+    "Builder",
+    "Callee",
+    "DType",
+    "Function",
+    "Groups",
+    "Length",
+    "Op",
+    "Region",
+    "Shape",
+    "Type",
+    "Value",
+    "binary_name",
+    "bit_width",
+    "digest",
+    "is_bfloat16",
+    "is_narrow_float",
+    "kind",
+    "to_text",
+    "verify",
+    "widened",
+]

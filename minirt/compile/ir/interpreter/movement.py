@@ -1,0 +1,86 @@
+"""The operations that only move elements."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from minirt.compile.ir.interpreter.steps import Array, Rule, Step
+
+
+def _iota(step: Step) -> Array:
+    (shape,), axis = step.shapes, step.attrs["axis"]
+    line = np.arange(shape[axis]).astype(step.op.result.dtype)
+    return np.broadcast_to(line.reshape(-1, *(1,) * (len(shape) - axis - 1)), shape)
+
+
+def _broadcast_in_dim(step: Step) -> Array:
+    (x,), (shape,), axes = step.operands, step.shapes, step.attrs["axes"]
+    placed = [1] * len(shape)
+    for declared, n, axis in zip(step.op.operands[0].shape, x.shape, axes, strict=True):
+        step.require(declared == 1 or n == shape[axis], "only a constant 1 is stretched")
+        placed[axis] = n
+    return np.broadcast_to(x.transpose(np.argsort(axes)).reshape(placed), shape)
+
+
+def _reshape(step: Step) -> Array:
+    step.require(step.operands[0].size == math.prod(step.shapes[0]), "the size stays")
+    return step.operands[0].reshape(step.shapes[0])
+
+
+def _reinterpret(step: Step) -> Array:
+    flat = np.ascontiguousarray(step.operands[0]).reshape(-1)
+    return flat.view(step.op.result.dtype).reshape(step.shapes[0])
+
+
+def _window(step: Step, sizes: Sequence[int]) -> tuple[slice, ...]:
+    columns = (step.operands[0].shape, sizes, step.attrs["starts"], step.attrs["strides"])
+    window = []
+    for n, size, start, stride in zip(*columns, strict=True):
+        last = start + (size - 1) * stride
+        step.require(size == 0 or (start >= 0 and stride >= 0 and last < n), "the slice fits")
+        window.append(slice(start, last + 1, stride or 1) if size else slice(0, 0))
+    return tuple(window)
+
+
+def _slice(step: Step) -> Array:
+    return np.broadcast_to(step.operands[0][_window(step, step.shapes[0])], step.shapes[0])
+
+
+def _update_slice(step: Step) -> Array:
+    x, update = step.operands
+    result = x.copy()
+    result[_window(step, update.shape)] = update
+    return result
+
+
+def pad(
+    x: Array, value: Array, low: Sequence[int], high: Sequence[int], interior: Sequence[int]
+) -> Array:
+    shape, targets, sources = [], [], []
+    for n, before, after, between in zip(x.shape, low, high, interior, strict=True):
+        length = max(n + max(n - 1, 0) * between + before + after, 0)
+        places = before + np.arange(n) * (between + 1)
+        kept = np.flatnonzero((places >= 0) & (places < length))
+        shape.append(length)
+        targets.append(places[kept])
+        sources.append(kept)
+    result = np.full(shape, value, x.dtype)
+    result[np.ix_(*targets)] = x[np.ix_(*sources)]
+    return result
+
+
+RULES: dict[str, Rule] = {
+    "constant": lambda step: step.attrs["value"],
+    "dimension": lambda step: np.array(step.operands[0].shape[step.attrs["axis"]], np.int64),
+    "iota": _iota,
+    "broadcast_in_dim": _broadcast_in_dim,
+    "reshape": _reshape,
+    "reinterpret": _reinterpret,
+    "transpose": lambda step: step.operands[0].transpose(step.attrs["permutation"]),
+    "reverse": lambda step: np.flip(step.operands[0], step.attrs["axes"]),
+    "slice": _slice,
+    "update_slice": _update_slice,
+    "pad": lambda step: pad(step.operands[0], step.operands[1], **step.attrs),
+    "concatenate": lambda step: np.concatenate(step.operands, step.attrs["axis"]),
+}

@@ -1,0 +1,282 @@
+"""Reductions, windows, indexing, sorting and products."""
+
+import math
+import pkgutil
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from minirt.compile.ir.interpreter.elementwise import widened
+from minirt.compile.ir.interpreter.movement import pad
+from minirt.compile.ir.interpreter.steps import Array, Body, Rule, Step
+from minirt.compile.ir.values import binary_name
+
+_FOLDS = {
+    "add": np.add,
+    "multiply": np.multiply,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def _halves(items: list[Array]) -> tuple[list[Array], list[Array]]:
+    return items[: len(items) // 2], items[len(items) // 2 :]
+
+
+def _reduce(step: Step) -> list[Array]:
+    (operands, inits), axes = _halves(step.operands), step.attrs["axes"]
+    if fold := _FOLDS.get(binary_name(step.op.regions[0]) or ""):
+        x, init = widened(operands[0]), widened(inits[0])
+        return [np.asarray(fold.reduce(x, axes, x.dtype, initial=init[()]), inits[0].dtype)]
+    (body,), shape = step.bodies, step.shapes[0]
+    count = math.prod(operands[0].shape[axis] for axis in axes)
+    rows = [
+        np.concatenate(
+            [
+                np.full((1, *shape), init),
+                np.moveaxis(x, axes, range(len(axes))).reshape(count, *shape),
+            ]
+        )
+        for x, init in zip(operands, inits, strict=True)
+    ]
+    while (n := len(rows[0])) > 1:  # fold neighbours, which keeps the order
+        folded = body(*(x[: n - 1 : 2] for x in rows), *(x[1::2] for x in rows))
+        rows = [np.concatenate([y, x[n - n % 2 :]]) for x, y in zip(rows, folded, strict=True)]
+    return [x[0] for x in rows]
+
+
+def _cumulative(step: Step) -> list[Array]:
+    axis, direction = step.attrs["axis"], -1 if step.attrs["reverse"] else 1
+    results = [x.copy() for x in step.operands]
+    rows = [np.moveaxis(x, axis, 0)[::direction] for x in results]
+    if fold := _FOLDS.get(binary_name(step.op.regions[0]) or ""):
+        wide = widened(rows[0])
+        rows[0][...] = fold.accumulate(wide, 0, wide.dtype)
+        return results
+    for i in range(1, len(rows[0])):
+        totals = step.bodies[0](*(x[i - 1] for x in rows), *(x[i] for x in rows))
+        for x, total in zip(rows, totals, strict=True):
+            x[i] = total
+    return results
+
+
+def _padded(
+    x: Array, value: Array, padding: Sequence[Sequence[int]], dilations: Sequence[int]
+) -> Array:
+    low, high = ([pair[side] for pair in padding] for side in (0, 1))
+    return pad(x, value, low, high, [dilation - 1 for dilation in dilations])
+
+
+def _taps(
+    window: Sequence[int], strides: Sequence[int], dilations: Sequence[int], counts: Sequence[int]
+) -> Iterator[tuple[slice, ...]]:
+    """For each position within a window, the slices that take it from every window."""
+    for position in np.ndindex(*window):
+        yield tuple(
+            slice(i * dilation, i * dilation + count * stride, stride)
+            for i, stride, dilation, count in zip(position, strides, dilations, counts, strict=True)
+        )
+
+
+def _reduce_window(step: Step) -> list[Array]:
+    (operands, inits), attrs, shape = _halves(step.operands), step.attrs, step.shapes[0]
+    padded = [
+        _padded(x, init, attrs["padding"], attrs["base_dilations"])
+        for x, init in zip(operands, inits, strict=True)
+    ]
+    totals = [np.full(shape, init) for init in inits]
+    for tap in _taps(attrs["window"], attrs["strides"], attrs["window_dilations"], shape):
+        totals = step.bodies[0](*totals, *(x[tap] for x in padded))
+    return totals
+
+
+def _apply_in_order(
+    body: Body, targets: list[Array], places: Array, updates: Sequence[Array]
+) -> None:
+    """`targets[places[i]] = body(old, updates[i])`. Round n takes each place's nth update."""
+    order = np.argsort(places, kind="stable")
+    ranks = np.arange(len(order)) - np.searchsorted(places[order], places[order])
+    by_rank = order[np.argsort(ranks, kind="stable")]
+    for chosen in np.split(by_rank, np.cumsum(np.bincount(ranks))[:-1]):
+        where = places[chosen]
+        values = body(*(x[where] for x in targets), *(x[chosen] for x in updates))
+        for x, value in zip(targets, values, strict=True):
+            x[where] = value
+
+
+def _select_and_scatter(step: Step) -> Array:
+    (x, source, init), (select, scatter), attrs = step.operands, step.bodies, step.attrs
+    ones, flat = (1,) * x.ndim, x.reshape(-1)
+    places = _padded(np.arange(x.size).reshape(x.shape), np.array(-1), attrs["padding"], ones)
+    chosen = np.full(source.shape, -1)
+    for tap in _taps(attrs["window"], attrs["strides"], ones, source.shape) if x.size else ():
+        (keeps,) = select(flat[chosen], flat[places[tap]])
+        chosen = np.where((places[tap] >= 0) & ((chosen < 0) | ~keeps), places[tap], chosen)
+    result = np.full(x.size, init)
+    _apply_in_order(scatter, [result], chosen[chosen >= 0], [source[chosen >= 0]])
+    return result.reshape(x.shape)
+
+
+def _starts_and_offsets(
+    rank: int,
+    indices: Array,
+    shape: Sequence[int],
+    window_dims: Sequence[int],
+    dropped_dims: Sequence[int],
+    index_map: Sequence[int],
+    vector_dim: int,
+    batching_dims: Sequence[int],
+    indices_batching_dims: Sequence[int],
+) -> Iterator[tuple[Array | int, Array | int]]:
+    """For each axis of a gather's or scatter's operand: where the windows start, and the offsets
+    within them. Both broadcast to `shape`, that of the result or of the updates."""
+    if indices.dtype == np.uint64:
+        indices = np.minimum(indices, 2**62)
+    indices = np.asarray(indices, np.int64)
+    vectors = indices[None] if vector_dim == indices.ndim else np.moveaxis(indices, vector_dim, 0)
+    grid = np.indices(shape, sparse=True)
+    batch_grid = [line for axis, line in enumerate(grid) if axis not in window_dims]
+    offsets = (grid[axis] for axis in window_dims)
+    for axis in range(rank):
+        start: Array | int = 0
+        if axis in index_map:
+            start = np.expand_dims(vectors[index_map.index(axis)], tuple(window_dims))
+        elif axis in batching_dims:
+            paired = indices_batching_dims[batching_dims.index(axis)]
+            start = batch_grid[paired - (paired > vector_dim)]
+        yield start, 0 if axis in dropped_dims or axis in batching_dims else next(offsets)
+
+
+def _gather(step: Step) -> Array:
+    (x, indices), (shape,), attrs = step.operands, step.shapes, step.attrs
+    if 0 in shape or not x.size:
+        return np.zeros(shape, x.dtype)
+    names = ("offset_dims", "collapsed_slice_dims", "start_index_map", "index_vector_dim")
+    batching = attrs["operand_batching_dims"], attrs["start_indices_batching_dims"]
+    dims = (*(attrs[name] for name in names), *batching)
+    parts = _starts_and_offsets(x.ndim, indices, shape, *dims)
+    index = [
+        np.clip(start, 0, n - max(size, 1)) + offset
+        for (start, offset), n, size in zip(parts, x.shape, attrs["slice_sizes"], strict=True)
+    ]
+    return np.broadcast_to(x[tuple(index)], shape)
+
+
+def _scatter(step: Step) -> list[Array]:
+    count, attrs = len(step.shapes), step.attrs
+    operands, (indices, *updates) = step.operands[:count], step.operands[count:]
+    shape, whole = updates[0].shape, operands[0].shape
+    names = ("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims")
+    batching = attrs["input_batching_dims"], attrs["scatter_indices_batching_dims"]
+    dims = (*(attrs[name] for name in names), attrs["index_vector_dim"], *batching)
+    places, fits = np.zeros(shape, np.int64), np.ones(shape, bool)
+    parts = _starts_and_offsets(len(whole), indices, shape, *dims)
+    for (start, offset), n in zip(parts, whole, strict=True):
+        fits &= (start >= 0) & (start <= n - np.size(offset))
+        places = np.asarray(places * n + start + offset)
+    results = [x.flatten() for x in operands]
+    _apply_in_order(step.bodies[0], results, places[fits], [x[fits] for x in updates])
+    return [x.reshape(whole) for x in results]
+
+
+def _merge_order(precedes: Body, rows: list[Array]) -> Array:
+    """The stable order along the last axis. Runs of doubling width are merged: every element
+    finds its rank in the neighbouring run by bisection."""
+    n = rows[0].shape[-1]
+    here = np.arange(n)
+    order, width = np.broadcast_to(here, rows[0].shape), 1
+    while width < n:
+        current = [np.take_along_axis(x, order, -1) for x in rows]
+        is_left, other = here // width % 2 == 0, np.minimum((here // width ^ 1) * width, n)
+        low, high = (np.broadcast_to(np.minimum(other + k, n), order.shape) for k in (0, width))
+        while (is_open := low < high).any():
+            middle = (low + high) // 2
+            probes = [np.take_along_axis(x, np.minimum(middle, n - 1), -1) for x in current]
+            pairs = [
+                np.where(side, probe, x)
+                for x, probe in zip(current, probes, strict=True)
+                for side in (is_left, ~is_left)
+            ]
+            is_after = precedes(*pairs)[0] == is_left
+            low = np.where(is_open & is_after, middle + 1, low)
+            high = np.where(is_open & ~is_after, middle, high)
+        places = here // (2 * width) * (2 * width) + here % width + low - other
+        order = np.take_along_axis(order, np.argsort(places, -1, kind="stable"), -1)
+        width *= 2
+    return order
+
+
+def _sort(step: Step) -> list[Array]:
+    axis = step.attrs["axis"]
+    rows = [np.moveaxis(x, axis, -1) for x in step.operands]
+    if step.bodies:
+        order = _merge_order(step.bodies[0], rows)
+    else:
+        order = np.lexsort([widened(x) for x in rows[: step.attrs["num_keys"]]][::-1])
+    return [np.moveaxis(np.take_along_axis(x, order, -1), -1, axis) for x in rows]
+
+
+def _dot_general(step: Step) -> Array:
+    stacks = []
+    for side, x in enumerate(step.operands):
+        summed, batch = step.attrs["contracting"][side], step.attrs["batch"][side]
+        free = tuple(axis for axis in range(x.ndim) if axis not in summed + batch)
+        groups = (batch, summed, free) if side else (batch, free, summed)
+        shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
+        stacks.append(widened(x).transpose(sum(groups, ())).reshape(shape))
+    left, right = stacks
+    step.require(left.shape[::2] == right.shape[:2], "the paired lengths agree")
+    return (left @ right).astype(step.op.result.dtype).reshape(step.shapes[0])
+
+
+def _convolution(step: Step) -> Array:
+    (x, kernel), (shape,), attrs = map(widened, step.operands), step.shapes, step.attrs
+    padding = ((0, 0), *attrs["padding"], (0, 0))
+    x = _padded(x, np.zeros((), x.dtype), padding, (1, *attrs["input_dilations"], 1))
+    if attrs["batch_groups"] > 1:
+        inputs = np.split(x, attrs["batch_groups"], 0)
+    else:
+        inputs = np.split(x, attrs["feature_groups"], -1)
+    window, result = kernel.shape[:-2], np.zeros(shape, x.dtype)
+    taps = _taps(window, attrs["strides"], attrs["kernel_dilations"], shape[1:-1])
+    for position, tap in zip(np.ndindex(*window), taps, strict=True):
+        weights = np.split(kernel[position], len(inputs), -1)
+        products = [part[:, *tap] @ matrix for part, matrix in zip(inputs, weights, strict=True)]
+        result += np.concatenate(products, -1)
+    return result.astype(step.op.result.dtype)
+
+
+def _fft(step: Step) -> Array:
+    (x,), lengths, dtype = step.operands, step.attrs["lengths"], step.op.result.dtype
+    if not x.size or 0 in step.shapes[0]:
+        return np.zeros(step.shapes[0], dtype)
+    transform = getattr(np.fft, step.attrs["kind"].lower() + "n")
+    return transform(x, lengths, range(-len(lengths), 0)).astype(dtype)
+
+
+def _ufunc(step: Step) -> list[Array]:
+    """A result beyond the ufunc's own comes first, and is the operand that the loop overwrites."""
+    ufunc = pkgutil.resolve_name(step.attrs["name"])
+    operands = [x.copy() for x in step.operands]
+    results = [np.zeros(n, x.dtype) for n, x in zip(step.shapes, step.op.results, strict=True)]
+    outputs = tuple(results[-ufunc.nout :])
+    ufunc(*operands, out=outputs, signature=tuple(x.dtype for x in (*operands, *outputs)))
+    return [*operands[: len(results) - ufunc.nout], *outputs]
+
+
+RULES: dict[str, Rule] = {
+    "reduce": _reduce,
+    "cumulative": _cumulative,
+    "reduce_window": _reduce_window,
+    "select_and_scatter": _select_and_scatter,
+    "gather": _gather,
+    "scatter": _scatter,
+    "sort": _sort,
+    "dot_general": _dot_general,
+    "convolution": _convolution,
+    "fft": _fft,
+    "ufunc": _ufunc,
+}

@@ -1,0 +1,264 @@
+"""The builder's reductions, windows, indexing, sorting and products."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from minirt.compile.ir.array_builder import ArrayBuilder, common_shape
+from minirt.compile.ir.scopes import Body, as_shape
+from minirt.compile.ir.values import Length, Region, Shape, Type, Value
+
+Combiner: TypeAlias = Body | str
+"""A function of scalars: all the left operands, then all the right. Or an elementwise name."""
+Axes: TypeAlias = Sequence[int]
+Padding: TypeAlias = Sequence[tuple[int, int]]
+
+
+def _ints(items: Iterable[int] | None, default: Axes = ()) -> tuple[int, ...]:
+    return tuple(map(int, default if items is None else items))
+
+
+def _pairs(padding: Padding | None, rank: int) -> tuple[tuple[int, ...], ...]:
+    return tuple(map(_ints, [(0, 0)] * rank if padding is None else padding))
+
+
+class StructuredBuilder(ArrayBuilder):
+    def _combiner(self, operands: Sequence[Value], body: Combiner) -> Region:
+        build = (lambda x, y: self.elementwise(body, x, y)) if isinstance(body, str) else body
+        return self.region([Type(x.dtype) for x in operands] * 2, build, isolated=True)
+
+    def reduce(
+        self, operands: Sequence[Value], inits: Sequence[Value], axes: Axes, body: Combiner
+    ) -> tuple[Value, ...]:
+        """Fold `axes` away, in any order and using the scalars `inits` any number of times."""
+        axes = _ints(sorted(axes))
+        lengths = common_shape(x.shape for x in operands)
+        shape = tuple(n for axis, n in enumerate(lengths) if axis not in axes)
+        types = [Type(x.dtype, shape) for x in operands]
+        region = self._combiner(operands, body)
+        return self.emit("reduce", [*operands, *inits], types, {"axes": axes}, [region])
+
+    def cumulative(
+        self, operands: Sequence[Value], axis: int, body: Combiner, *, reverse: bool = False
+    ) -> tuple[Value, ...]:
+        """The inclusive scan: each element is `body(previous result, element)`."""
+        attrs = {"axis": axis, "reverse": reverse}
+        region = self._combiner(operands, body)
+        return self.emit("cumulative", operands, [x.type for x in operands], attrs, [region])
+
+    def _window_count(
+        self, n: Length, window: Length, stride: int, padding: Axes, base: int, dilation: int
+    ) -> Length:
+        def dilated(length: Length, factor: int) -> Length:
+            spread = self.size_add(self.size_mul(length, factor), 1 - factor)
+            return length if factor == 1 else self.size_max(spread, 0)
+
+        padded = self.size_add(dilated(n, base), *padding)
+        if padded == 0:
+            return 0
+        room = self.size_add(self.size_sub(padded, dilated(window, dilation)), stride)
+        return self.size_div(self.size_max(room, 0), stride)
+
+    def reduce_window(
+        self,
+        operands: Sequence[Value],
+        inits: Sequence[Value],
+        body: Combiner,
+        window: Axes,
+        strides: Axes | None = None,
+        padding: Padding | None = None,
+        base_dilations: Axes | None = None,
+        window_dilations: Axes | None = None,
+    ) -> tuple[Value, ...]:
+        ones = (1,) * len(window)
+        attrs = {
+            "window": _ints(window),
+            "strides": _ints(strides, ones),
+            "padding": _pairs(padding, len(window)),
+            "base_dilations": _ints(base_dilations, ones),
+            "window_dilations": _ints(window_dilations, ones),
+        }
+        shape = tuple(map(self._window_count, operands[0].shape, *attrs.values()))
+        types = [Type(x.dtype, shape) for x in operands]
+        region = self._combiner(operands, body)
+        return self.emit("reduce_window", [*operands, *inits], types, attrs, [region])
+
+    def select_and_scatter(
+        self,
+        x: Value,
+        source: Value,
+        init: Value,
+        select: Body,
+        scatter: Combiner,
+        window: Axes,
+        strides: Axes | None = None,
+        padding: Padding | None = None,
+    ) -> Value:
+        attrs = {
+            "window": _ints(window),
+            "strides": _ints(strides, (1,) * x.ndim),
+            "padding": _pairs(padding, x.ndim),
+        }
+        regions = [self._combiner([x], select), self._combiner([source], scatter)]
+        types = [Type(source.dtype, x.shape)]
+        return self.emit("select_and_scatter", [x, source, init], types, attrs, regions)[0]
+
+    def gather(
+        self,
+        x: Value,
+        indices: Value,
+        *,
+        offset_dims: Axes,
+        collapsed_slice_dims: Axes,
+        start_index_map: Axes,
+        index_vector_dim: int,
+        slice_sizes: Iterable[Length],
+        operand_batching_dims: Axes = (),
+        start_indices_batching_dims: Axes = (),
+    ) -> Value:
+        """StableHLO's gather: each start is moved so that its slice fits."""
+        sizes = as_shape(slice_sizes)
+        dropped = {*collapsed_slice_dims, *operand_batching_dims}
+        offsets = [n for axis, n in enumerate(sizes) if axis not in dropped]
+        batch = [n for axis, n in enumerate(indices.shape) if axis != index_vector_dim]
+        rank = len(offsets) + len(batch)
+        shape = tuple((offsets if axis in offset_dims else batch).pop(0) for axis in range(rank))
+        return self._one(
+            "gather",
+            [x, indices],
+            x.dtype,
+            shape,
+            offset_dims=_ints(offset_dims),
+            collapsed_slice_dims=_ints(collapsed_slice_dims),
+            start_index_map=_ints(start_index_map),
+            index_vector_dim=index_vector_dim,
+            slice_sizes=sizes,
+            operand_batching_dims=_ints(operand_batching_dims),
+            start_indices_batching_dims=_ints(start_indices_batching_dims),
+        )
+
+    def take(self, x: Value, indices: Value, axis: int) -> Value:
+        """`np.take(x, indices, axis, mode="clip")`, as a gather."""
+        rank = x.ndim - 1 + indices.ndim
+        return self.gather(
+            x,
+            indices,
+            offset_dims=[*range(axis), *range(axis + indices.ndim, rank)],
+            collapsed_slice_dims=[axis],
+            start_index_map=[axis],
+            index_vector_dim=indices.ndim,
+            slice_sizes=(*x.shape[:axis], 1, *x.shape[axis + 1 :]),
+        )
+
+    def scatter(
+        self,
+        operands: Sequence[Value],
+        indices: Value,
+        updates: Sequence[Value],
+        body: Combiner,
+        *,
+        update_window_dims: Axes,
+        inserted_window_dims: Axes,
+        scatter_dims_to_operand_dims: Axes,
+        index_vector_dim: int,
+        input_batching_dims: Axes = (),
+        scatter_indices_batching_dims: Axes = (),
+    ) -> tuple[Value, ...]:
+        """StableHLO's scatter, with `body(old, update)`. Updates apply in their row-major order,
+        and a window that does not fit is skipped."""
+        attrs = {
+            "update_window_dims": _ints(update_window_dims),
+            "inserted_window_dims": _ints(inserted_window_dims),
+            "scatter_dims_to_operand_dims": _ints(scatter_dims_to_operand_dims),
+            "index_vector_dim": index_vector_dim,
+            "input_batching_dims": _ints(input_batching_dims),
+            "scatter_indices_batching_dims": _ints(scatter_indices_batching_dims),
+        }
+        types = [x.type for x in operands]
+        region = self._combiner(operands, body)
+        return self.emit("scatter", [*operands, indices, *updates], types, attrs, [region])
+
+    def sort(
+        self,
+        operands: Sequence[Value],
+        axis: int,
+        comparator: Body | None = None,
+        *,
+        num_keys: int = 1,
+        stable: bool = True,
+    ) -> tuple[Value, ...]:
+        """Sort together. `comparator(x0, y0, x1, y1, ...)` says whether x goes before y. Without
+        it, the first `num_keys` operands ascend in NumPy's order: NaNs last, and -0 equal to 0."""
+        pairs = [Type(x.dtype) for x in operands for _ in range(2)]
+        regions = [self.region(pairs, comparator, isolated=True)] if comparator else []
+        attrs = {"axis": axis, "num_keys": num_keys, "stable": stable}
+        return self.emit("sort", operands, [x.type for x in operands], attrs, regions)
+
+    def merge(
+        self, operands: Sequence[Value], axis: int, comparator: Body, runs: int
+    ) -> tuple[Value, ...]:
+        """A stable `sort` of lines that are promised to consist of at most `runs` sorted runs."""
+        region = self.region(
+            [Type(x.dtype) for x in operands for _ in "xy"], comparator, isolated=True
+        )
+        attrs = {"axis": axis, "num_keys": 1, "stable": True, "runs": runs}
+        return self.emit("sort", operands, [x.type for x in operands], attrs, [region])
+
+    def dot_general(
+        self,
+        x: Value,
+        y: Value,
+        contracting: tuple[Axes, Axes],
+        batch: tuple[Axes, Axes] = ((), ()),
+        dtype: DTypeLike | None = None,
+    ) -> Value:
+        """The result has the batch axes, then the free axes of `x`, then those of `y`. The
+        operands are first converted to `dtype`, which defaults to that of `x`."""
+        dtype = x.dtype if dtype is None else np.dtype(dtype)
+        operands = [self.convert(x, dtype), self.convert(y, dtype)]
+        shape = [x.shape[axis] for axis in batch[0]]
+        for z, summed, shared in zip(operands, contracting, batch, strict=True):
+            shape += (n for axis, n in enumerate(z.shape) if axis not in (*summed, *shared))
+        attrs = {"contracting": tuple(map(_ints, contracting)), "batch": tuple(map(_ints, batch))}
+        return self._one("dot_general", operands, dtype, tuple(shape), **attrs)
+
+    def convolution(
+        self,
+        x: Value,
+        kernel: Value,
+        *,
+        strides: Axes | None = None,
+        padding: Padding | None = None,
+        input_dilations: Axes | None = None,
+        kernel_dilations: Axes | None = None,
+        feature_groups: int = 1,
+        batch_groups: int = 1,
+    ) -> Value:
+        """StableHLO's convolution in one layout: `x` and the result are (batch, *space, feature),
+        and `kernel` is (*space, input feature, output feature). Transpose to and from others."""
+        ones = (1,) * (x.ndim - 2)
+        window = {
+            "strides": _ints(strides, ones),
+            "padding": _pairs(padding, len(ones)),
+            "input_dilations": _ints(input_dilations, ones),
+            "kernel_dilations": _ints(kernel_dilations, ones),
+        }
+        space = map(self._window_count, x.shape[1:-1], kernel.shape[:-2], *window.values())
+        shape = (self.size_div(x.shape[0], batch_groups), *space, kernel.shape[-1])
+        groups = {"feature_groups": feature_groups, "batch_groups": batch_groups}
+        return self._one("convolution", [x, kernel], x.dtype, shape, **window, **groups)
+
+    def fft(self, x: Value, kind: str, lengths: Iterable[Length]) -> Value:
+        """FFT, IFFT, RFFT or IRFFT over the last axes. `lengths` are those of the full signal."""
+        lengths = as_shape(lengths)
+        dtype = x.dtype
+        shape: Shape = x.shape
+        if kind == "RFFT":
+            dtype = np.dtype(f"c{2 * dtype.itemsize}")
+            half = self.size_add(self.size_div(lengths[-1], 2), 1)
+            shape = (*shape[:-1], 0 if lengths[-1] == 0 else half)
+        elif kind == "IRFFT":
+            dtype, shape = np.dtype(f"f{dtype.itemsize // 2}"), (*shape[:-1], lengths[-1])
+        return self._one("fft", [x], dtype, shape, kind=kind, lengths=lengths)

@@ -1,0 +1,157 @@
+"""The data structures of the array IR: one device's program in SSA form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias, Union
+
+from minirt.compile.ir.dtypes import DType
+
+Length: TypeAlias = Union[int, "Value"]
+"""A constant, or an int64 scalar that is computed when the program runs."""
+Shape: TypeAlias = tuple[Length, ...]
+Groups: TypeAlias = tuple[tuple[int, ...], ...]
+"""Disjoint groups of positions in the launch, which together hold all of them."""
+
+
+class Type(NamedTuple):
+    dtype: DType
+    shape: Shape = ()
+
+
+class Value:
+    """An array that is defined once: result `index` of `op`, or a parameter if `op` is None."""
+
+    __slots__ = ("dtype", "index", "op", "shape")
+
+    def __init__(self, dtype: DType, shape: Shape, op: Op | None = None, index: int = 0) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.op = op
+        self.index = index
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def type(self) -> Type:
+        return Type(self.dtype, self.shape)
+
+    def __repr__(self) -> str:
+        lengths = ",".join(str(n) if isinstance(n, int) else "?" for n in self.shape)
+        return f"<{self.op.name if self.op else 'parameter'} {self.dtype}[{lengths}]>"
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """An operation. The `Builder` method of the same name says what it and its `attrs` mean.
+
+    An attribute may be, or hold in nested tuples, a `Value` that stands for a length.
+    """
+
+    name: str
+    operands: tuple[Value, ...]
+    attrs: Mapping[str, Any]
+    regions: tuple[Region, ...] = ()
+    results: tuple[Value, ...] = ()
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+    def lengths(self) -> Iterator[Value]:
+        """The run-time lengths in the attributes and in the results' shapes."""
+        for attribute in self.attrs.values():
+            yield from _values_in(attribute)
+        for result in self.results:
+            yield from _values_in(result.shape)
+
+    def inputs(self) -> Iterator[Value]:
+        """All that the operation reads: operands, lengths, and what its regions capture."""
+        yield from self.operands
+        yield from self.lengths()
+        for region in self.regions:
+            yield from region.captures()
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether it must run, and in the program's order, even if its results are unused."""
+        return (
+            self.name in _EFFECTS
+            or self.attrs.get("effect", False)
+            or any(op.has_effect for region in self.regions for op in region.ops)
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Region:
+    """A list of operations with parameters and results. It may use values defined around it."""
+
+    parameters: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    results: tuple[Value, ...] = ()
+
+    def captures(self) -> list[Value]:
+        """The values of enclosing regions that this one uses."""
+        used = [value for op in self.ops for value in op.inputs()]
+        used += self.results
+        used += (n for parameter in self.parameters for n in _values_in(parameter.shape))
+        own = {*self.parameters, *(result for op in self.ops for result in op.results)}
+        return [value for value in dict.fromkeys(used) if value not in own]
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation, those of nested regions included."""
+        for op in self.ops:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+
+@dataclass(eq=False, slots=True)
+class Function(Region):
+    """A whole program. Its parameters' lengths may be results of its own operations."""
+
+    name: str = "main"
+
+
+class Callee(Protocol):
+    """Compiled code from outside the IR, which `call_kernel` runs."""
+
+    @property
+    def digest(self) -> str:
+        """Text that differs whenever the code does."""
+
+
+COLLECTIVES = frozenset(
+    {
+        "all_reduce",
+        "all_gather",
+        "reduce_scatter",
+        "all_to_all",
+        "ragged_all_to_all",
+        "collective_permute",
+        "collective_broadcast",
+    }
+)
+_EFFECTS = frozenset({"check", "call_kernel", "send", "recv"})
+
+
+def _values_in(item: object) -> Iterator[Value]:
+    if isinstance(item, Value):
+        yield item
+    elif isinstance(item, tuple):
+        for part in item:
+            if not isinstance(part, int):
+                yield from _values_in(part)
+
+
+def binary_name(body: Region) -> str | None:
+    """The name of the one operation that a reduction's `body` applies, if it is that simple."""
+    if len(body.parameters) != 2 or len(body.ops) != 1:
+        return None
+    (op,) = body.ops
+    is_plain = op.operands == tuple(body.parameters) and op.results == body.results
+    return op.name if is_plain and not op.attrs else None

@@ -1,0 +1,51 @@
+"""Compiled kernels in the disk cache."""
+
+import io
+import pickle
+
+from minirt.compile.kernels.cache.key import UNRELATED_SOURCE, Fingerprint
+from minirt.compile.kernels.exceptions.source_map import SourceMap, pickled_names
+from minirt.compile.kernels.source import KernelCode
+from minirt.native.loader import disk_cache
+
+
+def key_for(kernel: Fingerprint) -> str:
+    return disk_cache.key_for("kernel", kernel.digest, without=UNRELATED_SOURCE)
+
+
+def save(kernel: Fingerprint, code: KernelCode) -> None:
+    """Keep `code`, unless it is good for this process only."""
+    if kernel.addressed or code.pinned is not None:
+        return
+    positions = {id(kind): position for position, kind in enumerate(kernel.classes)}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: object) -> int | None:
+            return positions.get(id(value))
+
+    try:
+        Pickler(data := io.BytesIO()).dump(code)
+    except (
+        pickle.PicklingError,
+        AttributeError,
+        TypeError,
+    ):  # a result's class was made while compiling
+        return
+    disk_cache.write(
+        key_for(kernel), (data.getvalue(), pickled_names(kernel.classes), kernel.places)
+    )
+
+
+def load(kernel: Fingerprint) -> tuple[KernelCode, SourceMap] | None:
+    entry = disk_cache.read(key_for(kernel))
+    if entry is None:
+        return None
+    data, class_names, places = entry
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, position: int) -> type:
+            return kernel.classes[position]
+
+    classes = {name: kernel.classes[position] for name, position in class_names.items()}
+    source_map = SourceMap(classes, list(zip(places, kernel.places, strict=True)))
+    return Unpickler(io.BytesIO(data)).load(), source_map

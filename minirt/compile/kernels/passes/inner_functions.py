@@ -1,0 +1,113 @@
+"""Functions that are defined inside a kernel, with their arguments bound as in Python.
+
+One that is called by name is inlined. One that is passed on becomes a helper.
+"""
+
+import inspect
+from inspect import Parameter
+from types import CellType, FunctionType
+
+from numba.core import inline_closurecall, ir, ir_utils
+from numba.core.errors import TypingError
+
+from minirt.compile.kernels.passes.ir_tools import (
+    assignments,
+    definition,
+    is_constant,
+    operation,
+    temporary,
+)
+from minirt.core.tree_nodes import dict_class
+
+
+class Inliner(inline_closurecall.InlineClosureCallPass):
+    """numba's own ignores keyword arguments."""
+
+    def _inline_closure(
+        self, work_list: list[tuple[int, ir.Block]], block: ir.Block, i: int, func_def: ir.Inst
+    ) -> bool:
+        call = block.body[i].value
+        ir_utils.require(operation(func_def) == "make_function" and call.vararg is None)
+        if func_def.code.co_flags & inspect.CO_GENERATOR:
+            raise TypingError(
+                "A kernel cannot define a generator. Write a generator expression as a list, as "
+                "in `sum([x for x in xs])`.",
+                loc=call.loc,
+            )
+        before: list[ir.Assign] = []
+        call.args, call.kws = self._arguments(call, func_def, block.scope, before), []
+        block.body[i:i] = before
+        for statement in before:
+            self.func_ir._definitions[statement.target.name] = [statement.value]
+        without_defaults = ir.Expr.make_function(
+            func_def.name, func_def.code, func_def.closure, None, func_def.loc
+        )
+        return super()._inline_closure(work_list, block, i + len(before), without_defaults)
+
+    def _arguments(
+        self, call: ir.Expr, made: ir.Expr, scope: ir.Scope, before: list[ir.Assign]
+    ) -> list[ir.Var]:
+        """A variable for each parameter. The assignments that they need are added to `before`."""
+
+        def variable(value: ir.Inst) -> ir.Var:
+            before.append(temporary(value, scope))
+            return before[-1].target
+
+        signature = inspect.signature(_function(made, {}, None, made.default_values))
+        try:
+            bound = signature.bind(*call.args, **dict(call.kws))
+        except TypeError as error:
+            message = f"{made.code.co_name} cannot take this call: {error}."
+            raise TypingError(message, loc=call.loc) from None
+        bound.apply_defaults()
+        found = []
+        for name, value in bound.arguments.items():
+            kind = signature.parameters[name].kind
+            if kind is Parameter.VAR_POSITIONAL:
+                value = variable(ir.Expr.build_tuple(list(value), call.loc))
+            elif kind is Parameter.VAR_KEYWORD:
+                make = variable(ir.Global("dict", dict_class(value), call.loc))
+                value = variable(ir.Expr.call(make, list(value.values()), (), call.loc))
+            found.append(value)
+        return found
+
+
+def _function(
+    made: ir.Expr,
+    scope: dict[str, object],
+    captured: list[object] | None,
+    defaults: dict[str, object],
+) -> FunctionType:
+    code = made.code
+    cells = [CellType() for _ in code.co_freevars] if captured is None else map(CellType, captured)
+    function = FunctionType(code, scope, closure=tuple(cells))
+    positional = code.co_varnames[: code.co_argcount]
+    function.__defaults__ = tuple(defaults[name] for name in positional if name in defaults) or None
+    function.__kwdefaults__ = {name: defaults[name] for name in defaults if name not in positional}
+    return function
+
+
+def make_helpers(function_ir: ir.FunctionIR) -> None:
+    """Turn each inner function that is left, and captures only constants, into a plain function."""
+    function_ir._definitions = ir_utils.build_definitions(function_ir.blocks)
+    for assignment in assignments(function_ir):
+        made = assignment.value
+        if operation(made) != "make_function":
+            continue
+        cells = definition(function_ir, made.closure).items if made.closure else []
+        captured = [definition(function_ir, variable) for variable in cells]
+        defaults = {name: definition(function_ir, v) for name, v in made.default_values.items()}
+        if not all(map(is_constant, defaults.values())):
+            raise TypingError(
+                f"{made.code.co_name} is passed on, so its default values must be constants.",
+                loc=made.loc,
+            )
+        if all(map(is_constant, captured)):
+            function = _function(
+                made,
+                function_ir.func_id.func.__globals__,
+                [constant.value for constant in captured],
+                {name: constant.value for name, constant in defaults.items()},
+            )
+            assignment.value = ir.Global(made.code.co_name, function, made.loc)
+            function_ir._definitions = ir_utils.build_definitions(function_ir.blocks)

@@ -1,0 +1,117 @@
+"""Let a lambda that is given to `tree_map` use the kernel's variables.
+
+numba can pass on a local function only if all that it captures is constant. So the call is
+rewritten to pass the captured values beside a function that takes them as its first argument.
+"""
+
+from types import CodeType, FunctionType
+
+from numba.core import ir, ir_utils
+
+from minirt.compile.kernels.library.trees import tree_map_with_captures
+from minirt.compile.kernels.passes.ir_tools import definition
+from minirt.core.tree_util import tree_map
+
+_FACTORY = """
+def make({constants}):
+    def {name}(minirt_captured, {leaves}):
+        [{variables}] = minirt_captured
+        return (lambda {leaves}: ({constants}{variables}))({leaves})
+    return {name}
+"""
+
+
+def lift_tree_map_closures(function_ir: ir.FunctionIR) -> None:
+    function_ir._definitions = ir_utils.build_definitions(function_ir.blocks)
+    lifted = []
+    for block in function_ir.blocks.values():
+        for statement in list(block.find_insts(ir.Assign)):
+            call = statement.value
+            if getattr(call, "op", None) != "call" or len(call.args) < 2 or call.vararg:
+                continue
+            made = definition(function_ir, call.args[0])
+            is_closure = getattr(made, "op", None) == "make_function" and made.closure is not None
+            if is_closure and not made.default_values and _is_tree_map(function_ir, call.func):
+                at = next(index for index, each in enumerate(block.body) if each is statement)
+                block.body[at:at] = _rewrite(function_ir, call, made, block.scope)
+                lifted.append(made)
+    for made in lifted:
+        _drop_if_unused(function_ir, made)
+    function_ir._definitions = ir_utils.build_definitions(function_ir.blocks)
+
+
+def _is_tree_map(function_ir: ir.FunctionIR, variable: ir.Var) -> bool:
+    found = definition(function_ir, variable)
+    if getattr(found, "op", None) == "getattr":
+        owner = getattr(definition(function_ir, found.value), "value", None)
+        return getattr(owner, found.attr, None) is tree_map
+    return getattr(found, "value", None) is tree_map
+
+
+def _rewrite(
+    function_ir: ir.FunctionIR, call: ir.Expr, made: ir.Expr, scope: ir.Scope
+) -> list[ir.Assign]:
+    """Change the call, and return the assignments that must precede it."""
+    constants, variables = {}, {}
+    cells = definition(function_ir, made.closure).items
+    for name, variable in zip(made.code.co_freevars, cells, strict=True):
+        found = definition(function_ir, variable)
+        if isinstance(found, ir.Const | ir.Global | ir.FreeVar):
+            constants[name] = found.value
+        else:
+            variables[name] = variable
+    function = _lifted(
+        made.code,
+        function_ir.func_id.func.__globals__,
+        constants,
+        list(variables),
+        len(call.args) - 1,
+    )
+    values = (
+        ir.Global("tree_map", tree_map_with_captures, call.loc),
+        ir.Global("f", function, call.loc),
+        ir.Expr.build_tuple(list(variables.values()), call.loc),
+    )
+    assignments = [ir.Assign(value, scope.make_temp(call.loc), call.loc) for value in values]
+    call.func, *call.args[:1] = (assignment.target for assignment in assignments)
+    return assignments
+
+
+def _lifted(
+    code: CodeType,
+    scope: dict[str, object],
+    constants: dict[str, object],
+    variables: list[str],
+    leaves: int,
+) -> FunctionType:
+    """The template's lambda has the same free variables as `code`, which takes its place."""
+    text = _FACTORY.format(
+        name="minirt_lifted",
+        constants="".join(f"{name}, " for name in constants),
+        variables="".join(f"{name}, " for name in variables),
+        leaves=", ".join(f"minirt_leaf{index}" for index in range(leaves)),
+    )
+
+    def with_code(template: CodeType) -> CodeType:
+        if template.co_name == "<lambda>":
+            return code
+        inner = [with_code(c) if isinstance(c, CodeType) else c for c in template.co_consts]
+        return template.replace(co_consts=tuple(inner))
+
+    [factory] = (
+        c for c in compile(text, "unknown location", "exec").co_consts if isinstance(c, CodeType)
+    )
+    return FunctionType(with_code(factory), scope)(*constants.values())
+
+
+def _drop_if_unused(function_ir: ir.FunctionIR, made: ir.Expr) -> None:
+    """Remove a closure that nothing uses now, as numba would fail to compile it."""
+    statements = [each for block in function_ir.blocks.values() for each in block.body]
+    for statement in statements:
+        user = statement.value if isinstance(statement, ir.Assign) else statement
+        used = user.list_vars() if isinstance(user, ir.Inst) else []
+        if any(definition(function_ir, variable) is made for variable in used):
+            return
+    for statement in statements:
+        if getattr(statement, "value", None) is made:
+            statement.value = ir.Const(None, statement.loc)

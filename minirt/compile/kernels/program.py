@@ -1,0 +1,169 @@
+"""A kernel that numba has compiled for one signature, from the disk cache if it is there."""
+
+import collections
+import importlib
+import re
+import weakref
+from collections.abc import Callable, Hashable
+
+from minirt.compile.kernels import progress
+from minirt.compile.kernels.cache import entries as kernel_cache
+from minirt.compile.kernels.cache.key import Fingerprint, fingerprint
+from minirt.compile.kernels.entry_point import ENTRY
+from minirt.compile.kernels.exceptions import decoding, placeholder_classes
+from minirt.compile.kernels.exceptions.source_map import Location, SourceMap
+from minirt.compile.kernels.runtime_calls import (
+    collectives,  # noqa: F401
+    host_io,  # noqa: F401
+    timing,  # noqa: F401
+    tree_map,  # noqa: F401
+)
+from minirt.compile.kernels.source import KernelCode, KernelSource
+from minirt.compile.program import Program
+from minirt.core.host_trace import traced
+from minirt.core.tree_util import Tree, leaves
+from minirt.devices.execution.arguments_native import keep_result
+from minirt.devices.execution.loaded_program import Needs
+from minirt.devices.host_io import host_io_native
+from minirt.errors import CompileError, UnimplementedError
+from minirt.native.loader import object_code
+
+_BLAS_WRAPPER = re.compile("numba_(x|ez_)")
+
+
+class NumbaProgram(Program):
+    def __init__(
+        self,
+        name: str,
+        arguments: tuple[Tree, ...],
+        code: KernelCode,
+        source_map: SourceMap | None = None,
+    ) -> None:
+        self.name = name
+        self.arguments = arguments
+        """Nested tuples of `AbstractValue`s."""
+        self.argument_count = len(list(leaves(arguments)))
+        self.code = code
+        self.result_tree = code.results
+        self.identity = code.identity
+        self.group_keys = code.group_keys
+        self.needs = _needs_of(code.code.imports)
+        self._decoder = decoding.Decoder(source_map or SourceMap(), [code.pinned])
+        self._entry = 0
+
+    @property
+    def entry(self) -> int:
+        if not self._entry:
+            with object_code.compiler_lock:
+                if not self._entry:
+                    self.keep(loaded := _load(self.code.code))
+                    self._entry = loaded.addresses[ENTRY]
+        return self._entry
+
+    def keep(self, resource: object) -> None:
+        """Keep it until this program and all its launches are gone."""
+        self._decoder.resources.append(resource)
+
+    @property
+    def errors(self) -> decoding.Decoder:
+        return self._decoder
+
+    def first_widening(self, has_python_numbers: bool) -> Location | None:
+        """Where a Python number makes float64 of float32, counting scalar arguments or not."""
+        for location, is_by_argument in self.code.widenings:
+            if has_python_numbers or not is_by_argument:
+                return self._decoder.source_map.location(location)
+        return None
+
+    def machine_code(self) -> bytes:
+        return self.code.code.image
+
+    def serializable(self) -> tuple[Callable[..., Program], tuple[object, ...]]:
+        if self.code.pinned is not None:
+            raise UnimplementedError(
+                f"Kernel {self.name} cannot be serialized, because its code holds addresses of "
+                "this process: it captures a large array, or calls a ctypes function. Pass the "
+                "array as an argument, and reach the function by its symbol."
+            )
+        exceptions = placeholder_classes.exception_classes_in(self.machine_code())
+        return _deserialized, (self.name, self.arguments, self.code, exceptions)
+
+
+def _deserialized(name: str, arguments: tuple[Tree, ...], code: KernelCode, _: object) -> Program:
+    """Unpickling the last argument has made the exception classes that this process lacked."""
+    return NumbaProgram(name, arguments, code)
+
+
+def _load(code: object_code.ObjectCode) -> object_code.LoadedCode:
+    if not any(symbol.startswith("minirt.library.") for symbol in code.imports):
+        return object_code.load_owned(code)
+    # It borrows NumPy's loops as the array compiler does, which is slow to import.
+    from minirt.compile.library import ufuncs  # noqa: F401  (it finds them)
+    from minirt.compile.lowering import program
+
+    return program.load(code)
+
+
+def _needs_of(imports: tuple[str, ...]) -> Needs:
+    needs = Needs.NOTHING
+    if host_io_native.infeed.symbol in imports:
+        needs |= Needs.INFEED
+    if host_io_native.outfeed.symbol in imports:
+        needs |= Needs.OUTFEED
+    if any(map(_BLAS_WRAPPER.match, imports)):
+        importlib.import_module("scipy.linalg.cython_blas")  # so that its threads can be limited
+        needs |= Needs.BLAS
+    return needs
+
+
+# Equal kernels share a program. One that owns large arrays lives only as long as its kernels do.
+_programs: weakref.WeakValueDictionary[Hashable, NumbaProgram] = weakref.WeakValueDictionary()
+_latest: collections.deque[NumbaProgram] = collections.deque(maxlen=256)
+
+
+def program_for(source: KernelSource, arguments: tuple[Tree, ...]) -> NumbaProgram:
+    found = fingerprint(source, arguments) if source.options.get("cache", True) else None
+    if found is None:
+        return _compile(source, arguments)
+    identity = kernel_cache.key_for(found), found.classes, found.places
+    if program := _programs.get(identity):
+        return program
+    program = _restore(source, arguments, found)
+    if program is None:
+        program = _compile(source, arguments)
+        # Compiling takes a while, and may load extensions that the fingerprint has not seen.
+        after = fingerprint(source, arguments)
+        if after is None or after.digest != found.digest:
+            return program
+        kernel_cache.save(found, program.code)
+    _programs[identity] = program
+    if program.code.pinned is None and not found.addressed:
+        _latest.append(program)
+    program.keep(found.addressed)
+    return program
+
+
+@traced("look in the cache", "compile", lambda _, source, *rest: {"kernel": source.name})
+def _restore(
+    source: KernelSource, arguments: tuple[Tree, ...], found: Fingerprint
+) -> NumbaProgram | None:
+    saved = kernel_cache.load(found)
+    if saved is None:
+        return None
+    program = NumbaProgram(source.name, arguments, *saved)
+    try:
+        _ = program.entry
+    except CompileError:  # it needs a symbol that only compiling it brings into the process
+        return None
+    return program
+
+
+@traced("compile", "compile", lambda program, *_: {"kernel": program.name})
+def _compile(source: KernelSource, arguments: tuple[Tree, ...]) -> NumbaProgram:
+    from minirt.compile.kernels.compiler import (
+        compile_kernel,  # numba's compiler is slow to import
+    )
+
+    with progress.shown_if_slow(f"Compiling kernel {source.name}"):
+        code = compile_kernel(source, arguments, keep_result.symbol)
+    return NumbaProgram(source.name, arguments, code)

@@ -1,0 +1,118 @@
+"""Makes a function of minirt callable in kernels.
+
+Its *typing rule* looks at the arguments' types and returns a `RuntimeCall`. The call's code is
+emitted in place, so using such a function compiles nothing else. Interpret mode runs the same rule.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias, TypeVar
+
+from llvmlite import ir
+from numba import types
+from numba.core.base import BaseContext
+from numba.core.datamodel import models
+from numba.core.errors import TypingError
+from numba.core.extending import lower_builtin, register_model
+from numba.core.typing.templates import Signature, infer_global, signature
+
+from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
+from minirt.compile.kernels.runtime_calls.call import OperandSpec, RuntimeCall
+from minirt.compile.kernels.runtime_calls.codegen import (
+    CallEmitter,
+    result_type,
+    target_type,
+)
+from minirt.compile.kernels.value_types import numba_type
+from minirt.compile.kernels.weak_types import python_class, weak
+from minirt.core.tree_util import map_leaves
+from minirt.errors import Error
+
+TypingRule: TypeAlias = Callable[..., RuntimeCall]
+_Rule = TypeVar("_Rule", bound=TypingRule)
+
+TYPING_RULES: dict[Callable[..., object], TypingRule] = {}
+CONSTANT_PARAMETERS: dict[Callable[..., object], tuple[str, ...]] = {}
+"""For each such function, the parameters whose values are looked up while compiling."""
+
+
+class RuntimeFunctionType(types.Callable, types.Dummy):
+    def __init__(self, function: Callable[..., object], rule: TypingRule) -> None:
+        self.function = function
+        self.rule = rule
+        self.parameters = inspect.signature(function)
+        super().__init__(f"minirt.{function.__name__}")
+
+    def _apply_rule(self, kinds: Sequence[types.Type]) -> RuntimeCall:
+        names = self.parameters.parameters
+        pairs = enumerate(zip(names, kinds, strict=True))
+        try:
+            return self.rule(*(Argument(name, kind, (i,)) for i, (name, kind) in pairs))
+        except (CallTypeError, Error) as error:
+            raise TypingError(f"{self.function.__name__}: {str(error).rstrip('.')}.") from None
+
+    def get_call_type(
+        self, context: object, args: Sequence[types.Type], kws: dict[str, types.Type]
+    ) -> Signature:
+        try:
+            given = self.parameters.bind(*args, **kws).arguments
+        except TypeError as error:
+            raise TypingError(f"{self.function.__name__}: {error}.") from None
+        parameters = self.parameters.parameters.values()
+        kinds = [given.get(p.name, types.Omitted(p.default)) for p in parameters]
+        # numba binds keyword-only parameters wrongly, and `bind` has already checked them.
+        plain = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) for p in parameters]
+        call = signature(result_type(self._apply_rule(kinds)), *kinds)
+        return call.replace(pysig=inspect.Signature(plain, __validate_parameters__=False))
+
+    def result_with_weak_types(
+        self, args: Sequence[types.Type], kws: Mapping[str, types.Type]
+    ) -> types.Type:
+        """A number in the result is a Python number unless it was made from a NumPy value."""
+        given = self.parameters.bind(*args, **kws).arguments
+        kinds = [
+            given.get(p.name, types.Omitted(p.default)) for p in self.parameters.parameters.values()
+        ]
+
+        def leaf_type(operand: OperandSpec) -> types.Type:
+            kind, source = target_type(operand), operand.source
+            return weak(kind) if source is None or python_class(source.kind) else kind
+
+        return numba_type(map_leaves(leaf_type, self._apply_rule(kinds).result))
+
+    def get_call_signatures(self) -> tuple[list[Signature], bool]:
+        return [], True
+
+    def get_impl_key(self, sig: Signature) -> Callable[..., object]:
+        return self.function
+
+    def lower(
+        self,
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        sig: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
+        emitter = CallEmitter(context, builder, values)
+        return emitter.emit(self._apply_rule(sig.args), self.function.__name__)
+
+
+register_model(RuntimeFunctionType)(models.OpaqueModel)
+
+
+def typing_rule(
+    function: Callable[..., object], constants: Sequence[str] = ()
+) -> Callable[[_Rule], _Rule]:
+    """Make `function` callable in kernels. The rule gets an `Argument` for each parameter."""
+
+    def register(rule: _Rule) -> _Rule:
+        function_type = RuntimeFunctionType(function, rule)
+        infer_global(function, function_type)
+        # numba sets attributes on what it is given, which a bound method would refuse.
+        lower_builtin(function, types.VarArg(types.Any))(functools.partial(function_type.lower))
+        TYPING_RULES[function] = rule
+        CONSTANT_PARAMETERS[function] = tuple(constants)
+        return rule
+
+    return register

@@ -1,0 +1,179 @@
+"""Every helper is compiled again for each kernel that calls it, as a *specialisation*.
+
+So a kernel sees what its helpers capture as it is now, never as numba once froze it. Bounds checks
+and read-only blocks reach any depth, and `prange` is `range`: the devices are the parallelism, and
+a thread pool under each of them would oversubscribe the cores or abort.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core.compiler import CompileResult
+from numba.core.registry import CPUDispatcher, cpu_target
+
+from minirt.compile.kernels import extensions
+from minirt.compile.kernels.cache import overload_index
+from minirt.compile.kernels.helper import Helper
+from minirt.compile.kernels.inference.context import KernelTyping
+from minirt.compile.kernels.inference.numpy_context import NumpyTyping
+from minirt.compile.kernels.library.emitted import RULES
+from minirt.compile.kernels.library.partials import CapturedPartial
+from minirt.compile.kernels.passes import read_only
+from minirt.compile.kernels.pipeline import Attempt
+from minirt.core.python_code import Wrapper, is_device_array, is_library, package_of
+from minirt.core.tree_nodes import dataclass_node, dict_class, is_dataclass_instance
+from minirt.core.tree_util import rebuild
+
+# numba unrolls tuples, so a longer captured list compiles far faster as an array.
+_LONGEST_TUPLE = 64
+
+
+def is_plain_helper(value: object) -> bool:
+    """Whether `value` is a Python function that numba does not know."""
+    if not inspect.isfunction(value) or (is_library(value) and package_of(value) != "minirt"):
+        return False
+    return cpu_target.typing_context._get_global_type(value) is None
+
+
+class _Module(ModuleType):
+    """A user's module, whose attributes are specialised as they are read."""
+
+    def __init__(self, module: ModuleType, replace: Callable[[object], object]) -> None:
+        super().__init__(module.__name__)
+        self.__module, self.__replace = module, replace
+
+    def __getattr__(self, name: str) -> object:
+        return self.__replace(getattr(self.__module, name))
+
+
+class Specializations:
+    """What one attempt at a kernel puts in place of the values that its code captures."""
+
+    def __init__(self, attempt: Attempt, checks_bounds: bool, follows_numpy: bool) -> None:
+        self.attempt = attempt
+        self.typing = (NumpyTyping if follows_numpy else KernelTyping)(self.replace)
+        self.for_numba = Specializations(attempt, checks_bounds, False) if follows_numpy else self
+        """For code that has numba's semantics in any kernel, as it has in interpret mode."""
+        self._forced = {"boundscheck": True} if checks_bounds else {}
+        self._helpers: list[Helper] = self.for_numba._helpers if follows_numpy else []
+        self._replacements: dict[int, tuple[object, object]] = {}
+        self._extensions: extensions.Copier = (
+            self.for_numba._extensions
+            if follows_numpy
+            else extensions.Copier(attempt, self.replace, self.helper)
+        )
+
+    def replace(self, value: object) -> object:
+        if id(value) not in self._replacements:
+            replacement = self._replacement(value)
+            self._remember(value, replacement)
+        return self._replacements[id(value)][1]
+
+    def _remember(self, value: object, replacement: object) -> None:
+        for each in (value, replacement):
+            self._replacements[id(each)] = each, replacement
+
+    def _replacement(self, value: Any) -> object:
+        if isinstance(value, Helper) or (inspect.isfunction(value) and value in RULES):
+            return value
+        if isinstance(value, Wrapper):
+            function, own = value.as_helper()
+            return (
+                self.helper(function, own)
+                if inspect.isfunction(function)
+                else self.replace(function)
+            )
+        if isinstance(value, functools.partial):
+            return CapturedPartial(value)
+        if is_device_array(value):
+            return _snapshot(np.asarray(value))
+        if isinstance(value, CPUDispatcher):
+            return self._of_dispatcher(value)
+        if is_plain_helper(value):
+            return (self.for_numba if package_of(value) == "minirt" else self).helper(value, {})
+        if (options := overload_index.jitable_options(value)) is not None:
+            return self.helper(value, options)
+        if isinstance(value, ModuleType):
+            return value if is_library(value) else _Module(value, self.replace)
+        if isinstance(value, np.ndarray) and not np.ma.isMaskedArray(value):
+            return _snapshot(value)
+        if type(value) is list:
+            return self._of_list(value)
+        if type(value) is dict and all(isinstance(key, str | int) for key in value):
+            return dict_class(value)._make(map(self.replace, value.values()))
+        if is_dataclass_instance(value):
+            return self.replace(dataclass_node(value))
+        if isinstance(value, tuple):
+            return rebuild(value, map(self.replace, value))
+        return read_only.SAFE_VERSIONS.get(id(value)) or self._extensions.copy_of(value)
+
+    def _of_list(self, items: list[object]) -> object:
+        if len(items) > _LONGEST_TUPLE:
+            with contextlib.suppress(ValueError):  # ragged
+                table = np.array(items)
+                if table.dtype.kind in "biufc":
+                    return table
+        return tuple(map(self.replace, items))
+
+    def helper(
+        self,
+        function: FunctionType,
+        options: Mapping[str, object],
+        declared_locals: Mapping[str, types.Type] | None = None,
+    ) -> Helper:
+        kinds = {name: self._extensions.type_of(k) for name, k in (declared_locals or {}).items()}
+        self._helpers.append(Helper(function, {**options, **self._forced}, kinds, self))
+        return self._helpers[-1]
+
+    def _of_dispatcher(self, original: CPUDispatcher) -> Helper:
+        helper = self.helper(original.py_func, original.targetoptions, original.locals)
+        self.attempt.may_retry |= bool(original.overloads)
+        if not original._can_compile:
+            self._remember(original, helper)  # it may call itself
+            for declared in original.nopython_signatures:
+                result, *kinds = map(
+                    self._extensions.type_of, (declared.return_type, *declared.args)
+                )
+                helper.compile(result(*kinds))
+            helper.disable_compile()
+        elif original.overloads and self.attempt.is_cautious:
+            # numba can choose among functions at run time only once they have signatures.
+            self._remember(original, helper)
+            for declared in original.nopython_signatures:
+                helper.compile(declared.args)
+        return helper
+
+    def compiled(self) -> list[CompileResult]:
+        return [result for helper in self._helpers for result in helper.overloads.values()]
+
+    def addressed(self) -> list[object]:
+        """What compiled code may hold the addresses of."""
+        kept = list(
+            {
+                id(new): new
+                for _, new in (*self._replacements.values(), *self.for_numba._replacements.values())
+            }.values()
+        )
+        if self.attempt.is_cautious:
+            return [*kept, *self._helpers]
+        return [each for each in kept if not isinstance(each, Helper | _Module | tuple)]
+
+    def close(self) -> None:
+        if not self.attempt.is_cautious:
+            for helper in self._helpers:
+                helper.forget()
+            self._replacements.clear()
+            self.for_numba._replacements.clear()
+
+
+def _snapshot(array: np.ndarray) -> np.ndarray:
+    """numba reads an array that is large or strided through its address, at each run."""
+    frozen = np.array(array, array.dtype.newbyteorder("="), order="A")
+    frozen.flags.writeable = array.flags.writeable
+    return frozen

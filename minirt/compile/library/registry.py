@@ -1,0 +1,91 @@
+"""The library as the code generator and interpret mode see it."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from minirt.compile import ir
+from minirt.compile.library import (
+    convolution,
+    fft,
+    indexing,
+    lapack,
+    products,
+    sort,
+    top_k,
+    ufuncs,
+    windows,
+)
+from minirt.compile.llvm.emitter import Emitter
+from minirt.compile.llvm.registers import I32
+from minirt.compile.llvm.symbols import resolve
+from minirt.errors import CompileError
+
+__all__ = ["EMITTERS", "expand", "interpret_custom_call", "resolve"]
+
+_EXPANSIONS: dict[str, Callable[[ir.Builder, ir.Op], Sequence[ir.Value] | None]] = {
+    **dict.fromkeys(ufuncs.COMPLEX_FUNCTIONS, ufuncs.expand_complex),
+    "convolution": convolution.expand,
+    "dot_general": products.expand,
+    "fft": fft.expand,
+    "reduce_window": windows.expand_reduce_window,
+    "sort": sort.expand,
+}
+
+
+def expand(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value] | None:
+    """`op` in the forms that `EMITTERS` take, with its copies and conversions as operations of
+    their own, which can fuse. None if it stays as it is."""
+    expansion = _EXPANSIONS.get(op.name)
+    return expansion(b, op) if expansion else None
+
+
+def _emit_entropy(e: Emitter, op: ir.Op) -> None:
+    e.call("getentropy", I32, [e.pointer(op.result), e.nbytes(op.result)])
+
+
+_CUSTOM_CALLS: dict[str, Callable[[Emitter, ir.Op], None]] = {
+    "convolution": convolution.emit,
+    "depthwise_convolution": convolution.emit_depthwise,
+    "entropy": _emit_entropy,
+    "fft": fft.emit,
+    "lapack": lapack.emit,
+    "matmul": products.emit,
+    "smallest": top_k.emit,
+    "thin_matmul": products.emit_thin,
+}
+
+
+def _unknown(op: ir.Op) -> CompileError:
+    return CompileError(f"There is no custom call named {op.attrs['target']!r}.")
+
+
+def _emit_custom_call(e: Emitter, op: ir.Op) -> None:
+    if op.attrs["target"] not in _CUSTOM_CALLS:
+        raise _unknown(op)
+    _CUSTOM_CALLS[op.attrs["target"]](e, op)
+
+
+EMITTERS: dict[str, Callable[[Emitter, ir.Op], None]] = {
+    "custom_call": _emit_custom_call,
+    "gather": indexing.emit_gather,
+    "reduce_window": windows.emit_reduce_window,
+    "scatter": indexing.emit_scatter,
+    "select_and_scatter": windows.emit_select_and_scatter,
+    "sort": sort.emit,
+    "ufunc": ufuncs.emit,
+}
+
+
+def interpret_custom_call(
+    op: ir.Op, operands: Sequence[np.ndarray], types: Sequence[ir.Type], position: int = 0
+) -> Sequence[np.ndarray]:
+    """The interpreter's `call`, for the targets that a program has before it is expanded."""
+    if op.attrs["target"] == "lapack":
+        return lapack.interpret(op, operands, types)
+    if op.attrs["target"] == "smallest":
+        return top_k.interpret(op, operands, types)
+    if op.attrs["target"] == "entropy":
+        return [np.frombuffer(os.urandom(8), np.uint64).reshape(())]
+    raise _unknown(op)

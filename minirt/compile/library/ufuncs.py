@@ -1,0 +1,74 @@
+"""The operation `ufunc`, and the functions of complex numbers, which become it."""
+
+import pkgutil
+import re
+from collections.abc import Sequence
+
+from llvmlite import ir as llvm
+
+from minirt.compile import ir
+from minirt.compile.library.loops import Index, strides_of, times
+from minirt.compile.llvm import ufunc_loops
+from minirt.compile.llvm.emitter import Emitter
+from minirt.compile.llvm.registers import I32, I64
+from minirt.errors import ResourceExhaustedError
+
+
+def call_loop(
+    e: Emitter,
+    name: str,
+    dtypes: Sequence[ir.DType],
+    pointers: Sequence[llvm.Value],
+    lengths: Sequence[Index],
+    byte_strides: Sequence[Index],
+) -> None:
+    status = ufunc_loops.call(e, name, dtypes, pointers, lengths, byte_strides)
+    failed = e.builder.icmp_signed("<", status, I32(0))
+    e.fail_if(failed, ResourceExhaustedError, f"{name} could not allocate its workspace.")
+
+
+def emit(e: Emitter, op: ir.Op) -> None:
+    """A result beyond the ufunc's own comes first: a copy of the operand that it overwrites."""
+    ufunc = pkgutil.resolve_name(op.attrs["name"])
+    extra = len(op.results) - ufunc.nout
+    for copy, operand in zip(op.results[:extra], op.operands, strict=False):
+        e.copy(e.pointer(copy), e.pointer(operand), e.nbytes(copy))
+    arrays = [*op.results[:extra], *op.operands[extra:], *op.results[extra:]]
+    groups = re.findall(r"\((.*?)\)", ufunc.signature or "()" * len(arrays))
+    cores = [re.findall(r"\w+", group) for group in groups]
+    outer = arrays[-1].ndim - len(cores[-1])
+    lengths: dict[str, Index] = {}
+    steps: list[Index] = []
+    core_steps: list[Index] = []
+    for x, core in zip(arrays, cores, strict=True):
+        shape = x.shape[x.ndim - len(core) :]
+        lengths.update(zip(core, map(e.length, shape), strict=True))
+        steps.append(e.product([*shape, x.dtype.itemsize]) if x.ndim > len(core) else 0)
+        core_steps += (times(e, stride, x.dtype.itemsize) for stride in strides_of(e, shape))
+    count = e.product(arrays[-1].shape[:outer])
+    dtypes, pointers = [x.dtype for x in arrays], [e.pointer(x) for x in arrays]
+    is_empty = e.builder.icmp_signed("==", I64(count) if isinstance(count, int) else count, I64(0))
+    with e.builder.if_then(e.builder.not_(is_empty)):
+        dimensions = [count, *lengths.values()]
+        call_loop(e, op.attrs["name"], dtypes, pointers, dimensions, steps + core_steps)
+
+
+COMPLEX_FUNCTIONS = {
+    "sqrt": "sqrt",
+    "exponential": "exp",
+    "exponential_minus_one": "expm1",
+    "log": "log",
+    "log_plus_one": "log1p",
+    "sine": "sin",
+    "cosine": "cos",
+    "tan": "tan",
+    "tanh": "tanh",
+    "power": "power",
+}
+
+
+def expand_complex(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value] | None:
+    """The transcendental functions of complex numbers are NumPy's."""
+    if op.result.dtype.kind != "c":
+        return None
+    return b.ufunc(f"numpy.{COMPLEX_FUNCTIONS[op.name]}", op.operands, [op.result.type])

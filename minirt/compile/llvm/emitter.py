@@ -1,0 +1,159 @@
+"""What the code of every operation is written with: its values, memory, and ways to fail."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir as llvm
+
+from minirt.compile import ir
+from minirt.compile.ir.elementwise import result_dtype
+from minirt.compile.llvm import arithmetic, bodies, registers
+from minirt.compile.llvm.instructions import Instructions, Number, as_i64
+from minirt.compile.llvm.registers import I1, I8, I64, POINTER, VOID, Register
+from minirt.devices.execution import slots_native
+from minirt.devices.execution.launch_native import Launch, Task
+from minirt.native.language.structs import WORD
+
+_LARGEST = 2**63 - 1
+ABORTED = -1
+"""The status once the launch has failed already. A status `k > 0` is for the `k`th cause."""
+
+
+class Check(NamedTuple):
+    """A way to fail: with `error(message.format(*details))`, for `arity` int64 details."""
+
+    error: type[Exception]
+    message: str
+    arity: int
+
+
+class Evaluator(Instructions):
+    """Computes elementwise operations and scalar regions in registers."""
+
+    def __init__(self, function: llvm.Function) -> None:
+        super().__init__(function)
+        self.scalars: dict[ir.Value, Register] = {}
+
+    def elementwise(
+        self, name: str, dtype: ir.DType, *operands: Register, **attrs: object
+    ) -> Register:
+        """`name` of operands of `dtype`. For a conversion, `to` is the result's dtype."""
+        result: Any = attrs.pop("to", result_dtype(name, dtype))
+        return arithmetic.elementwise(self.builder, name, dtype, operands, attrs, result)
+
+    def compute(self, op: ir.Op, operands: Sequence[Register]) -> Register:
+        return arithmetic.compute(self.builder, op, operands)
+
+    def apply(self, body: ir.Region, arguments: Sequence[Register]) -> list[Register]:
+        """Inline a region of scalars. If an argument is a vector, so are all results."""
+        width = max(map(registers.width_of, arguments))
+        return bodies.Inliner(self, self.scalars, width).inline(body, arguments)
+
+
+class Emitter(Evaluator):
+    """Writes a function that runs in a launch, and returns 0 unless that has failed."""
+
+    task: llvm.Value
+    error_slot: llvm.Value
+
+    def __init__(self, function: llvm.Function) -> None:
+        super().__init__(function)
+        self.pointers: dict[ir.Value, llvm.Value] = {}
+        """The dense, row-major memory of each array that has any."""
+        self.causes: list[Check | int] = []
+        """For each way to fail: its check, or the number of the kernel that raised."""
+        self.slots: list[llvm.Value] = []
+        self.scratch_slots: list[llvm.Value] = []
+        self._aborted: llvm.Block | None = None
+
+    def length(self, n: ir.Length) -> llvm.Value:
+        return I64(n) if isinstance(n, int) else self.scalars[n]
+
+    def shape(self, value: ir.Value) -> list[llvm.Value]:
+        return [self.length(n) for n in value.shape]
+
+    def size(self, value: ir.Value) -> llvm.Value:
+        return as_i64(self.product(value.shape))
+
+    def nbytes(self, value: ir.Value) -> llvm.Value:
+        return as_i64(self.product([*value.shape, value.dtype.itemsize]))
+
+    def product(self, lengths: Sequence[ir.Length]) -> Number:
+        """The product, or the largest int64 if that overflows: no allocator grants so much."""
+        constant = 1
+        for n in lengths:
+            constant *= n if isinstance(n, int) else 1
+        total: Number = min(constant, _LARGEST)
+        pair = llvm.LiteralStructType([I64, I1])
+        for n in lengths if constant else ():
+            if not isinstance(n, int):
+                both = self.call(
+                    "llvm.smul.with.overflow.i64", pair, [as_i64(total), self.length(n)]
+                )
+                exact, overflows = (self.builder.extract_value(both, i) for i in (0, 1))
+                total = self.builder.select(overflows, I64(_LARGEST), exact)
+        return total
+
+    def pointer(self, value: ir.Value) -> llvm.Value:
+        if value in self.pointers:
+            return self.pointers[value]
+        memory = self.stack(I8, value.dtype.itemsize)
+        self.store(self.scalars[value], memory, 0, value.dtype)
+        return memory
+
+    def bind(self, x: ir.Value, data: llvm.Value) -> None:
+        """Say that `x` lies at `data`."""
+        if x.ndim:
+            self.pointers[x] = data
+        else:
+            self.scalars[x] = self.load(data, 0, x.dtype)
+
+    def new_slot(self) -> llvm.Value:
+        self.slots.append(self.stack(POINTER, zeroed=True))
+        return self.slots[-1]
+
+    def reserve(self, slot: llvm.Value, nbytes: Number) -> llvm.Value:
+        data = self.call(slots_native.reserve.symbol, POINTER, [self.task, slot, as_i64(nbytes)])
+        self.abort_if(self.builder.icmp_unsigned("==", data, POINTER(None)))
+        return data
+
+    def release(self, slot: llvm.Value) -> None:
+        self.call(slots_native.release.symbol, VOID, [slot])
+
+    def scratch(self, nbytes: Number) -> llvm.Value:
+        """Memory that lasts until the current operation ends."""
+        self.scratch_slots.append(self.new_slot())
+        return self.reserve(self.scratch_slots[-1], nbytes)
+
+    def abort_if(self, condition: llvm.Value) -> None:
+        """Return, because the launch has already failed."""
+        if self._aborted is None:
+            self._aborted = self.block()
+            with self.builder.goto_block(self._aborted):
+                self.builder.ret(I64(ABORTED))
+        following = self.block()
+        self.builder.cbranch(condition, self._aborted, following).set_weights([1, 2000])
+        self.builder.position_at_end(following)
+
+    def fail_if(
+        self, condition: llvm.Value, error: type[Exception], message: str, *details: llvm.Value
+    ) -> None:
+        """Fail the launch with `error(message.format(*details))`."""
+        with self.builder.if_then(condition, likely=False):
+            self.fail(Check(error, message, len(details)), details)
+
+    def fail(self, cause: Check | int, details: Sequence[llvm.Value], discard: Number = 0) -> None:
+        """Return with a failure. `kernel_calls_native.discard_error` describes its record."""
+        self.causes.append(cause)
+        if details:
+            record = self.reserve(self.new_slot(), WORD * (1 + len(details)))
+            for index, word in enumerate([as_i64(discard), *details]):
+                self.builder.store(word, self.offset(record, WORD * index))
+            self.builder.store(record, self.error_slot)
+        self.builder.ret(I64(len(self.causes)))
+
+    def stop_if_aborted(self) -> None:
+        """So that a failure elsewhere, or Ctrl-C, ends a loop. Relaxed: nothing else is read."""
+        status = self.field(Launch, self.read(Task, self.task, "launch"), "status")
+        status = self.builder.load_atomic(status, "monotonic", WORD, typ=I64)
+        self.abort_if(self.builder.icmp_signed(">", status, I64(0)))

@@ -1,0 +1,160 @@
+"""The building blocks of one LLVM function: loops, stack memory, array accesses and calls."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from llvmlite import ir as llvm
+
+from minirt.compile import ir
+from minirt.compile.llvm import conversions, registers
+from minirt.compile.llvm.registers import I1, I8, I64, POINTER, VOID, Complex, Register
+from minirt.native.language.structs import WORD, Struct
+
+Number: TypeAlias = int | llvm.Value
+"""An int64 that is known now, or when the program runs."""
+
+
+def as_i64(n: Number) -> llvm.Value:
+    return I64(n) if isinstance(n, int) else n
+
+
+class Instructions:
+    def __init__(self, function: llvm.Function) -> None:
+        self.module = function.module
+        self._prologue = llvm.IRBuilder(function.append_basic_block())
+        self.builder = llvm.IRBuilder(function.append_basic_block())
+        self._prologue.position_before(self._prologue.branch(self.builder.block))
+        self._shared: dict[tuple[str, int], llvm.Value] = {}
+
+    def stack(self, kind: llvm.Type, count: int = 1, *, zeroed: bool = False) -> llvm.Value:
+        """Memory that lasts as long as the function. If asked, it is zero when that starts."""
+        whole = kind if count == 1 else llvm.ArrayType(kind, count)
+        memory = self._prologue.alloca(whole)
+        memory.type, memory.align = POINTER, 16
+        if zeroed:
+            self._prologue.store(llvm.Constant(whole, None), memory)
+        return memory
+
+    def shared_stack(self, purpose: str, nbytes: int) -> llvm.Value:
+        """Memory for the arguments of one call at a time, which keeps the frame small."""
+        if (purpose, nbytes) not in self._shared:
+            self._shared[purpose, nbytes] = self.stack(I8, nbytes)
+        return self._shared[purpose, nbytes]
+
+    @contextlib.contextmanager
+    def loop(self, stop: Number, start: Number = 0, step: int = 1) -> Iterator[llvm.Value]:
+        """The body of `for i in range(start, stop, step)`."""
+        builder = self.builder
+        if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step:
+            yield I64(start)
+            return
+        before, body, after = builder.block, self.block(), self.block()
+        start, stop = as_i64(start), as_i64(stop)
+        builder.cbranch(builder.icmp_signed("<", start, stop), body, after)
+        builder.position_at_end(body)
+        index = builder.phi(I64)
+        yield index
+        following = builder.add(index, I64(step), flags=["nsw"])
+        index.add_incoming(start, before)
+        index.add_incoming(following, builder.block)
+        builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
+        builder.position_at_end(after)
+
+    def block(self) -> llvm.Block:
+        return self.builder.append_basic_block()
+
+    def offset(self, pointer: llvm.Value, nbytes: Number) -> llvm.Value:
+        if isinstance(nbytes, int) and nbytes == 0:
+            return pointer
+        return self.builder.gep(pointer, [as_i64(nbytes)], source_etype=I8)
+
+    def at(self, pointer: llvm.Value, index: Number, dtype: ir.DType) -> llvm.Value:
+        """The address of an element."""
+        if isinstance(index, int):
+            return self.offset(pointer, index * dtype.itemsize)
+        return self.builder.gep(pointer, [index], source_etype=llvm.ArrayType(I8, dtype.itemsize))
+
+    def load(self, pointer: llvm.Value, index: Number, dtype: ir.DType, width: int = 1) -> Register:
+        """`width` consecutive elements."""
+        builder, address = self.builder, self.at(pointer, index, dtype)
+        element, part = registers.memory_type(dtype), registers.part_dtype(dtype)
+        count = width * dtype.itemsize // part.itemsize
+        bits = builder.load(address, typ=registers.vector_of(element, count), align=part.itemsize)
+        if dtype.kind == "c":
+            return Complex(*(registers.shuffle(builder, bits, range(i, count, 2)) for i in (0, 1)))
+        return conversions.from_memory(builder, bits, dtype)
+
+    def store(self, x: Register, pointer: llvm.Value, index: Number, dtype: ir.DType) -> None:
+        builder, width = self.builder, registers.width_of(x)
+        if not isinstance(x, Complex):
+            bits = conversions.to_memory(builder, x, dtype)
+        elif width == 1:
+            bits = registers.pack_lanes(builder, x)
+        else:
+            lanes = [lane + half for lane in range(width) for half in (0, width)]
+            bits = registers.shuffle(builder, x.real, lanes, x.imag)
+        alignment = registers.part_dtype(dtype).itemsize
+        builder.store(bits, self.at(pointer, index, dtype), align=alignment)
+
+    def copy(self, target: llvm.Value, source: llvm.Value, nbytes: Number) -> None:
+        self.call("llvm.memcpy.p0.p0.i64", VOID, [target, source, as_i64(nbytes), I1(0)])
+
+    def call(self, symbol: str, result: llvm.Type, arguments: Sequence[llvm.Value]) -> llvm.Value:
+        kinds = [argument.type for argument in arguments]
+        function = registers.declare(self.module, symbol, result, kinds)
+        # The declaration may have come from `address`, or from a call with other types.
+        callee = registers.Literal(POINTER, function.get_reference())
+        callee.function_type = llvm.FunctionType(result, kinds)
+        return self.builder.call(callee, arguments)
+
+    def address(self, symbol: str) -> llvm.Value:
+        """The address of a function or variable of this module, or else of an imported one."""
+        found = registers.declare(self.module, symbol, VOID, [])
+        return registers.Literal(POINTER, found.get_reference())
+
+    def data(self, content: bytes) -> llvm.Value:
+        """The address of constant bytes."""
+        kind = llvm.ArrayType(I8, len(content))
+        variable = llvm.GlobalVariable(self.module, kind, self.module.get_unique_name("data"))
+        escaped = "\\" + content.hex("\\") if content else ""
+        variable.initializer = registers.Literal(kind, f'c"{escaped}"')
+        variable.global_constant, variable.linkage, variable.align = True, "private", 64
+        return self.address(variable.name)
+
+    def words(self, items: Sequence[Number]) -> llvm.Value:
+        """The address of an array of 64-bit integers or pointers."""
+        if all(isinstance(item, int) for item in items):
+            return self.data(b"".join(n.to_bytes(WORD, "little", signed=True) for n in items))
+        memory = self.stack(I64, len(items))
+        for index, item in enumerate(items):
+            self.builder.store(as_i64(item), self.offset(memory, WORD * index))
+        return memory
+
+    def field(self, struct: type[Struct], pointer: llvm.Value, name: str) -> llvm.Value:
+        return self.offset(pointer, struct.FIELDS[name].offset)
+
+    def read(
+        self, struct: type[Struct], pointer: llvm.Value, name: str, kind: llvm.Type = POINTER
+    ) -> llvm.Value:
+        return self.builder.load(self.field(struct, pointer, name), typ=kind)
+
+    def write(self, struct: type[Struct], pointer: llvm.Value, **fields: Number) -> None:
+        for name, item in fields.items():
+            self.builder.store(as_i64(item), self.field(struct, pointer, name))
+
+
+class Variable:
+    """A register that loops can change. LLVM turns it into phi nodes."""
+
+    def __init__(self, code: Instructions, initial: Register) -> None:
+        self._builder = code.builder
+        self._cells = [(code.stack(part.type), part.type) for part in registers.parts(initial)]
+        self.set(initial)
+
+    def get(self) -> Register:
+        return registers.from_parts(self._builder.load(at, typ=kind) for at, kind in self._cells)
+
+    def set(self, x: Register) -> None:
+        for (cell, _), part in zip(self._cells, registers.parts(x), strict=True):
+            self._builder.store(part, cell)

@@ -1,0 +1,226 @@
+"""Reductions inside a loop nest, along the vector loop or across it."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+
+from llvmlite import ir as llvm
+
+from minirt.compile import ir
+from minirt.compile.llvm import registers
+from minirt.compile.llvm.emitter import Emitter
+from minirt.compile.llvm.instructions import Variable
+from minirt.compile.llvm.registers import I32, Register, each_part
+from minirt.compile.loops.expressions import Node
+from minirt.compile.loops.lanes import Point
+from minirt.compile.loops.polynomials import Counter, Polynomial
+from minirt.compile.loops.space import Body, Space, static_size
+
+_PASSES_IN_BLOCK = 32
+_MOST_PLAIN_PASSES = {4: 128, 8: 1024}
+"""By a float's bytes: a sum of so few terms in each lane needs no compensation."""
+_MOST_INNER_ROWS = 32
+
+
+class Reduction:
+    """One `reduce` operation, whose result's elements lie at `offset`."""
+
+    def __init__(
+        self, emitter: Emitter, op: ir.Op, elements: Sequence[Node], offset: Polynomial
+    ) -> None:
+        self._emitter, self._builder = emitter, emitter.builder
+        self._op, self._offset = op, offset
+        self.elements = elements
+        self.inits = [emitter.scalars[x] for x in op.operands[len(op.results) :]]
+        dtype = op.results[0].dtype
+        is_sum = ir.binary_name(op.regions[0]) == "add"
+        self._is_float_sum = is_sum and ir.kind(dtype) in "fc"
+        self._is_sum = is_sum
+        self._float_bytes = max(registers.part_dtype(dtype).itemsize, 4)
+        nothing = -0.0 if self._is_float_sum else 0  # Unlike 0.0, it changes no float.
+        zero = each_part(lambda part: registers.filled(part.type, nothing), self.inits[0])
+        self._neutral = [zero] if is_sum else self.inits
+        self._partial: list[Variable] = []
+        self._compensated: list[Variable] = []
+
+    def _combine(self, left: Sequence[Register], right: Sequence[Register]) -> list[Register]:
+        return self._emitter.apply(self._op.regions[0], [*left, *right])
+
+    def _neutral_lanes(self, width: int) -> list[Register]:
+        return [registers.splat(self._builder, x, width) for x in self._neutral]
+
+    def _current(self) -> list[Register]:
+        return [variable.get() for variable in self._partial]
+
+    def needs_blocks(self, passes: float) -> bool:
+        return self._is_float_sum and passes > _MOST_PLAIN_PASSES[self._float_bytes]
+
+    def begin(self, width: int, *, is_compensated: bool = False) -> None:
+        neutral = self._neutral_lanes(width)
+        self._partial = [Variable(self._emitter, x) for x in neutral]
+        count = 2 if is_compensated and self._is_float_sum else 0
+        self._compensated = [Variable(self._emitter, neutral[0]) for _ in range(count)]
+
+    def add(self, point: Point) -> None:
+        """Fold in one pass's elements. Lanes that have none get neutral ones."""
+        current = self._current()
+        neutral = self._neutral_lanes(registers.width_of(current[0]))
+        widen = functools.partial(self._widened, point.count)
+        pairs = zip(self.elements, neutral, strict=True)
+        elements = [each_part(widen, point.vector(node), filler) for node, filler in pairs]
+        for variable, x in zip(self._partial, self._combine(current, elements), strict=True):
+            variable.set(x)
+
+    def _widened(self, used: int, x: llvm.Value, neutral: llvm.Value) -> llvm.Value:
+        builder, width = self._builder, registers.width_of(neutral)
+        if used == width:
+            return x
+        if used == 1:
+            return builder.insert_element(neutral, x, I32(0))
+        x = registers.shuffle(builder, x, [min(lane, used) for lane in range(width)])
+        lanes = [lane + width * (lane >= used) for lane in range(width)]
+        return registers.shuffle(builder, x, lanes, neutral)
+
+    def end_block(self) -> None:
+        """Move a float sum's partial result to a total that keeps its rounding errors (Knuth's
+        two-sum). So the error does not grow with the number of blocks."""
+        if not self._compensated:
+            return
+        builder, (total, error), (partial,) = self._builder, self._compensated, self._partial
+
+        def lost(a: llvm.Value, b: llvm.Value, rounded: llvm.Value) -> llvm.Value:
+            from_b = builder.fsub(rounded, a)
+            from_a = builder.fsub(rounded, from_b)
+            return builder.fadd(builder.fsub(a, from_a), builder.fsub(b, from_b))
+
+        before, block = total.get(), partial.get()
+        after = each_part(builder.fadd, before, block)
+        total.set(after)
+        error.set(each_part(builder.fadd, error.get(), each_part(lost, before, block, after)))
+        partial.set(self._neutral_lanes(registers.width_of(block))[0])
+
+    def _corrected(self, total: llvm.Value, error: llvm.Value) -> llvm.Value:
+        size = registers.intrinsic(self._builder, "fabs", error)
+        is_finite = self._builder.fcmp_ordered("<", size, registers.filled(size.type, math.inf))
+        return self._builder.select(is_finite, self._builder.fadd(total, error), total)
+
+    def fold_lanes(self) -> list[Register]:
+        current = self._current()
+        if self._compensated:
+            current = [each_part(self._corrected, *(x.get() for x in self._compensated))]
+        while (half := registers.width_of(current[0]) // 2) > 0:
+            halves = (range(half), range(half, 2 * half))
+            current = self._combine(*([self._lanes(x, lanes) for x in current] for lanes in halves))
+        return self._with_init(current)
+
+    def _lanes(self, x: Register, lanes: range) -> Register:
+        return each_part(lambda part: registers.shuffle(self._builder, part, lanes), x)
+
+    def _with_init(self, current: list[Register]) -> list[Register]:
+        return self._combine(self.inits, current) if self._is_sum else current
+
+    def write(self, point: Point, values: Sequence[Register]) -> None:
+        for result, x in zip(self._op.results, values, strict=True):
+            if result.ndim:
+                point.store(x, result, self._offset)
+            else:
+                self._emitter.scalars[result] = x
+
+    def write_lanes(self, point: Point, *, adds_to_stored: bool) -> None:
+        if adds_to_stored:
+            stored = [point.load(result, self._offset) for result in self._op.results]
+            self.write(point, self._combine(stored, self._current()))
+        else:
+            self.write(point, self._with_init(self._current()))
+
+
+def run_reductions(
+    emitter: Emitter,
+    space: Space,
+    reduced: Collection[Counter],
+    reductions: Sequence[Reduction],
+    visit: Body,
+) -> None:
+    """`visit` does one pass's work, and gives its elements to the reductions."""
+    kept = [counter for counter in space.loops if counter not in reduced]
+    rows = [counter for counter in space.outer if counter in reduced]
+    if space.vector_loop in reduced or all(c.length.constant == 1 for c in space.loops):
+        _along_vectors(space, kept, rows, reductions, visit)
+    else:
+        with space.nest(space.start, [c for c in space.outer if c in kept]) as point:
+            _across_vectors(emitter, space, point, kept, rows, reductions, visit)
+
+
+def _along_vectors(
+    space: Space,
+    kept: Sequence[Counter],
+    rows: Sequence[Counter],
+    reductions: Sequence[Reduction],
+    visit: Body,
+) -> None:
+    """Each lane has a partial result, and the lanes are folded at the end."""
+    passes = static_size([*rows, space.vector_loop, *space.inner]) / space.width
+    is_blocked = any(reduction.needs_blocks(passes) for reduction in reductions)
+
+    def end_block() -> None:
+        for reduction in reductions:
+            reduction.end_block()
+
+    with space.nest(space.start, kept) as point:
+        for reduction in reductions:
+            reduction.begin(space.width, is_compensated=is_blocked)
+        with space.nest(point, rows) as row:
+            block = (_PASSES_IN_BLOCK, end_block) if is_blocked else None
+            space.run_vectors(row, lambda lanes: space.repeat(lanes, space.inner, visit), block)
+            end_block()
+        for reduction in reductions:
+            reduction.write(point, reduction.fold_lanes())
+
+
+def _across_vectors(
+    emitter: Emitter,
+    space: Space,
+    point: Point,
+    kept: Sequence[Counter],
+    rows: Sequence[Counter],
+    reductions: Sequence[Reduction],
+    visit: Body,
+) -> None:
+    """Each lane is a result. Many rows are taken a few at a time, and added to it in memory."""
+    inner_kept = [counter for counter in space.inner if counter in kept]
+    inner_reduced = [counter for counter in space.inner if counter not in kept]
+
+    def each_result(start: Point, body: Body) -> None:
+        space.run_vectors(start, lambda lanes: space.repeat(lanes, inner_kept, body))
+
+    def fold(run: Callable[[Point], None], adds_to_stored: bool) -> Body:
+        def body(lanes: Point) -> None:
+            for reduction in reductions:
+                reduction.begin(lanes.width)
+            run(lanes)
+            for reduction in reductions:
+                reduction.write_lanes(lanes, adds_to_stored=adds_to_stored)
+
+        return body
+
+    if static_size(rows) <= _MOST_INNER_ROWS:
+        everything = [*rows, *inner_reduced]
+        each_result(point, fold(lambda lanes: space.repeat(lanes, everything, visit), False))
+        return
+
+    def initialize(lanes: Point) -> None:
+        for reduction in reductions:
+            reduction.write(lanes, reduction.inits)
+
+    def some_rows(lanes: Point) -> None:
+        with emitter.loop(last, first) as index:
+            space.repeat(lanes.at(rows[-1], index), inner_reduced, visit)
+
+    each_result(point, initialize)
+    # Each row of a block is a stream for the prefetcher, unless the rows are short.
+    count = _MOST_INNER_ROWS if static_size([space.vector_loop]) <= 64 else 8
+    with (
+        space.nest(point, rows[:-1]) as outer,
+        space.blocks(outer, rows[-1], count) as (first, last),
+    ):
+        each_result(outer, fold(some_rows, True))

@@ -1,0 +1,109 @@
+"""A compiled array program, as the runtime and the disk cache see it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from minirt.compile.llvm import symbols
+from minirt.compile.lowering import kernel_calls_native
+from minirt.compile.lowering.entry_points import Interface
+from minirt.compile.lowering.kernel_calls import entry_symbol
+from minirt.compile.program import Program
+from minirt.core.dtypes import AbstractValue
+from minirt.devices.execution import blas_threads_native
+from minirt.devices.execution.loaded_program import Needs
+from minirt.native.language.structs import WORD, Words
+from minirt.native.loader import object_code
+from minirt.native.loader.object_code import LoadedCode, ObjectCode
+
+ENTRY = "minirt_array_program"
+
+
+class Compiled(NamedTuple):
+    code: ObjectCode
+    interface: Interface
+
+
+def _provide(symbol: str, address: int) -> None:
+    object_code.provide(symbol, lambda: address)
+
+
+def load(code: ObjectCode) -> LoadedCode:
+    for symbol in code.imports:
+        if not object_code.is_provided(symbol) and (address := symbols.resolve(symbol)):
+            _provide(symbol, address)
+    return object_code.load_owned(code)
+
+
+class _Errors:
+    """Explains a failure. As launches hold this, it also keeps their code loaded."""
+
+    def __init__(self, compiled: Compiled, kernels: Sequence[Program]) -> None:
+        self._causes, self._kernels = compiled.interface.causes, kernels
+        with object_code.compiler_lock:
+            for number, kernel in enumerate(kernels):
+                assert kernel.errors is not None
+                _provide(entry_symbol(number), kernel.entry)
+                _provide(entry_symbol(number) + "_discard", kernel.errors.discard_error)
+            self.code = load(compiled.code)
+
+    @property
+    def discard_error(self) -> int:
+        return kernel_calls_native.discard_error.address if self._kernels else 0
+
+    def decode_error(self, code: int, record: int, where: str) -> Callable[[], BaseException]:
+        cause, details = self._causes[code - 1], Words(record + WORD)
+        if isinstance(cause, int):
+            kernel = self._kernels[cause]
+            assert kernel.errors is not None
+            return kernel.errors.decode_error(details[1], details[0], f"{where}, in {kernel.name}")
+        kind, message, arity = cause
+        text = message.format(*details.read(arity)) if arity else message
+
+        def make() -> BaseException:
+            error = kind(text)
+            error.add_note(f"Raised {where}.")
+            return error
+
+        return make
+
+
+class ArrayProgram(Program):
+    def __init__(
+        self,
+        name: str,
+        identity: str,
+        arguments: tuple[AbstractValue, ...],
+        results: tuple[AbstractValue, ...],
+        compiled: Compiled,
+        kernels: Sequence[Program] = (),
+    ) -> None:
+        self.name, self.identity = name, identity
+        self.arguments, self.argument_count = arguments, len(arguments)
+        self.result_tree = results
+        self.group_keys = compiled.interface.group_keys
+        self.needs = (
+            Needs.BLAS if any(map(symbols.is_blas, compiled.code.imports)) else Needs.NOTHING
+        )
+        for kernel in kernels:
+            self.needs |= kernel.needs
+        if Needs.BLAS in self.needs:
+            blas_threads_native.start_compiling()
+        self._compiled, self._calls_kernels = compiled, bool(kernels)
+        self._errors = _Errors(compiled, kernels)
+
+    @property
+    def entry(self) -> int:
+        return self._errors.code.addresses[ENTRY]
+
+    @property
+    def errors(self) -> _Errors:
+        return self._errors
+
+    def machine_code(self) -> bytes:
+        return self._compiled.code.image
+
+    def serializable(self) -> tuple[Callable[..., Program], tuple[object, ...]]:
+        if self._calls_kernels:
+            return super().serializable()
+        signature = self.arguments, self.result_tree
+        return ArrayProgram, (self.name, self.identity, *signature, self._compiled)

@@ -1,0 +1,156 @@
+"""`save_checkpoint` and `load_checkpoint`.
+
+Each save writes files with a prefix of its own, and then replaces the manifest in one step. Only
+after that are the files of other prefixes removed, so the folder is whole at every moment.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import secrets
+
+from minirt.arrays.array import Array
+from minirt.arrays.host_exchange import run_and_gather, run_in_one
+from minirt.client import default_client
+from minirt.core.drafts import Draft, sync_folder
+from minirt.core.tree_util import Tree
+from minirt.errors import ArgumentTypeError, Error, InvalidArgumentError
+from minirt.io.checkpoints import blocks, manifest
+from minirt.io.npy import checked_path
+from minirt.sharding.current_mesh import get_mesh
+from minirt.sharding.mesh import Mesh
+
+_PREFIX = re.compile(r"[0-9a-f]{16}")
+_BLOCK_FILE = re.compile(rf"({_PREFIX.pattern})(-[0-9]+)+\.npy")
+
+
+def _remove_blocks(folder: str, *, keep: str | None) -> None:
+    for name in os.listdir(folder):
+        if (match := _BLOCK_FILE.fullmatch(name)) and match[1] != keep:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(os.path.join(folder, name))
+
+
+def _prepare(folder: str) -> str:
+    """Make the folder, clear away what a killed save has left, and return a new prefix."""
+    os.makedirs(folder, exist_ok=True)
+    try:
+        _remove_blocks(folder, keep=manifest.read(os.path.join(folder, manifest.NAME)).get("files"))
+    except FileNotFoundError:
+        _remove_blocks(folder, keep=None)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(
+            f"Saving to {folder!r} would replace a file that minirt cannot read. Remove it, or "
+            f"save to another folder. ({error})"
+        ) from None
+    return secrets.token_hex(8)
+
+
+def _agreed_records(reports: list[list[tuple[object, blocks.ArrayRecord | None]]]) -> list[object]:
+    """Each process gives each array's devices and, if it has any of them, its record."""
+    records: list[object] = []
+    counts = {len(report) for report in reports}
+    for column in zip(*reports, strict=False):
+        known = [record for _, record in column if record]
+        is_alike = all(devices == column[0][0] for devices, _ in column)
+        if is_alike and all(record == known[0] for record in known):
+            records.append(dataclasses.asdict(known[0]))
+    if counts != {len(records)}:
+        raise InvalidArgumentError(
+            "The processes gave save_checkpoint different arrays. All must save the same tree, of "
+            "arrays on the same devices: join parts with make_array_from_process_local_data."
+        )
+    return records
+
+
+def save_checkpoint(path: str | os.PathLike[str], tree: Tree) -> None:
+    """Write a nested state of arrays, numbers and strings to the folder `path`.
+
+    Each process writes its own blocks, and process 0 the values that are on the host. A checkpoint
+    that is there already is replaced only once the new one is whole.
+    """
+    arrays: list[manifest.Stored] = []
+    problem, folder, node = None, "", None
+    try:
+        folder = checked_path(path, "save_checkpoint(path, tree)")
+        node = manifest.encode(tree, arrays)
+    except Error as error:
+        problem = error  # raised below, where all processes learn of it
+    meshes = (value.sharding.mesh for value in arrays if isinstance(value, Array))
+    client = next((mesh.client for mesh in meshes), None) or default_client()
+
+    def describe() -> list[tuple[object, blocks.ArrayRecord | None]]:
+        if problem:
+            raise problem
+        found: list[tuple[object, blocks.ArrayRecord | None]] = []
+        for value in arrays:
+            if isinstance(value, Array):
+                is_here = bool(value.block_until_ready().array_type.tiling.local_positions)
+                found.append(
+                    (value.sharding.mesh.flat_ids, blocks.record_of(value) if is_here else None)
+                )
+            else:
+                found.append((None, blocks.record_of(value)))
+        return found
+
+    def write() -> dict[str, int]:
+        checksums = {}
+        for number, value in enumerate(arrays):
+            for block, values in blocks.own_blocks(value, client.process_index == 0):
+                name = blocks.file_name(prefix, number, block)
+                checksums[name] = blocks.write(os.path.join(folder, name), values)
+        sync_folder(folder)
+        return checksums
+
+    def commit() -> None:
+        content = {"format": manifest.FORMAT, "version": manifest.VERSION, "files": prefix}
+        content |= {"tree": node, "arrays": records, "checksums": checksums}
+        with Draft(os.path.join(os.path.abspath(folder), manifest.NAME), is_shared=False) as draft:
+            with open(draft.path, "w") as file:
+                json.dump(manifest.with_checksum(content), file)
+            draft.commit()
+        _remove_blocks(folder, keep=prefix)
+
+    records = _agreed_records(run_and_gather(client, "save_checkpoint", describe))
+    prefix = run_in_one(client, "save_checkpoint", lambda: _prepare(folder))
+    written = run_and_gather(client, "save_checkpoint", write)
+    checksums = {name: checksum for own in written for name, checksum in own.items()}
+    run_in_one(client, "save_checkpoint", commit)
+
+
+def _read(folder: str, mesh: Mesh | None) -> Tree:
+    path = os.path.join(folder, manifest.NAME)
+    content = manifest.read(path)
+    if "checksum" in content and content != manifest.with_checksum(content):
+        raise manifest.damaged(path, "its text is not what was saved")
+
+    def array(number: int) -> Tree:
+        record, prefix = blocks.ArrayRecord(**content["arrays"][number]), content["files"]
+        if not _PREFIX.fullmatch(prefix) or type(number) is not int:  # they make a file's name
+            raise manifest.damaged(path, "it names a file that is not a checkpoint's")
+        return blocks.Reader(folder, prefix, number, record, content["checksums"]).read(mesh)
+
+    try:
+        return manifest.decode(content["tree"], array)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        if isinstance(error, Error) and folder in str(error):
+            raise
+        raise manifest.damaged(path, repr(error)) from error
+
+
+def load_checkpoint(path: str | os.PathLike[str], *, mesh: Mesh | None = None) -> Tree:
+    """The state that `save_checkpoint` wrote, with its sharded arrays on `mesh` or the current one.
+
+    On a mesh of the same shape they are cut as they were, and on another evenly.
+    """
+    if not isinstance(mesh, Mesh | None):
+        raise ArgumentTypeError(f"mesh is {mesh!r}. Give a Mesh, or None for the current one.")
+    mesh, found = mesh or get_mesh(), []
+
+    def read() -> None:
+        found.append(_read(checked_path(path, "load_checkpoint(path)"), mesh))
+
+    run_and_gather(mesh.client if mesh else default_client(), "load_checkpoint", read)
+    return found[0]

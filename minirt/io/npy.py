@@ -1,0 +1,253 @@
+"""`save` and `load`: a sharded array as one plain `.npy` file, on a file system that all share.
+
+Every process makes the same call, and they compare outcomes after each step, so a failure in one
+is an error in all.
+"""
+
+import contextlib
+import errno
+import itertools
+import math
+import os
+import shutil
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import BinaryIO
+
+import numpy as np
+from numpy.lib import format as npy_format
+from numpy.typing import ArrayLike
+
+from minirt.arrays.array import Array
+from minirt.arrays.assembly import make_array_from_callback
+from minirt.arrays.device_put import Place, as_sharding
+from minirt.arrays.host_exchange import is_alone, run_and_gather, run_in_one
+from minirt.client import default_client
+from minirt.core.drafts import Draft
+from minirt.core.dtypes import host_array, storage_dtype
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.sharding.tiling import Sizes, edges
+
+_Piece = tuple[Sequence[int], np.ndarray]
+"""Where a part of the array starts in each dimension, and its values."""
+
+_Description = tuple[tuple[int, ...], np.dtype]
+
+_SLAB_BYTES = 8 * 2**20
+
+
+def save(path: str | os.PathLike[str], array: Array | ArrayLike) -> None:
+    """Write `array` to `path`, under exactly that name, as a file that `np.load` reads.
+
+    Each process writes its own blocks. An old file is replaced only once the new one is whole.
+    """
+    client = array.sharding.mesh.client if isinstance(array, Array) else default_client()
+    values: list[Array | np.ndarray] = []
+    drafts: list[Draft] = []
+
+    def describe() -> _Description | None:
+        checked_path(path, "save(path, array)")
+        values.append(value := _savable(array))
+        is_elsewhere = isinstance(value, Array) and not value.array_type.tiling.local_positions
+        return None if is_elsewhere else (value.shape, value.dtype)
+
+    def begin() -> tuple[str, int]:
+        target = _replaceable(path)
+        with _blamed_on(path):
+            drafts.append(cleanup.enter_context(Draft(target, is_shared=not is_alone(client))))
+            file, header = (
+                drafts[0].file,
+                {"descr": dtype.str, "fortran_order": False, "shape": shape},
+            )
+            if os.path.exists(target):
+                shutil.copymode(target, drafts[0].path)
+            npy_format.write_array_header_1_0(file, header)
+            file.truncate(file.tell() + math.prod(shape) * dtype.itemsize)
+            os.fsync(file.fileno())
+            return drafts[0].path, file.tell()
+
+    def write() -> None:
+        with _blamed_on(path), open(draft_path, "r+b", buffering=0) as file:
+            for piece in _own_pieces(values[0], client.process_index == 0):
+                _write_piece(file, data_offset, shape, piece)
+            os.fsync(file.fileno())
+
+    def finish() -> None:
+        with _blamed_on(path):
+            drafts[0].commit()
+
+    descriptions = run_and_gather(client, "save", describe)
+    shape, dtype = _agreed(descriptions, "save")
+    if not is_alone(client):
+        checksums = run_and_gather(client, "save", lambda: _checksum_if_own(values[0]))
+        if len(set(checksums) - {None}) > 1:
+            raise InvalidArgumentError(
+                "Each process gave save an array of its own, and they differ. Join them with "
+                "make_array_from_process_local_data, or save process_allgather of them."
+            )
+    with contextlib.ExitStack() as cleanup:
+        draft_path, data_offset = run_in_one(client, "save", begin)
+        # In turns: NFS caches whole pages, so two machines that write to one would undo each other.
+        for process, description in enumerate(descriptions):
+            if description:
+                run_in_one(client, "save", write, process)
+        run_in_one(client, "save", finish)
+
+
+def _checksum_if_own(value: Array | np.ndarray) -> int | None:
+    """Of an `Array` that lies wholly in this process, which would write all of the file."""
+    if not isinstance(value, Array):
+        return None
+    tiling = value.array_type.tiling
+    is_own = len(tiling.local_positions) == tiling.mesh.size
+    return zlib.crc32(np.asarray(value).tobytes()) if is_own else None
+
+
+def _savable(array: object) -> Array | np.ndarray:
+    is_sequence = isinstance(array, tuple | list)
+    parts = array if isinstance(array, tuple | list) else ()
+    is_mixed = len({part.dtype for part in parts if isinstance(part, Array)}) > 1
+    if isinstance(array, Mapping) or (is_sequence and hasattr(array, "_fields")) or is_mixed:
+        raise ArgumentTypeError(
+            f"A .npy file holds one array, but save was given a {type(array).__name__} of several. "
+            "Save each to its own file, or all with save_checkpoint(path, tree)."
+        )
+    value = array if isinstance(array, Array) else host_array(array, "The array to save")
+    if isinstance(value, Array):
+        value.block_until_ready()
+    if value.dtype.name == "bfloat16":
+        raise ArgumentTypeError(
+            "The .npy format has no bfloat16. Save astype(np.float32), which is exact."
+        )
+    return value
+
+
+def load(
+    path: str | os.PathLike[str], sharding: Place = None, *, sizes: Sizes | None = None
+) -> Array:
+    """The array in a `.npy` file, cut as by `device_put`. Each process reads its own blocks."""
+    named, found = as_sharding(sharding), []
+
+    def read() -> _Description | None:
+        name = checked_path(path, "load(path, sharding)")
+        source = mapped(name)
+        dtype = storage_dtype(source.dtype, f"The array in {name!r}")
+        found.append(
+            make_array_from_callback(source.shape, named, source.__getitem__, dtype, sizes=sizes)
+        )
+        return source.shape, dtype
+
+    _agreed(run_and_gather(named.mesh.client, "load", read), "load")
+    return found[0]
+
+
+def _agreed(descriptions: list[_Description | None], verb: str) -> _Description:
+    """The shape and dtype. A process outside the array's mesh describes nothing."""
+    (first, agreed), *rest = ((at, found) for at, found in enumerate(descriptions) if found)
+    for process, (shape, dtype) in rest:
+        if (shape, dtype) != agreed:
+            raise InvalidArgumentError(
+                f"Process {process} would {verb} {dtype} of shape {shape}, but process {first} "
+                f"{agreed[1]} of shape {agreed[0]}. All must make the same call."
+            )
+    return agreed
+
+
+def checked_path(path: object, call: str) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(
+            f"path must be a str or a Path, but it is a {type(path).__name__}. Call {call}."
+        )
+    return os.fspath(path)
+
+
+def _replaceable(path: str | os.PathLike[str]) -> str:
+    """The file behind any links. Renaming would replace things that writing would not."""
+    target = os.path.realpath(path)
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise InvalidArgumentError(
+            f"{os.fspath(path)!r} exists and is not a regular file. Give the name of a file."
+        )
+    if os.path.exists(target) and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
+    return target
+
+
+@contextlib.contextmanager
+def _blamed_on(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Errors name the user's file, not the temporary one."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _own_pieces(array: Array | np.ndarray, is_first: bool) -> Iterator[_Piece]:
+    """What this process writes: the blocks whose first holder it has."""
+    if isinstance(array, np.ndarray):
+        if is_first:
+            yield (0,) * array.ndim, array
+        return
+    storage, tiling = array.ready_storage(), array.array_type.tiling
+    if not tiling.local_positions:
+        return
+    starts = list(map(edges, array.block_lengths()))
+    for _, band in itertools.groupby(sorted(tiling.holders), key=lambda block: block[:1]):
+        pieces = [
+            (
+                [along[index] for along, index in zip(starts, block, strict=True)],
+                storage.view(tiling.holders[block], array.dtype),
+            )
+            for block in band
+            if tiling.mesh.flat_devices[tiling.holders[block]].is_addressable
+        ]
+        row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
+        if 1 < len(pieces) == math.prod(tiling.counts[1:]) and 0 < row_bytes <= _SLAB_BYTES:
+            yield from _slabs(pieces, array.shape[1:], _SLAB_BYTES // row_bytes)
+        else:
+            yield from pieces
+
+
+def _slabs(band: Sequence[_Piece], row_shape: tuple[int, ...], height: int) -> Iterator[_Piece]:
+    """Blocks that lie side by side, joined into whole rows: each narrow row would cost a write."""
+    corner, first = band[0]
+    for top in range(0, len(first), height):
+        slab = np.empty((min(height, len(first) - top), *row_shape), first.dtype)
+        for start, values in band:
+            box = [slice(at, at + n) for at, n in zip(start[1:], values.shape[1:], strict=True)]
+            slab[:, *box] = values[top : top + height]
+        yield [corner[0] + top, *corner[1:]], slab
+
+
+def _write_piece(file: BinaryIO, data_offset: int, shape: tuple[int, ...], piece: _Piece) -> None:
+    """Plain writes: a full disk would kill a process that wrote through a memory map."""
+    start, values = piece
+    if not values.size:
+        return
+    strides = [math.prod(shape[dim + 1 :]) * values.itemsize for dim in range(len(shape))]
+    last_cut = max((dim for dim, n in enumerate(shape) if values.shape[dim] != n), default=0)
+    origin = data_offset + sum(at * stride for at, stride in zip(start, strides, strict=True))
+    for index in np.ndindex(values.shape[:last_cut]):
+        file.seek(origin + sum(at * stride for at, stride in zip(index, strides, strict=False)))
+        run = np.ascontiguousarray(values[index]).reshape(-1).view(np.uint8).data
+        while run:
+            run = run[file.write(run) :]
+
+
+def mapped(name: str) -> np.ndarray:
+    with open(name, "rb") as file:
+        is_archive = file.read(2) == b"PK"
+    if is_archive:
+        raise InvalidArgumentError(
+            f"{name!r} is an archive, such as .npz, and not a .npy file. Use "
+            "device_put(np.load(path)[key], sharding)."
+        )
+    try:
+        return np.asarray(npy_format.open_memmap(name, mode="r"))
+    except Exception as error:  # the header is parsed as Python, which can fail in many ways
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:
+            raise
+        raise InvalidArgumentError(
+            f"{name!r} is not a whole .npy file of numbers ({error}). Write it again, with "
+            "minirt.save or np.save."
+        ) from None

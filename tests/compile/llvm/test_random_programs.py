@@ -1,0 +1,231 @@
+"""Seeded random programs, compiled and interpreted. Their numbers are small integers, or wrap
+around, so that the order of a sum makes no difference. MINIRT_TEST_SEEDS=start,stop
+chooses other seeds."""
+
+import math
+import os
+
+import numpy as np
+import pytest
+from ir_running import assert_matches_interpreter
+
+from minirt.compile import ir
+
+SEEDS = range(*map(int, os.environ.get("MINIRT_TEST_SEEDS", "120").split(",")))
+LENGTHS = [0, 1, 1, 2, 3, 3, 4, 5, 8, 9, 16, 17, 35, 70]
+
+
+class Generator:
+    """Keeps each value's true shape beside it, as the IR may know it only at run time."""
+
+    def __init__(self, seed):
+        self.rng = np.random.default_rng(seed)
+        self.b = ir.Builder()
+        self.dtype = np.dtype(self.pick(["i1", "u2", "i4", "i4", "i8", "i8"]))
+        self.hidden_share = self.pick([0, 0, 0.3, 1])
+        self.arguments, self.pool, self.hidden, self.depth = [], [], {}, 0
+        self.parameter(self.shape())
+
+    def pick(self, items):
+        return items[self.rng.integers(len(items))]
+
+    def integer(self, low, high):
+        return int(self.rng.integers(low, high + 1))
+
+    def shape(self):
+        shape = [self.pick(LENGTHS[self.rng.random() > 0.1 :]) for _ in range(self.integer(1, 3))]
+        return shape if math.prod(shape) < 20_000 else shape[1:]
+
+    def length(self, n):
+        """`n`, or a parameter that holds it."""
+        if self.rng.random() >= self.hidden_share:
+            return n
+        if n not in self.hidden or self.rng.random() < 0.2:
+            self.arguments.append(np.int64(n))
+            self.hidden[n] = self.b.parameter(np.int64)
+        return self.hidden[n]
+
+    def lengths(self, shape):
+        return [self.length(n) for n in shape]
+
+    def parameter(self, shape):
+        lengths = self.lengths(shape)
+        self.arguments.append(self.rng.integers(0, 100, shape).astype(self.dtype))
+        self.pool.append((self.b.parameter(self.dtype, lengths), list(shape)))
+        return self.pool[-1][0]
+
+    def like(self, shape):
+        alike = [x for x, own in self.pool if own == shape]
+        return self.pick(alike) if alike and self.rng.random() < 0.8 else self.parameter(shape)
+
+    def grow(self, count):
+        for _ in range(count):
+            x, shape = self.pick(self.pool[-4:])
+            rules = [self.arithmetic, self.arithmetic, self.broadcast, self.reshape]
+            if shape:
+                rules += [self.slice, self.pad, self.concatenate, self.roll, self.update]
+                rules += [self.transpose, self.reverse, self.reduce, self.reduce, self.argmax]
+                rules += [self.cumulative, self.iota, self.stencil, self.matvec]
+            if self.depth < 2:
+                rules += [self.loop, self.case]
+            result, shape = self.pick(rules)(x, list(shape))
+            if math.prod(shape) < 30_000:
+                self.pool.append((result, shape))
+
+    def axis(self, shape):
+        return self.integer(0, len(shape) - 1)
+
+    def scalar(self):
+        return self.b.constant(self.integer(1, 9), self.dtype)
+
+    def arithmetic(self, x, shape):
+        name, y = (
+            self.pick(["add", "subtract", "multiply", "xor", "maximum", None]),
+            self.like(shape),
+        )
+        if name is None:
+            return self.b.select(self.b.compare("LT", x, y), x, self.scalar()), shape
+        return self.b.elementwise(name, x, y), shape
+
+    def iota(self, x, shape):
+        return self.b.elementwise("add", x, self.b.iota(x.dtype, x.shape, self.axis(shape))), shape
+
+    def broadcast(self, x, shape):
+        axis, n = self.integer(0, len(shape)), self.pick(LENGTHS[1:-2])
+        lengths = [*x.shape[:axis], self.length(n), *x.shape[axis:]]
+        axes = [a + (a >= axis) for a in range(len(shape))]
+        return self.b.broadcast_in_dim(x, lengths, axes), [*shape[:axis], n, *shape[axis:]]
+
+    def reshape(self, x, shape):
+        size = math.prod(shape)
+        first = self.pick([n for n in range(1, 71) if size % n == 0])
+        new = self.pick([[size], [first, size // first], [*shape, 1], [size // first, 1, first]])
+        return self.b.reshape(x, self.lengths(new)), new
+
+    def transpose(self, x, shape):
+        order = self.rng.permutation(len(shape)).tolist()
+        return self.b.transpose(x, order), [shape[axis] for axis in order]
+
+    def reverse(self, x, shape):
+        return self.b.reverse(x, {self.axis(shape), self.axis(shape)}), shape
+
+    def window(self, shape):
+        columns = []
+        for n in shape:
+            start, stride = self.integer(0, n // 2) * self.integer(0, 1), self.pick([1, 1, 1, 2, 5])
+            most = len(range(start, n, stride))
+            columns.append(
+                (start, self.pick([most, most, self.integer(min(most, 1), most)]), stride)
+            )
+        return map(list, zip(*columns, strict=True))
+
+    def slice(self, x, shape):
+        starts, sizes, strides = self.window(shape)
+        return self.b.slice(x, *map(self.lengths, (starts, sizes, strides))), sizes
+
+    def update(self, x, shape):
+        starts, sizes, strides = self.window(shape)
+        update, starts, strides = self.like(sizes), self.lengths(starts), self.lengths(strides)
+        if name := self.pick([None, None, "add", "subtract", "multiply"]):
+            update = self.b.elementwise(
+                name, self.b.slice(x, starts, update.shape, strides), update
+            )
+        return self.b.update_slice(x, update, starts, strides), shape
+
+    def stencil(self, x, shape):
+        if min(shape) < 3:
+            return x, shape
+        sizes, ones = self.lengths([n - 2 for n in shape]), [1] * len(shape)
+        left, right = (self.b.slice(x, [k * one for one in ones], sizes) for k in (0, 2))
+        return self.b.update_slice(x, self.b.elementwise("add", left, right), ones), shape
+
+    def pad(self, x, shape):
+        low, high = ([self.integer(-(n > 2), 3) for n in shape] for _ in range(2))
+        interior = [self.pick([0, 0, 0, 0, 2]) for _ in shape]
+        columns = zip(shape, low, high, interior, strict=True)
+        new = [n + a + z + max(n - 1, 0) * gap for n, a, z, gap in columns]
+        return self.b.pad(x, self.scalar(), self.lengths(low), self.lengths(high), interior), new
+
+    def concatenate(self, x, shape):
+        axis, pieces = self.axis(shape), [x]
+        for _ in range(self.pick([1, 1, 2, 6, 9])):
+            n = self.pick(LENGTHS[:-2])
+            pieces.insert(self.integer(0, 1), self.like([*shape[:axis], n, *shape[axis + 1 :]]))
+            shape[axis] += n
+        return self.b.concatenate(pieces, axis), shape
+
+    def roll(self, x, shape):
+        axis, pieces = self.axis(shape), []
+        cut = self.integer(0, shape[axis])
+        for start, n in [(cut, shape[axis] - cut), (0, cut)]:
+            starts = [self.length(start) if a == axis else 0 for a in range(len(shape))]
+            pieces.append(
+                self.b.slice(x, starts, [*x.shape[:axis], self.length(n), *x.shape[axis + 1 :]])
+            )
+        return self.b.concatenate(pieces, axis), shape
+
+    def reduce(self, x, shape):
+        axes, name = {self.axis(shape), self.axis(shape)}, self.pick(["add", "add", "xor", "or"])
+        (total,) = self.b.reduce([x], [self.b.constant(0, x.dtype)], axes, name)
+        return total, [n for axis, n in enumerate(shape) if axis not in axes]
+
+    def matvec(self, x, shape):
+        axis = self.axis(shape)
+        vector = self.like([shape.pop(axis)])
+        if self.integer(0, 1):
+            return self.b.dot_general(x, vector, ([axis], [0])), shape
+        return self.b.dot_general(vector, x, ([0], [axis])), shape
+
+    def argmax(self, x, shape):
+        b, axis = self.b, self.axis(shape)
+
+        def better(x, i, y, j):
+            is_tie = b.elementwise("and", b.compare("EQ", x, y), b.compare("LT", i, j))
+            is_first = b.elementwise("or", b.compare("GT", x, y), is_tie)
+            return b.select(is_first, x, y), b.select(is_first, i, j)
+
+        inits = [b.constant(np.iinfo(x.dtype).min, x.dtype), b.constant(2**40)]
+        _, index = b.reduce([x, b.iota(np.int64, x.shape, axis)], inits, [axis], better)
+        return b.convert(index, x.dtype), shape[:axis] + shape[axis + 1 :]
+
+    def cumulative(self, x, shape):
+        is_reversed = bool(self.integer(0, 1))
+        return self.b.cumulative([x], self.axis(shape), "add", reverse=is_reversed)[0], shape
+
+    def nested(self, given, shapes):
+        """The results of a region whose parameters are `given`."""
+        outer, self.pool, self.depth = self.pool, self.pool + given, self.depth + 1
+        self.grow(self.integer(0, 4))
+        results = [self.like(shape) for shape in shapes]
+        self.pool, self.depth = outer, self.depth - 1
+        return results
+
+    def loop(self, x, shape):
+        b, count = self.b, self.length(self.integer(0, 3))
+
+        def step(i, *state):
+            return b.size_add(i, 1), *self.nested([(y, shape) for y in state], [shape] * 2)
+
+        inits = [b.size_value(0), x, self.like(shape)]
+        _, *state = b.while_loop(lambda i, *_: b.compare("LT", i, b.size_value(count)), step, inits)
+        self.pool.append((state[0], shape))
+        return state[1], shape
+
+    def case(self, x, shape):
+        def branch():
+            results = self.nested([], [shape] * 2)
+            return [self.b.broadcast_in_dim(y, x.shape, range(x.ndim)) for y in results]
+
+        results = self.b.case(self.b.size_value(self.length(self.integer(-1, 2))), [branch] * 2)
+        self.pool.append((results[0], shape))
+        return results[1], shape
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_program_matches_the_interpreter(client, seed):
+    generator = Generator(seed)
+    generator.grow(generator.integer(2, 9))
+    results = [generator.pool[-1], generator.pick(generator.pool), generator.pick(generator.pool)]
+    function = generator.b.finish(x for x, _ in results)
+    donate = [x.index for x in function.parameters if x.ndim and generator.integer(0, 1)]
+    assert_matches_interpreter(client, function, [generator.arguments], donate=donate)

@@ -1,0 +1,101 @@
+"""The vector functions against NumPy's and SciPy's, computed with more digits."""
+
+import ctypes
+import functools
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+import scipy.special
+from llvmlite import ir
+
+from minirt.compile.llvm.vector_math import FUNCTIONS, MAX_ULPS
+
+LANES = 8
+
+
+def long_erf(x):
+    """The series of erf(x) * exp(x**2), whose terms all have one sign."""
+    x = np.clip(x, -7, 7)
+    term = total = x
+    for n in range(1, 160):
+        term = term * 2 * x * x / (2 * n + 1)
+        total = total + term
+    return total * np.exp(-x * x) / np.sqrt(np.arctan(np.longdouble(1)))
+
+
+EXACT = {
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "tanh": np.tanh,
+    "sin": np.sin,
+    "cos": np.cos,
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": lambda x: long_erf(x) if x.dtype == np.longdouble else scipy.special.erf(x),
+}
+
+
+@functools.cache
+def compiled(name, dtype, features):
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    element, word = ir.FloatType() if dtype == np.float32 else ir.DoubleType(), ir.IntType(64)
+    vector = ir.VectorType(element, LANES)
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.PointerType(), word]), "f")
+    start, loop, end = (function.append_basic_block() for _ in range(3))
+    ir.IRBuilder(start).branch(loop)
+    builder = ir.IRBuilder(loop)
+    index = builder.phi(word)
+    address = builder.gep(function.args[0], [index], source_etype=element)
+    x = builder.load(address, typ=vector, align=1)
+    builder.store(FUNCTIONS[name](builder, x), address, align=1)
+    following = builder.add(index, word(LANES))
+    index.add_incoming(word(0), start)
+    index.add_incoming(following, builder.block)
+    builder.cbranch(builder.icmp_signed("<", following, function.args[1]), loop, end)
+    ir.IRBuilder(end).ret_void()
+    machine = llvm.Target.from_default_triple().create_target_machine(features=features)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), machine)
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+    return signature(engine.get_function_address("f")), engine
+
+
+def arguments(dtype, count=16_000):
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    edges = [0, 1, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal, info.eps]
+    limits = np.log(np.array([info.max, info.tiny, info.smallest_subnormal], np.longdouble))
+    near = [limit.astype(dtype) * (1 + info.eps * np.arange(-8, 8)) for limit in limits]
+    parts = [
+        edges,
+        np.negative(edges),
+        *near,
+        np.pi / 2 * rng.integers(0, 2**20, count),
+        np.frombuffer(rng.bytes(count * info.dtype.itemsize), dtype),
+        *(rng.uniform(-width, width, count) for width in (1, 7, 40, -1.1 * float(limits[2]))),
+    ]
+    return np.concatenate([np.asarray(part, dtype) for part in parts])
+
+
+@pytest.mark.parametrize("has_fma", [True, False])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_error_is_within_the_stated_ulps(name, dtype, has_fma):
+    wide = np.float64 if dtype == np.float32 else np.longdouble
+    if np.finfo(wide).nmant <= np.finfo(dtype).nmant:
+        pytest.skip("long double is no wider than double here")
+    x = arguments(dtype)
+    found = x.copy()
+    features = llvm.get_host_cpu_features().flatten() if has_fma else ""
+    compiled(name, dtype, features)[0](found.ctypes.data, found.size)
+    with np.errstate(all="ignore"):
+        exact = EXACT[name](x.astype(wide))
+        rounded = exact.astype(dtype)
+        finite = np.isfinite(rounded)
+        spacing = np.spacing(np.minimum(np.abs(rounded[finite]), np.finfo(dtype).max * 0.75))
+        ulps = np.abs(found[finite] - exact[finite]) / spacing
+    np.testing.assert_array_equal(found[~finite], rounded[~finite])
+    np.testing.assert_array_equal(np.signbit(found[finite]), np.signbit(rounded[finite]))
+    assert ulps.max() <= MAX_ULPS[name], x[finite][ulps.argmax()]
