@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bytecode
+.PHONY: demo test lint docs bench bytecode
 
 demo: .venv/has-examples
 	$(BIN)/python examples/kmeans.py
@@ -14,6 +14,11 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The API reference, made from the docstrings. A warning, such as a dead name, fails it.
+docs: .venv/has-dev
+	$(BIN)/python -W error::UserWarning -m pdoc --no-show-source --output-directory build/api \
+		minirt minirt.distributed minirt.jax minirt.numpy minirt.numpy.fft minirt.numpy.linalg minirt.random
 
 bench: .venv/has-benchmarks bytecode
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,1 +1,1 @@
-"""minirt beside its peers. Run `python -m benchmarks --help`; docs/performance.md has more."""
+"""minirt beside its peers. Run `python -m benchmarks --help`, or see docs/guide/performance.md."""

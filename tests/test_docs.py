@@ -7,7 +7,7 @@ from support import ROOT, run_job, run_python
 
 import minirt as mrt
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*/*.md"))]
 
 
 def program_of(page):
@@ -16,7 +16,7 @@ def program_of(page):
     )
 
 
-@pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda page: page.stem)
 def test_a_pages_blocks_run_in_order(page, tmp_path):
     (tmp_path / "page.py").write_text(program_of(page))
     done = run_python("-W", "error", "page.py", cwd=tmp_path)
@@ -24,11 +24,11 @@ def test_a_pages_blocks_run_in_order(page, tmp_path):
 
 
 def test_the_mpi_page_runs_under_mpiexec():
-    done = run_job(2, "-c", program_of(ROOT / "docs/mpi.md"))
+    done = run_job(2, "-c", program_of(ROOT / "docs/guide/mpi.md"))
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links(page):
     for file, anchor in re.findall(
         r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())
@@ -52,7 +52,7 @@ def test_every_public_name_is_in_the_manual():
 
 def test_the_architecture_page_names_functions_where_they_are():
     rows = re.findall(
-        r"\| (`[^|]+`) \| `([\w/]+\.py)` \|", (ROOT / "docs/architecture.md").read_text()
+        r"\| (`[^|]+`) \| `([\w/]+\.py)` \|", (ROOT / "docs/internals/architecture.md").read_text()
     )
     assert len(rows) > 10
     for names, file in rows:

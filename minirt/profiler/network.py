@@ -1,4 +1,4 @@
-"""A network between nodes, and what each collective costs on it: see docs/experiments.md."""
+"""A network between nodes, and what each collective costs on it."""
 
 import collections
 import dataclasses

@@ -1,4 +1,4 @@
-"""Native functions: the runtime's own code, in the subset of Python of docs/language.md.
+"""Native functions: the runtime's own code, in the subset of Python of docs/internals/language.md.
 
 Such a function has the C calling convention, and cannot raise. One that belongs to a
 `CompilationUnit` is compiled once, with that unit, and others call it by its symbol. One that

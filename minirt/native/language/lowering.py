@@ -1,7 +1,7 @@
 """Compile native functions from their syntax trees, into one LLVM module for each unit.
 
 Every cold start pays for this. numba's front end takes ten times as long, and the runtime needs
-little of it, as its signatures are declared. docs/language.md specifies the language.
+little of it, as its signatures are declared. docs/internals/language.md specifies the language.
 """
 
 import ast
