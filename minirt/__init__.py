@@ -103,6 +103,7 @@ from minirt.sharding.current_mesh import get_mesh, set_mesh
 from minirt.sharding.mesh import Mesh, make_mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import P, PartitionSpec
+from minirt.transforms.kernel import kernel
 from minirt.transforms.pmap import pmap
 from minirt.transforms.shard_map import shard_map
 
@@ -198,6 +199,7 @@ __all__ = [
     "halo_exchange",
     "infeed",
     "jit",
+    "kernel",
     "load",
     "load_checkpoint",
     "local_device_count",

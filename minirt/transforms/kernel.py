@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, overload
 
 from minirt.arrays.array import Array
 from minirt.arrays.device_put import as_sharding
@@ -10,11 +11,12 @@ from minirt.arrays.transfer_guard import is_guarded, note_transfer
 from minirt.client import default_client
 from minirt.compile.kernels.kernel import Kernel
 from minirt.core import tree_util
+from minirt.core.python_code import Wrapper
 from minirt.core.tree_nodes import StaticNode, split_call
 from minirt.core.tree_util import Tree
 from minirt.devices.buffer import Buffer
 from minirt.devices.device import Device
-from minirt.errors import InvalidArgumentError
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import on_device
 from minirt.transforms import host_functions
@@ -23,15 +25,23 @@ from minirt.transforms.dispatch import KernelOptions, Leaf, SpmdFunction
 from minirt.transforms.loading import Placement
 from minirt.transforms.pmap import PMap, pmap
 from minirt.transforms.shard_map import ShardMap, shard_map
+from minirt.transforms.transformed import keeps_recipe
 
 
-class _OnOneDevice(SpmdFunction):
+class _OnOneDevice(SpmdFunction, Wrapper):
     def __init__(
         self, function: Callable[..., object], options: KernelOptions, device: Device | None
     ) -> None:
         super().__init__(function, options)
+        if not isinstance(device, Device | None):
+            raise ArgumentTypeError(
+                f"device must be a Device, but it is {device!r}. Take one from minirt.devices()."
+            )
         self._device = device
         self._is_host_function: bool | None = None
+
+    def as_helper(self) -> tuple[Callable[..., object], Mapping[str, object]]:
+        return self.function, self._options.compile_options
 
     def _call(self, args: tuple[object, ...]) -> Tree:
         if self._is_host_function is None:  # what it launches may have been defined after it
@@ -45,7 +55,7 @@ class _OnOneDevice(SpmdFunction):
         # A sharded argument must be moved, so such a call never takes the fast path past this.
         leaves = tree_util.leaves(tree_util.normalize(args)) if is_guarded() else ()
         if any(isinstance(x, Array) and not x.is_fully_replicated for x in leaves):
-            note_transfer("jit without a trace gathers a sharded Array onto one device")
+            note_transfer("minirt.kernel gathers a sharded Array onto one device")
         return super()._call(args)
 
     def _specs_of(self, call: tuple[object, ...]) -> Tree:
@@ -69,6 +79,32 @@ class _OnOneDevice(SpmdFunction):
 
     def _place_results(self, mesh: Mesh, tree: Tree) -> list[Placement]:
         return [Placement(on_device(mesh.flat_devices[0])) for _ in tree_util.leaves(tree)]
+
+
+@overload
+def kernel(f: Callable[..., object], **options: Any) -> SpmdFunction: ...
+@overload
+def kernel(f: None = None, **options: Any) -> Callable[[Callable[..., object]], SpmdFunction]: ...
+@keeps_recipe
+def kernel(
+    f: Callable[..., object] | None = None,
+    *,
+    device: Device | None = None,
+    donate_argnums: int | Sequence[int] = (),
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+    **numba_options: object,
+) -> SpmdFunction | Callable[[Callable[..., object]], SpmdFunction]:
+    """Compile `f` with numba, to run on whole arrays on one device.
+
+    That is `device`, or else the first device of the first `Array` among the arguments. The other
+    options are `shard_map`'s. Without `f` this is a decorator. Another kernel can call the result
+    as a helper, on its own device.
+    """
+    statics = Statics.of(static_argnums, static_argnames)
+    options = KernelOptions(donate_argnums, False, numba_options, statics)
+    build = functools.partial(_OnOneDevice, options=options, device=device)
+    return build if f is None else build(f)
 
 
 def _is_host_function(function: Callable[..., object]) -> bool:

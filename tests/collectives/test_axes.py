@@ -210,4 +210,4 @@ def test_bad_groups_are_refused_before_anything_runs(name, within, message):
 
 
 def test_a_collective_on_one_device_with_no_axes():
-    assert float(mrt.jit(lambda x: mrt.psum(x[1]), interpret=True)(np.arange(6.0))) == 1
+    assert float(mrt.kernel(lambda x: mrt.psum(x[1]), interpret=True)(np.arange(6.0))) == 1

@@ -68,7 +68,7 @@ def test_helpers():
 
     every_kind = _every_kind(3.0, c=2.0), _every_kind(3.0, 1.0, 7, 8.0, d=3.0, c=2.0, e=1, a=2.0)
     expected = (*[scalars(_mixed)] * 4, (31, 11), (31, 11), every_kind)
-    assert mrt.tree_map(float, mrt.jit(_helpers)(3.0)) == expected
+    assert mrt.tree_map(float, mrt.kernel(_helpers)(3.0)) == expected
 
 
 def _inner_functions(x):
@@ -92,7 +92,7 @@ def _inner_functions(x):
 
 
 def test_inner_functions():
-    assert mrt.tree_map(float, mrt.jit(_inner_functions)(3.0)) == _inner_functions(3.0)
+    assert mrt.tree_map(float, mrt.kernel(_inner_functions)(3.0)) == _inner_functions(3.0)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_inner_functions():
 )
 def test_a_call_that_python_refuses_is_refused(kernel, text):
     with pytest.raises(mrt.CompileError, match=text):
-        mrt.jit(kernel)(1.0)
+        mrt.kernel(kernel)(1.0)
 
 
 @pytest.mark.parametrize("interpret", [False, True])
@@ -126,7 +126,7 @@ def test_an_option_without_effect_is_refused_by_name(client, options, text, inte
     for make in (
         lambda: mrt.shard_map(_mixed, out_specs=mrt.P(), **options),
         lambda: mrt.pmap(_mixed, **options),
-        lambda: mrt.jit(_mixed, **options)(1.0),
+        lambda: mrt.kernel(_mixed, **options)(1.0),
         lambda: client.compile(_mixed, [mrt.ShapeSpec((), float)], **options),
     ):
         with pytest.raises(mrt.CompileError, match=text):
@@ -136,7 +136,7 @@ def test_an_option_without_effect_is_refused_by_name(client, options, text, inte
 @pytest.mark.filterwarnings("ignore:divide by zero")
 @pytest.mark.parametrize("interpret", [False, True])
 def test_the_error_model_holds_in_both_modes(interpret):
-    divide = mrt.jit(lambda x, y: x / y, error_model="numpy", interpret=interpret)
+    divide = mrt.kernel(lambda x, y: x / y, error_model="numpy", interpret=interpret)
     assert float(divide(1.0, 0.0)) == np.inf
 
 
@@ -147,12 +147,12 @@ def test_constants_that_are_equal_but_not_alike():
     def minus(x, zero=-0.0, pair=(1.0, 2.0)):
         return np.copysign(x, zero), pair[0]
 
-    results = mrt.jit(lambda x: plus(x) + minus(x))(3.0)
+    results = mrt.kernel(lambda x: plus(x) + minus(x))(3.0)
     assert [repr(each.item()) for each in results] == ["3.0", "1", "-3.0", "1.0"]
 
 
 def test_static_arguments_that_are_equal_but_not_alike():
-    kernel = mrt.jit(lambda x, pair: np.copysign(x, pair[0]), static_argnums=1)
+    kernel = mrt.kernel(lambda x, pair: np.copysign(x, pair[0]), static_argnums=1)
     assert [float(kernel(3.0, (zero, 1))) for zero in (0.0, -0.0)] == [3.0, -3.0]
 
 
@@ -161,12 +161,12 @@ def test_a_decorated_function_has_the_wrappers_parameters():
     def swapped(scale, v=7.0):
         return _mixed(v, scale, shift=scale)
 
-    assert float(mrt.jit(swapped)(3.0)) == swapped(3.0)
-    assert float(mrt.jit(lambda x: swapped(x, 5.0))(3.0)) == swapped(3.0, 5.0)
+    assert float(mrt.kernel(swapped)(3.0)) == swapped(3.0)
+    assert float(mrt.kernel(lambda x: swapped(x, 5.0))(3.0)) == swapped(3.0, 5.0)
 
 
 def test_constants_among_the_results():
-    results = mrt.jit(lambda x: (x, True, False, 7))(3.0)
+    results = mrt.kernel(lambda x: (x, True, False, 7))(3.0)
     assert [repr(each.item()) for each in results] == ["3.0", "True", "False", "7"]
 
 

@@ -80,7 +80,7 @@ def test_an_import_copies_when_asked_or_when_it_must(device):
 
 def test_donating_an_import_leaves_the_producer_alone():
     host = aligned(3)
-    result = mrt.jit(add_one_in_place, donate_argnums=0)(mrt.from_dlpack(host))
+    result = mrt.kernel(add_one_in_place, donate_argnums=0)(mrt.from_dlpack(host))
     assert (np.asarray(result).tolist(), host.tolist()) == ([1, 2, 3], [0, 1, 2])
 
 

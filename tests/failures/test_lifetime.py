@@ -106,7 +106,7 @@ def test_exit_with_a_kernel_inside_blas():
                 a = a @ a
             return a
 
-        result = mrt.jit(multiply)(np.zeros((300, 300)))
+        result = mrt.kernel(multiply)(np.zeros((300, 300)))
         client.devices()[0].transfer_from_outfeed()
         print("bye")
     """

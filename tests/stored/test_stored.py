@@ -92,7 +92,7 @@ JOB = """
 import multiprocessing, numpy as np, minirt as mrt
 from minirt import P
 
-@mrt.jit(interpret=True)
+@mrt.kernel(interpret=True)
 def plus(x):
     return x + 1
 
@@ -110,7 +110,7 @@ if __name__ == "__main__":
 """
 
 
-@mrt.jit(interpret=True)
+@mrt.kernel(interpret=True)
 def _double(x):
     return 2 * x
 

@@ -68,7 +68,7 @@ def picklable():
         "memory_stats": mrt.CompiledMemoryStats(1, 2, None, 0),
         "errors": {kind.__name__: kind("why") for kind in errors},
         "key_timeout": _raised(lambda: mrt.KeyValueStore().get("absent", 0)),
-        "dict_result": mrt.jit(lambda p: p, interpret=True)({"w": ARRAY, "b": 2}),
+        "dict_result": mrt.kernel(lambda p: p, interpret=True)({"w": ARRAY, "b": 2}),
         "function": functools.partial(mrt.device_put, sizes={0: [3, 4]}),
     }
 
@@ -114,7 +114,7 @@ def write(folder):
     others = {"network": mrt.Network(1e-6, 1e9, 4), "mesh": mesh(), "function": mnp.sum}
     (folder / "arrays.pickle").write_bytes(pickle.dumps(arrays | others))
     with mrt.profile(folder / "trace.json") as profile:
-        mrt.jit(lambda x: x, interpret=True)(1)
+        mrt.kernel(lambda x: x, interpret=True)(1)
     (folder / "trace.json").unlink()
     (folder / "summary.pickle").write_bytes(pickle.dumps(profile.summary()))
 

@@ -177,7 +177,7 @@ def test_plain_arrays_are_traced_only_on_request():
     traced = mrt.jit(lambda x: x[1:] * 2, trace=True)(x)
     assert (type(traced), traced.sharding.spec) == (mnp.ndarray, P("x"))
     with pytest.raises(RuntimeError, match="gathers a sharded Array"):
-        mrt.jit(lambda x: x * 2)(x)
+        mrt.kernel(lambda x: x * 2)(x)
 
 
 def test_stencils_exchange_one_edge_for_each_shift():

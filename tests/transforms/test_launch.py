@@ -69,8 +69,8 @@ def test_another_stream_passes_a_launch_that_is_then_stopped(mesh, how):
 
 @pytest.mark.parametrize(
     "transform",
-    [lambda: mrt.shard_map(total, out_specs=P()), lambda: mrt.jit(total)],
-    ids=["shard_map", "jit"],
+    [lambda: mrt.shard_map(total, out_specs=P()), lambda: mrt.kernel(total)],
+    ids=["shard_map", "kernel"],
 )
 def test_a_kernel_keeps_no_client_alive(transform):
     kernel, client = transform(), mrt.Client(2)

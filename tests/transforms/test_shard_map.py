@@ -177,7 +177,7 @@ def test_views_and_queued_readers_never_see_a_donation(client):
     bump, host = on_line(add_one_in_place, 1, donate_argnums=0), X.copy()
     viewed, read = rows(X, 1), rows(X, 1)
     view = np.asarray(viewed)
-    on_other_device = mrt.jit(later, device=client.devices()[1])(read)
+    on_other_device = mrt.kernel(later, device=client.devices()[1])(read)
     for result in (bump(viewed), bump(read), bump(host)):
         assert_same(result, X + 1)
     client.devices()[1].transfer_to_infeed(0.0)
@@ -213,10 +213,10 @@ def test_arrays_from_a_callback_and_from_blocks():
         mrt.make_array_from_single_device_arrays((8, 3), ragged.sharding, blocks)
 
 
-def test_jit_runs_on_the_chosen_device(client):
-    result = mrt.jit(add_one, device=client.devices()[5])(rows(X))
+def test_a_kernel_runs_on_the_chosen_device(client):
+    result = mrt.kernel(add_one, device=client.devices()[5])(rows(X))
     assert_same(result, X + 1)
-    assert result.devices() == mrt.jit(add_one)(result).devices() == {client.devices()[5]}
+    assert result.devices() == mrt.kernel(add_one)(result).devices() == {client.devices()[5]}
 
 
 def test_chained_launches_run_in_flat_memory():

@@ -136,7 +136,7 @@ def test_a_kernel_that_holds_an_address_is_not_saved():
     source = textwrap.dedent("""
         import sys, numpy as np, minirt as mrt
         LARGE = np.full(200_000, float(sys.argv[1]))
-        print(float(mrt.jit(lambda at: LARGE[at])(5)))
+        print(float(mrt.kernel(lambda at: LARGE[at])(5)))
     """)
     assert [run_python("-c", source, value).stdout for value in (1, 2)] == ["1.0\n", "2.0\n"]
 
@@ -145,4 +145,4 @@ def test_a_change_within_one_process_gives_new_code():
     table = np.zeros(2)
     for value in (1.0, 2.0):
         table[1] = value
-        assert float(mrt.jit(lambda at: table[at])(1)) == value
+        assert float(mrt.kernel(lambda at: table[at])(1)) == value

@@ -83,7 +83,7 @@ def kernel(x):
 for value in sys.argv[1:]:
     lib.K = float(value)
     emitted.clear()
-    print(*{float(each) for each in mrt.jit(kernel)(0.0)}, "compiled" if emitted else "cached")
+    print(*{float(each) for each in mrt.kernel(kernel)(0.0)}, "compiled" if emitted else "cached")
 """
 )
 
@@ -141,7 +141,7 @@ def test_whatever_an_overload_reads_is_noticed(read, tmp_path, monkeypatch):
         """
         exec(textwrap.dedent(source), scope)
         scope["read"] = lambda: float(np.fromfile(str(path), sep=" ")[0])
-        assert float(mrt.jit(scope["kernel"])(0.0)) == k
+        assert float(mrt.kernel(scope["kernel"])(0.0)) == k
 
 
 def test_a_redefined_overload_takes_over_and_another_type_adds_to_it():
@@ -159,14 +159,14 @@ def test_a_redefined_overload_takes_over_and_another_type_adds_to_it():
             by = 10 * k  # noqa: B023
             return lambda x: x + by
 
-        assert float(mrt.jit(lambda x: f(x) + x.redefined())(0.0)) == 11 * k
+        assert float(mrt.kernel(lambda x: f(x) + x.redefined())(0.0)) == 11 * k
 
     @overload(f)
     def _(x):
         if isinstance(x, numba.types.Integer):
             return lambda x: -1
 
-    assert float(mrt.jit(lambda x: f(x) + f(1))(0.0)) == 1
+    assert float(mrt.kernel(lambda x: f(x) + f(1))(0.0)) == 1
 
 
 def test_a_linked_jitclass_and_an_overload_that_knows_its_class():
@@ -186,15 +186,15 @@ def test_a_linked_jitclass_and_an_overload_that_knows_its_class():
         if node is Node.class_type.instance_type:
             return lambda node: node.value
 
-    assert float(mrt.jit(lambda x: Node(1.0, Node(x, None)).next.value)(5.0)) == 5
-    assert float(mrt.jit(lambda x: head(Node(x, None)))(5.0)) == 5
+    assert float(mrt.kernel(lambda x: Node(1.0, Node(x, None)).next.value)(5.0)) == 5
+    assert float(mrt.kernel(lambda x: head(Node(x, None)))(5.0)) == 5
 
 
 @pytest.mark.filterwarnings("ignore::numba.NumbaExperimentalFeatureWarning")
 def test_a_helper_that_is_chosen_at_run_time():
     steps = numba.njit("f8(f8)")(lambda x: x + 1.0), numba.njit(lambda x: x * 3.0)
     steps[1](0.0)
-    choose = mrt.jit(lambda index, x: steps[index](x))
+    choose = mrt.kernel(lambda index, x: steps[index](x))
     assert [float(choose(index, 2.0)) for index in (0, 1)] == [3, 6]
 
 
@@ -209,16 +209,16 @@ def _capturing(table):
 
 @pytest.mark.parametrize("table", [np.zeros(200_000), np.zeros(20)[::2]], ids=["large", "strided"])
 def test_a_captured_array_is_frozen(table):
-    kernel = mrt.jit(_capturing(table))
+    kernel = mrt.kernel(_capturing(table))
     assert float(kernel(5)) == 0
     table[5] = 1
     assert float(kernel(5)) == 0
-    assert float(mrt.jit(_capturing(table))(5)) == 2
+    assert float(mrt.kernel(_capturing(table))(5)) == 2
 
 
 def test_a_large_captured_array_and_its_copy_are_freed(client):
     table = np.ones(2**23)
-    original, kernel = weakref.ref(table), mrt.jit(_capturing(table))
+    original, kernel = weakref.ref(table), mrt.kernel(_capturing(table))
     assert float(kernel(5)) == 2
     before = resident_bytes()
     del table, kernel

@@ -95,7 +95,7 @@ def _is_odd(n):
 
 
 def test_a_recursion_that_is_too_deep_raises():
-    is_even = mrt.jit(lambda n: _is_even(n))
+    is_even = mrt.kernel(lambda n: _is_even(n))
     with pytest.raises(RecursionError):
         bool(is_even(10**9))
     assert bool(is_even(1000))

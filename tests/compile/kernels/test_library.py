@@ -11,7 +11,7 @@ X = np.random.default_rng(0).random((3, 4, 5))
 
 
 def assert_like_numpy(kernel, *arguments, rtol=1e-12, **options):
-    found = mrt.jit(kernel, **options)(*arguments)
+    found = mrt.kernel(kernel, **options)(*arguments)
     for index, (ours, theirs) in enumerate(zip(found, kernel(*arguments), strict=True)):
         assert (index, ours.dtype, ours.shape) == (index, theirs.dtype, theirs.shape)
         np.testing.assert_allclose(ours, theirs, rtol, rtol, err_msg=str(index))
@@ -41,14 +41,14 @@ def test_products_of_stacks():
     assert_like_numpy(kernel, X, X[0].T.copy(), X.ravel()[:20].reshape(2, 1, 5, 2))
     assert_like_numpy(kernel, X[:, :0].copy(), X[0].T.copy(), X.reshape(2, 3, 5, 2))
     with pytest.raises(ValueError, match="cannot be broadcast"):
-        mrt.jit(kernel)(X, X[0].T.copy(), X.reshape(3, 2, 5, 2))[1].block_until_ready()
+        mrt.kernel(kernel)(X, X[0].T.copy(), X.reshape(3, 2, 5, 2))[1].block_until_ready()
 
 
 def test_dynamic_slices_in_a_kernel_and_in_a_trace():
     def windows(x, start):
         return mrt.dynamic_slice_in_dim(x, start, 2), mrt.dynamic_slice_in_dim(x, start, 3, -1)
 
-    ways = windows, mrt.jit(windows), mrt.jit(windows, trace=True)
+    ways = windows, mrt.kernel(windows), mrt.jit(windows, trace=True)
     for way, start in itertools.product(ways, (-9, -3, 1, 9)):
         # JAX counts a negative start from the end, and then moves the window into the array.
         row, column = {-9: (0, 0), -3: (1, 2), 1: (1, 1), 9: (2, 2)}[start]
@@ -59,9 +59,9 @@ def test_dynamic_slices_in_a_kernel_and_in_a_trace():
         windows(X[0, :1], 0)
 
 
-@pytest.mark.parametrize("options", [{}, {"interpret": True}, {"trace": True}], ids=str)
-def test_a_dynamic_slice_starts_at_any_integer_and_no_float(options):
-    window, x = mrt.jit(lambda x, at: mrt.dynamic_slice_in_dim(x, at, 2), **options), np.arange(300)
+@pytest.mark.parametrize("transform", [mrt.kernel, mrt.kernel(interpret=True), mrt.jit(trace=True)])
+def test_a_dynamic_slice_starts_at_any_integer_and_no_float(transform):
+    window, x = transform(lambda x, at: mrt.dynamic_slice_in_dim(x, at, 2)), np.arange(300)
     for start, first in ((np.uint64(3), 3), (np.uint64(2**64 - 1), 298), (np.int8(-3), 297)):
         np.testing.assert_array_equal(window(x, start), [first, first + 1])
     with pytest.raises((TypeError, mrt.CompileError)):
@@ -104,5 +104,5 @@ def test_frequencies_shifts_and_cumulative_sums():
 
 @pytest.mark.parametrize("interpret", [False, True])
 def test_with_halo_on_several_axes(interpret):
-    found = mrt.jit(lambda x: mrt.with_halo(x, 2, axis=(0, -1)), interpret=interpret)(X)
+    found = mrt.kernel(lambda x: mrt.with_halo(x, 2, axis=(0, -1)), interpret=interpret)(X)
     np.testing.assert_array_equal(found, np.pad(X, ((2, 2), (0, 0), (2, 2))))

@@ -12,7 +12,7 @@ from minirt import P
 
 
 def assert_agrees(kernel, *arguments, labels=(), rtol=2e-6):
-    found = mrt.jit(kernel, semantics="numpy")(*arguments)
+    found = mrt.kernel(kernel, semantics="numpy")(*arguments)
     with np.errstate(all="ignore"):
         expected = kernel(*arguments)
     assert len(found) == len(expected)
@@ -140,7 +140,7 @@ def test_views_broadcasting_and_overlap():
 
 def test_division_by_zero_and_other_errors():
     def run(kernel, *arguments):
-        return np.asarray(mrt.jit(kernel, semantics="numpy")(*arguments))
+        return np.asarray(mrt.kernel(kernel, semantics="numpy")(*arguments))
 
     assert run(lambda x, y: x / y, np.float64(1), 0.0) == np.inf
     with pytest.raises(ZeroDivisionError):
@@ -183,7 +183,7 @@ def test_collectives_keep_python_numbers_weak(interpret):
     ],
 )
 def test_widening_is_logged_once(caplog, kernel, rate, options, lines):
-    launch = mrt.jit(kernel, **options)
+    launch = mrt.kernel(kernel, **options)
     with caplog.at_level(logging.WARNING, "minirt"):
         for _ in range(2):
             launch(np.ones(2, np.float32), rate)

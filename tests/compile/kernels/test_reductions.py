@@ -7,7 +7,7 @@ import minirt as mrt
 
 
 def assert_like_numpy(kernel, *arguments, rtol=1e-6, **options):
-    found = mrt.jit(kernel, **options)(*arguments)
+    found = mrt.kernel(kernel, **options)(*arguments)
     for index, (ours, theirs) in enumerate(zip(found, kernel(*arguments), strict=True)):
         ours, theirs = np.asarray(ours), np.asarray(theirs)
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), index
@@ -24,7 +24,7 @@ def _long_sums(x):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_long_sums_are_accurate(dtype):
     x = np.full(4_000_000, 0.1, dtype)
-    sums, means, spreads = mrt.device_get(mrt.jit(_long_sums)(x))
+    sums, means, spreads = mrt.device_get(mrt.kernel(_long_sums)(x))
     exact, eps = float(x[0]), np.finfo(dtype).eps
     np.testing.assert_allclose(sums[:4], exact * len(x), rtol=4 * eps)
     np.testing.assert_allclose(means, exact, rtol=4 * eps)
@@ -64,7 +64,7 @@ def test_reductions_by_lanes_and_with_nan():
 
 
 def test_empty_arrays_and_bad_axes():
-    reduce = mrt.jit(lambda x, axis: (x.sum(axis), x.max(axis)))
+    reduce = mrt.kernel(lambda x, axis: (x.sum(axis), x.max(axis)))
     assert [each.shape for each in reduce(np.ones((0, 3)), 1)] == [(0,), (0,)]
     with pytest.raises(ValueError, match="zero-size array"):
         np.asarray(reduce(np.ones((0, 3)), 0)[0])
@@ -85,4 +85,4 @@ def test_the_least_integer_divided_by_minus_one():
     y = np.array([-1, 1, 2, -2, -2, -1, 0], dtype)
     with np.errstate(all="ignore"):
         assert_like_numpy(_divisions, x, y, rtol=0)
-    assert int(mrt.jit(lambda a, b: a % b)(least, -1)) == 0
+    assert int(mrt.kernel(lambda a, b: a % b)(least, -1)) == 0

@@ -58,4 +58,4 @@ def test_a_local_function_sees_variables_as_they_are_at_the_call():
 
 def test_trees_that_differ_are_refused_in_a_kernel():
     with pytest.raises(mrt.CompileError, match="one structure"):
-        mrt.jit(lambda a, b: tree_map(lambda x, y: x + y, a, b))((1, 2), (1, 2, 3))
+        mrt.kernel(lambda a, b: tree_map(lambda x, y: x + y, a, b))((1, 2), (1, 2, 3))

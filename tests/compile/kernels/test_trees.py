@@ -46,7 +46,7 @@ def test_dicts_work_in_every_mode(semantics, interpret):
 
 
 def test_a_released_dict_result_reads_like_a_dict_too():
-    found = mrt.device_get(mrt.jit(lambda p: p)({"w": 1.0, "a b": 2.0}))
+    found = mrt.device_get(mrt.kernel(lambda p: p)({"w": 1.0, "a b": 2.0}))
     assert (found.w, found[0], found["a b"], tuple(found)) == (1, 1, 2, (1, 2))
     assert list(found.keys()) == ["w", "a b"] and list(found.values()) == [1, 2]
     assert dict(found.items()) == {**found} == pickle.loads(pickle.dumps(found))._asdict()
@@ -73,7 +73,7 @@ def test_python_idioms_mean_what_they_do_in_python():
     def arguments():
         return {"w": np.arange(2.0), "count": 3}, layers, np.ones((1, 2))
 
-    found = mrt.jit(_python_idioms, semantics="numpy")(*arguments())
+    found = mrt.kernel(_python_idioms, semantics="numpy")(*arguments())
     assert as_lists(found) == as_lists(_python_idioms(*arguments()))
 
 
@@ -88,9 +88,9 @@ def test_a_dict_with_two_names_is_not_changed_behind_the_other():
         _overwrite(p)
         return p["a"]
 
-    assert float(mrt.jit(shared, semantics="numpy")(1.0)) == 2
+    assert float(mrt.kernel(shared, semantics="numpy")(1.0)) == 2
     with pytest.raises(mrt.CompileError, match="may have other names"):
-        mrt.jit(by_helper, semantics="numpy")({"a": 1.0})
+        mrt.kernel(by_helper, semantics="numpy")({"a": 1.0})
 
 
 def _overwrite(p):
@@ -166,7 +166,7 @@ def _changes_an_item_of_a_growing_list(p):
 )
 def test_a_dict_that_a_call_has_shared_is_not_changed(kernel):
     with pytest.raises(mrt.CompileError, match="may have other names"):
-        mrt.jit(kernel, semantics="numpy")({"a": 1.0})
+        mrt.kernel(kernel, semantics="numpy")({"a": 1.0})
 
 
 def _doubled(p):
@@ -183,22 +183,22 @@ def test_a_dict_that_calls_leave_with_one_name_can_be_changed():
             p["a"] = p["a"] + new["a"] + copy["a"] + mapped["a"]
         return p
 
-    assert as_lists(mrt.jit(kernel, semantics="numpy")({"a": 1.0})) == kernel({"a": 1.0})
+    assert as_lists(mrt.kernel(kernel, semantics="numpy")({"a": 1.0})) == kernel({"a": 1.0})
 
 
 def test_a_recursive_function_without_a_name_to_import_pickles():
-    @mrt.jit
+    @mrt.kernel
     def factorial(n):
         return 1 if n < 2 else n * factorial(n - 1)
 
-    @mrt.jit
+    @mrt.kernel
     def power(n, base=2):
         return 1 if n < 1 else base * power(n - 1)
 
     copies = pickle.loads(pickle.dumps([factorial, power]))
     assert [int(copy(5)) for copy in copies] == [120, 32]
-    negate = mrt.jit(lambda x: -x)
-    twice = mrt.jit(lambda x: negate(negate(x)), interpret=True)
+    negate = mrt.kernel(lambda x: -x)
+    twice = mrt.kernel(lambda x: negate(negate(x)), interpret=True)
     assert int(pickle.loads(pickle.dumps([twice, negate]))[0](3)) == 3
 
 
@@ -210,7 +210,7 @@ def test_numbas_own_dicts_still_work():
         _overwrite(named)
         return counts[1] + named["a"]
 
-    assert float(mrt.jit(kernel)(np.array([1, 2, 1]))) == 4
+    assert float(mrt.kernel(kernel)(np.array([1, 2, 1]))) == 4
 
 
 @dataclasses.dataclass
@@ -269,15 +269,15 @@ def test_static_and_keyword_arguments(interpret):
 
 def test_bad_static_and_keyword_arguments_are_refused():
     with pytest.raises(mrt.ArgumentTypeError, match="must be hashable"):
-        mrt.jit(_configured, static_argnums=1)(1.0, [1])
+        mrt.kernel(_configured, static_argnums=1)(1.0, [1])
     with pytest.raises(mrt.ArgumentTypeError, match="unexpected keyword argument 'shfit'"):
-        mrt.jit(_configured, static_argnums=1)(1.0, Config(), shfit=1.0)
+        mrt.kernel(_configured, static_argnums=1)(1.0, Config(), shfit=1.0)
     with pytest.raises(mrt.InvalidArgumentError, match="static_argnames has"):
         on_two(_configured, static_argnames="cofnig")
 
 
 def test_equal_static_values_of_different_types_are_different_kernels():
-    plus = mrt.jit(lambda x, by: x + by, static_argnums=1)
+    plus = mrt.kernel(lambda x, by: x + by, static_argnums=1)
     assert [plus(1, by).dtype for by in (1, 1.0)] == [np.int64, np.float64]
 
 
@@ -287,7 +287,7 @@ def test_a_donated_keyword_argument_is_deleted():
         return into
 
     target = mrt.device_put(np.ones(2))
-    assert mrt.jit(kernel, donate_argnums=2)(np.ones(2), into=target).tolist() == [3, 3]
+    assert mrt.kernel(kernel, donate_argnums=2)(np.ones(2), into=target).tolist() == [3, 3]
     assert target.is_deleted()
 
 
@@ -301,7 +301,7 @@ def test_partials_jit_functions_and_arrays_can_be_captured(interpret):
         functools.partial(_affine, scale=2.0),
         functools.partial(mrt.psum, axis_name="x"),
     )
-    negate, table = mrt.jit(lambda x: -x), mrt.device_put(np.arange(2.0)) + 1
+    negate, table = mrt.kernel(lambda x: -x), mrt.device_put(np.arange(2.0)) + 1
     settings = {"rate": 3.0, "steps": (double, negate)}
 
     def kernel(x):
