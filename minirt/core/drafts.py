@@ -5,9 +5,11 @@ so the next writer in that folder can tell a dead one, and removes it.
 """
 
 import contextlib
+import errno
 import fcntl
 import glob
 import os
+import pathlib
 import secrets
 from typing import BinaryIO, Self
 
@@ -15,7 +17,7 @@ _OWN_FILES = "/proc/self/fd"
 
 
 def _remove_dead_drafts(folder: str) -> None:
-    for name in glob.glob(".minirt-*.partial", root_dir=folder):
+    for name in glob.glob(f".minirt-{'[0-9a-f]' * 16}.partial", root_dir=folder):
         # An error means that it is in use, is another user's, or lies where there are no locks.
         with contextlib.suppress(OSError), open(os.path.join(folder, name), "r+b") as file:
             if os.fstat(file.fileno()).st_size:  # an empty one may be just about to be locked
@@ -24,13 +26,27 @@ def _remove_dead_drafts(folder: str) -> None:
 
 
 def sync_folder(folder: str) -> None:
-    """Make the folder's entries outlast a power cut, where its file system can."""
-    with contextlib.suppress(OSError):
+    """Make the folder's entries outlast a power cut."""
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    except PermissionError:
+        return  # a drop box, which can be written to but not read
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # some file systems cannot
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: str) -> None:
+    """As `os.makedirs`, but each new folder outlasts a power cut."""
+    path = pathlib.Path(folder).absolute()
+    missing = [each for each in (path, *path.parents) if not each.exists()]
+    os.makedirs(folder, exist_ok=True)
+    for each in missing:
+        sync_folder(str(each.parent))
 
 
 class Draft:
@@ -61,6 +77,8 @@ class Draft:
         return self
 
     def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):
+            fcntl.flock(self.file, fcntl.LOCK_UN)  # closing would leave it with a forked child
         self.file.close()
         with contextlib.suppress(FileNotFoundError):
             os.remove(self._name)

@@ -1,6 +1,9 @@
 import collections
+import concurrent.futures
 import contextlib
 import dataclasses
+import errno
+import fcntl
 import json
 import os
 import signal
@@ -8,11 +11,12 @@ import signal
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support import run_python
+from support import run_python, wait_until
 
 import minirt as mrt
 import minirt.numpy as mnp
 from minirt import P
+from minirt.io.checkpoints import sharing
 
 Moments = collections.namedtuple("Moments", "mean count")
 
@@ -198,3 +202,76 @@ def test_refusals(tmp_path):
     with pytest.raises(ValueError, match="would replace a file"):
         mrt.save_checkpoint(tmp_path, 1)
     assert "web app" in (tmp_path / "manifest.json").read_text()
+
+
+def numbered(version):
+    return [np.full(2000, version)] * 8
+
+
+def no_locks(*_):
+    raise OSError(errno.ENOSYS, "no locks here")
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_saves_and_loads_at_once_always_see_one_whole_checkpoint(tmp_path, monkeypatch, has_locks):
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", no_locks)
+    mrt.save_checkpoint(tmp_path, numbered(0))
+
+    def work(version):
+        if version % 2:
+            mrt.save_checkpoint(tmp_path, numbered(version))
+        assert len(np.unique(mrt.load_checkpoint(tmp_path))) == 1
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(40)))
+    assert not has_locks or len(os.listdir(tmp_path)) == 9
+
+
+def test_a_save_waits_for_a_load_before_it_removes_the_old_files(tmp_path):
+    mrt.save_checkpoint(tmp_path, numbered(0))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, sharing.loading(str(tmp_path)) as old:
+        saved = pool.submit(mrt.save_checkpoint, tmp_path, numbered(1))
+        wait_until(lambda: mrt.load_checkpoint(tmp_path)[0][0] == 1)
+        assert not saved.done() and set(old["checksums"]) < set(os.listdir(tmp_path))
+    saved.result()
+    assert len(os.listdir(tmp_path)) == 9
+
+
+def test_a_save_removes_only_what_a_save_wrote(tmp_path):
+    mine = ["3fa9c0d1e2b4a5c6-0.npy", "2027010112000000-1-2.npy", ".minirt-notes.partial"]
+    for name in mine:
+        (tmp_path / name).write_text("mine")
+    for version in range(2):
+        mrt.save_checkpoint(tmp_path, numbered(version))
+    assert [(tmp_path / name).read_text() for name in mine] == ["mine"] * 3
+    assert len(os.listdir(tmp_path)) == 12
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt()], ids=repr)
+def test_a_failed_sync_is_raised_and_leaves_nothing_behind(tmp_path, monkeypatch, error):
+    fsync, calls_left, outcomes = os.fsync, [0], []
+
+    def failing(descriptor):
+        calls_left[0] -= 1
+        if calls_left[0] == 0:
+            raise error
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", failing)
+    for calls in range(1, 6):  # the journal, the block, the folder, the manifest, the folder
+        mrt.save_checkpoint(tmp_path, np.zeros(3))
+        before, calls_left[0] = set(os.listdir(tmp_path)), calls
+        with pytest.raises(type(error)):
+            mrt.save_checkpoint(tmp_path, np.ones(3))
+        after = set(os.listdir(tmp_path))
+        outcomes.append((len(before), after == before, mrt.load_checkpoint(tmp_path)[0]))
+    # After the last, a power cut could bring the old manifest back, so its files stay for now.
+    assert outcomes == [(2, True, 0)] * 4 + [(2, False, 1)] and before < after
+
+
+def test_new_folders_are_synced_into_their_parents(tmp_path, monkeypatch):
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    mrt.save_checkpoint(tmp_path / "a" / "b", 1)
+    assert {(tmp_path / name).stat().st_ino for name in ("", "a", "a/b")} <= synced

@@ -1,7 +1,7 @@
 """`save_checkpoint` and `load_checkpoint`.
 
 Each save writes files with a prefix of its own, and then replaces the manifest in one step. Only
-after that are the files of other prefixes removed, so the folder is whole at every moment.
+after that are the old checkpoint's files removed, so the folder is whole at every moment.
 """
 
 import contextlib
@@ -9,43 +9,19 @@ import dataclasses
 import json
 import os
 import re
-import secrets
 
 from minirt.arrays.array import Array
-from minirt.arrays.host_exchange import run_and_gather, run_in_one
+from minirt.arrays.host_exchange import is_alone, run_and_gather, run_in_one
 from minirt.client import default_client
 from minirt.core.drafts import Draft, sync_folder
 from minirt.core.tree_util import Tree
 from minirt.errors import ArgumentTypeError, Error, InvalidArgumentError
-from minirt.io.checkpoints import blocks, manifest
+from minirt.io.checkpoints import blocks, manifest, sharing
 from minirt.io.npy import checked_path
 from minirt.sharding.current_mesh import get_mesh
 from minirt.sharding.mesh import Mesh
 
 _PREFIX = re.compile(r"[0-9a-f]{16}")
-_BLOCK_FILE = re.compile(rf"({_PREFIX.pattern})(-[0-9]+)+\.npy")
-
-
-def _remove_blocks(folder: str, *, keep: str | None) -> None:
-    for name in os.listdir(folder):
-        if (match := _BLOCK_FILE.fullmatch(name)) and match[1] != keep:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(os.path.join(folder, name))
-
-
-def _prepare(folder: str) -> str:
-    """Make the folder, clear away what a killed save has left, and return a new prefix."""
-    os.makedirs(folder, exist_ok=True)
-    try:
-        _remove_blocks(folder, keep=manifest.read(os.path.join(folder, manifest.NAME)).get("files"))
-    except FileNotFoundError:
-        _remove_blocks(folder, keep=None)
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(
-            f"Saving to {folder!r} would replace a file that minirt cannot read. Remove it, or "
-            f"save to another folder. ({error})"
-        ) from None
-    return secrets.token_hex(8)
 
 
 def _agreed_records(reports: list[list[tuple[object, blocks.ArrayRecord | None]]]) -> list[object]:
@@ -69,7 +45,8 @@ def save_checkpoint(path: str | os.PathLike[str], tree: Tree) -> None:
     """Write a nested state of arrays, numbers and strings to the folder `path`.
 
     Each process writes its own blocks, and process 0 the values that are on the host. A checkpoint
-    that is there already is replaced only once the new one is whole.
+    that is there already is replaced only once the new one is whole. Saves to one folder take
+    turns, and one that fails removes what it wrote.
     """
     arrays: list[manifest.Stored] = []
     problem, folder, node = None, "", None
@@ -111,18 +88,19 @@ def save_checkpoint(path: str | os.PathLike[str], tree: Tree) -> None:
             with open(draft.path, "w") as file:
                 json.dump(manifest.with_checksum(content), file)
             draft.commit()
-        _remove_blocks(folder, keep=prefix)
+        turn.close()
 
     records = _agreed_records(run_and_gather(client, "save_checkpoint", describe))
-    prefix = run_in_one(client, "save_checkpoint", lambda: _prepare(folder))
-    written = run_and_gather(client, "save_checkpoint", write)
-    checksums = {name: checksum for own in written for name, checksum in own.items()}
-    run_in_one(client, "save_checkpoint", commit)
+    with contextlib.ExitStack() as turn:
+        saving = sharing.saving(folder, is_alone=is_alone(client))
+        prefix = run_in_one(client, "save_checkpoint", lambda: turn.enter_context(saving))
+        written = run_and_gather(client, "save_checkpoint", write)
+        checksums = {name: checksum for own in written for name, checksum in own.items()}
+        run_in_one(client, "save_checkpoint", commit)
 
 
-def _read(folder: str, mesh: Mesh | None) -> Tree:
+def _read(folder: str, content: dict[str, manifest.Json], mesh: Mesh | None) -> Tree:
     path = os.path.join(folder, manifest.NAME)
-    content = manifest.read(path)
     if "checksum" in content and content != manifest.with_checksum(content):
         raise manifest.damaged(path, "its text is not what was saved")
 
@@ -147,10 +125,33 @@ def load_checkpoint(path: str | os.PathLike[str], *, mesh: Mesh | None = None) -
     """
     if not isinstance(mesh, Mesh | None):
         raise ArgumentTypeError(f"mesh is {mesh!r}. Give a Mesh, or None for the current one.")
-    mesh, found = mesh or get_mesh(), []
+    mesh = mesh or get_mesh()
+    client = mesh.client if mesh else default_client()
+    contents: list[dict[str, manifest.Json]] = []
+    found: list[Tree] = []
+
+    def open_manifest() -> tuple[str, str]:
+        folder = checked_path(path, "load_checkpoint(path)")
+        contents.append(held.enter_context(sharing.loading(folder)))
+        return folder, str(contents[-1].get("files"))
 
     def read() -> None:
-        found.append(_read(checked_path(path, "load_checkpoint(path)"), mesh))
+        if len(set(versions)) > len(dict(versions)):
+            raise InvalidArgumentError(
+                f"The processes find different checkpoints in {os.fspath(path)!r}. Put it on a "
+                "file system that they share, or give each machine the same copy."
+            )
+        found.append(_read(os.fspath(path), contents[-1], mesh))
 
-    run_and_gather(mesh.client if mesh else default_client(), "load_checkpoint", read)
-    return found[0]
+    # A save may come between two processes, or on a file system without locks, between two files.
+    failure, tried = None, None
+    while True:
+        with contextlib.ExitStack() as held:
+            versions = run_and_gather(client, "load_checkpoint", open_manifest)
+            if failure and versions == tried:
+                raise failure
+            try:
+                run_and_gather(client, "load_checkpoint", read)
+                return found[-1]
+            except InvalidArgumentError as error:
+                failure, tried = error, versions

@@ -16,7 +16,7 @@ import math
 import sys
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -138,12 +138,12 @@ def damaged(path: str, how: object) -> InvalidArgumentError:
     )
 
 
-def read(path: str) -> dict[str, Json]:
-    with open(path, "rb") as file:
-        try:
-            manifest = json.load(file)
-        except (ValueError, RecursionError) as error:
-            raise damaged(path, error) from None
+def read(file: BinaryIO) -> dict[str, Json]:
+    path = file.name
+    try:
+        manifest = json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, error) from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise InvalidArgumentError(
             f"{path!r} is not the manifest of a minirt checkpoint. Give another folder."
