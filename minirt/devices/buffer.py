@@ -74,6 +74,7 @@ class Buffer(DeviceValue):
         return self._memory
 
     def ready_future(self) -> Future:
+        """A future that ends when the value is there, or with its error."""
         storage = self.live_storage()
         return Future(
             EventHandle(storage.in_flight, storage.event), self.device.scheduler, self.device.client

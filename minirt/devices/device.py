@@ -103,9 +103,11 @@ class Device:
                 return submitted - completed
 
     def default_memory(self) -> Memory:
+        """The memory in which buffers lie unless another is named."""
         return self._memories[0]
 
     def addressable_memories(self) -> list[Memory]:
+        """One `Memory` of each kind."""
         return list(self._memories)
 
     def memory(self, kind: str | int) -> Memory:

@@ -82,6 +82,7 @@ class Topology:
 
     @classmethod
     def deserialize(cls, data: bytes) -> Self:
+        """The topology that `serialize` made these bytes from."""
         if not isinstance(data, bytes | bytearray | memoryview):
             raise ArgumentTypeError(f"A serialized Topology must be bytes, got {describe(data)}.")
         if len(data) > _MAX_BYTES:

@@ -61,6 +61,7 @@ class Mesh:
     @property
     def devices(self) -> np.ndarray:
         # Not kept: the collector cannot see into an object array, so the client would never go.
+        """The devices, as a read-only array of the mesh's shape."""
         grid = np.array(self.flat_devices, object).reshape(self.axis_sizes)
         grid.flags.writeable = False
         return grid
@@ -79,10 +80,12 @@ class Mesh:
 
     @property
     def shape(self) -> Mapping[str, int]:
+        """Each axis's size, by name."""
         return types.MappingProxyType(self._shape)
 
     @property
     def size(self) -> int:
+        """How many devices it has."""
         return len(self.flat_devices)
 
     @property

@@ -101,6 +101,7 @@ class Executable:
         return hashlib.sha256(self._program.machine_code() + repr(settings).encode()).hexdigest()
 
     def memory_stats(self) -> CompiledMemoryStats:
+        """The bytes of the code, and of arguments and results where their shapes are known."""
         return memory_stats_of(self._program, self._specs, self._donated)
 
     def serialize(self) -> bytes:
