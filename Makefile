@@ -15,10 +15,9 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The API reference, made from the docstrings. A warning, such as a dead name, fails it.
+# The manual as HTML, with the API reference from the docstrings.
 docs: .venv/has-dev
-	$(BIN)/python -W error::UserWarning -m pdoc --no-show-source --output-directory build/api \
-		minirt minirt.distributed minirt.jax minirt.numpy minirt.numpy.fft minirt.numpy.linalg minirt.random
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/docs
 
 bench: .venv/has-benchmarks bytecode
 	$(BIN)/python -m benchmarks $(ARGS)
