@@ -23,14 +23,22 @@ def _is_on(variable: str) -> bool:
     return _text(variable) not in ("", "0")
 
 
-def num_devices(limit: int) -> int | None:
-    text = _text("MINIRT_NUM_DEVICES")
+def _count(variable: str, limit: int, things: str) -> int | None:
+    text = _text(variable)
     if text and not (text.isdecimal() and 1 <= int(text) <= limit):
         shown = int(text) if text.isdecimal() else text
         raise InvalidArgumentError(
-            f"MINIRT_NUM_DEVICES is {shown!r}, but the limit is 1 to {limit} devices in a process."
+            f"{variable} is {shown!r}, but the limit is 1 to {limit} {things} in a process."
         )
     return int(text) if text else None
+
+
+def num_devices(limit: int) -> int | None:
+    return _count("MINIRT_NUM_DEVICES", limit, "devices")
+
+
+def num_threads(limit: int) -> int | None:
+    return _count("MINIRT_NUM_THREADS", limit, "threads")
 
 
 def cache_folder() -> Path:

@@ -3,6 +3,7 @@
 It does not refer to the `Client` or its `Device`s, so those can be collected while it winds down.
 """
 
+import functools
 import math
 import threading
 import uuid
@@ -22,7 +23,7 @@ from minirt.devices.execution.in_flight import HeldLaunches, InFlight
 from minirt.devices.execution.launch_native import MAX_DEVICES_ALONE, FailureHook
 from minirt.devices.execution.launcher import Launcher, PendingLaunch
 from minirt.devices.execution.loaded_program import LoadedProgram, Needs, ProgramSpec, fill_layout
-from minirt.devices.execution.thread_pool import SPINS, Carriers, ThreadPool
+from minirt.devices.execution.thread_pool import Carriers, ThreadPool
 from minirt.devices.host_io import host_io_native as host_io
 from minirt.devices.host_io.feeds import Feeds
 from minirt.devices.memory import handles_native
@@ -35,6 +36,8 @@ from minirt.devices.service.service import Service
 from minirt.errors import CancelledError, InvalidArgumentError, ResourceExhaustedError
 from minirt.native.language.structs import Arena
 from minirt.native.loader import object_code
+from minirt.native.threads.process_state_native import CORE_COUNT
+from minirt.native.threads.waiter_native import SPINS
 
 # How long `close` gives cancelled kernels to reach a collective.
 STOP_SECONDS = 0.5
@@ -77,6 +80,7 @@ class Scheduler:
         self.on_close = weakref.WeakKeyDictionary()
         """Each value is called with its key when no launch can be added any more."""
         self._uses_fibers, self._cores = config.uses_fibers(), usable_cores()
+        self._loop_threads = config.num_threads(CORE_COUNT)
         self._thread_pool: ThreadPool | None = None
         self._streams: dict[tuple[int, int, bool], int] = {}
         """By device, stream and whether it is ready for Python programs."""
@@ -153,6 +157,8 @@ class Scheduler:
         homes = iter(self._thread_pool.homes(len(local)) if self._thread_pool else ())
         plan.homes = loaded.arena.words(address and next(homes) for address in streams)
         plan.threads_per_core = -(-threads // cores)
+        plan.cores = self._loop_threads or min(self._own_cores, CORE_COUNT)
+        plan.always_shares = plan.cores > self._cores
         plan.spins = SPINS if plan.threads_per_core == 1 else 0
         if spec.needs & (Needs.INFEED | Needs.OUTFEED):
             for device_id in local:
@@ -163,7 +169,7 @@ class Scheduler:
         if Needs.BLAS in spec.needs:
             with object_code.compiler_lock:
                 plan.blas = blas_threads.pools()
-            plan.blas_threads = max(1, cores // threads)
+            plan.blas_threads = max(1, min(cores // threads, plan.cores))
         return loaded
 
     def _start_streams(self, device_ids: Sequence[int], stream: int, runs_python: bool) -> None:
@@ -174,10 +180,16 @@ class Scheduler:
                 started = pool.stream(device_id, stream, runs_python=runs_python)
                 self._streams[device_id, stream, runs_python] = started.address
 
+    @functools.cached_property
+    def _own_cores(self) -> int:
+        """This process's share of the cores, by its share of the machine's devices."""
+        competitors, cores = self._threads_and_cores(list(self.devices))
+        return max(1, cores * sum(map(self.is_local, self.devices)) // competitors)
+
     def _new_thread_pool(self) -> ThreadPool:
         local = sum(map(self.is_local, self.devices))
         competitors, cores = self._threads_and_cores(list(self.devices))
-        own_cores = max(1, cores * local // competitors)
+        own_cores = self._own_cores
         carriers = Carriers(own_cores, -(-competitors * own_cores // (local * cores)))
         uses_fibers = self._uses_fibers and local > own_cores
         return ThreadPool(self.in_flight.arena, local, carriers if uses_fibers else None)

@@ -1,7 +1,9 @@
 """Keep BLAS's own threads from competing with the devices.
 
 A library has one thread count for the whole process. It is lowered while any kernel that calls
-BLAS runs, and put back before the last one's results can be seen. A mutex orders all of this.
+BLAS runs, and put back before the last one's results can be seen. It is 1 while a `parallel_for`
+runs, whose chunks have the cores. A mutex orders all of this.
+
 An OpenMP build of OpenBLAS also has a count for each thread, which is set on the devices' own.
 """
 
@@ -10,7 +12,7 @@ import itertools
 import sys
 from ctypes import CDLL, CFUNCTYPE, c_int, c_void_p, cast
 
-from minirt.native.language.functions import CompilationUnit
+from minirt.native.language.functions import CompilationUnit, native
 from minirt.native.language.intrinsics import load_acquire, store_release
 from minirt.native.language.structs import I32, Arena, Atomic, Function, Struct, inline
 from minirt.native.threads import libc
@@ -44,6 +46,10 @@ class _Leave(Function):
     def __call__(self, state: "Pools") -> None: ...
 
 
+class _Narrow(Function):
+    def __call__(self, state: "Pools", change: int, threads: int) -> None: ...
+
+
 class Pool(Struct):
     get: _GetThreads
     set: _SetThreads
@@ -59,8 +65,13 @@ class Pools(Struct):
     mutex: int = inline(libc.PTHREAD_OBJECT_BYTES, starts_line=True)
     enter: _Enter
     leave: _Leave
+    narrow: _Narrow
+    """Counts a `parallel_for` in or out, and sets this thread's own count."""
     limit_this_thread: _Enter
     users: int
+    limit: int
+    """The least that a user has asked for."""
+    loops: int
     count: Atomic
     """Stored with release, after its pools."""
     pools: Pool = inline(_MOST_LIBRARIES * Pool.SIZE)
@@ -74,18 +85,26 @@ def _limit_this_thread(state: Pools, threads: int) -> None:
             pool.set_for_thread(min(threads, pool.most_for_thread))
 
 
-@_LIBRARY.function
-def _enter(state: Pools, threads: int) -> None:
-    libc.pthread_mutex_lock(state.mutex)
-    state.users += 1
+@native
+def _apply_limit(state: Pools) -> None:
+    limit = 1 if state.loops else state.limit
     for index in range(load_acquire(state.count)):
         pool = state.pools[index]
         found = pool.get()
-        if found > threads:
-            if pool.lowered_to == 0:
-                pool.lowered_from = found
-            pool.lowered_to = threads
-            pool.set(threads)
+        if found != pool.lowered_to:  # the host may have chosen another since
+            pool.lowered_from = found
+        wanted = min(pool.lowered_from, limit) if state.users else pool.lowered_from
+        if wanted != found:
+            pool.set(wanted)
+        pool.lowered_to = 0 if wanted == pool.lowered_from else wanted
+
+
+@_LIBRARY.function
+def _enter(state: Pools, threads: int) -> None:
+    libc.pthread_mutex_lock(state.mutex)
+    state.limit = min(state.limit, threads) if state.users else threads
+    state.users += 1
+    _apply_limit(state)
     libc.pthread_mutex_unlock(state.mutex)
     _limit_this_thread(state, threads)
 
@@ -94,19 +113,30 @@ def _enter(state: Pools, threads: int) -> None:
 def _leave(state: Pools) -> None:
     libc.pthread_mutex_lock(state.mutex)
     state.users -= 1
-    for index in range(0 if state.users else load_acquire(state.count)):
-        pool = state.pools[index]
-        if pool.get() == pool.lowered_to:  # or the host has chosen another since
-            pool.set(pool.lowered_from)
-        pool.lowered_to = 0
+    if state.users == 0:
+        _apply_limit(state)
     libc.pthread_mutex_unlock(state.mutex)
+
+
+@_LIBRARY.function
+def _narrow(state: Pools, change: int, threads: int) -> None:
+    libc.pthread_mutex_lock(state.mutex)
+    state.loops += change
+    _apply_limit(state)
+    libc.pthread_mutex_unlock(state.mutex)
+    _limit_this_thread(state, threads)
 
 
 @_LIBRARY.function
 def _open(state: Pools) -> None:
     libc.pthread_mutex_init(state.mutex, 0)
-    state.enter, state.leave, state.users = _Enter.of(_enter), _Leave.of(_leave), 0
+    state.enter, state.leave, state.narrow = (
+        _Enter.of(_enter),
+        _Leave.of(_leave),
+        _Narrow.of(_narrow),
+    )
     state.limit_this_thread = _Enter.of(_limit_this_thread)
+    state.users = state.loops = 0
 
 
 @_LIBRARY.function

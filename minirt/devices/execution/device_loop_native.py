@@ -49,7 +49,7 @@ from minirt.native.language.structs import Words
 from minirt.native.strided_native import StridedArray
 from minirt.native.threads import libc
 from minirt.native.threads.fiber_native import ResumeHook, yield_fiber
-from minirt.native.threads.process_state_native import set_context
+from minirt.native.threads.process_state_native import count_awake, set_context
 from minirt.native.threads.stack_native import set_stack_limit, thread_stack_floor
 from minirt.native.threads.wait_native import (
     FOREVER,
@@ -254,6 +254,8 @@ def serve(stream: Stream) -> None:
     is_fiber = stream.waiter.fiber != 0
     if not is_fiber:
         set_stack_limit(stream.waiter, thread_stack_floor())
+        stream.waiter.is_device = True
+        count_awake(1)
     while _await_task(stream):
         task = Task(take_all(stream.inbox))
         while task.address:
@@ -267,6 +269,8 @@ def serve(stream: Stream) -> None:
                 if needs_thread:
                     increment(stream.tasks_run)
             task = following
+    if not is_fiber:
+        count_awake(-1)
     for generator in range(RANDOM_GENERATORS):
         libc.free(stream.random_states[generator])
 

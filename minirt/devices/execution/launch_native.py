@@ -88,6 +88,12 @@ class Stream(Struct):
     stopwatch: Stopwatch = inline()
     computed: int
     """The compute time that no trace event has yet."""
+    # For `parallel_for`.
+    loop_waiter: Waiter = inline()
+    """It waits for workers as a thread, also on a fiber."""
+    help_credit: int
+    """The time that workers have saved of late, less the time spent waiting for them."""
+    alone_until: int
 
 
 class ClientState(Struct):
@@ -173,6 +179,10 @@ class LaunchPlan(Struct):
     transport: Transport
     spins: int
     threads_per_core: int
+    cores: int
+    """How many this process's devices and workers may use between them."""
+    always_shares: bool
+    """Whether more were asked for than there are, so that waiting for workers is expected."""
     entry: Entry
     argument_count: int
     results: ResultLayout = inline()

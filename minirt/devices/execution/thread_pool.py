@@ -1,6 +1,7 @@
 """What runs one client's streams: a thread for each or, if devices outnumber cores, a fiber."""
 
 import dataclasses
+import resource
 import threading
 from collections.abc import Sequence
 
@@ -10,10 +11,10 @@ from minirt.errors import ResourceExhaustedError
 from minirt.native.language.structs import Arena
 from minirt.native.threads.carrier_native import FiberPool, start_fiber, start_pool, stop_pool
 from minirt.native.threads.fiber_native import Body, RunQueue
+from minirt.native.threads.stack_native import STACK_BYTES
+from minirt.native.threads.waiter_native import SPINS
 
 MAX_STREAMS = 64
-SPINS = 100
-"""How often a thread that has a core to itself polls before it yields."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,16 @@ def _refused(what: str) -> ResourceExhaustedError:
         f"The system refuses {what}. Use fewer devices or streams, or raise the limits on threads, "
         "address space and memory mappings."
     )
+
+
+def _start_with_full_stack(thread: threading.Thread) -> None:
+    """Python has one stack size for all new threads, so it is put back."""
+    chosen = threading.stack_size()  # which also resets it
+    threading.stack_size(max(chosen, STACK_BYTES, resource.getrlimit(resource.RLIMIT_STACK)[0]))
+    try:
+        thread.start()
+    finally:
+        threading.stack_size(chosen)
 
 
 class ThreadPool:
@@ -72,7 +83,7 @@ class ThreadPool:
             target=serve.raw, args=[stream.address], name=f"minirt {name}", daemon=True
         )
         try:
-            thread.start()
+            _start_with_full_stack(thread)
         except RuntimeError as error:
             raise _refused(f"a thread for {name}") from error
         self._threads.append((stream, thread))

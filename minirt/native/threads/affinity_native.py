@@ -20,10 +20,16 @@ _WAITS_BEFORE_MOVING = 24
 
 
 @native
-def _leave_core(core: int) -> None:
+def current_core() -> int:
+    """-1 where a thread cannot be moved."""
+    return libc.sched_getcpu() & (CORE_COUNT - 1) if _CAN_MOVE else -1
+
+
+@native
+def leave_core(core: int) -> None:
     """The thread's affinity is as before when this returns."""
     allowed, others = stack(_MASK_BYTES), Words(stack(_MASK_BYTES))
-    if libc.sched_getaffinity(0, _MASK_BYTES, allowed) == 0:
+    if _CAN_MOVE and libc.sched_getaffinity(0, _MASK_BYTES, allowed) == 0:
         copy_bytes(others.address, allowed, _MASK_BYTES)
         others[core >> 6] &= ~(1 << (core & 63))
         libc.sched_setaffinity(0, _MASK_BYTES, others.address)
@@ -35,7 +41,7 @@ def migrate_if_sharing_core(waiter: Waiter) -> bool:
     """Call when spinning for a peer was in vain. Says whether it chose to move."""
     if not _CAN_MOVE or waiter.spins == 0 or waiter.fiber:
         return False
-    core = libc.sched_getcpu() & (CORE_COUNT - 1)
+    core = current_core()
     last_waiter = Atomic(process().last_waiters + WORD * core)
     previous = exchange_acq_rel(last_waiter, waiter.address)
     if previous == waiter.address or previous == 0:
@@ -46,6 +52,6 @@ def migrate_if_sharing_core(waiter: Waiter) -> bool:
         waiter.shared_core_waits = 0
         # The other has counted as far. If it followed, the two would share each core in turn.
         store_relaxed(last_waiter, 0)
-        _leave_core(core)
+        leave_core(core)
         return True
     return False

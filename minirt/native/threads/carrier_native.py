@@ -45,6 +45,7 @@ from minirt.native.threads.fiber_native import (
     resume,
     start_running,
 )
+from minirt.native.threads.process_state_native import count_awake
 from minirt.native.threads.signal_native import (
     bucket_of,
     increment,
@@ -53,7 +54,7 @@ from minirt.native.threads.signal_native import (
     push,
     value_of,
 )
-from minirt.native.threads.stack_native import set_stack_limit
+from minirt.native.threads.stack_native import STACK_BYTES, set_stack_limit, start_thread
 from minirt.native.threads.timers_native import Timers, fire_timers
 from minirt.native.threads.waiter_native import (
     AWAKE_NS,
@@ -67,8 +68,6 @@ from minirt.native.threads.waiter_native import (
 
 CARRIERS = CompilationUnit()
 
-STACK_BYTES = 8 * 2**20
-"""As much as a thread has. Only the pages that are touched take memory."""
 _GUARD_BYTES = 64 * 1024
 # Stacks whose tops had equal low bits would share the same few sets of the caches and the TLB.
 _STAGGER_BYTES = 4096 + 7 * CACHE_LINE
@@ -210,6 +209,7 @@ def _carry(address: int) -> None:
     while load_acquire(queue.state) != SCHEDULING:  # the monitor is still handing the queue over
         libc.sched_yield()
     queue.carrier = carrier
+    count_awake(1)
     while not carrier.is_replaced and (fiber := _find_work(pool, queue)).address:
         resume(queue, fiber, carrier.stack_pointer)
         fiber = carrier.leaving
@@ -220,17 +220,16 @@ def _carry(address: int) -> None:
         elif carrier.reason == FINISHED:
             libc.munmap(fiber.stack_base, _MAPPING_BYTES)
             increment(pool.fibers_finished)
+    count_awake(-1)
     increment_and_leave(pool.threads_ended)
 
 
 @native
 def _start_thread(pool: FiberPool, body: Body, argument: int) -> bool:
-    thread = Words(stack(WORD))
     pool.threads_started += 1
-    if libc.pthread_create(thread, 0, body.address, argument) != 0:
+    if not start_thread(body.address, argument):
         pool.threads_started -= 1
         return False
-    libc.pthread_detach(thread[0])
     return True
 
 
@@ -313,6 +312,7 @@ def start_pool(pool: FiberPool, most_fibers: int) -> bool:
     for index in range(pool.queue_count):
         queue = pool.queues[index]
         queue.pool, queue.waiter.stop = pool.address, queue.is_called.address
+        queue.waiter.is_device = True
         queue.clock, queue.patience, queue.lender_index = now(), AWAKE_NS, index
     for index in range(pool.queue_count):
         if not _start_thread(pool, Body.of(_carry), pool.queues[index].address):

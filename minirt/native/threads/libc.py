@@ -1,6 +1,7 @@
 """The C functions that native code calls. All are POSIX or numba's, except as marked."""
 
 import mmap as _mmap
+import platform
 import sys
 
 from minirt.native.language.functions import external
@@ -9,6 +10,7 @@ from minirt.native.language.structs import I32, Struct, Words
 # Room for a pthread_mutex_t or a pthread_cond_t on every supported platform.
 PTHREAD_OBJECT_BYTES = 64
 FENV_BYTES = 64  # likewise for a fenv_t
+FE_ALL_EXCEPT = 0x3D if platform.machine() == "x86_64" else 0x1F
 
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0x40
 STACK_MAPPING = _mmap.MAP_PRIVATE | _mmap.MAP_ANONYMOUS | _MAP_NORESERVE
@@ -105,6 +107,14 @@ def pthread_getattr_np(thread: int, attributes: int) -> I32:
 
 
 @external
+def pthread_attr_init(attributes: int) -> None: ...
+
+
+@external
+def pthread_attr_setstacksize(attributes: int, nbytes: int) -> None: ...
+
+
+@external
 def pthread_attr_getstack(attributes: int, address: Words, nbytes: Words) -> None: ...
 
 
@@ -167,3 +177,11 @@ def fegetenv(environment: int) -> None: ...
 
 @external
 def fesetenv(environment: int) -> None: ...
+
+
+@external
+def fetestexcept(flags: I32) -> I32: ...
+
+
+@external
+def feraiseexcept(flags: I32) -> None: ...

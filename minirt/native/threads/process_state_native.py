@@ -1,10 +1,10 @@
-"""The native state that a process has once: the key of a thread's context, and the parking lot."""
+"""The native state that a process has once: contexts, workers and the parking lot."""
 
 import ctypes
 import functools
 
 from minirt.native.language.functions import CORE, intrinsic, native
-from minirt.native.language.intrinsics import symbol_address
+from minirt.native.language.intrinsics import fetch_add_relaxed, symbol_address
 from minirt.native.language.structs import WORD, Arena, Atomic, Struct, inline
 from minirt.native.loader import object_code
 from minirt.native.threads import libc
@@ -39,6 +39,10 @@ class Process(Struct):
     trace: int
     """The profiler's current `Recording`, or 0."""
     gil_queue: Atomic = inline(starts_line=True)
+    awake: Atomic = inline(starts_line=True)
+    """How many threads that run devices are not asleep. Relaxed: only speed depends on it."""
+    workers: Atomic
+    """The address of their table, or 0."""
     last_waiters: int = inline(CORE_COUNT * WORD, starts_line=True)
     """For each core, the `Waiter` that last gave up spinning there, or 0 if it has left."""
     buckets: Bucket = inline(BUCKET_COUNT * Bucket.SIZE, starts_line=True)
@@ -63,11 +67,17 @@ def initialize() -> None:
     """Set the state up, while no other thread uses it: at first use, and after a fork."""
     state = process()
     libc.pthread_key_create(state.address, 0)  # context_key is the first field
+    state.awake.value = state.workers.value = 0
     for index in range(BUCKET_COUNT):
         bucket = state.buckets[index]
         libc.pthread_mutex_init(bucket.mutex, 0)
         libc.pthread_cond_init(bucket.condition, 0)
         bucket.parked.next = bucket.parked.previous = bucket.parked
+
+
+@native
+def count_awake(change: int) -> None:
+    fetch_add_relaxed(process().awake, change)
 
 
 @native

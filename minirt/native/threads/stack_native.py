@@ -1,4 +1,4 @@
-"""How much of its stack a thread or a fiber has left."""
+"""The stacks of threads and fibers: their size, and how much of one is left."""
 
 import sys
 
@@ -8,10 +8,29 @@ from minirt.native.language.structs import WORD, Words
 from minirt.native.threads import libc
 from minirt.native.threads.waiter_native import Waiter
 
+STACK_BYTES = 8 * 2**20
+"""What a thread usually has, and libraries count on. Only the pages that are touched take memory.
+
+It is always asked for: under `ulimit -s unlimited` glibc would give 2 MiB, and macOS gives less.
+"""
+
 _IS_LINUX = sys.platform == "linux"
 _ATTRIBUTE_BYTES = 128
 # Left for the runtime, BLAS and Python, which do not check.
 _RESERVE_BYTES = 2**20
+
+
+@native
+def start_thread(body: int, argument: int) -> bool:
+    """Run `body(argument)` on a detached thread. False if the system refuses one."""
+    attributes, thread = stack(_ATTRIBUTE_BYTES), Words(stack(WORD))
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, STACK_BYTES)
+    has_started = libc.pthread_create(thread, attributes, body, argument) == 0
+    libc.pthread_attr_destroy(attributes)
+    if has_started:
+        libc.pthread_detach(thread[0])
+    return has_started
 
 
 @native

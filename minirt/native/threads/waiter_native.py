@@ -15,9 +15,13 @@ from minirt.native.language.intrinsics import (
 from minirt.native.language.structs import Atomic, Struct
 from minirt.native.threads import libc
 from minirt.native.threads.clock_native import FOREVER, MICROSECOND, SECOND, now, read_clock
+from minirt.native.threads.process_state_native import count_awake
 from minirt.native.threads.signal_native import bucket_of, value_of, wake
 
 REACHED, STOPPED, PEER_PASSED, TIMED_OUT = range(4)
+
+SPINS = 100
+"""How often a thread that has a core to itself polls before it yields."""
 
 # Waking a sleeper takes tens of microseconds. Staying awake several times as long keeps two
 # threads from putting each other to sleep at every rendezvous.
@@ -38,6 +42,8 @@ class Waiter(Struct):
 
     fiber: int
     """The address of its `Fiber`, or 0 for a thread."""
+    is_device: bool
+    """Whether its thread runs devices, and so leaves a core to the workers when it sleeps."""
     spins: int
     threads_per_core: int
     """About how many of our own threads share a core."""
@@ -93,6 +99,8 @@ def sleep_thread(waiter: Waiter, signal: Atomic, target: int, duration: int) -> 
     bucket = bucket_of(signal.address)
     libc.pthread_mutex_lock(bucket.mutex)
     if announce_sleep(waiter, signal, target):
+        if waiter.is_device:
+            count_awake(-1)
         if duration > FOREVER >> 1:
             libc.pthread_cond_wait(bucket.condition, bucket.mutex)
         else:
@@ -101,6 +109,8 @@ def sleep_thread(waiter: Waiter, signal: Atomic, target: int, duration: int) -> 
             deadline.seconds = divide(end, SECOND)
             deadline.nanoseconds = end - deadline.seconds * SECOND
             libc.pthread_cond_timedwait(bucket.condition, bucket.mutex, deadline)
+        if waiter.is_device:
+            count_awake(1)
     libc.pthread_mutex_unlock(bucket.mutex)
     store_relaxed(waiter.asleep_on, 0)
 
