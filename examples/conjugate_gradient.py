@@ -102,7 +102,6 @@ def sharded_solver(mesh: mrt.Mesh):
         mesh=mesh,
         in_specs=(P("rows"), P("rows"), P(), P()),
         out_specs=(P("rows"), P()),
-        semantics="numpy",
     )
 
 

@@ -62,9 +62,7 @@ def main(options: argparse.Namespace) -> None:
         raise ValueError(f"A plate of shape {start.shape} cannot be cut among {mesh}.")
     common.say(f"{start.shape[0]} x {start.shape[1]} cells on {mesh}, {options.steps} steps")
 
-    advance = mrt.shard_map(
-        diffuse, mesh=mesh, in_specs=(TILES, P()), out_specs=TILES, semantics="numpy"
-    )
+    advance = mrt.shard_map(diffuse, mesh=mesh, in_specs=(TILES, P()), out_specs=TILES)
     plate = start
     for done in common.progress(range(first_step, options.steps, STEPS_PER_LAUNCH), "launch"):
         steps = min(STEPS_PER_LAUNCH, options.steps - done)

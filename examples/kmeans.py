@@ -105,7 +105,6 @@ def sharded_lloyd(mesh: mrt.Mesh):
         mesh=mesh,
         in_specs=(P("points"), P(), P()),
         out_specs=(P("points"), P(), P(), P()),
-        semantics="numpy",
     )
 
 

@@ -22,7 +22,7 @@ def main(options: argparse.Namespace) -> None:
     mesh, (m, k, n) = common.mesh_2d(("rows", "columns")), options.shape
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(m, k)), rng.normal(size=(k, n))
-    product = mrt.shard_map(multiply, mesh=mesh, in_specs=TILES, out_specs=TILES, semantics="numpy")
+    product = mrt.shard_map(multiply, mesh=mesh, in_specs=TILES, out_specs=TILES)
     tiles = mrt.device_put((a, b), mrt.NamedSharding(mesh, TILES))
     product(*tiles).block_until_ready()  # compiles
     result, took = common.timed(product, *tiles)

@@ -78,9 +78,7 @@ def main(options: argparse.Namespace) -> None:
     rng = np.random.default_rng(0)
     start = np.hstack((rng.uniform(0, box, (count, 2)), rng.normal(size=(count, 2)), np.c_[:count]))
     mesh = mrt.make_mesh((devices,), ("x",))
-    run = mrt.shard_map(
-        simulate, mesh=mesh, in_specs=P(), out_specs=(P("x"), P()), semantics="numpy"
-    )
+    run = mrt.shard_map(simulate, mesh=mesh, in_specs=P(), out_specs=(P("x"), P()))
     spread, moved = run(start, box, options.steps)
     end = mrt.process_allgather(spread)
     if mrt.process_index() != 0:

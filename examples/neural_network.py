@@ -74,7 +74,6 @@ def main(options: argparse.Namespace) -> None:
         in_specs=(CUTS, CUTS, P("data"), P("data"), P()),
         out_specs=(CUTS, CUTS, P()),
         donate_argnums=(0, 1),
-        semantics="numpy",
     )
     x, labels = mrt.device_put((x, labels), mrt.NamedSharding(mesh, P("data")))
     weights, losses = initial_weights(), []

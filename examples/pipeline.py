@@ -41,7 +41,7 @@ def main(options: argparse.Namespace) -> None:
     with mrt.Client(REPLICAS * STAGES, max_inflight_computations=INFLIGHT) as client, tracing:
         assignment = client.default_device_assignment(REPLICAS, STAGES)
         specs = [mrt.ShapeSpec((WIDTH, WIDTH), np.float64), mrt.ShapeSpec((), np.float64)]
-        executable = client.compile(step, specs, device_assignment=assignment, semantics="numpy")
+        executable = client.compile(step, specs, device_assignment=assignment)
         weights = [
             client.buffer_from_host(layers[assignment.partition_id_for_device(device.id)], device)
             for device in executable.devices

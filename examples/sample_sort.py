@@ -35,9 +35,7 @@ def main(options: argparse.Namespace) -> None:
     if numbers.dtype.kind == "b" or (numbers.dtype.kind, numbers.itemsize) == ("f", 2):
         numbers = numbers.astype(np.float32)
     mesh = mrt.make_mesh((mrt.device_count(),), ("x",))
-    sort = mrt.shard_map(
-        sample_sort, mesh=mesh, in_specs=P("x"), out_specs=P("x"), semantics="numpy"
-    )
+    sort = mrt.shard_map(sample_sort, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     sort(numbers[:0]).block_until_ready()  # compiles
     result, took = common.timed(sort, numbers)
     sizes, result = result.block_sizes(0), mrt.process_allgather(result)

@@ -74,7 +74,7 @@ def with_numpy(side: int, limit: int) -> np.ndarray:
 
 def main(options: argparse.Namespace) -> None:
     mesh = mrt.make_mesh((mrt.device_count(),), ("x",))
-    run = mrt.shard_map(farm, mesh=mesh, in_specs=P(), out_specs=P("x"), semantics="numpy")
+    run = mrt.shard_map(farm, mesh=mesh, in_specs=P(), out_specs=P("x"))
     picture, rows = mrt.process_allgather(run(options.size, options.iterations))
     if mrt.process_index() != 0:
         return

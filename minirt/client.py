@@ -206,7 +206,7 @@ class Client:
         """Compile `kernel` for arguments like `shape_specs`, to run on the assignment's devices."""
         self.scheduler.in_flight.check_open()
         given = as_tuple(shape_specs, "shape_specs", of="ShapeSpecs")
-        specs = tree_util.normalize(given, is_exact=numba_options.get("semantics") == "numpy")
+        specs = tree_util.normalize(given)
         donated = tree_util.donated_leaves(donate_argnums, specs)
         for spec, path in zip(leaves(specs), tree_util.paths(specs, "shape_specs"), strict=True):
             if not isinstance(spec, ShapeSpec):

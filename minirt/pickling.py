@@ -3,13 +3,12 @@
 import copyreg
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 
 from minirt.arrays.array import CopyNeededError
 from minirt.client import Client, default_client
 from minirt.collectives.groups.iota_transform import IotaTransform
-from minirt.core.tree_nodes import from_dict
 from minirt.devices.device import Device
 from minirt.devices.kv_store import KeyTimeoutError
 from minirt.devices.placement.assignment import LogicalId
@@ -52,6 +51,11 @@ _MODULES_OF_0_1_0 = (
 )
 
 _clients: weakref.WeakValueDictionary[str, Client] = weakref.WeakValueDictionary()
+
+
+def from_dict(items: Mapping[object, object]) -> dict[object, object]:
+    """What the pickles of 0.1.0 and 0.2.0 call for a dict that a kernel returned."""
+    return dict(items)
 
 
 def device(token: str, index: int, count: int) -> Device:

@@ -4,10 +4,9 @@ A kernel knows the nesting of its values when it is compiled, so every container
 tuple. The tuple's class remembers what it was, and `restore` gives that container back.
 """
 
-import collections
 import dataclasses
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 from minirt.errors import ArgumentTypeError
@@ -66,50 +65,6 @@ class DictNode(Node):
 
     def restore(self, items: list[Any]) -> dict[Key, Any]:
         return dict(zip(self.node_keys, items, strict=True))
-
-
-class NamedDict(Node):
-    """A dict with `semantics="numba"`: a namedtuple that can also be read like a dict."""
-
-    __slots__ = ()
-    node_keys: ClassVar[tuple[Key, ...]]
-
-    @classmethod
-    def describe(cls, keys: tuple[Key, ...]) -> tuple[str, int, dict[str, Any]]:
-        make_class: Any = collections.namedtuple
-        model = make_class("Dict", keys, rename=True)  # held, or the collector may empty its `vars`
-        named = vars(model)
-        wanted = ("__new__", "__match_args__", "_fields", "_replace", *named["_fields"])
-        own = {name: named[name] for name in wanted if name not in ("recipe", "restore")}
-        return "Dict", len(keys), own | {"node_keys": keys}
-
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str) or (type(key) is int and key in self.node_keys):
-            return self._asdict()[key]
-        return tuple.__getitem__(self, key)
-
-    def __contains__(self, item: object) -> bool:
-        if isinstance(item, str) or (type(item) is int and item in self.node_keys):
-            return item in self.node_keys
-        return tuple.__contains__(self, item)
-
-    def keys(self) -> Iterable[Key]:
-        return self._asdict().keys()
-
-    def values(self) -> Iterable[Any]:
-        return self._asdict().values()
-
-    def items(self) -> Iterable[tuple[Key, Any]]:
-        return self._asdict().items()
-
-    def get(self, key: Key, default: Any = None) -> Any:
-        return self._asdict().get(key, default)
-
-    def __repr__(self) -> str:
-        return f"Dict({', '.join(f'{key}={item!r}' for key, item in self._asdict().items())})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return from_dict, (self._asdict(),)
 
 
 class DataclassNode(Node):
@@ -184,7 +139,7 @@ def _node(recipe: tuple[Any, ...], items: tuple[Any, ...]) -> Node:
     return node_class(*recipe)._make(items)
 
 
-def dict_class(keys: Iterable[object], base: type[Node] = DictNode) -> type[Node]:
+def dict_class(keys: Iterable[object]) -> type[Node]:
     checked: list[Key] = []
     for key in keys:
         if not isinstance(key, str | int):
@@ -193,11 +148,7 @@ def dict_class(keys: Iterable[object], base: type[Node] = DictNode) -> type[Node
                 "Convert it with str."
             )
         checked.append(key)
-    return node_class(base, tuple(checked))
-
-
-def from_dict(items: Mapping[Any, Any]) -> Any:
-    return dict_class(items, NamedDict)._make(items.values())
+    return node_class(DictNode, tuple(checked))
 
 
 def static_node(value: object, what: str) -> Node:

@@ -1,19 +1,18 @@
 """Pytrees: values nested in tuples, namedtuples, lists, dicts and dataclasses.
 
-A kernel's signature has only tuples, so `normalize` turns the other containers into those of
-`tree_nodes.py`, and most functions here take that form. `tree_map`, `map_with_prefix` and `flatten`
-take any pytree. `None` holds no leaf.
+`None` holds no leaf. A kernel's signature has only tuples, so `normalize` turns the other
+containers into those of `tree_nodes.py`, and `restore` turns them back.
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import NoneType
 from typing import Any
 
 from minirt.core.tree_nodes import (
     DataclassNode,
     DictNode,
     ListNode,
-    NamedDict,
     Node,
     StaticNode,
     dataclass_node,
@@ -28,59 +27,158 @@ from minirt.errors import InvalidArgumentError
 Tree = Any
 """A leaf, None, or a container of trees."""
 
+_Container = tuple[type, int, Any]
+"""A container's class, its length, and what else it takes to make one."""
 
-def rebuild(like: Any, items: Any) -> Any:
+
+def _open(tree: Tree) -> tuple[_Container, Iterable[Tree]] | None:
+    """A container and its items. None for a leaf."""
+    if isinstance(tree, (tuple, list)):
+        return (type(tree), len(tree), None), tree
+    if isinstance(tree, dict):
+        factory = tree.default_factory if isinstance(tree, defaultdict) else None
+        # The keys 1 and True are equal, so their classes count too.
+        return (type(tree), len(tree), (factory, tuple(tree), *map(type, tree))), tree.values()
+    if tree is None:
+        return (NoneType, 0, None), ()
+    if is_dataclass_instance(tree):
+        node = dataclass_node(tree)
+        return (type(tree), len(node), type(node)), node
+    return None
+
+
+def _close(container: _Container, items: list[Tree]) -> Tree:
+    kind, _, details = container
+    if issubclass(kind, (tuple, list)):
+        return items if issubclass(kind, list) else rebuild(kind, items)
+    if issubclass(kind, dict):
+        pairs = zip(details[1], items, strict=True)
+        if kind is defaultdict:
+            return defaultdict(details[0], pairs)
+        return OrderedDict(pairs) if kind is OrderedDict else dict(pairs)
+    return None if kind is NoneType else details._make(items).restore(items)
+
+
+class TreeDef(tuple[_Container | None, ...]):
+    """A pytree without its leaves, equal for equal nesting: its nodes, parents first."""
+
+    __slots__ = ()
+
+    def unflatten(self, values: Iterable[Any]) -> Tree:
+        """The tree with `values` for its leaves."""
+        return _build(iter(self), iter(values))
+
+
+def _build(nodes: Iterator[_Container | None], values: Iterator[Any]) -> Tree:
+    if (container := next(nodes)) is None:
+        return next(values)
+    return _close(container, [_build(nodes, values) for _ in range(container[1])])
+
+
+def _walk(trees: Iterable[Tree], found: list[Any], nodes: list[_Container | None]) -> None:
+    for tree in trees:
+        if (opened := _open(tree)) is None:
+            nodes.append(None)
+            found.append(tree)
+        else:
+            nodes.append(opened[0])
+            _walk(opened[1], found, nodes)
+
+
+def flatten(tree: Tree) -> tuple[list[Any], TreeDef]:
+    """The leaves in order, and the nesting."""
+    found: list[Any] = []
+    nodes: list[_Container | None] = []
+    _walk((tree,), found, nodes)
+    return found, TreeDef(nodes)
+
+
+def leaves(tree: Tree) -> list[Any]:
+    return flatten(tree)[0]
+
+
+def unflatten(like: Tree, values: Iterable[Any]) -> Tree:
+    """The containers of `like`, with `values` for its leaves."""
+    return flatten(like)[1].unflatten(values)
+
+
+def tree_map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+    """Apply `f` to each leaf of `tree`, with the same leaf of each of `rest`.
+
+    Trees are tuples, namedtuples, lists, dicts and dataclasses. `None` holds no leaf.
+    """
+    if tree is None:
+        return None
+    if (opened := _open(tree)) is None:
+        return f(tree, *rest)
+    container, items = opened
+    others = [_items_like(tree, other) for other in rest]
+    for other, matched in zip(rest, others, strict=True):
+        if matched is None:
+            entries = keys_of(_as_tuple(tree)) or range(container[1])
+            raise InvalidArgumentError(
+                "tree_map needs trees of one structure, but one has the entries "
+                f"{list(entries)} where another has {other!r}."
+            )
+    return _close(container, [tree_map(f, *each) for each in zip(items, *others, strict=True)])
+
+
+def map_with_prefix(
+    function: Callable[[Any, Any], Any],
+    tree: Tree,
+    prefix: Tree,
+    is_leaf: Callable[[Any], bool],
+    mismatch: str,
+) -> Tree:
+    """Apply `function(leaf, the entry of prefix that covers it)`."""
+    if tree is None:
+        return None
+    if is_leaf(tree) or (opened := _open(tree)) is None:
+        return function(tree, prefix)
+    container, items = opened
+    covers_all = prefix is None or _open(prefix) is None
+    if (entries := [prefix] * container[1] if covers_all else _items_like(tree, prefix)) is None:
+        raise InvalidArgumentError(mismatch)
+    pairs = zip(items, entries, strict=True)
+    return _close(container, [map_with_prefix(function, *p, is_leaf, mismatch) for p in pairs])
+
+
+def _as_tuple(tree: Tree) -> Tree:
+    """One level of a container as a tuple that knows its keys. Anything else as it is."""
+    if isinstance(tree, list):
+        return node_class(ListNode, len(tree))._make(tree)
+    if isinstance(tree, dict):
+        return node_class(DictNode, tuple(tree))._make(tree.values())
+    return dataclass_node(tree) if is_dataclass_instance(tree) else tree
+
+
+def _items_like(like: Tree, tree: Tree) -> Tree:
+    """The items of `tree` in the order of those of `like`. None if they do not match."""
+    like, own = _as_tuple(like), _as_tuple(tree)
+    if not isinstance(own, tuple) or (isinstance(tree, dict) and keys_of(like) is None):
+        return None
+    items = in_order_of(like, own)
+    return items if items is not None and len(items) == len(like) else None
+
+
+def rebuild(like: Any, items: Iterable[Any]) -> Any:
     """A tuple of `items`, of the same tuple or namedtuple class as `like`."""
     return like._make(items) if hasattr(like, "_fields") else tuple(items)
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    """What nested tuples hold, in order. `None` holds nothing."""
-    if isinstance(tree, tuple):
-        for item in tree:
-            yield from leaves(item)
-    elif tree is not None:
-        yield tree
+def normalize(tree: Tree) -> Tree:
+    """`tree` with only tuples for containers."""
+    tree = dict_class(tree)._make(tree.values()) if isinstance(tree, dict) else _as_tuple(tree)
+    return rebuild(tree, map(normalize, tree)) if isinstance(tree, tuple) else tree
 
 
-def map_leaves(function: Any, tree: Any) -> Any:
-    if isinstance(tree, tuple):
-        return rebuild(tree, [map_leaves(function, item) for item in tree])
-    return None if tree is None else function(tree)
-
-
-def normalize(value: Tree, *, is_exact: bool = False) -> Tree:
-    """`value` with only tuples for containers.
-
-    Unless `is_exact`, a list becomes a plain tuple and a dict a `NamedDict`, and they stay so.
-    """
-    if is_dataclass_instance(value):
-        value = dataclass_node(value)
-    elif isinstance(value, dict):
-        value = dict_class(value, DictNode if is_exact else NamedDict)._make(value.values())
-    elif isinstance(value, list) and is_exact:
-        value = node_class(ListNode, len(value))._make(value)
-    if isinstance(value, tuple | list):
-        return rebuild(value, [normalize(item, is_exact=is_exact) for item in value])
-    return value
-
-
-def restore(like: Tree, values: Iterator[Any]) -> Tree:
+def restore(like: Tree, values: Iterable[Any]) -> Tree:
     """The containers that `like` was normalised from, with `values` for its leaves."""
+    values = iter(values)
     if not isinstance(like, tuple):
         return None if like is None else next(values)
     items = [restore(item, values) for item in like]
     return like.restore(items) if isinstance(like, Node) else rebuild(like, items)
-
-
-def structure(tree: Any) -> Hashable:
-    """A key that is equal for trees of the same classes and equal leaves."""
-    return (type(tree), *map(structure, tree)) if isinstance(tree, tuple) else tree
-
-
-def unflatten(like: Any, values: Iterable[Any]) -> Any:
-    remaining = iter(values)
-    return map_leaves(lambda _: next(remaining), like)
 
 
 def paths(tree: Any, name: str) -> Iterator[str]:
@@ -156,109 +254,4 @@ def donated_leaves(argnums: Any, arguments: tuple[Any, ...]) -> list[bool]:
     return [index in donated for index, argument in enumerate(arguments) for _ in leaves(argument)]
 
 
-def tree_map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
-    """Apply `f` to each leaf of `tree`, with the same leaf of each of `rest`.
-
-    Trees are tuples, namedtuples, lists, dicts and dataclasses. `None` holds no leaf.
-    """
-    if tree is None:
-        return None
-    opened = _opened(tree)
-    if opened is None:
-        return f(tree, *rest)
-    others = [_items_like(opened, other) for other in rest]
-    return _like(tree, opened, [tree_map(f, *each) for each in zip(opened, *others, strict=True)])
-
-
-def _opened(tree: Tree) -> tuple[Tree, ...] | None:
-    """A container as a tuple, with its items as they are. None for a leaf."""
-    if isinstance(tree, tuple | list):
-        return tree if isinstance(tree, tuple) else tuple(tree)
-    if isinstance(tree, dict):
-        return node_class(DictNode, tuple(tree))._make(tree.values())
-    return dataclass_node(tree) if is_dataclass_instance(tree) else None
-
-
-def _like(container: Tree, opened: tuple[Tree, ...], items: list[Tree]) -> Tree:
-    if isinstance(container, tuple | list):
-        return items if isinstance(container, list) else rebuild(container, items)
-    assert isinstance(opened, Node)
-    return opened.restore(items)
-
-
-def _items_like(like: tuple[Tree, ...], tree: Tree) -> tuple[Tree, ...]:
-    opened = _opened(tree)
-    lacks_keys = isinstance(tree, dict) and keys_of(like) is None
-    items = None if opened is None or lacks_keys else in_order_of(like, opened)
-    if items is None or len(items) != len(like):
-        raise InvalidArgumentError(
-            "tree_map needs trees of one structure, but one has the entries "
-            f"{list(keys_of(like) or range(len(like)))} where another has {tree!r}."
-        )
-    return items
-
-
-def flatten(tree: Tree, found: list[Any], nodes: list[Hashable]) -> None:
-    """Add the leaves to `found`, and to `nodes` a key that is equal for equal nesting."""
-    if isinstance(tree, tuple | list):
-        nodes.append((len(found), type(tree), len(tree)))
-        for item in tree:
-            flatten(item, found, nodes)
-    elif isinstance(tree, dict):
-        factory = tree.default_factory if isinstance(tree, defaultdict) else None
-        nodes.append((len(found), type(tree), factory, tuple(tree), tuple(map(type, tree))))
-        for item in tree.values():
-            flatten(item, found, nodes)
-    elif tree is None:
-        nodes.append((len(found),))
-    elif is_dataclass_instance(tree):
-        flatten(dataclass_node(tree), found, nodes)
-    else:
-        found.append(tree)
-
-
-def all_leaves(tree: Tree) -> list[Any]:
-    """As `leaves`, for any pytree."""
-    found: list[Any] = []
-    flatten(tree, found, [])
-    return found
-
-
-def map_tree(f: Callable[[Any], Any], tree: Tree) -> Tree:
-    """As `tree_map`, but an `OrderedDict` or a `defaultdict` stays one."""
-    opened = _opened(tree)
-    if opened is None:
-        return None if tree is None else f(tree)
-    result = _like(tree, opened, [map_tree(f, item) for item in opened])
-    if type(tree) is defaultdict:
-        return defaultdict(tree.default_factory, result)
-    return OrderedDict(result) if type(tree) is OrderedDict else result
-
-
-def with_leaves(like: Tree, values: Iterable[Any]) -> Tree:
-    """Containers of the classes that `like` has, with `values` for its leaves."""
-    remaining = iter(values)
-    return map_tree(lambda _: next(remaining), like)
-
-
-def map_with_prefix(
-    function: Callable[[Any, Any], Any],
-    tree: Tree,
-    prefix: Tree,
-    is_leaf: Callable[[Any], bool],
-    mismatch: str,
-) -> Tree:
-    """Apply `function(leaf, the entry of prefix that covers it)`. Containers keep their kind."""
-    if tree is None:
-        return None
-    opened = None if is_leaf(tree) else _opened(tree)
-    if opened is None:
-        return function(tree, prefix)
-    covering = _opened(prefix)
-    entries = [prefix] * len(opened) if covering is None else in_order_of(opened, covering)
-    lacks_keys = isinstance(prefix, dict) and keys_of(opened) is None
-    if entries is None or lacks_keys or len(entries) != len(opened):
-        raise InvalidArgumentError(mismatch)
-    pairs = zip(opened, entries, strict=True)
-    items = [map_with_prefix(function, *pair, is_leaf, mismatch) for pair in pairs]
-    return _like(tree, opened, items)
+all_leaves, map_tree, with_leaves = leaves, tree_map, unflatten

@@ -1,11 +1,14 @@
 """numba kernels inside JAX programs, and JAX functions inside numba kernels."""
 
+import collections
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from minirt.collectives import calls
 from minirt.compile import ir, stablehlo
@@ -21,8 +24,33 @@ from minirt.errors import ArgumentTypeError, CompileError, InvalidArgumentError,
 
 TARGET = "minirt_kernel"
 
-# By a digest of the code and the axes. A kernel's code is never unloaded, so this holds no more.
-_calls: dict[str, KernelCall] = {}
+# By a digest of the code and the axes. JAX's traces keep the entries alive. A lowered program has
+# only the text, so the latest small kernels stay until they can have been compiled.
+_calls: weakref.WeakValueDictionary[str, KernelCall] = weakref.WeakValueDictionary()
+_latest: collections.deque[KernelCall] = collections.deque(maxlen=256)
+
+
+class _Digest(str):
+    """Names a kernel in a trace, and holds it for as long as the trace lives."""
+
+    call: KernelCall
+
+
+def _registered(program: NumbaProgram) -> _Digest:
+    mesh = jax.sharding.get_abstract_mesh()
+    call = KernelCall(program, dict(mesh.shape) if mesh.manual_axes else None)
+    digest = _Digest(call.digest)
+    digest.call = _calls.setdefault(call.digest, call)
+    if digest.call is call and program.code.pinned is None:
+        _latest.append(call)
+    return digest
+
+
+def _abstract(x: jax.Array, follows_numpy: bool) -> AbstractValue:
+    """What JAX made of a Python number is one again in the kernel."""
+    if follows_numpy and not x.ndim and jax.typeof(x).weak_type:
+        return AbstractValue(np.result_type(x.dtype.type(0).item()), 0, is_weak=True)
+    return AbstractValue(x.dtype, x.ndim)
 
 
 def kernel(f: Callable[..., Any], out_shapes: Any, **numba_options: Any) -> Callable[..., Any]:
@@ -36,13 +64,12 @@ def kernel(f: Callable[..., Any], out_shapes: Any, **numba_options: Any) -> Call
 
     @functools.wraps(f, updated=())
     def call(*arguments: Any) -> Any:
-        given = tree_util.map_leaves(jnp.asarray, tree_util.normalize(arguments))
-        arrays = list(tree_util.leaves(given))
+        given = tree_util.tree_map(jnp.asarray, tree_util.normalize(arguments))
+        arrays = tree_util.leaves(given)
         for x, path in zip(arrays, tree_util.paths(given, "arguments"), strict=True):
             check_kernel_dtype(x.dtype, path)
-        program = source.program(
-            tree_util.map_leaves(lambda x: AbstractValue(x.dtype, x.ndim), given)
-        )
+        signature = [_abstract(x, source.source.follows_numpy) for x in arrays]
+        program = source.program(tree_util.unflatten(given, signature))
         if not isinstance(program, NumbaProgram):
             raise UnimplementedError(
                 f"Kernel {program.name} is interpreted, but JAX can only call compiled code. Use "
@@ -50,9 +77,14 @@ def kernel(f: Callable[..., Any], out_shapes: Any, **numba_options: Any) -> Call
             )
         specs = out_shapes
         if callable(out_shapes):
-            specs = out_shapes(*tree_util.map_leaves(lambda x: ShapeSpec(x.shape, x.dtype), given))
-        results = tree_util.map_leaves(_result_struct, tree_util.normalize(specs))
-        flat = list(tree_util.leaves(results))
+            shapes = [ShapeSpec(x.shape, x.dtype) for x in arrays]
+            specs = out_shapes(*tree_util.restore(given, shapes))
+        structs, results = tree_util.tree_map(_result_struct, specs), program.result_tree
+        flat = list(
+            tree_util.broadcast_prefix(
+                tree_util.normalize(structs), results, "out_shapes", "the kernel's result"
+            )
+        )
         declared = [(x.dtype.name, x.ndim) for x in flat]
         returned = [(x.dtype.name, x.ndim) for x in program.results]
         if declared != returned:
@@ -60,15 +92,12 @@ def kernel(f: Callable[..., Any], out_shapes: Any, **numba_options: Any) -> Call
                 f"Kernel {program.name} returns the dtypes and ranks {returned}, but out_shapes "
                 f"says {declared}. Convert the results in the kernel, or change out_shapes."
             )
-        mesh = jax.sharding.get_abstract_mesh()
-        found = KernelCall(program, dict(mesh.shape) if mesh.manual_axes else None)
-        _calls[found.digest] = found
         varying = frozenset().union(*map(_varying_axes, arrays))
         run = jax.ffi.ffi_call(TARGET, flat, vmap_method="sequential")
-        values = run(*(_vary(x, varying) for x in arrays), digest=found.digest)
+        values = run(*(_vary(x, varying) for x in arrays), digest=_registered(program))
         if not _may_replicate(program):
             values = [_vary(x, varying) for x in values]
-        return tree_util.unflatten(results, values)
+        return tree_util.restore(results, values)
 
     return call
 
@@ -80,7 +109,9 @@ def emit(b: ir.Builder, call: stablehlo.CustomCall) -> tuple[ir.Value, ...]:
             "The program calls a numba kernel that this process has not traced. Compile it from "
             "its function."
         )
-    return b.call_kernel(found, call.operands, call.result_types)
+    assert isinstance(found.program, NumbaProgram)
+    pairs = zip(call.operands, tree_util.leaves(found.program.arguments), strict=True)
+    return b.call_kernel(found, [b.convert(x, kind.dtype) for x, kind in pairs], call.result_types)
 
 
 def native(f: Callable[..., Any], *specs: Any) -> Callable[..., Any]:

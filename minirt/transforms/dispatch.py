@@ -195,7 +195,7 @@ class SpmdFunction(Transformed):
         if cache and (entry := cache.get(key)):
             return entry, given, list(map(_in_place, given, entry.parameters))
 
-        tree = tree_util.normalize(args, is_exact=self._kernel.source.follows_numpy)
+        tree = tree_util.normalize(args)
         mesh, placements = self._place_arguments(tree, given)
         parameters = list(map(_parameter, self._binder.paths(tree), placements, given))
         donated = tree_util.donated_leaves(
@@ -240,12 +240,7 @@ class SpmdFunction(Transformed):
 
     def _flatten(self, args: tuple[object, ...]) -> tuple[list[Leaf], list[object]]:
         """The leaves as arrays, and a key with two items for each and then the nesting."""
-        leaves: list[Any] = []
-        nodes: list[Hashable] = []
-        for arg in args:
-            tree_util.flatten(arg, leaves, nodes)
-        if type(args) is not tuple:
-            nodes.append(type(args))
+        leaves, nesting = tree_util.flatten(args)
         types: list[object] = []
         for index, leaf in enumerate(leaves):
             kind = type(leaf)
@@ -261,7 +256,7 @@ class SpmdFunction(Transformed):
             else:
                 origin = leaf.device if kind is Buffer else kind if kind is complex else np.ndarray
                 types += origin, (leaf.dtype, leaf.ndim)
-        return leaves, [*types, *nodes]
+        return leaves, [*types, nesting]
 
     def _launch(
         self,

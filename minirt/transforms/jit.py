@@ -183,10 +183,8 @@ class Jitted(Transformed, Wrapper):
             elif type(value) in (ndarray, float, int):
                 parts.append(operand_key(value, operands))
             else:
-                leaves: list[Any] = []
-                nodes: list[Hashable] = []
-                flatten(value, leaves, nodes)
-                parts.append(tuple(nodes))
+                leaves, nesting = flatten(value)
+                parts.append(nesting)
                 for x in leaves:
                     parts.append(operand_key(x, operands) if _is_operand(x) else static_key(x))
         return (*parts, context_key(operands)), operands

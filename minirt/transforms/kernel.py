@@ -150,10 +150,8 @@ def _host_function(
     def donating(*args: object, **kwargs: object) -> Tree:
         donated = tree_util.donated_leaves(options.donate_argnums, (0,) * len(args))
         result = function(*args, **kwargs)
-        given: list[object] = []
-        returned: list[object] = []
-        tree_util.flatten(list(itertools.compress(args, donated)), given, [])
-        tree_util.flatten(result, returned, [])
+        given = tree_util.leaves(list(itertools.compress(args, donated)))
+        returned = tree_util.leaves(result)
         for leaf in given:
             if isinstance(leaf, Array) and not any(leaf is each for each in returned):
                 leaf.delete()

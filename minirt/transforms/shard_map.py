@@ -139,7 +139,7 @@ def shard_map(
     `f` this is a decorator. `check_vma=False` skips the checks for a forgotten reduction and for
     arguments that are cut differently. `interpret=True` runs `f` as Python, and waits for it.
 
-    `semantics="numpy"` makes `f` mean what it means in Python, where float32 stays float32. A
+    `f` means what it means in Python, unless `semantics="numba"` asks for numba's arithmetic. A
     static argument is a constant of the kernel, which is compiled for each of its values.
 
     Without `mesh`, a call runs on the current mesh, or else on that of its first sharded argument.

@@ -79,7 +79,7 @@ def call_in_trace(
     check_vma: bool,
 ) -> Tree:
     """A result is cut as an argument of its length along the same mesh axes is, or else evenly."""
-    trace, tree = current_trace(), tree_util.normalize(args, is_exact=kernel.source.follows_numpy)
+    trace, tree = current_trace(), tree_util.normalize(args)
     lifted = list(map(lift, tree_util.leaves(tree)))
     xs = [convert(x, x.dtype) for x in lifted]
     for x, name in zip(xs, tree_util.paths(tree, "args"), strict=True):

@@ -7,7 +7,7 @@ from runtime_kernels import LONG, add_one, add_one_in_place, bytes_in_use, gated
 from support import wait_until
 
 import minirt as mrt
-from minirt.pickling import from_dict
+from minirt.core.tree_util import normalize
 
 KINDS = ["device", "pinned_host", "unpinned_host"]
 COUNT = (mrt.ShapeSpec((), np.int64),)
@@ -187,9 +187,9 @@ def test_a_destructor_in_a_cycle_can_still_use_its_buffer(pair):
 
 
 def test_the_classes_of_dicts_with_ever_new_keys_are_freed():
-    kept, dropped = from_dict({"kept": 0}), weakref.ref(type(from_dict({"dropped": 0})))
+    kept, dropped = normalize({"kept": 0}), weakref.ref(type(normalize({"dropped": 0})))
     for number in range(300):
-        from_dict({f"key{number}": 0})
+        normalize({f"key{number}": 0})
     gc.collect()
     assert dropped() is None
-    assert type(from_dict({"kept": 1})) is type(kept)
+    assert type(normalize({"kept": 1})) is type(kept)

@@ -1,5 +1,7 @@
 """Arrays and functions that pass between JAX and minirt."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jax_worker import on_minirt
 
 import minirt as mrt
 from minirt import P, ShapeSpec
-from minirt.jax import from_jax, kernel, native, to_jax
+from minirt.jax import from_jax, kernel, kernels, native, to_jax
 
 
 def _addresses(x):
@@ -115,3 +117,29 @@ def test_a_jax_gradient_in_a_kernels_loop(interpret):
         np.testing.assert_allclose(np.asarray(found), expected, rtol=1e-5)
     with pytest.raises(ValueError, match=r"Argument 2 of loss must have the shape \(5, 3\)"):
         np.asarray(run(x[:16])[0])
+
+
+@on_minirt
+def test_a_kernel_gets_dicts_lists_and_python_numbers_as_python_would():
+    def step(p, rate):
+        return {"w": p["w"] * rate, "b": [p["b"][0] * 0.5]}
+
+    p = {"b": [jnp.ones(1, "f4")], "w": jnp.arange(3, dtype="f4")}
+    found = jax.jit(kernel(step, lambda p, rate: p))(p, 2)
+    assert jax.tree.map(lambda x: (x.dtype, x.tolist()), found) == {
+        "w": (np.float32, [0, 2, 4]),
+        "b": [(np.float32, [0.5])],
+    }
+
+
+@on_minirt
+def test_a_kernel_that_jax_has_dropped_is_freed():
+    table = np.ones(300_000, np.float32)  # too large to be a constant of the code
+    before = set(kernels._calls)
+    f = jax.jit(kernel(lambda x: x + table[-1], lambda x: x))
+    assert f(jnp.zeros(1)).tolist() == [1]
+    [digest] = set(kernels._calls) - before
+    del f
+    jax.clear_caches()
+    gc.collect()
+    assert digest not in kernels._calls

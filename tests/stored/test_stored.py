@@ -40,7 +40,7 @@ def assert_is_what_was_pickled(found):
     assert isinstance(timeout, mrt.NotFoundError) and isinstance(timeout, TimeoutError)
     result, function = found.pop("dict_result"), found.pop("function")
     np.testing.assert_array_equal(result["w"], values.ARRAY, strict=True)
-    assert (result.b, result[1]) == (2, 2)
+    assert (type(result), result["b"]) == (dict, 2)
     assert function.func is mrt.device_put
     for name, value in found.items():
         assert (type(value), value) == (type(expected[name]), expected[name])

@@ -275,7 +275,6 @@ def test_a_kernel_in_a_trace_takes_dicts_and_static_arguments(interpret):
         out_specs=P("x"),
         out_shapes=lambda p, n: {"whole": p["w"], "part": ShapeSpec((10, n), p["w"].dtype)},
         static_argnums=1,
-        semantics="numpy",
         interpret=interpret,
     )
     def kernel(p, n):

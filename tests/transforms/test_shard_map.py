@@ -21,8 +21,8 @@ def rows(x, size=3, **options):
 
 def test_nested_arguments_and_prefix_specs():
     def kernel(state, extra, nothing):
-        total = mrt.psum(state.rows.sum() * state.scale + extra.items[1], "x")
-        return State(state.rows * extra.items[0], total), nothing
+        total = mrt.psum(state.rows.sum() * state.scale + extra["items"][1], "x")
+        return State(state.rows * extra["items"][0], total), nothing
 
     found, nothing = on_line(kernel, 3, (State(P("x"), P()), P(), P()), (State(P("x"), P()), P()))(
         State(X, 2), {"items": [np.float32(0.5), 1]}, None
@@ -46,7 +46,7 @@ def test_repeated_calls_tell_their_arguments_apart():
     ]
     for tree in trees * 2:
         found = mrt.device_get(launch(tree))
-        assert getattr(found, "_fields", None) == (tuple(tree) if type(tree) is dict else None)
+        assert type(found) is type(tree) and (type(tree) is not dict or [*found] == [*tree])
         mrt.tree_map(assert_same, tree, found)
     with pytest.raises(ValueError, match="int64"):
         launch((x, 2**63))

@@ -13,7 +13,9 @@ from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload
 
 from minirt.compile.kernels import relocations
-from minirt.core.tree_util import Tree, leaves
+from minirt.compile.kernels.boxed_tuples.codegen import make_tuple
+from minirt.compile.kernels.value_types import numba_type
+from minirt.core.tree_util import Tree, leaves, tree_map
 from minirt.devices.layout import ShapeSpec
 from minirt.native.loader import object_code
 
@@ -28,13 +30,9 @@ def array_helper(
     Its arguments may be in tuples. Their shapes are checked, and their dtypes converted.
     """
 
-    def plain(tree: Tree) -> object:
-        if isinstance(tree, ShapeSpec):
-            return {"dtype": tree.dtype.name, "shape": tree.shape}
-        return [plain(item) for item in tree]
-
     # As text, all of it is a constant to numba, and part of a calling kernel's cache key.
-    description = json.dumps([name, symbol, plain(tuple(parameters)), plain(results)])
+    specs = tree_map(lambda x: {"dtype": x.dtype.name, "shape": x.shape}, (parameters, results))
+    description = json.dumps([name, symbol, *specs])
 
     def helper(*arguments: object) -> object:
         return call_helper(description, arguments)
@@ -46,37 +44,39 @@ def _wrong_count(name: str, parameters: Sequence[object], count: int) -> str:
     return f"{name} takes {len(parameters)} arrays or numbers, but got {count}."
 
 
-def _wrong_shape(name: str, index: int, shape: Sequence[int]) -> str:
+def _wrong_shape(name: str, index: int, shape: Sequence[int | None]) -> str:
     return (
         f"Argument {index} of {name} must have the shape {tuple(shape)} that it was compiled for."
     )
 
 
-def _map_results(results: Any, leaf: Callable[[Any], Any], pack: Callable[[list[Any]], Any]) -> Any:
-    if isinstance(results, dict):
-        return leaf(results)
-    return pack([_map_results(item, leaf, pack) for item in results])
+def _parsed(description: str) -> tuple[str, str, list[ShapeSpec], Tree]:
+    parts = json.loads(description, object_hook=lambda spec: ShapeSpec(**spec))
+    return parts[0], parts[1], parts[2], _with_tuples(parts[3])
+
+
+def _with_tuples(tree: Tree) -> Tree:
+    return tuple(map(_with_tuples, tree)) if isinstance(tree, list) else tree
 
 
 def call_helper(description: str, arguments: tuple[Any, ...]) -> object:
     """This body is for interpret mode."""
-    name, symbol, parameters, results = json.loads(description)
-    given = list(leaves(arguments))
+    name, symbol, parameters, results = _parsed(description)
+    given = leaves(arguments)
     if len(given) != len(parameters):
         raise TypeError(_wrong_count(name, parameters, len(given)))
-    inputs = [np.asarray(x, each["dtype"], "C") for x, each in zip(given, parameters, strict=True)]
+    inputs = [np.asarray(x, each.dtype, "C") for x, each in zip(given, parameters, strict=True)]
     for index, parameter in enumerate(parameters):
-        if list(inputs[index].shape) != parameter["shape"]:
-            raise ValueError(_wrong_shape(name, index, parameter["shape"]))
-    made = _map_results(results, lambda each: np.empty(each["shape"], each["dtype"]), tuple)
+        if inputs[index].shape != parameter.shape:
+            raise ValueError(_wrong_shape(name, index, parameter.shape))
+    made = tree_map(lambda each: np.empty(each.shape, each.dtype), results)
     tables = [np.array([x.ctypes.data for x in side]) for side in (inputs, leaves(made))]
     address = object_code.address_of(symbol)
     assert address is not None
     function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 2)(address)
     if function(*(table.ctypes.data for table in tables)):
         raise RuntimeError(_FAILED)
-    filled = leaves(made)
-    return _map_results(results, lambda _: next(filled)[()], tuple)
+    return tree_map(lambda x: x[()], made)
 
 
 @overload(call_helper, prefer_literal=True)
@@ -99,40 +99,40 @@ def _flat(builder: Any, kind: Any, value: Any) -> Iterator[tuple[Any, Any]]:
         yield kind, value
 
 
-def _dense_type(each: dict[str, Any], *, readonly: bool = False) -> Any:
-    return types.Array(from_dtype(np.dtype(each["dtype"])), len(each["shape"]), "C", readonly)
+def _dense_type(each: ShapeSpec, *, readonly: bool = False) -> Any:
+    return types.Array(from_dtype(each.dtype), len(each.shape), "C", readonly)
 
 
 @intrinsic(prefer_literal=True)
 def _emit_call(_: object, description: Any, arguments: Any) -> tuple[Any, Callable[..., Any]]:
-    name, symbol, parameters, results = json.loads(description.literal_value)
+    name, symbol, parameters, results = _parsed(description.literal_value)
     kinds = [kind for kind, _ in _flat(None, arguments, None)]
     if len(kinds) != len(parameters):
         raise TypingError(_wrong_count(name, parameters, len(kinds)))
     for index, (kind, parameter) in enumerate(zip(kinds, parameters, strict=True)):
         is_value = isinstance(kind, types.Array | types.Number | types.Boolean)
-        if not is_value or getattr(kind, "ndim", 0) != len(parameter["shape"]):
-            raise TypingError(f"{_wrong_shape(name, index, parameter['shape'])} It is {kind}.")
+        if not is_value or getattr(kind, "ndim", 0) != len(parameter.shape):
+            raise TypingError(f"{_wrong_shape(name, index, parameter.shape)} It is {kind}.")
 
-    def result_type(each: dict[str, Any]) -> Any:
-        return _dense_type(each) if each["shape"] else _dense_type(each).dtype
+    def result_type(each: ShapeSpec) -> Any:
+        return _dense_type(each) if each.shape else _dense_type(each).dtype
 
     def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         call = _Call(context, builder)
         given = zip(_flat(builder, arguments, values[1]), parameters, strict=True)
         for index, ((kind, value), parameter) in enumerate(given):
-            call.add_argument(kind, value, parameter, _wrong_shape(name, index, parameter["shape"]))
-        readers = _map_results(results, call.add_result, tuple)
+            call.add_argument(kind, value, parameter, _wrong_shape(name, index, parameter.shape))
+        readers = tree_map(call.add_result, results)
         call.run(symbol)
 
         def read(reader: Any, kind: Any) -> Any:
             if not isinstance(reader, tuple):
                 return reader()
-            return context.make_tuple(builder, kind, list(map(read, reader, kind)))
+            return make_tuple(context, builder, kind, map(read, reader, kind))
 
         return read(readers, signature.return_type)
 
-    return _map_results(results, result_type, types.Tuple)(description, arguments), emit
+    return numba_type(tree_map(result_type, results))(description, arguments), emit
 
 
 class _Call:
@@ -150,10 +150,9 @@ class _Call:
     def _scalar_slot(self, kind: Any) -> Any:
         return cgutils.alloca_once(self._builder, self._context.get_data_type(kind))
 
-    def add_argument(
-        self, kind: Any, value: Any, parameter: dict[str, Any], complaint: str
-    ) -> None:
-        context, builder, shape = self._context, self._builder, tuple(parameter["shape"])
+    def add_argument(self, kind: Any, value: Any, parameter: ShapeSpec, complaint: str) -> None:
+        context, builder = self._context, self._builder
+        shape: Any = parameter.shape
         dense = _dense_type(parameter, readonly=True)
         if not isinstance(kind, types.Array):
             self._arguments.append(slot := self._scalar_slot(dense.dtype))
@@ -166,7 +165,7 @@ class _Call:
             with cgutils.if_unlikely(builder, builder.icmp_signed("!=", found, found.type(length))):
                 context.call_conv.return_user_exc(builder, ValueError, (complaint,))
         if kind.layout != "C" or kind.dtype != dense.dtype:
-            dtype = np.dtype(parameter["dtype"]).type
+            dtype = parameter.dtype.type
 
             def convert(x: np.ndarray) -> np.ndarray:
                 copy = np.empty(shape, dtype)
@@ -179,10 +178,11 @@ class _Call:
             self._temporaries.append((kind, value))
         self._arguments.append(self._data(kind, value))
 
-    def add_result(self, result: dict[str, Any]) -> Callable[[], Any]:
+    def add_result(self, result: ShapeSpec) -> Callable[[], Any]:
         """Returns what gives the result's value after the call."""
         context, builder, kind = self._context, self._builder, _dense_type(result)
-        shape, dtype = tuple(result["shape"]), np.dtype(result["dtype"]).type
+        shape: Any = result.shape
+        dtype = result.dtype.type
         if not shape:
             self._results.append(slot := self._scalar_slot(kind.dtype))
             return lambda: context.unpack_value(builder, kind.dtype, slot)

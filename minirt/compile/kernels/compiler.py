@@ -137,9 +137,7 @@ def _compile(
     code = dataclasses.replace(code, environments=tuple(environments.items()))
     may_be_stale = helpers.attempt.is_cautious and helpers.attempt.uses_jitclass
     pinned = helpers.addressed() if holds_addresses or may_be_stale else None
-    return KernelCode(
-        code, results, group_keys, source.identity, tuple(helpers.attempt.widenings), pinned
-    )
+    return KernelCode(code, results, group_keys, source.identity, pinned)
 
 
 def _attempt(

@@ -17,7 +17,6 @@ from minirt.compile.kernels.source import KernelSource
 from minirt.compile.kernels.value_types import describe, split_tuple
 from minirt.compile.kernels.views import ViewBuilder
 from minirt.compile.kernels.weak_types import strong
-from minirt.core.tree_nodes import DictNode, ListNode, from_dict
 from minirt.core.tree_util import Tree
 from minirt.errors import CompileError
 from minirt.native.language.intrinsics import I64
@@ -31,10 +30,7 @@ _MOST_OPTIMIZED_VIEWS = 32
 def result_tree(kind: types.Type, source: KernelSource) -> Tree:
     """Nested tuples of `AbstractValue`s, for a kernel's return type."""
     if isinstance(kind, types.BaseTuple) and not isinstance(kind, types.Literal):
-        tree = split_tuple(kind, [result_tree(item, source) for item in kind])
-        if source.follows_numpy or not isinstance(tree, DictNode | ListNode):
-            return tree
-        return from_dict(tree._asdict()) if isinstance(tree, DictNode) else tuple(tree)
+        return split_tuple(kind, [result_tree(item, source) for item in kind])
     if kind == types.none:
         return None
     found = describe(kind)

@@ -15,7 +15,6 @@ from numba.core.compiler_machinery import FunctionPass, PassManager, register_pa
 from numba.core.errors import TypingError
 
 from minirt.compile.kernels.boxed_tuples.codegen import separate_from_other_memory
-from minirt.compile.kernels.exceptions.source_map import Location
 from minirt.compile.kernels.inference.context import KernelTyping
 from minirt.compile.kernels.inference.numpy_context import NumpyTyping
 from minirt.compile.kernels.library import (
@@ -36,12 +35,10 @@ from minirt.compile.kernels.passes import (
     read_only,
     recursion,
     unrolling,
-    widening,
 )
 from minirt.compile.kernels.passes.fold_constants import CaptureRewriter
 from minirt.compile.kernels.passes.ir_tools import assignments, is_constant
 from minirt.compile.kernels.passes.lift_closures import lift_tree_map_closures
-from minirt.core.python_code import package_of
 
 
 @dataclasses.dataclass
@@ -49,14 +46,13 @@ class Attempt:
     """One try at compiling a kernel.
 
     The first gives helpers no machine code of their own, copies jitclasses, and makes nodes of
-    dicts and lists. The few kernels
-    that this does not suit fail with `may_retry` set, and get a cautious second try.
+    dicts and lists. The few kernels that this does not suit fail with `may_retry` set, and get a
+    cautious second try.
     """
 
     is_cautious: bool
     may_retry: bool = False
     uses_jitclass: bool = False
-    widenings: list[tuple[Location, bool]] = dataclasses.field(default_factory=list)
     returned: aliasing.Returned = dataclasses.field(default_factory=dict)
 
 
@@ -133,12 +129,9 @@ def _rewrite_captures(state: StateDict, compilation: Compilation) -> None:
 @_pass
 def _unroll_and_make_nodes(state: StateDict, compilation: Compilation) -> None:
     unrolled = unrolling.unroll(state.func_ir, state.loops_to_unroll)
-    attempt, follows_numpy = compilation.attempt, compilation.typing.follows_numpy
-    if not attempt.is_cautious:
-        rewriter = containers.ContainerRewriter(
-            state.func_ir, unrolled, follows_numpy, state.is_kernel
-        )
-        attempt.may_retry |= rewriter.run()
+    if not compilation.attempt.is_cautious:
+        rewriter = containers.ContainerRewriter(state.func_ir, unrolled, state.is_kernel)
+        compilation.attempt.may_retry |= rewriter.run()
 
 
 def _is_function_pointer(kind: types.Type) -> bool:
@@ -160,8 +153,6 @@ def _after_inference(state: StateDict, compilation: Compilation) -> None:
     typing, inferred = compilation.typing, state.typemap
     if isinstance(typing, NumpyTyping):
         typing.erase(state)
-    elif package_of(state.func_id.func) != "minirt":
-        attempt.widenings += widening.widenings(state)
     recursion.check_recursive_calls(state)
     lowering.mark_emitted_calls(state, inferred)
     fusion.fuse(state)

@@ -11,12 +11,11 @@ from minirt.compile.kernels.cache import entries as kernel_cache
 from minirt.compile.kernels.cache.key import Fingerprint, fingerprint
 from minirt.compile.kernels.entry_point import ENTRY
 from minirt.compile.kernels.exceptions import decoding, placeholder_classes
-from minirt.compile.kernels.exceptions.source_map import Location, SourceMap
+from minirt.compile.kernels.exceptions.source_map import SourceMap
 from minirt.compile.kernels.runtime_calls import (
     collectives,  # noqa: F401
     host_io,  # noqa: F401
     timing,  # noqa: F401
-    tree_map,  # noqa: F401
 )
 from minirt.compile.kernels.source import KernelCode, KernelSource
 from minirt.compile.program import Program
@@ -42,7 +41,7 @@ class NumbaProgram(Program):
         self.name = name
         self.arguments = arguments
         """Nested tuples of `AbstractValue`s."""
-        self.argument_count = len(list(leaves(arguments)))
+        self.argument_count = len(leaves(arguments))
         self.code = code
         self.result_tree = code.results
         self.identity = code.identity
@@ -67,13 +66,6 @@ class NumbaProgram(Program):
     @property
     def errors(self) -> decoding.Decoder:
         return self._decoder
-
-    def first_widening(self, has_python_numbers: bool) -> Location | None:
-        """Where a Python number makes float64 of float32, counting scalar arguments or not."""
-        for location, is_by_argument in self.code.widenings:
-            if has_python_numbers or not is_by_argument:
-                return self._decoder.source_map.location(location)
-        return None
 
     def machine_code(self) -> bytes:
         return self.code.code.image

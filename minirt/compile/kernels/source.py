@@ -11,7 +11,6 @@ from numba import types
 from numba.core import config
 from numba.core.registry import CPUDispatcher
 
-from minirt.compile.kernels.exceptions.source_map import Location
 from minirt.compile.kernels.options import check_options
 from minirt.core.config import checks_bounds, interprets_kernels
 from minirt.core.python_code import Wrapper, package_of
@@ -63,7 +62,7 @@ class KernelSource:
 
     @property
     def follows_numpy(self) -> bool:
-        return self.options.get("semantics") == "numpy"
+        return self.options.get("semantics") != "numba"
 
     @property
     def name(self) -> str:
@@ -84,7 +83,5 @@ class KernelCode:
     """Nested tuples of `AbstractValue`s."""
     group_keys: tuple[str, ...]
     identity: str
-    widenings: tuple[tuple[Location, bool], ...]
-    """Where a Python number widens float32, and whether it is one only if an argument is."""
     pinned: list[object] | None = None
     """If the code holds addresses of this process, the objects there. It cannot be saved then."""

@@ -1,4 +1,4 @@
-"""The types of Python's own numbers under `semantics="numpy"`.
+"""The types of Python's own numbers, with NumPy's arithmetic.
 
 They are *weak*, as NumPy calls it: beside a NumPy value, they take its dtype. Each is stored as its
 64-bit *strong* form is, and numba's own code sees only that.

@@ -21,7 +21,6 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from minirt.arrays.array import Array
-from minirt.core.tree_nodes import from_dict
 from minirt.core.tree_util import Tree
 from minirt.errors import ArgumentTypeError, FailedPreconditionError, InvalidArgumentError
 
@@ -55,8 +54,7 @@ def encode(tree: Tree, arrays: list[Stored], where: str = "tree") -> Json:
         return {"dict": pairs(tree)}
     name = [type(tree).__module__, type(tree).__qualname__]
     if isinstance(tree, tuple) and hasattr(tree, "_asdict"):
-        items, is_dict = pairs(tree._asdict()), type(tree) is type(from_dict(tree._asdict()))
-        return {"dict result": items} if is_dict else {"namedtuple": [name, items]}
+        return {"namedtuple": [name, pairs(tree._asdict())]}
     if isinstance(tree, tuple | list):
         items = [item for _, item in pairs(dict(enumerate(tree)))]
         return {"list" if isinstance(tree, list) else "tuple": items}
@@ -117,7 +115,7 @@ def decode(node: Json, array: Callable[[int], Tree]) -> Tree:
         "float": float,
         "complex": lambda parts: complex(*map(float, parts)),
         "dict": items,
-        "dict result": lambda pairs: from_dict(items(pairs)),
+        "dict result": items,  # 0.2.0's name for a dict that a kernel returned
         "namedtuple": lambda body: _namedtuple(body[0][0], body[0][1], items(body[1])),
         "dataclass": lambda body: _dataclass(body[0][0], body[0][1], items(body[1])),
         "list": lambda nodes: [decode(item, array) for item in nodes],

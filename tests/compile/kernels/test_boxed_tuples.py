@@ -52,9 +52,7 @@ def _reordered(p):
 
 
 def outcome(kernel, mesh, **options):
-    run = mrt.shard_map(
-        kernel, mesh=mesh, in_specs=P(), out_specs=P(), semantics="numpy", **options
-    )
+    run = mrt.shard_map(kernel, mesh=mesh, in_specs=P(), out_specs=P(), **options)
     try:
         result = run({"a": np.arange(3.0), "b": np.ones(3), "c": 5 * np.arange(3.0)})
         return tree_map(lambda leaf: np.asarray(leaf).tolist(), result)

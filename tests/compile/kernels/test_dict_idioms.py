@@ -11,7 +11,7 @@ from minirt import P, tree_map
 
 def compiled(kernel):
     mesh = mrt.make_mesh(2, "x")
-    return mrt.shard_map(kernel, mesh=mesh, in_specs=P(), out_specs=P(), semantics="numpy")
+    return mrt.shard_map(kernel, mesh=mesh, in_specs=P(), out_specs=P())
 
 
 def as_lists(tree):

@@ -69,7 +69,7 @@ def _in_object_mode(x):
     [
         (lambda x: np.pad(x, 1, "median"), "has the modes"),
         (lambda x: undefined(x), r"(?s)'undefined' is not defined.*lambda x: undefined"),  # noqa: F821
-        (lambda x: [1, 2], "can return numbers"),
+        (lambda x: list(range(len(x))), "can return numbers"),
         (_in_object_mode, "objmode cannot be used"),
         (lambda x: x.at[0].set(1), "assigns to a copy"),
         (lambda x: mrt.numpy.exp(x), "Use numpy there"),

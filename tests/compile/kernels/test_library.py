@@ -31,7 +31,7 @@ def test_float_products_and_whole_extremes():
         products = x @ own.T, own @ own.T, x @ own[0], np.dot(own[0], x[0])
         return *products, x.max(), np.min(own[:, ::2]), with_nan.max(), (x > 2).max()
 
-    assert_like_numpy(kernel, X[0], np.float32([1, np.nan, 2]), semantics="numpy")
+    assert_like_numpy(kernel, X[0], np.float32([1, np.nan, 2]))
 
 
 def test_products_of_stacks():

@@ -1,6 +1,5 @@
-"""With `semantics="numpy"`, a kernel gives what the same function gives in Python."""
+"""A kernel gives what the same function gives in Python."""
 
-import logging
 import math
 import random
 
@@ -12,7 +11,7 @@ from minirt import P
 
 
 def assert_agrees(kernel, *arguments, labels=(), rtol=2e-6):
-    found = mrt.kernel(kernel, semantics="numpy")(*arguments)
+    found = mrt.kernel(kernel)(*arguments)
     with np.errstate(all="ignore"):
         expected = kernel(*arguments)
     assert len(found) == len(expected)
@@ -140,7 +139,7 @@ def test_views_broadcasting_and_overlap():
 
 def test_division_by_zero_and_other_errors():
     def run(kernel, *arguments):
-        return np.asarray(mrt.kernel(kernel, semantics="numpy")(*arguments))
+        return np.asarray(mrt.kernel(kernel)(*arguments))
 
     assert run(lambda x, y: x / y, np.float64(1), 0.0) == np.inf
     with pytest.raises(ZeroDivisionError):
@@ -162,7 +161,6 @@ def test_collectives_keep_python_numbers_weak(interpret):
         mesh=mrt.make_mesh(2, "x"),
         in_specs=P("x"),
         out_specs=P("x"),
-        semantics="numpy",
         interpret=interpret,
     )(np.arange(3, dtype=np.float32))
     assert [(each.dtype, each.tolist()) for each in found] == [
@@ -172,20 +170,18 @@ def test_collectives_keep_python_numbers_weak(interpret):
     assert isinstance(found, list)
 
 
-@pytest.mark.parametrize(
-    ("kernel", "rate", "options", "lines"),
-    [
-        (lambda w, rate: (w * (1 - 0.5), w + 0.5), 1, {}, 1),
-        (lambda w, rate: w * rate, 0.5, {}, 1),
-        (lambda w, rate: w * rate, np.float64(0.5), {}, 0),
-        (lambda w, rate: w * np.float32(rate), 0.5, {}, 0),
-        (lambda w, rate: w * rate, 0.5, {"semantics": "numpy"}, 0),
-    ],
-)
-def test_widening_is_logged_once(caplog, kernel, rate, options, lines):
-    launch = mrt.kernel(kernel, **options)
-    with caplog.at_level(logging.WARNING, "minirt"):
-        for _ in range(2):
-            launch(np.ones(2, np.float32), rate)
-    assert len(caplog.messages) == lines
-    assert all('semantics="numpy"' in line and __file__ in line for line in caplog.messages)
+@pytest.mark.parametrize(("options", "dtype"), [({}, "f4"), ({"semantics": "numba"}, "f8")])
+def test_only_numbas_arithmetic_widens_by_a_python_number(options, dtype):
+    def scaled(w):
+        return w * 0.5
+
+    w, device = np.ones(2, np.float32), mrt.devices()[0]
+    mesh = mrt.make_mesh(1, "x")
+    executable = device.client.compile(scaled, [mrt.ShapeSpec((2,), np.float32)], **options)
+    results = [
+        mrt.kernel(scaled, **options)(w),
+        mrt.shard_map(scaled, mesh=mesh, in_specs=P(), out_specs=P(), **options)(w),
+        mrt.pmap(scaled, **options)(w[None]),
+        executable.execute([[device.client.buffer_from_host(w, device)]]).outputs[0][0],
+    ]
+    assert [each.dtype for each in results] == [dtype] * 4

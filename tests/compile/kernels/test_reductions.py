@@ -30,7 +30,7 @@ def test_long_sums_are_accurate(dtype):
     np.testing.assert_allclose(means, exact, rtol=4 * eps)
     assert abs(sums[4] / 2 - exact * len(x) / 2) <= abs(x.reshape(-1, 2).sum(0)[1] - exact * 2e6)
     assert max(spreads) < eps
-    assert [each.dtype for each in (sums[0], means[0], spreads[0])] == [dtype, dtype, np.float64]
+    assert [each.dtype for each in (sums[0], means[0], spreads[0])] == [dtype] * 3
 
 
 def _with_axes(x, axis):

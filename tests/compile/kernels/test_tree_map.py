@@ -25,10 +25,10 @@ def test_tree_map_in_a_kernel(interpret):
     found = mrt.shard_map(
         _update, mesh=mrt.make_mesh(2, "x"), in_specs=P(), out_specs=P(), interpret=interpret
     )(parameters, gradients, 0.5)
-    assert found.layer.weights.tolist() == [[1, 2], [2, 1]]
-    assert float(found.layer.bias) == 5
-    assert found.scale[0].tolist() == [2, 1, 0]
-    assert found.scale[1] is None
+    assert found["layer"].weights.tolist() == [[1, 2], [2, 1]]
+    assert float(found["layer"].bias) == 5
+    assert found["scale"][0].tolist() == [2, 1, 0]
+    assert found["scale"][1] is None
 
 
 def test_tree_map_on_the_host():

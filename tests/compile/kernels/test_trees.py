@@ -1,8 +1,8 @@
 """Dicts, lists and dataclasses, and static and keyword arguments, compiled and interpreted."""
 
+import collections
 import dataclasses
 import functools
-import gc
 import pickle
 
 import numpy as np
@@ -10,7 +10,7 @@ import pytest
 
 import minirt as mrt
 from minirt import P, tree_map
-from minirt.pickling import from_dict
+from minirt.core import tree_util
 
 both_modes = pytest.mark.parametrize("interpret", [False, True])
 both_semantics = pytest.mark.parametrize("semantics", ["numba", "numpy"])
@@ -40,18 +40,34 @@ def _train(p, steps):
 def test_dicts_work_in_every_mode(semantics, interpret):
     start = {"layer/0": np.full((1, 2), 7.0), "b": np.ones(2)}
     found = on_two(_train, semantics=semantics, interpret=interpret)(start, 2)
-    assert isinstance(found, dict if semantics == "numpy" else tuple)
+    assert isinstance(found, dict)
     assert as_lists({**found["p"]}) == {"layer/0": [[1, 1]], "b": [0, 0]}
     assert as_lists(found["known"]) == (True, False, 2)
 
 
-def test_a_released_dict_result_reads_like_a_dict_too():
-    found = mrt.device_get(mrt.kernel(lambda p: p)({"w": 1.0, "a b": 2.0}))
-    assert (found.w, found[0], found["a b"], tuple(found)) == (1, 1, 2, (1, 2))
-    assert list(found.keys()) == ["w", "a b"] and list(found.values()) == [1, 2]
-    assert dict(found.items()) == {**found} == pickle.loads(pickle.dumps(found))._asdict()
-    assert "w" in found and "v" not in found
-    assert found._replace(w=3).w == 3
+@both_modes
+@both_semantics
+def test_lists_and_overlapping_updates_mean_the_same_with_either_arithmetic(semantics, interpret):
+    def kernel(items, x):
+        a, b, grown = x.copy(), x.copy(), [items[0]]
+        a[1:] += a[:-1]
+        np.multiply(b[::-1], 2, b)
+        grown.append(items[1])
+        return grown, {"a": a, "b": b}, np.array([1, 2.5]), [sum(items)]
+
+    arguments = [1.0, 2], np.arange(4, dtype=np.float32)
+    found = on_two(kernel, semantics=semantics, interpret=interpret)(*arguments)
+    assert as_lists(found) == as_lists(kernel(*arguments))
+
+
+def test_flatten_gives_the_leaves_and_a_definition_that_rebuilds_the_tree():
+    tree = {"b": [1, None, (2,)], 3: collections.defaultdict(list, c=collections.OrderedDict(d=4))}
+    leaves, nesting = tree_util.flatten(tree)
+    assert leaves == [1, 2, 4]
+    assert repr(nesting.unflatten(leaves)) == repr(tree)
+    assert nesting == tree_util.flatten(tree_map(str, tree))[1]
+    trees = [0, None, [0], (0,), [[0], 0], [[0, 0]], [0, [0]], {1: 0}, {True: 0}, {"1": 0}]
+    assert len({tree_util.flatten(each)[1] for each in trees}) == len(trees)
 
 
 def _python_idioms(p, layers, x):
@@ -73,7 +89,7 @@ def test_python_idioms_mean_what_they_do_in_python():
     def arguments():
         return {"w": np.arange(2.0), "count": 3}, layers, np.ones((1, 2))
 
-    found = mrt.kernel(_python_idioms, semantics="numpy")(*arguments())
+    found = mrt.kernel(_python_idioms)(*arguments())
     assert as_lists(found) == as_lists(_python_idioms(*arguments()))
 
 
@@ -88,9 +104,9 @@ def test_a_dict_with_two_names_is_not_changed_behind_the_other():
         _overwrite(p)
         return p["a"]
 
-    assert float(mrt.kernel(shared, semantics="numpy")(1.0)) == 2
+    assert float(mrt.kernel(shared)(1.0)) == 2
     with pytest.raises(mrt.CompileError, match="may have other names"):
-        mrt.kernel(by_helper, semantics="numpy")({"a": 1.0})
+        mrt.kernel(by_helper)({"a": 1.0})
 
 
 def _overwrite(p):
@@ -166,7 +182,7 @@ def _changes_an_item_of_a_growing_list(p):
 )
 def test_a_dict_that_a_call_has_shared_is_not_changed(kernel):
     with pytest.raises(mrt.CompileError, match="may have other names"):
-        mrt.kernel(kernel, semantics="numpy")({"a": 1.0})
+        mrt.kernel(kernel)({"a": 1.0})
 
 
 def _doubled(p):
@@ -183,7 +199,7 @@ def test_a_dict_that_calls_leave_with_one_name_can_be_changed():
             p["a"] = p["a"] + new["a"] + copy["a"] + mapped["a"]
         return p
 
-    assert as_lists(mrt.kernel(kernel, semantics="numpy")({"a": 1.0})) == kernel({"a": 1.0})
+    assert as_lists(mrt.kernel(kernel)({"a": 1.0})) == kernel({"a": 1.0})
 
 
 def test_a_recursive_function_without_a_name_to_import_pickles():
@@ -325,14 +341,3 @@ def test_jaxs_spellings(client):
     assert (block.device, block.tolist()) == (mesh.devices[1, 0], x[2:].tolist())
     with pytest.raises(ValueError, match="differ"):
         x.sharding.shard_shape((3, 3))
-
-
-def test_a_dict_result_is_made_whenever_the_collector_runs():
-    thresholds = gc.get_threshold()
-    try:
-        for period in range(1, 60):
-            gc.collect(1)
-            gc.set_threshold(period, 1)
-            assert getattr(from_dict({f"key{period}": period}), f"key{period}") == period
-    finally:
-        gc.set_threshold(*thresholds)

@@ -7,12 +7,14 @@ import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from numba import types
+import numpy as np
+from numba import from_dtype, types
 from numba.core.datamodel import models
 from numba.core.errors import TypingError
 from numba.core.extending import register_model
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, Signature
+from numba.np.numpy_support import as_dtype
 
 from minirt.compile.kernels.boxed_tuples.kinds import boxing
 from minirt.compile.kernels.library.emitted import (
@@ -24,11 +26,14 @@ from minirt.compile.kernels.library.emitted import (
     numba_call,
 )
 from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
+from minirt.compile.kernels.runtime_calls.registry import RuntimeFunctionType
 from minirt.compile.kernels.value_types import tuple_type
 from minirt.compile.kernels.weak_types import strong
 from minirt.core.python_code import package_of
-from minirt.core.tree_nodes import DataclassNode, DictNode, ListNode, NamedDict, Node, keys_of
+from minirt.core.tree_nodes import DataclassNode, DictNode, ListNode, Node, keys_of
 
+STRUCTURAL = ("getiter", "iternext", operator.getitem, operator.add, enumerate, zip, iter, tuple)
+"""These only move values about."""
 NODE_STORE = Signature(types.none, (), None)
 """Of an assignment to an item of a `Node`, which `passes/containers.py` then judges."""
 
@@ -90,6 +95,21 @@ def _method_template(name: str) -> type:
     return type(name, (AbstractTemplate,), {"key": (Node, name)})
 
 
+def _list_as_tuple(kind: types.Type) -> types.Type:
+    if not issubclass(_container(kind), ListNode):
+        return kind
+    if (items := [*map(strong, kind)]) and all(isinstance(i, types.Number) for i in items):
+        return types.UniTuple(from_dtype(np.result_type(*map(as_dtype, items))), len(items))
+    return types.Tuple(list(map(_list_as_tuple, kind)))
+
+
+def lists_as_tuples(callee: object, kinds: Sequence[types.Type]) -> Sequence[types.Type]:
+    """numba's NumPy functions take tuples where NumPy's take any sequence."""
+    keeps = RuntimeFunctionType | types.NamedTupleClass | types.Dispatcher | types.RecursiveCall
+    is_kept = isinstance(callee, keeps) or rule_key(callee) in STRUCTURAL
+    return kinds if is_kept else list(map(_list_as_tuple, kinds))
+
+
 class KernelTyping:
     follows_numpy = False
 
@@ -109,7 +129,7 @@ class KernelTyping:
         return literal or self.resolve_value_type(self._specialize(value))
 
     def resolve_value_type(self, value: object) -> types.Type:
-        if isinstance(value, tuple) and (self.follows_numpy or isinstance(value, Node)):
+        if isinstance(value, tuple):
             items = [self.resolve_value_type(item) for item in value]
             items = [k.copy(readonly=True) if isinstance(k, types.Array) else k for k in items]
             with boxing(None):  # a constant has no memory to own
@@ -150,10 +170,7 @@ class KernelTyping:
         return found
 
     def resolve_static_getitem(self, value: types.Type, index: object) -> Signature | None:
-        node = _container(value)
-        if issubclass(node, DictNode) or (
-            issubclass(node, NamedDict) and (isinstance(index, str) or index in node.node_keys)
-        ):
+        if issubclass(_container(value), DictNode):
             return None  # which leaves it to the rule for `getitem`
         return self.numba.resolve_static_getitem(value, index)
 
@@ -179,8 +196,9 @@ class KernelTyping:
     def resolve_function_type(
         self, callee: object, args: Sequence[types.Type], kws: Mapping[str, types.Type]
     ) -> Signature | None:
-        found = self.resolve_own(callee, args, kws)
-        return found or self.numba.resolve_function_type(callee, args, kws)
+        if found := self.resolve_own(callee, args, kws):
+            return found
+        return self.numba.resolve_function_type(callee, tuple(lists_as_tuples(callee, args)), kws)
 
     def resolve_own(
         self, callee: object, args: Sequence[types.Type], kws: Mapping[str, types.Type]
@@ -246,11 +264,6 @@ class KernelTyping:
         signature = self.numba.resolve_function_type(callee, tuple(map(strong, kinds)), {})
         return numba_call(callee, signature, kinds, {})
 
-    def store(self, target: types.Type, key: types.Type, value: types.Type) -> Emitted:
-        if isinstance(target, types.BaseTuple):
-            raise CallTypeError('only with semantics="numpy" can a dict argument be assigned to')
-        return self.numba_call(operator.setitem, target, key, value)
-
     def unify_scalars(self, first: types.Type, second: types.Type) -> types.Type | None:
         """For all but tuples and optional values."""
         return self.numba.unify_pairs(first, second)
@@ -264,11 +277,7 @@ class KernelTyping:
             present = [getattr(kind, "type", kind) for kind in pair if kind != types.none]
             inner = self.unify_types(*present)
             return inner and types.Optional(self.item_type(inner))
-        if (
-            matched := _matched_items(
-                *sorted(pair, key=lambda k: _container(k).__base__ is DictNode)
-            )
-        ) is None:
+        if (matched := _matched_items(first, second)) is None:
             return self.unify_scalars(first, second)
         container, pairs = matched
         items = [self.unify_pairs(*each) for each in pairs]
@@ -310,7 +319,7 @@ def _matched_items(
     if classes[0] is classes[1]:
         return classes[0], list(zip(first, second, strict=True))
     keys, others = (keys_of(each) or () for each in classes)
-    if not all(issubclass(each, DictNode | NamedDict) for each in classes) or {*keys} != {*others}:
+    if not all(issubclass(each, DictNode) for each in classes) or {*keys} != {*others}:
         return None
     return classes[0], [
         (item, second[others.index(key)]) for key, item in zip(keys, first, strict=True)

@@ -1,4 +1,4 @@
-"""The typing context for `semantics="numpy"`, which tells Python's numbers from NumPy's.
+"""The typing context for NumPy's arithmetic, which tells Python's numbers from NumPy's.
 
 numba types each call for the strong forms of its arguments. This then corrects the result's type,
 and `erase` takes the weak types out again before the code is emitted.
@@ -15,7 +15,12 @@ from numba.core.typing.templates import Signature
 from numba.np.numpy_support import as_dtype
 
 from minirt.compile.kernels.inference import numpy_results
-from minirt.compile.kernels.inference.context import KernelTyping, rule_key
+from minirt.compile.kernels.inference.context import (
+    STRUCTURAL,
+    KernelTyping,
+    lists_as_tuples,
+    rule_key,
+)
 from minirt.compile.kernels.library.elementwise import Operation, elementwise
 from minirt.compile.kernels.library.emitted import (
     CallSite,
@@ -31,11 +36,8 @@ from minirt.compile.kernels.weak_types import (
     weak,
     without_literals,
 )
-from minirt.core.tree_nodes import ListNode
 
 _COUNTS = {"shape", "size", "ndim", "itemsize", "nbytes", "strides", "start", "stop", "step"}
-# These only move numbers about, so numba can type them for weak ones.
-_STRUCTURAL = ("getiter", "iternext", operator.getitem, operator.add, enumerate, zip, iter, tuple)
 
 
 class _Retyped(Signature):
@@ -44,18 +46,6 @@ class _Retyped(Signature):
     def __init__(self, actual: Signature, result: types.Type) -> None:
         super().__init__(result, actual.args, actual.recvr, actual.pysig)
         self.actual = actual
-
-
-def _list_as_tuple(kind: types.Type) -> types.Type:
-    """numba's NumPy functions take tuples where NumPy's take any sequence."""
-    is_list = issubclass(getattr(kind, "instance_class", tuple), ListNode)
-    if (
-        is_list
-        and len(items := [*map(strong, kind)])
-        and all(isinstance(i, types.Number) for i in items)
-    ):
-        return types.UniTuple(from_dtype(np.result_type(*map(as_dtype, items))), len(items))
-    return types.Tuple(list(map(_list_as_tuple, kind))) if is_list else kind
 
 
 def _takes_weak(callee: object) -> bool:
@@ -94,11 +84,7 @@ class NumpyTyping(KernelTyping):
         if _takes_weak(callee):
             return self.numba.resolve_function_type(callee, args, kws)
         key, named = rule_key(callee), {name: strong(kind) for name, kind in kws.items()}
-        operands = numpy_results.operands(self, key, args)
-        if key not in _STRUCTURAL and not isinstance(
-            callee, RuntimeFunctionType | types.NamedTupleClass
-        ):
-            operands = list(map(_list_as_tuple, operands))
+        operands = lists_as_tuples(callee, numpy_results.operands(self, key, args))
         signature = self.numba.resolve_function_type(callee, tuple(map(strong, operands)), named)
         if signature is None:
             return None
@@ -126,7 +112,7 @@ class NumpyTyping(KernelTyping):
         if key == "iternext":
             return types.Pair(_yielded(args[0]), WEAK[bool])
         takes_tuple = key in (operator.getitem, operator.add)
-        is_structural = key in _STRUCTURAL and (
+        is_structural = key in STRUCTURAL and (
             not takes_tuple or isinstance(args[0], types.BaseTuple)
         )
         if is_structural or isinstance(callee, types.NamedTupleClass):

@@ -11,7 +11,7 @@ from minirt.compile.kernels.source import KernelSource
 from minirt.core import tree_util
 from minirt.core.dtypes import AbstractValue, check_kernel_dtype, host_array
 from minirt.core.tree_nodes import StaticNode, split_call
-from minirt.core.tree_util import Tree, leaves, map_leaves
+from minirt.core.tree_util import Tree, leaves, tree_map
 from minirt.devices.execution.launcher import PythonTask
 from minirt.devices.execution.loaded_program import Needs
 from minirt.errors import CompileError
@@ -26,7 +26,7 @@ class InterpretedProgram(PythonProgram):
     needs = Needs.PYTHON | Needs.INFEED | Needs.OUTFEED  # there is no telling which it uses
 
     def __init__(self, source: KernelSource, arguments: tuple[Tree, ...]) -> None:
-        count = len(list(leaves(arguments)))
+        count = len(leaves(arguments))
         super().__init__(source.name, source.identity, count, None, _MOST_GROUP_KEYS)
         self._source, self._arguments = source, arguments
 
@@ -56,8 +56,8 @@ class Interpretation(PythonTask):
         # Compiled code gives inf and NaN without a warning.
         with np.errstate(all="ignore" if source.follows_numpy else None):
             result = unjit(source.function)(*map(unjit, source.bound), *args, **keywords)
-        tree = tree_util.normalize(result, is_exact=source.follows_numpy)
-        self.returned[position] = map_leaves(self._checked, tree)
+        tree = tree_util.normalize(result)
+        self.returned[position] = tree_map(self._checked, tree)
         return []
 
     def _copy(self, view: np.ndarray, kind: AbstractValue) -> object:
@@ -87,7 +87,7 @@ class Interpretation(PythonTask):
         Dtypes are unified, as numba does, over the processes that `gather` reaches.
         """
         found = list(self.returned.values())
-        ranks = {tree_util.structure(map_leaves(np.ndim, tree)) for tree in found}
+        ranks = {(tree_util.flatten(tree)[1], *map(np.ndim, leaves(tree))) for tree in found}
         own = [[(x.dtype, x.ndim) for x in leaves(tree)] for tree in found]
         rows = [row for data in gather(pickle.dumps(own)) for row in pickle.loads(data)]
         if len(ranks) > 1 or len({tuple(ndim for _, ndim in row) for row in rows}) > 1:

@@ -46,9 +46,7 @@ def call(context: Device, function: Callable[..., object], given: Mapping[str, o
     name = function.__name__
     parameters = _parameters(function)
     values = [
-        _as_constant(given[key])
-        if key in CONSTANT_PARAMETERS[function]
-        else normalize(given[key], is_exact=True)
+        _as_constant(given[key]) if key in CONSTANT_PARAMETERS[function] else normalize(given[key])
         for key in parameters
     ]
     try:

@@ -56,7 +56,9 @@ def _with_item(typing: Typing, owner: Argument, key: Argument, value: Argument) 
         return _in_place_of(
             owner, dict_of(typing, entries), list(entries).index(key_of(key)), value
         )
-    store = typing.store(owner.kind, key.kind, value.kind)
+    if owner.is_tuple:
+        raise CallTypeError(f"an item of {owner.kind} cannot be assigned to")
+    store = typing.numba_call(operator.setitem, owner.kind, key.kind, value.kind)
     return Emitted(owner.kind, lambda code: (store.emit(code), code.owned(owner))[1])
 
 
@@ -83,8 +85,6 @@ def _updated(typing: Typing, owner: Argument, /, *others: Argument, **named: Arg
     if issubclass(owner.container, DictNode):
         entries = [entry for each in (owner, *others) for entry in _known_entries(each).items()]
         return dict_of(typing, dict(entries) | named)
-    if owner.is_tuple:
-        raise CallTypeError('only with semantics="numpy" can a dict argument be changed')
     # It is one of numba's own dicts or sets.
     method = typing.call(typing.resolve_getattr(owner.kind, "update"), *(x.kind for x in others))
     return Emitted(owner.kind, lambda code: (method.emit(code), code.owned(owner))[1])

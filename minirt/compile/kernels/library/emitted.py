@@ -75,7 +75,7 @@ class Typing(Protocol):
     """What a rule can ask of type inference."""
 
     follows_numpy: bool
-    """Whether the kernel has `semantics="numpy"`."""
+    """Whether numbers have NumPy's arithmetic, as opposed to numba's."""
 
     def call(self, callee: object, /, *kinds: types.Type, **keywords: types.Type) -> Emitted:
         """A call of a numba type, a library function, or a Python function, which is compiled."""
@@ -85,7 +85,6 @@ class Typing(Protocol):
         """A call of numba's own version of a function, whatever the rules say."""
         ...
 
-    def store(self, target: types.Type, key: types.Type, value: types.Type) -> Emitted: ...
     def resolve_getattr(self, owner: types.Type, name: str) -> types.Type | None: ...
     def type_of(self, value: object) -> types.Type: ...
     def item_type(self, kind: types.Type) -> types.Type: ...

@@ -23,7 +23,6 @@ from minirt.core.tree_nodes import (
     DictNode,
     Key,
     ListNode,
-    NamedDict,
     Node,
     dict_class,
     node_class,
@@ -90,15 +89,13 @@ def _with_captures(typing: Typing, f: Argument, captured: Argument, *trees: Argu
 
 def entries_of(argument: Argument) -> dict[Key, Argument] | None:
     """None for what is no dict."""
-    if not issubclass(argument.container, DictNode | NamedDict):
+    if not issubclass(argument.container, DictNode):
         return None
     return dict(zip(argument.container.node_keys, argument.items(), strict=True))
 
 
-def dict_of(
-    typing: Typing, entries: Mapping[Key, Argument], base: type[Node] = DictNode
-) -> Emitted:
-    return packed(typing, dict_class(entries, base), list(entries.values()))
+def dict_of(typing: Typing, entries: Mapping[Key, Argument]) -> Emitted:
+    return packed(typing, dict_class(entries), list(entries.values()))
 
 
 def list_of(typing: Typing, items: Sequence[Argument | Emitted]) -> Emitted:
@@ -118,11 +115,6 @@ def _getitem(typing: Typing, owner: Argument, key: Argument) -> Emitted | None:
     entries = entries_of(owner)
     if entries is None:
         return None
-    is_position = issubclass(owner.container, NamedDict) and not isinstance(
-        key.kind, types.StringLiteral
-    )
-    if is_position and getattr(key.kind, "literal_value", None) not in entries:
-        return None
     if key_of(key) not in entries:
         raise CallTypeError(f"the dict has no key {key_of(key)!r}, only {list(entries)}")
     return _of(entries[key_of(key)])
@@ -131,18 +123,14 @@ def _getitem(typing: Typing, owner: Argument, key: Argument) -> Emitted | None:
 @rule_for(operator.contains)
 def _contains(typing: Typing, owner: Argument, key: Argument) -> Emitted | None:
     entries = entries_of(owner)
-    if entries is None or (
-        issubclass(owner.container, NamedDict) and isinstance(key.kind, types.Number)
-    ):
-        return None
-    return constant(typing, key_of(key) in entries)
+    return None if entries is None else constant(typing, key_of(key) in entries)
 
 
 def _method(name: str) -> Callable[[Callable[..., Emitted]], None]:
     """For a rule that takes a dict's entries."""
 
     def register(rule: Callable[..., Emitted]) -> None:
-        @rule_for((DictNode, name), (NamedDict, name))
+        @rule_for((DictNode, name))
         def with_entries(typing: Typing, owner: Argument, *rest: Argument) -> Emitted:
             return rule(typing, entries_of(owner), *rest)
 
@@ -187,8 +175,7 @@ def given_entries(given: Argument) -> dict[Key, Argument] | None:
 
 @rule_for(dict)
 def _make_dict(typing: Typing, *others: Argument, **named: Argument) -> Emitted | None:
-    # With numba's semantics, pairs make one of numba's own dicts.
-    entries = list(map(given_entries if typing.follows_numpy else entries_of, others))
+    entries = list(map(given_entries, others))
     if not (others or named) or len(others) > 1 or None in entries:
         return None
     return dict_of(typing, {**next(filter(None, entries), {}), **named})  # type: ignore[dict-item]
@@ -242,8 +229,7 @@ def _as_tuple(typing: Typing, iterable: Argument) -> Emitted | None:
 
 @rule_for(list)
 def _as_list(typing: Typing, iterable: Argument) -> Emitted | None:
-    is_fixed = typing.follows_numpy and _is_unrolled(iterable)
-    return _sequence(typing, _yielded(typing, iterable)) if is_fixed else None
+    return _sequence(typing, _yielded(typing, iterable)) if _is_unrolled(iterable) else None
 
 
 @rule_for(reversed)
@@ -253,7 +239,7 @@ def _reversed(typing: Typing, iterable: Argument) -> Emitted | None:
 
 @rule_for(sorted)
 def _sorted_keys(typing: Typing, iterable: Argument) -> Emitted | None:
-    keys = _yielded(typing, iterable) if iterable.is_tuple and typing.follows_numpy else []
+    keys = _yielded(typing, iterable) if iterable.is_tuple else []
     if not keys or not all(isinstance(key.kind, types.StringLiteral) for key in keys):
         return None
     return packed(typing, tuple, sorted(keys, key=lambda key: key.kind.literal_value))
@@ -286,7 +272,7 @@ def _concatenate(typing: Typing, left: Argument, right: Argument) -> Emitted | N
 @rule_for(sum)
 def _sum(typing: Typing, iterable: Argument, start: Argument | None = None) -> Emitted | None:
     """Python's additions, one by one. numba's would take only numbers, and widen float32."""
-    if not (typing.follows_numpy and iterable.is_tuple) or issubclass(iterable.container, DictNode):
+    if not iterable.is_tuple or issubclass(iterable.container, DictNode):
         return None
     items, sums = iterable.items(), [_of(start or constant(typing, 0))]
     for item in items:

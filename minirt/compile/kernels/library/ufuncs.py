@@ -1,4 +1,8 @@
-"""Operators and ufuncs under `semantics="numpy"`. NumPy itself chooses the dtypes."""
+"""Operators and ufuncs. NumPy itself chooses the dtypes.
+
+With `semantics="numba"` numba chooses them, and only what writes to an array is emitted here, since
+numba's own loop would read elements that it has already overwritten.
+"""
 
 import functools
 import operator
@@ -9,7 +13,7 @@ from llvmlite import ir
 from numba import from_dtype, types
 from numba.core import cgutils
 from numba.np import ufunc_db
-from numba.np.numpy_support import as_dtype
+from numba.np.numpy_support import as_dtype, ufunc_find_matching_loop
 
 from minirt.compile.kernels.library.elementwise import Expression, Operation, elementwise
 from minirt.compile.kernels.library.emitted import CallSite, Emitted, Typing, rule_for
@@ -49,6 +53,10 @@ def _dtype(kind: types.Type) -> np.dtype | type:
     return described.dtype if python in (None, bool) else python or object
 
 
+def _number(kind: types.Type) -> types.Type:
+    return types.unliteral(getattr(kind, "dtype", kind))
+
+
 def _are_numbers(arguments: Sequence[Argument]) -> bool:
     return all(describe(argument.kind) is not None for argument in arguments)
 
@@ -66,9 +74,9 @@ def _loop(ufunc: np.ufunc, dtypes: list[np.dtype | type]) -> list[np.dtype]:
 
 
 def _operation(
-    ufunc: np.ufunc, operands: Sequence[Expression], dtypes: list[np.dtype | type]
+    ufunc: np.ufunc, operands: Sequence[Expression], loop: Sequence[np.dtype]
 ) -> Operation | None:
-    *inputs, output = _loop(ufunc, dtypes)
+    *inputs, output = loop
     key = f"{''.join(dtype.char for dtype in inputs)}->{output.char}"
     implementation = ufunc_db.get_ufunc_info(ufunc).get(key)
     if implementation is None:
@@ -96,10 +104,16 @@ def _ufunc(
 ) -> Emitted | None:
     given = [*arguments, *filter(None, [out])]
     inputs, outputs = given[: ufunc.nin], given[ufunc.nin :]
-    if not typing.follows_numpy or len(inputs) < ufunc.nin or not _are_numbers(given):
+    if not (typing.follows_numpy or outputs) or len(inputs) < ufunc.nin or not _are_numbers(given):
+        return None
+    if typing.follows_numpy:
+        loop = _loop(ufunc, [_dtype(argument.kind) for argument in inputs])
+    elif found := ufunc_find_matching_loop(ufunc, [_number(argument.kind) for argument in inputs]):
+        loop = [*found.numpy_inputs, *found.numpy_outputs]
+    else:
         return None
     positions = [argument.path[0] for argument in inputs]
-    operation = _operation(ufunc, positions, [_dtype(argument.kind) for argument in inputs])
+    operation = _operation(ufunc, positions, loop)
     kinds = [argument.kind for argument in {each.path: each for each in given}.values()]
     if operation is None or not outputs:
         return None if operation is None else elementwise(operation, kinds)
@@ -108,7 +122,7 @@ def _ufunc(
         return None
     if target.ndim < max(getattr(kind, "ndim", 0) for kind in kinds):
         raise CallTypeError(f"the result has more dimensions than its {target.ndim}-d target")
-    if not np.can_cast(as_dtype(operation.result), as_dtype(target.dtype), "same_kind"):
+    if typing.follows_numpy and not np.can_cast(loop[-1], as_dtype(target.dtype), "same_kind"):
         raise CallTypeError(
             f"its {operation.result} result cannot be stored in an array of {target.dtype}. "
             "Convert that with astype first"
@@ -119,10 +133,10 @@ def _ufunc(
 def _operator(
     ufunc: np.ufunc, is_in_place: bool, typing: Typing, *operands: Argument
 ) -> Emitted | None:
-    if not typing.follows_numpy or len(operands) != ufunc.nin:
+    if not (typing.follows_numpy or is_in_place) or len(operands) != ufunc.nin:
         return None
     classes = [python_class(operand.kind) for operand in operands]
-    if all(classes):
+    if all(classes) and typing.follows_numpy:
         return (
             _integer_power(typing, *operands) if ufunc is np.power and {*classes} == {int} else None
         )
@@ -170,7 +184,7 @@ def _clip(typing: Typing, a: Argument, low: Argument, high: Argument) -> Emitted
     expression: Expression | None = 0
     for ufunc, bound in bounds:
         assert expression is not None
-        expression = _operation(ufunc, [expression, bound.path[0]], [dtype, dtype])
+        expression = _operation(ufunc, [expression, bound.path[0]], [dtype] * 3)
     assert isinstance(expression, Operation)
     return elementwise(expression, [a.kind, low.kind, high.kind])
 

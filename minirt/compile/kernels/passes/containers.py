@@ -76,14 +76,9 @@ def _join_names(function_ir: ir.FunctionIR) -> None:
 
 class ContainerRewriter:
     def __init__(
-        self,
-        function_ir: ir.FunctionIR,
-        unrolled: Mapping[int, Trips],
-        follows_numpy: bool,
-        is_kernel: bool,
+        self, function_ir: ir.FunctionIR, unrolled: Mapping[int, Trips], is_kernel: bool
     ) -> None:
-        self._ir, self._unrolled = function_ir, unrolled
-        self._follows_numpy, self._is_kernel = follows_numpy, is_kernel
+        self._ir, self._unrolled, self._is_kernel = function_ir, unrolled, is_kernel
         _join_names(function_ir)
         self._definitions: dict[str, list[ir.Assign]] = collections.defaultdict(list)
         for assignment in assignments(function_ir):
@@ -122,22 +117,11 @@ class ContainerRewriter:
 
     def _can_be_node(self, assignment: ir.Assign) -> bool:
         literal, names = assignment.value, self._names_for
-        if operation(literal) == "build_list" and self._follows_numpy:
+        if operation(literal) == "build_list":
             users = (user for name in names(assignment.target) for user, _ in self._uses[name])
             return bool(literal.items) or any(field(u, "attr") == "append" for u in users)
-        if operation(literal) != "build_map" or any(
-            self._string(k) is None for k, _ in literal.items
-        ):
-            return False
-        # With numba's semantics, a dict that stays in its function keeps numba's typing.
-        return self._follows_numpy or any(
-            len(self._definitions[name]) > 1
-            or any(
-                operation(user) in ("call", "cast", "build_tuple", "build_map")
-                for user, _ in self._uses[name]
-            )
-            for name in names(assignment.target)
-        )
+        is_dict = operation(literal) == "build_map"
+        return is_dict and all(self._string(key) is not None for key, _ in literal.items)
 
     def _names_for(self, variable: ir.Var) -> set[str]:
         """The variable, and all that it is copied to."""
@@ -176,7 +160,7 @@ class ContainerRewriter:
                         yield store(statement, method.value, *node.args)
                     elif method.attr == "update" and node.vararg is None:
                         yield _Change(statement, method.value, updated, tuple(node.args))
-                    elif method.attr == "append" and is_once and self._follows_numpy:
+                    elif method.attr == "append" and is_once:
                         yield _Change(statement, method.value, appended, tuple(node.args))
                     elif method.attr not in _READING_METHODS:
                         yield _Change(statement, method.value)

@@ -22,7 +22,7 @@ from minirt.compile.kernels.runtime_calls.joint_ops import JointOp
 from minirt.compile.kernels.value_types import numba_type
 from minirt.compile.kernels.views import ViewBuilder
 from minirt.core.dtypes import KERNEL_DTYPES
-from minirt.core.tree_util import map_leaves
+from minirt.core.tree_util import tree_map
 from minirt.devices.execution.python_context import LaunchAbortedError, outside_kernel_message
 from minirt.errors import FailedPreconditionError
 from minirt.native.language.functions import NativeFunction
@@ -44,7 +44,7 @@ def target_type(operand: OperandSpec) -> types.Type:
 
 
 def result_type(call: RuntimeCall) -> types.Type:
-    return numba_type(map_leaves(target_type, call.result))
+    return numba_type(tree_map(target_type, call.result))
 
 
 def _integers_as_array(items: Sequence[int]) -> np.ndarray:
@@ -169,7 +169,7 @@ class CallEmitter(ViewBuilder):
             return self.context.get_dummy_value()
         if isinstance(tree, tuple):
             items = (self._result(item, addresses) for item in tree)
-            kind = numba_type(map_leaves(target_type, tree))
+            kind = numba_type(tree_map(target_type, tree))
             return make_tuple(self.context, self.builder, kind, items)
         if isinstance(tree.target, Argument):
             value = self._value(tree.target)

@@ -29,7 +29,7 @@ from minirt.compile.kernels.runtime_calls.call import (
 from minirt.compile.kernels.runtime_calls.joint_ops import LOCATING_OPS, JointOp
 from minirt.compile.kernels.runtime_calls.registry import typing_rule
 from minirt.core.dtypes import MAX_RANK
-from minirt.core.tree_util import Tree, leaves, map_leaves, rebuild
+from minirt.core.tree_util import Tree, leaves, rebuild, tree_map
 from minirt.native.language.functions import NativeFunction
 
 register_constant_class(GroupList)
@@ -147,7 +147,7 @@ def _reduction(x: Argument, out: Argument, op: _Op, **dims: int) -> tuple[Tree, 
             f"this op takes an element of every array at once, but x is {x.kind}. Give scalars, or "
             "arrays of one shape"
         )
-    joint = JointOp(function, map_leaves(lambda leaf: leaf.value_type().dtype, x.tree()))
+    joint = JointOp(function, tree_map(lambda leaf: leaf.value_type().dtype, x.tree()))
 
     def operand_for(leaf: Argument) -> OperandSpec:
         is_first = leaf == given[0]

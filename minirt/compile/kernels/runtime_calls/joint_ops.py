@@ -20,7 +20,7 @@ from minirt.compile.kernels import relocations
 from minirt.compile.kernels.runtime_calls.arguments import CallTypeError
 from minirt.compile.kernels.value_types import numba_type
 from minirt.compile.kernels.weak_types import strong
-from minirt.core.tree_util import Tree, leaves, map_leaves
+from minirt.core.tree_util import Tree, leaves, tree_map
 from minirt.errors import ArgumentTypeError
 from minirt.native.language.intrinsics import I64
 
@@ -77,7 +77,7 @@ class JointOp:
 
     @property
     def _element_type(self) -> types.Type:
-        return numba_type(map_leaves(from_dtype, self.element))
+        return numba_type(tree_map(from_dtype, self.element))
 
     def _signature(self) -> Signature:
         kind = self._element_type
@@ -168,7 +168,7 @@ class JointOp:
 
         def element(columns: list[np.ndarray], index: int) -> Tree:
             values = (column[index] for column in columns)
-            return map_leaves(lambda _: next(values), self.element)
+            return tree_map(lambda _: next(values), self.element)
 
         def combine(left: int, right: int, count: int) -> None:
             if not count:

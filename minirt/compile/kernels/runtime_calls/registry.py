@@ -26,7 +26,7 @@ from minirt.compile.kernels.runtime_calls.codegen import (
 )
 from minirt.compile.kernels.value_types import numba_type
 from minirt.compile.kernels.weak_types import python_class, weak
-from minirt.core.tree_util import map_leaves
+from minirt.core.tree_util import tree_map
 from minirt.errors import Error
 
 TypingRule: TypeAlias = Callable[..., RuntimeCall]
@@ -79,7 +79,7 @@ class RuntimeFunctionType(types.Callable, types.Dummy):
             kind, source = target_type(operand), operand.source
             return weak(kind) if source is None or python_class(source.kind) else kind
 
-        return numba_type(map_leaves(leaf_type, self._apply_rule(kinds).result))
+        return numba_type(tree_map(leaf_type, self._apply_rule(kinds).result))
 
     def get_call_signatures(self) -> tuple[list[Signature], bool]:
         return [], True
