@@ -12,9 +12,9 @@ from minirt.compile.ir.dtypes import (
     widened,
 )
 from minirt.compile.ir.elementwise import ARITHMETIC, ELEMENTWISE
+from minirt.compile.ir.operations import COLLECTIVES, CONTROL, OPERATIONS, PIECEWISE, VIEWS, Form
 from minirt.compile.ir.text import digest, to_text
 from minirt.compile.ir.values import (
-    COLLECTIVES,
     Callee,
     Function,
     Groups,
@@ -32,11 +32,16 @@ __all__ = [
     "ARITHMETIC",
     "BOOL",
     "COLLECTIVES",
+    "CONTROL",
     "ELEMENTWISE",
     "INDEX",
+    "OPERATIONS",
+    "PIECEWISE",
+    "VIEWS",
     "Builder",
     "Callee",
     "DType",
+    "Form",
     "Function",
     "Groups",
     "Length",

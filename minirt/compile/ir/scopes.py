@@ -11,8 +11,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from minirt.compile.ir.constants import is_large, raw_bytes
 from minirt.compile.ir.dtypes import INDEX
-from minirt.compile.ir.values import COLLECTIVES, Function, Length, Op, Region, Shape, Type, Value
+from minirt.compile.ir.operations import COLLECTIVES, CONTROL, OPERATIONS
+from minirt.compile.ir.values import Function, Length, Op, Region, Shape, Type, Value
 
 Body: TypeAlias = Callable[..., Value | Sequence[Value]]
 """Builds a region's operations from its parameters, with the same builder."""
@@ -43,6 +45,8 @@ class ScopedBuilder:
     """Appends operations to the innermost open region. An equal pure operation is reused."""
 
     def __init__(self, name: str = "main") -> None:
+        self.location: str | None = None
+        """What the operations that are added next get as theirs."""
         self._function = Function(name=name)
         self._scopes = [_Scope(self._function)]
         self._place: dict[Value, tuple[int, int]] = {}  # Depth of the region, and serial number.
@@ -89,9 +93,10 @@ class ScopedBuilder:
     ) -> tuple[Value, ...]:
         """Add an operation as it is given, to the innermost region or the one at `depth`."""
         depth = len(self._scopes) - 1 if depth is None else depth
-        op = Op(name, tuple(operands), attrs or {}, tuple(regions))
+        op = Op(name, tuple(operands), attrs or {}, tuple(regions), location=self.location)
+        op.has_effect = _has_effect(op)
         types = tuple(Type(np.dtype(dtype), as_shape(shape)) for dtype, shape in types)
-        if name not in ("while", "case") and not op.has_effect:
+        if name not in CONTROL and not op.has_effect:
             key = (_op_key(op, {}), types)
             for scope in self._scopes[depth::-1]:
                 if key in scope.known:
@@ -190,6 +195,13 @@ class ScopedBuilder:
         return self.emit(name, operands, [Type(INDEX)], depth=depth)[0]
 
 
+def _has_effect(op: Op) -> bool:
+    if op.name in OPERATIONS and OPERATIONS[op.name].has_effect:
+        return True
+    inner = (each.has_effect for region in op.regions for each in region.ops)
+    return op.attrs.get("effect", False) or any(inner)
+
+
 def _op_key(op: Op, local: dict[Value, int]) -> Hashable:
     """What makes operations equal. `local` numbers the values of the regions being compared."""
     attrs = tuple((name, _attribute_key(item)) for name, item in op.attrs.items())
@@ -208,9 +220,22 @@ def _region_key(region: Region, local: dict[Value, int]) -> Hashable:
     return tuple(parts), tuple(local.get(value, value) for value in region.results)
 
 
+class _Content:
+    """The bytes of a large array as a key. It copies none, and reads most only to tell a tie."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._bytes = raw_bytes(array)
+
+    def __hash__(self) -> int:
+        return hash(self._bytes[:: len(self._bytes) // 512 | 1].tobytes())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Content) and np.array_equal(self._bytes, other._bytes)
+
+
 def _attribute_key(item: Any) -> Hashable:
     if isinstance(item, np.ndarray):
-        return item.dtype, item.shape, item.tobytes()
+        return item.dtype, item.shape, _Content(item) if is_large(item) else item.tobytes()
     if isinstance(item, Mapping):
         return tuple((name, _attribute_key(part)) for name, part in item.items())
     if isinstance(item, tuple | list):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from minirt.compile.ir.constants import raw_bytes
 from minirt.compile.ir.dtypes import widened
 from minirt.compile.ir.values import Function, Op, Region, Value, binary_name
 
@@ -69,8 +70,9 @@ class _Printer:
 
 
 def _literal(array: np.ndarray) -> str:
-    numbers = array.astype(widened(array.dtype), copy=False)
-    # A NaN prints without its sign and payload, which a bitcast can see.
-    if array.size <= _LONGEST_LITERAL and not np.isnan(numbers).any():
-        return repr(numbers.tolist())
-    return f"<{array.dtype}{list(array.shape)} {hashlib.sha256(array.tobytes()).hexdigest()[:32]}>"
+    if array.size <= _LONGEST_LITERAL:
+        text = repr(array.astype(widened(array.dtype), copy=False).tolist())
+        if "nan" not in text:  # It prints without its sign and payload, which a bitcast can see.
+            return text
+    content = hashlib.sha256(raw_bytes(array).data).hexdigest()[:32]
+    return f"<{array.dtype}{list(array.shape)} {content}>"

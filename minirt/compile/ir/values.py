@@ -56,6 +56,10 @@ class Op:
     attrs: Mapping[str, Any]
     regions: tuple[Region, ...] = ()
     results: tuple[Value, ...] = ()
+    has_effect: bool = False
+    """Whether it must run, and in the program's order, even if its results are unused."""
+    location: str | None = None
+    """The `file:line` of the user's code that it comes from. It is no part of the text."""
 
     @property
     def result(self) -> Value:
@@ -75,15 +79,6 @@ class Op:
         yield from self.lengths()
         for region in self.regions:
             yield from region.captures()
-
-    @property
-    def has_effect(self) -> bool:
-        """Whether it must run, and in the program's order, even if its results are unused."""
-        return (
-            self.name in _EFFECTS
-            or self.attrs.get("effect", False)
-            or any(op.has_effect for region in self.regions for op in region.ops)
-        )
 
 
 @dataclass(eq=False, slots=True)
@@ -123,20 +118,6 @@ class Callee(Protocol):
     @property
     def digest(self) -> str:
         """Text that differs whenever the code does."""
-
-
-COLLECTIVES = frozenset(
-    {
-        "all_reduce",
-        "all_gather",
-        "reduce_scatter",
-        "all_to_all",
-        "ragged_all_to_all",
-        "collective_permute",
-        "collective_broadcast",
-    }
-)
-_EFFECTS = frozenset({"check", "call_kernel", "send", "recv"})
 
 
 def _values_in(item: object) -> Iterator[Value]:

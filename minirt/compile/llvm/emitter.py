@@ -10,8 +10,9 @@ from minirt.compile.ir.elementwise import result_dtype
 from minirt.compile.llvm import arithmetic, bodies, registers
 from minirt.compile.llvm.instructions import Instructions, Number, as_i64
 from minirt.compile.llvm.registers import I1, I8, I64, POINTER, VOID, Register
-from minirt.devices.execution import slots_native
+from minirt.devices.execution import parallel_native, slots_native
 from minirt.devices.execution.launch_native import Launch, Task
+from minirt.errors import ResourceExhaustedError
 from minirt.native.language.structs import WORD
 
 _LARGEST = 2**63 - 1
@@ -64,7 +65,9 @@ class Emitter(Evaluator):
         """For each way to fail: its check, or the number of the kernel that raised."""
         self.slots: list[llvm.Value] = []
         self.scratch_slots: list[llvm.Value] = []
-        self._aborted: llvm.Block | None = None
+        self.worker: llvm.Value | None = None
+        """Inside a chunk of a parallel loop, which has no task: who runs it."""
+        self._aborted: dict[llvm.Function, llvm.Block] = {}
 
     def length(self, n: ir.Length) -> llvm.Value:
         return I64(n) if isinstance(n, int) else self.scalars[n]
@@ -121,19 +124,30 @@ class Emitter(Evaluator):
         self.call(slots_native.release.symbol, VOID, [slot])
 
     def scratch(self, nbytes: Number) -> llvm.Value:
-        """Memory that lasts until the current operation ends."""
+        """Memory that lasts until the current operation ends, or the current chunk."""
+        if self.worker is not None:
+            data = self.call(parallel_native.scratch.symbol, POINTER, [self.worker, as_i64(nbytes)])
+            is_refused = self.builder.icmp_unsigned("==", data, POINTER(None))
+            self.fail_if(is_refused, ResourceExhaustedError, "A core's workspace was refused.")
+            return data
         self.scratch_slots.append(self.new_slot())
         return self.reserve(self.scratch_slots[-1], nbytes)
 
     def abort_if(self, condition: llvm.Value) -> None:
         """Return, because the launch has already failed."""
-        if self._aborted is None:
-            self._aborted = self.block()
-            with self.builder.goto_block(self._aborted):
+        function = self.builder.function
+        if function not in self._aborted:
+            self._aborted[function] = self.block()
+            with self.builder.goto_block(self._aborted[function]):
                 self.builder.ret(I64(ABORTED))
         following = self.block()
-        self.builder.cbranch(condition, self._aborted, following).set_weights([1, 2000])
+        self.builder.cbranch(condition, self._aborted[function], following).set_weights([1, 2000])
         self.builder.position_at_end(following)
+
+    def pass_on(self, status: llvm.Value) -> None:
+        """Return the status of a closure, if that has failed."""
+        with self.builder.if_then(self.builder.icmp_signed("!=", status, I64(0)), likely=False):
+            self.builder.ret(status)
 
     def fail_if(
         self, condition: llvm.Value, error: type[Exception], message: str, *details: llvm.Value

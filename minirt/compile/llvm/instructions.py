@@ -2,30 +2,68 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
 
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
 from minirt.compile.llvm import conversions, registers
-from minirt.compile.llvm.registers import I1, I8, I64, POINTER, VOID, Complex, Register
+from minirt.compile.llvm.numbers import Number, Numbers, as_i64
+from minirt.compile.llvm.registers import I1, I8, I32, I64, POINTER, VOID, Complex, Register
 from minirt.native.language.structs import WORD, Struct
 
-Number: TypeAlias = int | llvm.Value
-"""An int64 that is known now, or when the program runs."""
+__all__ = ["Closure", "Instructions", "Number", "Variable", "as_i64"]
 
 
-def as_i64(n: Number) -> llvm.Value:
-    return I64(n) if isinstance(n, int) else n
+class Closure:
+    """`status = function(captures, *parameters)`. `captures` is known once the body is written."""
+
+    captures: llvm.Value
+
+    def __init__(self, function: llvm.Function) -> None:
+        self.function, self.parameters = function, function.args[1:]
 
 
-class Instructions:
+class Instructions(Numbers):
     def __init__(self, function: llvm.Function) -> None:
         self.module = function.module
+        self.builder = llvm.IRBuilder()
+        self._begin(function)
+
+    def _begin(self, function: llvm.Function) -> None:
         self._prologue = llvm.IRBuilder(function.append_basic_block())
-        self.builder = llvm.IRBuilder(function.append_basic_block())
+        self.builder.position_at_end(function.append_basic_block())
         self._prologue.position_before(self._prologue.branch(self.builder.block))
         self._shared: dict[tuple[str, int], llvm.Value] = {}
+
+    @contextlib.contextmanager
+    def closure(self, name: str, *parameters: llvm.Type) -> Iterator[Closure]:
+        """What is written inside goes into a new function, which returns 0 at its end.
+
+        It may use values of the function around it. The two share their names, so each such value
+        is simply defined again, by a load from the memory to which the outer one has stored it.
+        """
+        outer = self.builder.block, self._prologue, self._shared
+        kind = llvm.FunctionType(I64, [POINTER, *parameters])
+        function = llvm.Function(self.module, kind, self.module.get_unique_name(name))
+        function.attributes.add("noinline")
+        function.scope = self.builder.function.scope
+        for argument in function.args:
+            argument.name = ""
+        self._begin(function)
+        closure = Closure(function)
+        yield closure
+        self.builder.ret(I64(0))
+        captured = _foreign_values(function)
+        record = llvm.LiteralStructType([x.type for x in captured])
+        for field, x in enumerate(captured):
+            place = self._prologue.gep(function.args[0], [I32(0), I32(field)], source_etype=record)
+            self._prologue.load(place, typ=x.type, align=1)._name = x.name  # noqa: SLF001
+        block, self._prologue, self._shared = outer
+        self.builder.position_at_end(block)
+        closure.captures = self.stack(record)
+        for field, x in enumerate(captured):
+            place = self.builder.gep(closure.captures, [I32(0), I32(field)], source_etype=record)
+            self.builder.store(x, place, align=1)
 
     def stack(self, kind: llvm.Type, count: int = 1, *, zeroed: bool = False) -> llvm.Value:
         """Memory that lasts as long as the function. If asked, it is zero when that starts."""
@@ -142,6 +180,20 @@ class Instructions:
     def write(self, struct: type[Struct], pointer: llvm.Value, **fields: Number) -> None:
         for name, item in fields.items():
             self.builder.store(as_i64(item), self.field(struct, pointer, name))
+
+
+def _foreign_values(function: llvm.Function) -> list[llvm.Value]:
+    found: dict[int, llvm.Value] = {}
+    for block in function.blocks:
+        for instruction in block.instructions:
+            is_phi = isinstance(instruction, llvm.PhiInstr)
+            for x in [x for x, _ in instruction.incomings] if is_phi else instruction.operands:
+                if isinstance(x, llvm.Instruction):
+                    if x.parent.parent is not function:
+                        found[id(x)] = x
+                elif isinstance(x, llvm.Argument) and x.parent is not function:
+                    found[id(x)] = x
+    return list(found.values())
 
 
 class Variable:

@@ -5,22 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from minirt.compile import ir
-from minirt.compile.loops.polynomials import ZERO, Polynomial
-from minirt.compile.passes.fusion import reshape_groups
-
-
-class Position(NamedTuple):
-    """A place along one axis. Lengths that are promised equal may be different values, so the
-    reader's own is passed along: that shows which arrays have the same strides."""
-
-    at: Polynomial
-    length: ir.Length
-
-
-Index: TypeAlias = tuple[Position, ...]
+from minirt.compile.ir.index_maps import Index, Position, offset_of
+from minirt.compile.ir.polynomials import ZERO, Polynomial
 
 
 @dataclass(eq=False)
@@ -61,13 +50,6 @@ class Choice:
 Node: TypeAlias = Scalar | Load | Iota | Apply | Choice
 
 
-def offset_of(index: Iterable[Position]) -> Polynomial:
-    offset = ZERO
-    for at, length in index:
-        offset = offset * length + at
-    return offset
-
-
 def all_nodes(roots: Iterable[Node]) -> list[Node]:
     found: dict[Node, None] = {}
     pending = list(roots)
@@ -80,19 +62,6 @@ def all_nodes(roots: Iterable[Node]) -> list[Node]:
             elif isinstance(node, Choice):
                 pending += (node.inside, node.outside)
     return list(found)
-
-
-def sliced(index: Index, op: ir.Op) -> Index:
-    """Where an element of a slice lies in the whole, which is the first operand of `op`."""
-    columns = zip(index, op.attrs["starts"], op.attrs["strides"], op.operands[0].shape, strict=True)
-    return tuple(
-        Position(at * stride + start, length if (n, start, stride) == (part, 0, 1) else n)
-        for ((at, length), start, stride, n), part in zip(columns, _part(op).shape, strict=True)
-    )
-
-
-def _part(op: ir.Op) -> ir.Value:
-    return op.result if op.name == "slice" else op.operands[1]
 
 
 def choice(bounds: Iterable[Polynomial], inside: Node, outside: Node) -> Node:
@@ -141,7 +110,9 @@ class Expressions:
                 return self._placed(
                     op.operands[1], op.attrs["starts"], op.operands[0], index, index
                 )
-        return self.element(op.operands[0], _operand_index(op, index))
+        index_map = ir.OPERATIONS[op.name].index_map
+        assert index_map is not None
+        return self.element(op.operands[0], index_map(op, index))
 
     def _placed(
         self, part: ir.Value, starts: ir.Shape, rest: ir.Value, index: Index, rest_index: Index
@@ -171,25 +142,3 @@ class Expressions:
             return self.element(pieces[first], (*index[:axis], position, *index[axis + 1 :]))
 
         return search(0, len(pieces))
-
-
-def _operand_index(op: ir.Op, index: Index) -> Index:
-    (x,) = op.operands
-    match op.name:
-        case "slice":
-            return sliced(index, op)
-        case "broadcast_in_dim":
-            pairs = zip(x.shape, op.attrs["axes"], strict=True)
-            return tuple(Position(ZERO, 1) if n == 1 else index[axis] for n, axis in pairs)
-        case "transpose":
-            return tuple(index[op.attrs["permutation"].index(axis)] for axis in range(x.ndim))
-        case "reverse":
-            return tuple(
-                Position(Polynomial.of(n) - 1 - at if axis in op.attrs["axes"] else at, n)
-                for axis, (at, n) in enumerate(index)
-            )
-    groups = reshape_groups(op) or [[] for _ in x.shape]  # None only for a scalar result.
-    return tuple(
-        index[group[0]] if len(group) == 1 else Position(offset_of(index[a] for a in group), n)
-        for group, n in zip(groups, x.shape, strict=True)
-    )

@@ -9,12 +9,12 @@ from typing import Any
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
+from minirt.compile.ir.polynomials import ZERO, Counter, Polynomial
 from minirt.compile.llvm import conversions, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, as_i64
 from minirt.compile.llvm.registers import I64, Register, each_part
 from minirt.compile.loops.expressions import Apply, Choice, Iota, Load, Node, Scalar
-from minirt.compile.loops.polynomials import ZERO, Counter, Polynomial
 
 LONGEST_SHUFFLED_STRIDE = 4
 
@@ -53,7 +53,7 @@ class Point:
 
     def number(self, polynomial: Polynomial) -> Number:
         """The polynomial's value in the first lane."""
-        return polynomial.evaluate(self._builder, self._values)
+        return _evaluate(self._builder, polynomial, self._values)
 
     def value(self, node: Node) -> Register:
         """A vector of `width` elements, or a scalar if it is the same in all lanes."""
@@ -163,3 +163,26 @@ class Point:
             return phi
 
         return each_part(join, *(value for value, _ in arms))
+
+
+def _evaluate(
+    builder: llvm.IRBuilder, polynomial: Polynomial, values: Mapping[Hashable, Number]
+) -> Number:
+    constant, total = 0, None
+    for term, factor in polynomial.terms.items():
+        variables = []
+        for value in (values[atom] for atom in term):
+            if isinstance(value, int):
+                factor *= value
+            else:
+                variables.append(value)
+        if not variables or not factor:
+            constant += factor
+            continue
+        product = variables.pop() if factor == 1 else as_i64(factor)
+        for variable in variables:
+            product = builder.mul(product, variable)
+        total = product if total is None else builder.add(total, product)
+    if total is None:
+        return constant
+    return builder.add(total, as_i64(constant)) if constant else total

@@ -3,19 +3,17 @@
 from collections.abc import Collection, Sequence
 
 from minirt.compile import ir
+from minirt.compile.ir.index_maps import Position, offset_of, sliced
+from minirt.compile.ir.polynomials import Counter, Polynomial
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.loops.expressions import (
     Apply,
     Expressions,
     Load,
     Node,
-    Position,
     choice,
-    offset_of,
-    sliced,
 )
 from minirt.compile.loops.lanes import Point
-from minirt.compile.loops.polynomials import Counter, Polynomial
 from minirt.compile.loops.reductions import Reduction, run_reductions
 from minirt.compile.loops.space import Space, counters_for
 from minirt.compile.passes.schedule import Step
@@ -109,7 +107,7 @@ def emit_update(emitter: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> Non
     """An `update_slice` whose result already holds the old array."""
     counters, index = counters_for(op.operands[1].shape)
     node = Expressions(fused).element(op.operands[1], index)
-    _run_stores(emitter, counters, [(Load(op.result, offset_of(sliced(index, op))), node)], [node])
+    _run_stores(emitter, counters, [(Load(op.result, offset_of(sliced(op, index))), node)], [node])
 
 
 def emit_cumulative(emitter: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Sequence
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
+from minirt.compile.ir.polynomials import Counter, Polynomial
 from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I32, Register, each_part
 from minirt.compile.loops.expressions import Node
 from minirt.compile.loops.lanes import Point
-from minirt.compile.loops.polynomials import Counter, Polynomial
 from minirt.compile.loops.space import Body, Space, static_size
 
 _PASSES_IN_BLOCK = 32

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -11,6 +10,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
+from minirt.compile.ir.index_maps import Index, Position
+from minirt.compile.ir.polynomials import ZERO, Counter, Polynomial, product
+from minirt.compile.ir.target import target
 from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, Variable, as_i64
@@ -18,16 +20,12 @@ from minirt.compile.llvm.registers import I64
 from minirt.compile.loops.expressions import (
     Apply,
     Choice,
-    Index,
     Iota,
     Load,
     Node,
-    Position,
     all_nodes,
 )
 from minirt.compile.loops.lanes import LONGEST_SHUFFLED_STRIDE, Point
-from minirt.compile.loops.polynomials import ZERO, Counter, Polynomial, product
-from minirt.native.loader import object_code
 
 Body = Callable[[Point], None]
 
@@ -39,12 +37,6 @@ _MOST_INNER_ELEMENTS = 32
 _LONG_OPERATIONS = frozenset(
     {"exponential", "exponential_minus_one", "log", "log_plus_one", "tanh", "logistic", "erf"}
 )
-
-
-@functools.cache
-def _register_bytes() -> int:
-    features = object_code.cpu_description()[2].split(",")
-    return 64 if "+avx512vl" in features else 32 if "+avx" in features else 16
 
 
 def counters_for(shape: ir.Shape) -> tuple[list[Counter], Index]:
@@ -114,7 +106,7 @@ class Space:
         dtypes = [access.array.dtype for access in self._accesses]
         dtypes += (node.op.results[0].dtype for node in self._nodes if isinstance(node, Apply))
         sizes = [registers.part_dtype(ir.widened(dtype)).itemsize for dtype in dtypes]
-        return min(_register_bytes() // max(sizes), _MOST_LANES)
+        return min(target().vector_bytes // max(sizes), _MOST_LANES)
 
     def _work(self) -> int:
         """Roughly the number of arithmetic instructions in a pass."""

@@ -11,8 +11,9 @@ from minirt.compile import ir, passes
 from minirt.compile.library import registry
 from minirt.compile.lowering.entry_points import Interface, add_helper_entry, add_launch_entry
 from minirt.compile.lowering.kernel_calls import kernels_in
-from minirt.compile.lowering.program import ENTRY, ArrayProgram, Compiled, load
+from minirt.compile.lowering.program import ENTRY, ArrayProgram, Compiled, link
 from minirt.compile.lowering.runtime_calls import symbols_for
+from minirt.compile.passes.constants import lift_constants
 from minirt.core.collector import collector_paused
 from minirt.core.dtypes import AbstractValue
 from minirt.core.host_trace import traced
@@ -68,7 +69,7 @@ def compile_helper(function: ir.Function) -> str:
     with object_code.compiler_lock:
         if not object_code.is_provided(symbol):
             # Kernels that import it are never unloaded, so neither is it.
-            loaded = load(_cached(function, (), symbol, symbol, add_helper_entry).code)
+            loaded = link(_cached(function, (), symbol, symbol, add_helper_entry))
             object_code.provide(symbol, lambda: loaded.addresses[symbol])
     return symbol
 
@@ -76,13 +77,16 @@ def compile_helper(function: ir.Function) -> str:
 def _cached(
     function: ir.Function, donate: Collection[int], identity: str, symbol: str, add: _AddEntry
 ) -> Compiled:
+    function, buffers = lift_constants(function)
+    if buffers:
+        identity = f"{ir.digest(function)} {sorted(donate)} {symbol}"
     key = disk_cache.key_for("array program", identity)
     compiled: Compiled | None = disk_cache.read(key)
     if compiled is None:
         with collector_paused():
             compiled = _compile(function, donate, symbol, add)
         disk_cache.write(key, compiled)
-    return compiled
+    return compiled._replace(buffers=buffers)
 
 
 @traced("compile", "compile", lambda _, function, *rest: {"kernel": function.name})

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from minirt.compile.llvm import symbols
 from minirt.compile.lowering import kernel_calls_native
 from minirt.compile.lowering.entry_points import Interface
 from minirt.compile.lowering.kernel_calls import entry_symbol
+from minirt.compile.lowering.steps import buffer_symbol
 from minirt.compile.program import Program
 from minirt.core.dtypes import AbstractValue
 from minirt.devices.execution import blas_threads_native
@@ -21,6 +24,8 @@ ENTRY = "minirt_array_program"
 class Compiled(NamedTuple):
     code: ObjectCode
     interface: Interface
+    buffers: Sequence[np.ndarray] = ()
+    """The large constants, which the code reads where they lie. The disk cache has none."""
 
 
 def _provide(symbol: str, address: int) -> None:
@@ -34,6 +39,15 @@ def load(code: ObjectCode) -> LoadedCode:
     return object_code.load_owned(code)
 
 
+def link(compiled: Compiled) -> LoadedCode:
+    """The caller holds the compiler's lock. The buffers live as long as the code."""
+    for number, array in enumerate(compiled.buffers):
+        _provide(buffer_symbol(number), array.ctypes.data)
+    loaded = load(compiled.code)
+    loaded.resources.append(compiled.buffers)
+    return loaded
+
+
 class _Errors:
     """Explains a failure. As launches hold this, it also keeps their code loaded."""
 
@@ -44,7 +58,7 @@ class _Errors:
                 assert kernel.errors is not None
                 _provide(entry_symbol(number), kernel.entry)
                 _provide(entry_symbol(number) + "_discard", kernel.errors.discard_error)
-            self.code = load(compiled.code)
+            self.code = link(compiled)
 
     @property
     def discard_error(self) -> int:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
+from minirt.compile.ir.index_maps import Position, offset_of
+from minirt.compile.ir.polynomials import Polynomial
 from minirt.compile.library import registry
 from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I8, I64
 from minirt.compile.loops import nests
-from minirt.compile.loops.expressions import Position, offset_of
 from minirt.compile.loops.lanes import Point
 from minirt.compile.loops.outlining import Outliner
-from minirt.compile.loops.polynomials import Polynomial
 from minirt.compile.lowering import kernel_calls
 from minirt.compile.lowering.runtime_calls import RuntimeCalls
 from minirt.compile.passes import ScheduledFunction
@@ -25,6 +25,10 @@ from minirt.devices.execution.launch_native import Task
 from minirt.devices.memory.allocator_native import Allocation
 from minirt.errors import CompileError
 from minirt.native.strided_native import StridedArray
+
+
+def buffer_symbol(number: int) -> str:
+    return f"minirt_buffer_{number}"
 
 
 class Lowering:
@@ -114,6 +118,8 @@ class Lowering:
         emitter = self._emitter
         if op.name == "constant":
             return emitter.data(op.attrs["value"].tobytes())
+        if op.name == "buffer":
+            return emitter.address(buffer_symbol(op.attrs["number"]))
         (x,) = op.operands
         if op.name != "slice":
             return emitter.pointers[x]

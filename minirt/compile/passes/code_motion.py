@@ -9,7 +9,7 @@ from minirt.core.dtypes import KERNEL_DTYPES
 def _regions(region: ir.Region) -> Iterator[ir.Region]:
     """The regions of control flow, innermost first."""
     for op in region.ops:
-        for inner in op.regions if op.name in ("while", "case") else ():
+        for inner in op.regions if op.name in ir.CONTROL else ():
             yield from _regions(inner)
     yield region
 
@@ -73,7 +73,7 @@ def _take_invariants(region: ir.Region) -> list[ir.Op]:
     is_guarded = False  # A check may be what makes a later operation safe.
     for op in region.ops:
         is_guarded = is_guarded or op.has_effect
-        stays = is_guarded or op.name in ir.COLLECTIVES or op.name in ("while", "case")
+        stays = is_guarded or op.name in ir.COLLECTIVES or op.name in ir.CONTROL
         if stays or not varying.isdisjoint(op.inputs()):
             varying.update(op.results)
             kept.append(op)

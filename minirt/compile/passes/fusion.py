@@ -9,9 +9,8 @@ import math
 from typing import NamedTuple
 
 from minirt.compile import ir
+from minirt.compile.ir.index_maps import long_axes, reshape_groups
 
-VIEWS = frozenset({"iota", "broadcast_in_dim", "reshape", "transpose", "reverse", "slice"})
-_PIECEWISE = frozenset({"pad", "concatenate", "update_slice"})
 _CHEAP = frozenset({"add", "subtract", "multiply", "negate", "convert", "compare", "real", "imag"})
 
 _MOST_PIECEWISE_COPIES = 9  # A nine-point stencil of a padded array is still one loop.
@@ -46,9 +45,9 @@ class Fusion:
 
     def is_fusible(self, op: ir.Op) -> bool:
         """Whether any one element of the result can be computed by itself."""
-        if op.name in _PIECEWISE:
+        if op.name in ir.PIECEWISE:
             return op not in self.updates_in_place
-        return op.name in VIEWS or op.name in ir.ELEMENTWISE
+        return op.name in ir.VIEWS or op.name in ir.ELEMENTWISE
 
     def is_alias(self, op: ir.Op) -> bool:
         """Whether the stored result is a run of its operand's memory."""
@@ -72,7 +71,7 @@ class Fusion:
                 self._accesses[op.operands[1]] |= own
             else:
                 self._needs_memory.update(op.operands)
-                for inner in op.regions if op.name in ("while", "case") else ():
+                for inner in op.regions if op.name in ir.CONTROL else ():
                     self._region(inner, nesting + 1)
 
     def _fusible(self, op: ir.Op, own: set[_Access], nesting: int) -> None:
@@ -96,12 +95,12 @@ class Fusion:
                 self._accesses[x] |= {a._replace(path=(*a.path, (op, index))) for a in accesses}
 
     def _is_worth_fusing(self, op: ir.Op, accesses: set[_Access], nesting: int) -> bool:
-        if op.name in VIEWS:
+        if op.name in ir.VIEWS:
             # Reading a part later would keep the old whole alive, and so force a copy of it.
             return op.name != "slice" or op.operands[0] not in self._overwritten
         is_repeated = any(access.nesting > nesting for access in accesses)
         steps = [step for access in accesses for step, _ in access.path]
-        if op.name in _PIECEWISE:
+        if op.name in ir.PIECEWISE:
             # A loop is cut where the piece changes, which must depend on that loop alone.
             is_split = any(step.name == "reshape" and _splits(step) for step in steps)
             return len(accesses) <= _MOST_PIECEWISE_COPIES and not is_split and not is_repeated
@@ -127,50 +126,16 @@ def _is_cheap(op: ir.Op) -> bool:
     return op.name in _CHEAP and sum(x.dtype.itemsize for x in arrays) <= op.result.dtype.itemsize
 
 
-def _long_axes(x: ir.Value) -> list[int]:
-    return [axis for axis, n in enumerate(x.shape) if n != 1]
-
-
 def _stretches(broadcast: ir.Op) -> bool:
-    return len(_long_axes(broadcast.result)) > len(_long_axes(broadcast.operands[0]))
+    return len(long_axes(broadcast.result)) > len(long_axes(broadcast.operands[0]))
 
 
 def _splits(reshape: ir.Op) -> bool:
     return any(len(group) > 1 for group in reshape_groups(reshape) or ())
 
 
-def reshape_groups(op: ir.Op) -> list[list[int]] | None:
-    """For each axis of a reshape's operand, the result's axes that it is split into. None if axes
-    are merged, as the operand's index then takes a division."""
-    (x,), result = op.operands, op.result
-    before, after = _long_axes(x), _long_axes(result)
-    groups: list[list[int]] = [[] for _ in x.shape]
-    for axis in before:
-        count: int | None = len(after)
-        if axis != before[-1]:
-            count = _factor_count(x.shape[axis], [result.shape[a] for a in after])
-        if count is None:
-            return None
-        groups[axis], after = after[:count], after[count:]
-    return groups
-
-
-def _factor_count(n: ir.Length, lengths: list[ir.Length]) -> int | None:
-    """How many of the first `lengths` are known to multiply to `n`."""
-    if lengths[:1] == [n]:
-        return 1
-    known: list[int] = []
-    for length in lengths:
-        if not isinstance(length, int):
-            break
-        known.append(length)
-        if math.prod(known) == n:
-            return len(known)
-    return None
-
-
 def _is_contiguous(op: ir.Op) -> bool:
-    (x,), long = op.operands, _long_axes(op.result)
+    (x,), long = op.operands, long_axes(op.result)
     if op.result.ndim == 0 or any(op.attrs["strides"][axis] != 1 for axis in long):
         return False
     return not long or op.result.shape[long[0] + 1 :] == x.shape[long[0] + 1 :]
@@ -198,6 +163,6 @@ def _rewrites_most(op: ir.Op) -> bool:
         if value not in seen and value.ndim:
             seen.add(value)
             name = value.op.name if value.op else None
-            if value.op and (name in VIEWS or name in _PIECEWISE or name in ir.ELEMENTWISE):
+            if value.op and (name in ir.VIEWS or name in ir.PIECEWISE or name in ir.ELEMENTWISE):
                 pending += value.op.operands
     return x in seen

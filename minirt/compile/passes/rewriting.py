@@ -60,10 +60,11 @@ class _Rewriter:
             name: item if name in ("groups", "pairs") else self._attribute(item)
             for name, item in old.attrs.items()
         }
-        regions = tuple(self._region(r, old.name not in ("while", "case")) for r in old.regions)
+        regions = tuple(self._region(r, old.name not in ir.CONTROL) for r in old.regions)
         op = ir.Op(old.name, tuple(map(self._value, old.operands)), attrs, regions)
         types = [self._type(result) for result in old.results]
         op.results = tuple(ir.Value(*kind, op, index) for index, kind in enumerate(types))
+        self._builder.location = old.location
         replacement = self._rule(self._builder, op)
         if replacement is None:
             return self._builder.emit(op.name, op.operands, types, attrs, regions)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from minirt.compile import ir
@@ -38,6 +38,20 @@ class Step:
     def results(self) -> list[ir.Value]:
         return [x for op in self.ops for x in op.results if x not in self.unstored]
 
+    def all_ops(self, fused: Collection[ir.Value]) -> list[ir.Op]:
+        """Its own operations and those that are fused into them, in no particular order."""
+        ops, pending = dict.fromkeys(self.ops), list(self.ops)
+        while pending:
+            for x in pending.pop().operands:
+                if x.op is not None and x.op not in ops and x in fused:
+                    ops[x.op] = None
+                    pending.append(x.op)
+        return list(ops)
+
+    def locations(self, fused: Collection[ir.Value]) -> list[str]:
+        """The lines of the user's code whose work it does."""
+        return list(dict.fromkeys(op.location for op in self.all_ops(fused) if op.location))
+
     @property
     def shape(self) -> ir.Shape:
         """The elements that a nest visits."""
@@ -53,6 +67,13 @@ class Step:
 class ScheduledRegion:
     region: ir.Region
     steps: list[Step]
+
+    def walk(self) -> Iterator[Step]:
+        """Every step, those of nested blocks included."""
+        for step in self.steps:
+            yield step
+            for block in step.blocks:
+                yield from block.walk()
 
     def free_values(self) -> list[ir.Value]:
         own = {*self.region.parameters, *(x for step in self.steps for x in step.results)}
@@ -106,16 +127,16 @@ class _Scheduler:
 
     def _step(self, op: ir.Op) -> Step:
         fusion = self._fusion
-        consumes = op.name in ("while", "scatter", "sort") or op in fusion.updates_in_place
+        consumes = ir.OPERATIONS[op.name].consumes or op in fusion.updates_in_place
         count = len(op.results) if consumes else 0
         step = Step(Kind.OTHER, [op], self._reads(op, op.operands[count:]), op.operands[:count])
         for region in op.regions:
-            if op.name in ("while", "case"):
+            if op.name in ir.CONTROL:
                 step.blocks.append(self.block(region))
             captured = step.blocks[-1].free_values() if step.blocks else region.captures()
             step.reads.update(dict.fromkeys(captured, False))
-        is_source = op.name in ("constant", "dimension", "partition_id")
-        if fusion.is_alias(op) or (op.name == "constant" and op.result.ndim):
+        is_source = ir.OPERATIONS[op.name].form is ir.Form.SOURCE
+        if fusion.is_alias(op) or (is_source and op.result.ndim):
             step.kind = Kind.ALIAS
         elif is_source or fusion.is_fusible(op):
             step.kind = Kind.NEST if op.result.ndim else Kind.SCALAR

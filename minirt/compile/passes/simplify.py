@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from minirt.compile import ir
+from minirt.compile.ir.constants import is_uniform
 from minirt.compile.passes.fusion import updates_most
 
 _Replacement: TypeAlias = Sequence[ir.Value] | None
@@ -73,12 +74,9 @@ def _before_broadcast(b: ir.Builder, op: ir.Op) -> _Replacement:
 
 def _constant(b: ir.Builder, op: ir.Op) -> _Replacement:
     array = op.attrs["value"]
-    if array.ndim == 0 or array.size == 0:
+    if array.ndim == 0 or not is_uniform(array):
         return None
-    first = array.reshape(-1)[:1]
-    if array.tobytes() != first.tobytes() * array.size:
-        return None
-    return [b.full(array.shape, first.reshape(()), array.dtype)]
+    return [b.full(array.shape, array.reshape(-1)[:1].reshape(()), array.dtype)]
 
 
 def _broadcast(b: ir.Builder, op: ir.Op) -> _Replacement:

@@ -3,14 +3,12 @@
 import ctypes
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 
 from minirt.compile.ir import dtypes
 from minirt.compile.ir.dtypes import DType, bit_width, kind
+from minirt.compile.ir.semantics.steps import Array, Step
 from minirt.compile.ir.values import Op
-
-Array = np.ndarray
 
 _COMPARISONS = {
     "EQ": np.equal,
@@ -154,6 +152,8 @@ def convert(x: Array, dtype: DType) -> Array:
         x = x.real
     if x.dtype.kind != "f" or kind(dtype) not in "iu":
         return x.astype(dtype)
+    import ml_dtypes  # It is slow to import.
+
     limits, x = ml_dtypes.iinfo(dtype), x.astype(np.float64)
     is_high = x >= float(limits.max)
     inside = np.where(is_high | np.isnan(x), 0, np.maximum(x, limits.min)).astype(dtype)
@@ -199,3 +199,8 @@ def evaluate(op: Op, operands: list[Array]) -> Array:
     else:
         result = _ARITHMETIC[op.name](*map(widened, operands))
     return np.asarray(result).astype(dtype, copy=False)
+
+
+def apply(step: Step) -> Array:
+    step.require(all(x.shape == step.shapes[0] for x in step.operands), "the shapes agree")
+    return evaluate(step.op, step.operands)

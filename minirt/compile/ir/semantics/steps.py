@@ -23,6 +23,10 @@ class Step:
     attrs: Mapping[str, Any]
     shapes: list[tuple[int, ...]]
     bodies: list[Body]
+    position: int = 0
+    members: Mapping[int, Sequence[Array]] = dataclasses.field(default_factory=dict)
+    """For a collective: the operands of the group's members by their positions in the launch, in
+    the group's order."""
 
     def require(self, condition: bool, promise: str) -> None:
         """Check what compiled code takes on trust."""

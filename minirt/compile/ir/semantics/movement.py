@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minirt.compile.ir.interpreter.steps import Array, Rule, Step
+from minirt.compile.ir.semantics.steps import Array, Step
 
 
-def _iota(step: Step) -> Array:
+def iota(step: Step) -> Array:
     (shape,), axis = step.shapes, step.attrs["axis"]
     line = np.arange(shape[axis]).astype(step.op.result.dtype)
     return np.broadcast_to(line.reshape(-1, *(1,) * (len(shape) - axis - 1)), shape)
 
 
-def _broadcast_in_dim(step: Step) -> Array:
+def broadcast_in_dim(step: Step) -> Array:
     (x,), (shape,), axes = step.operands, step.shapes, step.attrs["axes"]
     placed = [1] * len(shape)
     for declared, n, axis in zip(step.op.operands[0].shape, x.shape, axes, strict=True):
@@ -23,12 +23,12 @@ def _broadcast_in_dim(step: Step) -> Array:
     return np.broadcast_to(x.transpose(np.argsort(axes)).reshape(placed), shape)
 
 
-def _reshape(step: Step) -> Array:
+def reshape(step: Step) -> Array:
     step.require(step.operands[0].size == math.prod(step.shapes[0]), "the size stays")
     return step.operands[0].reshape(step.shapes[0])
 
 
-def _reinterpret(step: Step) -> Array:
+def reinterpret(step: Step) -> Array:
     flat = np.ascontiguousarray(step.operands[0]).reshape(-1)
     return flat.view(step.op.result.dtype).reshape(step.shapes[0])
 
@@ -43,11 +43,11 @@ def _window(step: Step, sizes: Sequence[int]) -> tuple[slice, ...]:
     return tuple(window)
 
 
-def _slice(step: Step) -> Array:
+def take_slice(step: Step) -> Array:
     return np.broadcast_to(step.operands[0][_window(step, step.shapes[0])], step.shapes[0])
 
 
-def _update_slice(step: Step) -> Array:
+def update_slice(step: Step) -> Array:
     x, update = step.operands
     result = x.copy()
     result[_window(step, update.shape)] = update
@@ -70,17 +70,25 @@ def pad(
     return result
 
 
-RULES: dict[str, Rule] = {
-    "constant": lambda step: step.attrs["value"],
-    "dimension": lambda step: np.array(step.operands[0].shape[step.attrs["axis"]], np.int64),
-    "iota": _iota,
-    "broadcast_in_dim": _broadcast_in_dim,
-    "reshape": _reshape,
-    "reinterpret": _reinterpret,
-    "transpose": lambda step: step.operands[0].transpose(step.attrs["permutation"]),
-    "reverse": lambda step: np.flip(step.operands[0], step.attrs["axes"]),
-    "slice": _slice,
-    "update_slice": _update_slice,
-    "pad": lambda step: pad(step.operands[0], step.operands[1], **step.attrs),
-    "concatenate": lambda step: np.concatenate(step.operands, step.attrs["axis"]),
-}
+def padded(step: Step) -> Array:
+    return pad(step.operands[0], step.operands[1], **step.attrs)
+
+
+def constant(step: Step) -> Array:
+    return step.attrs["value"]
+
+
+def dimension(step: Step) -> Array:
+    return np.array(step.operands[0].shape[step.attrs["axis"]], np.int64)
+
+
+def transpose(step: Step) -> Array:
+    return step.operands[0].transpose(step.attrs["permutation"])
+
+
+def reverse(step: Step) -> Array:
+    return np.flip(step.operands[0], step.attrs["axes"])
+
+
+def concatenate(step: Step) -> Array:
+    return np.concatenate(step.operands, step.attrs["axis"])

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from minirt.compile.ir.interpreter.elementwise import widened
-from minirt.compile.ir.interpreter.movement import pad
-from minirt.compile.ir.interpreter.steps import Array, Body, Rule, Step
+from minirt.compile.ir.semantics.elementwise import widened
+from minirt.compile.ir.semantics.movement import pad
+from minirt.compile.ir.semantics.steps import Array, Body, Step
 from minirt.compile.ir.values import binary_name
 
 _FOLDS = {
@@ -26,7 +26,7 @@ def _halves(items: list[Array]) -> tuple[list[Array], list[Array]]:
     return items[: len(items) // 2], items[len(items) // 2 :]
 
 
-def _reduce(step: Step) -> list[Array]:
+def reduce(step: Step) -> list[Array]:
     (operands, inits), axes = _halves(step.operands), step.attrs["axes"]
     if fold := _FOLDS.get(binary_name(step.op.regions[0]) or ""):
         x, init = widened(operands[0]), widened(inits[0])
@@ -48,7 +48,7 @@ def _reduce(step: Step) -> list[Array]:
     return [x[0] for x in rows]
 
 
-def _cumulative(step: Step) -> list[Array]:
+def cumulative(step: Step) -> list[Array]:
     axis, direction = step.attrs["axis"], -1 if step.attrs["reverse"] else 1
     results = [x.copy() for x in step.operands]
     rows = [np.moveaxis(x, axis, 0)[::direction] for x in results]
@@ -81,7 +81,7 @@ def _taps(
         )
 
 
-def _reduce_window(step: Step) -> list[Array]:
+def reduce_window(step: Step) -> list[Array]:
     (operands, inits), attrs, shape = _halves(step.operands), step.attrs, step.shapes[0]
     padded = [
         _padded(x, init, attrs["padding"], attrs["base_dilations"])
@@ -107,8 +107,8 @@ def _apply_in_order(
             x[where] = value
 
 
-def _select_and_scatter(step: Step) -> Array:
-    (x, source, init), (select, scatter), attrs = step.operands, step.bodies, step.attrs
+def select_and_scatter(step: Step) -> Array:
+    (x, source, init), (select, add), attrs = step.operands, step.bodies, step.attrs
     ones, flat = (1,) * x.ndim, x.reshape(-1)
     places = _padded(np.arange(x.size).reshape(x.shape), np.array(-1), attrs["padding"], ones)
     chosen = np.full(source.shape, -1)
@@ -116,7 +116,7 @@ def _select_and_scatter(step: Step) -> Array:
         (keeps,) = select(flat[chosen], flat[places[tap]])
         chosen = np.where((places[tap] >= 0) & ((chosen < 0) | ~keeps), places[tap], chosen)
     result = np.full(x.size, init)
-    _apply_in_order(scatter, [result], chosen[chosen >= 0], [source[chosen >= 0]])
+    _apply_in_order(add, [result], chosen[chosen >= 0], [source[chosen >= 0]])
     return result.reshape(x.shape)
 
 
@@ -150,7 +150,7 @@ def _starts_and_offsets(
         yield start, 0 if axis in dropped_dims or axis in batching_dims else next(offsets)
 
 
-def _gather(step: Step) -> Array:
+def gather(step: Step) -> Array:
     (x, indices), (shape,), attrs = step.operands, step.shapes, step.attrs
     if 0 in shape or not x.size:
         return np.zeros(shape, x.dtype)
@@ -165,7 +165,7 @@ def _gather(step: Step) -> Array:
     return np.broadcast_to(x[tuple(index)], shape)
 
 
-def _scatter(step: Step) -> list[Array]:
+def scatter(step: Step) -> list[Array]:
     count, attrs = len(step.shapes), step.attrs
     operands, (indices, *updates) = step.operands[:count], step.operands[count:]
     shape, whole = updates[0].shape, operands[0].shape
@@ -209,7 +209,7 @@ def _merge_order(precedes: Body, rows: list[Array]) -> Array:
     return order
 
 
-def _sort(step: Step) -> list[Array]:
+def sort(step: Step) -> list[Array]:
     axis = step.attrs["axis"]
     rows = [np.moveaxis(x, axis, -1) for x in step.operands]
     if step.bodies:
@@ -219,7 +219,7 @@ def _sort(step: Step) -> list[Array]:
     return [np.moveaxis(np.take_along_axis(x, order, -1), -1, axis) for x in rows]
 
 
-def _dot_general(step: Step) -> Array:
+def dot_general(step: Step) -> Array:
     stacks = []
     for side, x in enumerate(step.operands):
         summed, batch = step.attrs["contracting"][side], step.attrs["batch"][side]
@@ -232,7 +232,7 @@ def _dot_general(step: Step) -> Array:
     return (left @ right).astype(step.op.result.dtype).reshape(step.shapes[0])
 
 
-def _convolution(step: Step) -> Array:
+def convolution(step: Step) -> Array:
     (x, kernel), (shape,), attrs = map(widened, step.operands), step.shapes, step.attrs
     padding = ((0, 0), *attrs["padding"], (0, 0))
     x = _padded(x, np.zeros((), x.dtype), padding, (1, *attrs["input_dilations"], 1))
@@ -249,7 +249,7 @@ def _convolution(step: Step) -> Array:
     return result.astype(step.op.result.dtype)
 
 
-def _fft(step: Step) -> Array:
+def fft(step: Step) -> Array:
     (x,), lengths, dtype = step.operands, step.attrs["lengths"], step.op.result.dtype
     if not x.size or 0 in step.shapes[0]:
         return np.zeros(step.shapes[0], dtype)
@@ -257,26 +257,11 @@ def _fft(step: Step) -> Array:
     return transform(x, lengths, range(-len(lengths), 0)).astype(dtype)
 
 
-def _ufunc(step: Step) -> list[Array]:
+def ufunc(step: Step) -> list[Array]:
     """A result beyond the ufunc's own comes first, and is the operand that the loop overwrites."""
-    ufunc = pkgutil.resolve_name(step.attrs["name"])
+    function = pkgutil.resolve_name(step.attrs["name"])
     operands = [x.copy() for x in step.operands]
     results = [np.zeros(n, x.dtype) for n, x in zip(step.shapes, step.op.results, strict=True)]
-    outputs = tuple(results[-ufunc.nout :])
-    ufunc(*operands, out=outputs, signature=tuple(x.dtype for x in (*operands, *outputs)))
-    return [*operands[: len(results) - ufunc.nout], *outputs]
-
-
-RULES: dict[str, Rule] = {
-    "reduce": _reduce,
-    "cumulative": _cumulative,
-    "reduce_window": _reduce_window,
-    "select_and_scatter": _select_and_scatter,
-    "gather": _gather,
-    "scatter": _scatter,
-    "sort": _sort,
-    "dot_general": _dot_general,
-    "convolution": _convolution,
-    "fft": _fft,
-    "ufunc": _ufunc,
-}
+    outputs = tuple(results[-function.nout :])
+    function(*operands, out=outputs, signature=tuple(x.dtype for x in (*operands, *outputs)))
+    return [*operands[: len(results) - function.nout], *outputs]

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minirt.compile.ir.elementwise import ELEMENTWISE
-from minirt.compile.ir.interpreter import collectives, elementwise, movement, structured
-from minirt.compile.ir.interpreter.steps import Array, Step
+from minirt.compile.ir.operations import COLLECTIVES, OPERATIONS
+from minirt.compile.ir.semantics import collectives, elementwise
+from minirt.compile.ir.semantics.steps import Array, Step
 from minirt.compile.ir.values import Function, Groups, Op, Region, Type, Value
 from minirt.errors import DeadlockError, InternalError, UnimplementedError
 
@@ -24,8 +25,6 @@ group, in the group's order. The members' shapes may differ."""
 Call: TypeAlias = Callable[[Op, Sequence[Array], Sequence[Type], int], Sequence[Array]]
 """Runs a `custom_call`, `call_kernel`, `send` or `recv`, given its operands, the types of its
 results and the device's position."""
-
-_RULES = movement.RULES | structured.RULES
 
 
 class _Rendezvous(NamedTuple):
@@ -134,27 +133,22 @@ class _Device:
         attrs = {name: self._numbers(item) for name, item in op.attrs.items()}
         shapes = [self._numbers(x.shape) for x in op.results]
         bodies = [functools.partial(self._apply, region) for region in op.regions]
-        step = Step(op, operands, attrs, shapes, list(bodies))
+        step = Step(op, operands, attrs, shapes, list(bodies), self._position)
         step.require(all(n >= 0 for shape in shapes for n in shape), "no length is negative")
-        if op.name in collectives.RULES:
+        if op.name in COLLECTIVES:
             groups = collectives.groups_of(op, self._device_count)
             group = next(group for group in groups if self._position in group)
             members = yield _Rendezvous(op, groups, group, operands)
-            rule = collectives.RULES[op.name]
-            results = rule(step, dict(zip(group, members, strict=True)), self._position)
-        else:
-            results = self._run_local(step)
+            step.members = dict(zip(group, members, strict=True))
+        results = self._results(step)
         return [
             np.asarray(x) for x in (results if isinstance(results, list | tuple) else [results])
         ]
 
-    def _run_local(self, step: Step) -> Array | Sequence[Array]:
+    def _results(self, step: Step) -> Array | Sequence[Array]:
         op, operands = step.op, step.operands
-        if op.name in ELEMENTWISE:
-            step.require(all(x.shape == step.shapes[0] for x in operands), "the shapes agree")
-            return elementwise.evaluate(op, operands)
-        if op.name in _RULES:
-            return _RULES[op.name](step)
+        if rule := OPERATIONS[op.name].interpret:
+            return rule(step)
         if op.name == "partition_id":
             return np.array(self._position, np.int64)
         if op.name == "check":

@@ -1,0 +1,127 @@
+"""What a function will cost on one device: its flops, its traffic to memory, and its memory."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from minirt.compile import ir, passes
+from minirt.compile.ir import costs
+from minirt.compile.ir.interpreter import interpret
+from minirt.compile.library import registry
+from minirt.compile.passes.buffers import Slot
+from minirt.compile.passes.code_motion import remove_dead_code
+from minirt.compile.passes.constants import lift_constants
+from minirt.compile.passes.rewriting import rewrite
+from minirt.compile.passes.schedule import Kind, Step
+
+
+class Analysis(NamedTuple):
+    """As in XLA, the body of a loop counts once, and so does each branch."""
+
+    flops: float
+    transcendentals: float
+    """Evaluations of exp, log and the like, which are not among the flops."""
+    bytes_accessed: float
+    """Read and written by the steps that are left after fusion."""
+    argument_bytes: int
+    result_bytes: int
+    alias_bytes: int
+    """Of the results, what lies in the memory of donated arguments."""
+    temporary_bytes: int
+    """The most that is held at once in other arrays. A routine's own workspace is not counted."""
+
+
+def analyze(
+    function: ir.Function,
+    donate: Collection[int] = (),
+    arguments: Sequence[np.ndarray | tuple[int, ...]] | None = None,
+    position: int = 0,
+) -> Analysis:
+    """If lengths are not constants, give one device's `position` and `arguments`: for each its
+    shape or, if lengths are computed from it, its value. A length that is still unknown is 1."""
+    function, _ = lift_constants(function)
+    function = rewrite(function, lambda b, op: None)
+    remove_dead_code(function)
+    size = _sizes(function, arguments, position)
+    flops = [0.0, 0.0]
+    for op in _array_ops(function):
+        is_function = op.name in ir.ELEMENTWISE and costs.is_transcendental(op)
+        flops[is_function] += ir.OPERATIONS[op.name].flops(op, size)
+
+    plan = passes.plan(passes.optimize(function, registry.expand), donate)
+    size = _sizes(plan.function, arguments, position)
+    slots, parameters = plan.buffers.slots, plan.function.parameters
+    returned = {move.slot: move.value for move in plan.buffers.moves[plan.block]}
+    donated = {slots[x] for x in parameters if x in slots}
+    return Analysis(
+        flops[0],
+        flops[1],
+        sum(_traffic(step, plan.fusion.fused, size) for step in plan.block.walk()),
+        costs.nbytes(parameters, size),
+        costs.nbytes(plan.function.results, size),
+        costs.nbytes((x for slot, x in returned.items() if slot in donated), size),
+        _peak(plan, {*returned, *donated}, size),
+    )
+
+
+def _array_ops(region: ir.Region) -> Iterable[ir.Op]:
+    for op in region.ops:
+        yield op
+        for inner in op.regions if op.name in ir.CONTROL else ():
+            yield from _array_ops(inner)
+
+
+def _sizes(
+    function: ir.Function, arguments: Sequence[np.ndarray | tuple[int, ...]] | None, position: int
+) -> costs.Size:
+    """Runs the operations on a few integers that lengths can come from."""
+    given = dict(zip(function.parameters, arguments or (), strict=False))
+    known = {x: item for x, item in given.items() if not isinstance(item, tuple)}
+    for op in _array_ops(function):
+        if op.name == "dimension" and (item := given.get(op.operands[0])) is not None:
+            shape = item if isinstance(item, tuple) else item.shape
+            known[op.result] = np.array(shape[op.attrs["axis"]])
+        elif _may_give_lengths(op) and all(x in known for x in op.inputs()):
+            inputs = list(dict.fromkeys(op.inputs()))
+            alone = ir.Function(inputs, [op], op.results)
+            (known[op.result],) = interpret(alone, [known[x] for x in inputs], position=position)
+    return lambda shape: math.prod(n if isinstance(n, int) else int(known.get(n, 1)) for n in shape)
+
+
+def _may_give_lengths(op: ir.Op) -> bool:
+    if op.name in ("constant", "partition_id"):
+        return True
+    is_plain = op.name in ir.ELEMENTWISE or op.name in ("slice", "reshape")
+    return is_plain and op.result.dtype.kind in "biu" and set(op.result.shape) <= {1}
+
+
+def _traffic(step: Step, fused: Collection[ir.Value], size: costs.Size) -> float:
+    if step.kind is Kind.OTHER:
+        return ir.OPERATIONS[step.ops[0].name].nbytes(step.ops[0], size)
+    if step.kind in (Kind.SCALAR, Kind.ALIAS):
+        return 0
+    read = dict.fromkeys((x for x in step.reads if x.ndim), 0)
+    for op in step.all_ops(fused):
+        for index, x in enumerate(op.operands):
+            if x in read:
+                is_part = op.name in ("slice", "gather") and index == 0
+                read[x] += size(op.result.shape if is_part else x.shape)
+    reads = sum(min(count, size(x.shape)) * x.dtype.itemsize for x, count in read.items())
+    return reads + costs.nbytes(step.results, size)
+
+
+def _peak(plan: passes.ScheduledFunction, others: Collection[Slot], size: costs.Size) -> int:
+    buffers, held, total, peak = plan.buffers, dict.fromkeys(others, 0), 0, 0
+    for outer in plan.block.steps:
+        for step in (outer, *(step for block in outer.blocks for step in block.walk())):
+            filled = [(x, buffers.slots[x]) for x in step.results if x in buffers.slots]
+            filled += (move[:2] for block in step.blocks for move in buffers.moves.get(block, ()))
+            for x, slot in filled:
+                if slot not in held:
+                    held[slot] = costs.nbytes([x], size)
+                    total += held[slot]
+        peak = max(peak, total)
+        total -= sum(held.pop(slot, 0) for slot in buffers.releases[outer])
+    return peak
