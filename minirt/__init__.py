@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from minirt import distributed, pickling
 from minirt.arrays.array import Array, Shard
 from minirt.arrays.assembly import make_array_from_callback, make_array_from_single_device_arrays
-from minirt.arrays.creation import arange, full, ones, zeros
 from minirt.arrays.device_put import block_until_ready, device_get, device_put
 from minirt.arrays.multihost import make_array_from_process_local_data, process_allgather
 from minirt.arrays.transfer_guard import transfer_guard
@@ -112,6 +111,7 @@ if _TYPE_CHECKING:  # see _ON_FIRST_USE
     from minirt import numpy as numpy
     from minirt import random as random
     from minirt.io.checkpoints.folder import load_checkpoint, save_checkpoint
+    from minirt.numpy.placed import arange, full, ones, zeros
     from minirt.profiler.profile import annotate, profile
     from minirt.transforms.control_flow import (
         cond,
@@ -250,6 +250,7 @@ __all__ = [
 
 # A program of kernels alone starts faster without these modules.
 _ON_FIRST_USE = {
+    **dict.fromkeys(["arange", "full", "ones", "zeros"], "numpy.placed"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "io.checkpoints.folder"),
     **dict.fromkeys(["annotate", "profile"], "profiler.profile"),
     **dict.fromkeys(

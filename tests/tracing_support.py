@@ -267,7 +267,7 @@ def check_chain(draw, mesh, first, is_traced, read=np.asarray):
 
     with mrt.transfer_guard("disallow"):
         result = (mrt.jit(chain) if is_traced else chain)(d.on_devices)
-    assert type(result) is tr.ndarray
+    assert type(result) is mrt.Array
     assert result.shape == expected.shape
     np.testing.assert_array_equal(read(result), expected, strict=True)
     for shard in result.addressable_shards:  # Copies must be right too, and cut as it says.

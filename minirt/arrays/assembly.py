@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minirt.arrays.array import Array
+from minirt.arrays.array import Array, from_storage
 from minirt.arrays.device_put import Place, as_sharding
 from minirt.core.dtypes import AbstractValue, host_array, storage_dtype
 from minirt.core.validation import as_int64s, as_tuple
@@ -67,7 +67,7 @@ def make_array_from_callback(
     storage = transfers.copy_blocks(
         sharding.mesh.client.scheduler, sharding.mesh.flat_ids, blocks()
     )
-    return Array(storage, sharding.array_type(found, len(shape), "The shape"), lengths)
+    return from_storage(storage, sharding.array_type(found, len(shape), "The shape"), lengths)
 
 
 def make_array_from_single_device_arrays(
@@ -114,7 +114,7 @@ def make_array_from_single_device_arrays(
             f"Blocks of shapes {shapes} do not tile an array of shape {shape} under "
             f"{sharding.spec}."
         )
-    return Array(storage, sharding.array_type(value.dtype, value.ndim, "The shape"), lengths)
+    return from_storage(storage, sharding.array_type(value.dtype, value.ndim, "The shape"), lengths)
 
 
 def _sole_device(block: object, index: int) -> Device:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from minirt.arrays.array import Array, result_class
+from minirt.arrays.array import Array, from_storage
 from minirt.arrays.reshard import reshard
 from minirt.client import default_client
 from minirt.core.dtypes import AbstractValue, host_array
@@ -58,7 +58,7 @@ def device_put(
 
     def put(leaf: object, target: Place) -> Array:
         if target is None and isinstance(leaf, Array):
-            return leaf if type(leaf) is Array else copy.copy(leaf)  # a subclass may be mutable
+            return copy.copy(leaf)
         return place(leaf, as_sharding(target), "x", sizes)
 
     mismatch = "The shardings are not nested as x is. Give one for each entry, or one for all."
@@ -74,7 +74,9 @@ def _is_list_of_numbers(x: object) -> bool:
 def place(x: object, sharding: NamedSharding, what: str, sizes: Sizes | None = None) -> Array:
     mesh = sharding.mesh
     if isinstance(x, Buffer):
-        x = Array(x.live_storage(what), on_device(x.device).array_type(x.dtype, x.ndim, what))
+        x = from_storage(
+            x.live_storage(what), on_device(x.device).array_type(x.dtype, x.ndim, what)
+        )
     if isinstance(x, Array) and x.sharding.mesh.client is mesh.client:
         return _reshard(x, sharding.array_type(x.dtype, x.ndim, what), what, sizes)
     source = host_array(x, what)
@@ -83,7 +85,7 @@ def place(x: object, sharding: NamedSharding, what: str, sizes: Sizes | None = N
     storage = transfers.scatter(
         mesh.client.scheduler, mesh.flat_ids, source, kind.tiling.boxes(lengths)
     )
-    return result_class([x])(storage, kind, lengths)
+    return from_storage(storage, kind, lengths)
 
 
 def _reshard(x: Array, kind: ArrayType, what: str, sizes: Sizes | None) -> Array:
@@ -92,7 +94,7 @@ def _reshard(x: Array, kind: ArrayType, what: str, sizes: Sizes | None) -> Array
     # Given sizes are checked against the shape, so they wait for it. Even cuts never do.
     lengths = target.lengths(x.shape, given) if given or x.known_lengths is not None else None
     value = AbstractValue(x.dtype, x.ndim)
-    return type(x)(reshard(storage, value, source, target, given), kind, lengths)
+    return from_storage(reshard(storage, value, source, target, given), kind, lengths)
 
 
 def _map_arrays(function: Callable[[Array | Buffer], object], tree: Tree) -> Tree:

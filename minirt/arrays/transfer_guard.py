@@ -40,8 +40,8 @@ def note_transfer(what: str) -> None:
     """Call this before an implicit transfer. `what` is a clause that describes it."""
     if _guard.level == "disallow":
         raise FailedPreconditionError(
-            f"{what}, which transfer_guard disallows. Use minirt.numpy's functions on "
-            "mnp.asarray(x), or read the array explicitly with np.asarray(x)."
+            f"{what}, which transfer_guard disallows. Use minirt.numpy's functions, "
+            "or read the array explicitly with np.asarray(x)."
         )
     if _guard.level == "log":
         logging.getLogger("minirt").warning("%s.", what)

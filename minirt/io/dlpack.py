@@ -1,6 +1,6 @@
 """`from_dlpack`: an `Array` on another library's memory."""
 
-from minirt.arrays.array import Array
+from minirt.arrays.array import Array, from_storage
 from minirt.client import default_client
 from minirt.core.dtypes import host_array
 from minirt.devices.device import Device
@@ -33,4 +33,4 @@ def from_dlpack(x: object, device: Device | None = None, copy: bool | None = Non
         storage = transfers.alias(device.scheduler, device.id, source, False, None)
     else:
         storage = transfers.copy_blocks(device.scheduler, (device.id,), [source])
-    return Array(storage, kind)
+    return from_storage(storage, kind)

@@ -11,7 +11,6 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from minirt import tracing as tr
-from minirt.arrays.array import Array
 from minirt.arrays.device_put import Place as Place
 from minirt.compile import ir
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
@@ -88,8 +87,7 @@ def store(out: Out, value: ndarray, casting: Any = "same_kind") -> Any:
     if out is None:
         return value
     if not isinstance(out, ndarray | np.ndarray):
-        cure = " Use minirt.numpy.asarray(out)." * isinstance(out, Array)
-        raise ArgumentTypeError(f"out is a {type(out).__name__}, which cannot be written to.{cure}")
+        raise ArgumentTypeError(f"out is a {type(out).__name__}, which cannot be written to.")
     if np.broadcast_shapes(out.shape, value.shape) != out.shape:
         raise InvalidArgumentError(f"out has shape {out.shape}, but the result {value.shape}.")
     if not np.can_cast(value.dtype, out.dtype, casting):

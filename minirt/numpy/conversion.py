@@ -13,7 +13,7 @@ from minirt.errors import InvalidArgumentError
 from minirt.sharding.current_mesh import get_mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec
-from minirt.tracing import Tracer, ndarray
+from minirt.tracing import Tracer
 from minirt.tracing.eager import stacked
 from minirt.tracing.trace import for_rank
 
@@ -22,8 +22,8 @@ __all__ = ["asarray"]
 
 def asarray(
     x: Any, /, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None
-) -> ndarray:
-    """`x` as an `ndarray`, which is free for an `Array`.
+) -> Array:
+    """`x` as an `Array`. One that is already an `Array` is returned as it is.
 
     `device` is a sharding, a spec or a device. Without it, an `Array` stays where it is, and other
     values are replicated over the current mesh, or lie on the first local device.
@@ -36,9 +36,7 @@ def asarray(
     if not isinstance(x, Array):
         is_plain = dtype is not None or isinstance(x, int)  # NumPy makes a large int a uint64.
         x = _from_host(host_array(np.asarray(x, dtype) if is_plain else x, "x"), device)
-    result = x
-    if tr.is_tracing() or type(x) is Array:
-        result = tr.lift(x) if tr.is_tracing() else _wrapped(x)
+    result = tr.lift(x) if tr.is_tracing() else x
     is_weak = isinstance(result, Tracer) and result.weak
     if is_weak or (dtype is not None and dtype != x.dtype):
         if copy is False:
@@ -55,16 +53,12 @@ def _needs_copy(what: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{what} takes a copy. Leave out copy=False.")
 
 
-def _wrapped(x: Array) -> ndarray:
-    return ndarray(x.live_storage(), x.array_type, x.known_lengths)
-
-
-def _from_host(x: np.ndarray, device: Any) -> ndarray:
+def _from_host(x: np.ndarray, device: Any) -> Array:
     if tr.is_tracing():
         return tr.lift(x)
     if device is None and (mesh := get_mesh()) is not None:
         device = NamedSharding(mesh, PartitionSpec())
-    return _wrapped(place(x, as_sharding(for_rank(device, x.ndim)), "x"))
+    return place(x, as_sharding(for_rank(device, x.ndim)), "x")
 
 
 def _moved(x: Any, device: Any) -> Any:

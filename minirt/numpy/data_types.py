@@ -15,10 +15,9 @@ from minirt.compile import ir
 from minirt.numpy.arguments import Axes, Operand, Place, kind_of, some_axes
 from minirt.numpy.conversion import asarray
 from minirt.sharding.current_mesh import get_mesh
-from minirt.sharding.named_sharding import on_device
+from minirt.sharding.named_sharding import ArrayDevice, on_device
 from minirt.sharding.partition_spec import PartitionSpec
 from minirt.tracing import Tracer, ndarray
-from minirt.tracing.array import ArrayDevice
 
 __all__ = [
     "__array_namespace_info__", "astype", "can_cast", "finfo", "iinfo", "iscomplexobj", "isdtype",

@@ -1,15 +1,14 @@
 """`x[key]`, `x[key] = value` and `x.at[key]`: a key has static parts and arrays."""
 
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
-from minirt.errors import ArgumentTypeError, OutOfRangeError
-from minirt.tracing import Tracer, ndarray
+from minirt.errors import OutOfRangeError
+from minirt.tracing import Tracer
 from minirt.tracing.diagnostics import data_dependent_shape_error
 from minirt.tracing.eager import stacked
 from minirt.tracing.rules.gather_scatter import take_in_bounds
@@ -71,7 +70,7 @@ def _is_one_mask(arrays: list[Any]) -> bool:
     return len(arrays) == 1 and arrays[0].dtype == bool
 
 
-def _updated(x: ndarray, key: Any, value: Any, op: str) -> tuple[ndarray, bool]:
+def _updated(x: Array, key: Any, value: Any, op: str) -> tuple[Array, bool]:
     """Also whether the devices may yet find an index out of bounds."""
     parts, arrays = _parse(key)
     value = stacked(value)
@@ -86,74 +85,55 @@ def _updated(x: ndarray, key: Any, value: Any, op: str) -> tuple[ndarray, bool]:
 class _Selected:
     """`x.at[key]`. Its methods return a new array, and apply a repeated index each time."""
 
-    def __init__(self, x: ndarray, key: Any) -> None:
+    def __init__(self, x: Array, key: Any) -> None:
         self._x, self._key = x, key
 
-    def get(self) -> ndarray:
+    def get(self) -> Array:
         return self._x[self._key]
 
-    def set(self, values: Any) -> ndarray:
+    def set(self, values: Any) -> Any:
         return _updated(self._x, self._key, values, "set")[0]
 
-    def add(self, values: Any) -> ndarray:
+    def add(self, values: Any) -> Array:
         return _updated(self._x, self._key, values, "add")[0]
 
-    def multiply(self, values: Any) -> ndarray:
+    def multiply(self, values: Any) -> Array:
         return _updated(self._x, self._key, values, "multiply")[0]
 
-    def min(self, values: Any) -> ndarray:
+    def min(self, values: Any) -> Array:
         return _updated(self._x, self._key, values, "min")[0]
 
-    def max(self, values: Any) -> ndarray:
+    def max(self, values: Any) -> Array:
         return _updated(self._x, self._key, values, "max")[0]
 
 
-class _At:
-    def __init__(self, x: ndarray) -> None:
+class At:
+    def __init__(self, x: Array) -> None:
         self._x = x
 
     def __getitem__(self, key: Any) -> _Selected:
         return _Selected(self._x, key)
 
 
-@tr.extends(ndarray)
-class _Indexing:
-    def __getitem__(self: Any, key: Any) -> ndarray:
-        parts, arrays = _parse(key)
-        if tr.is_tracing():
-            if any(isinstance(x, Array) and x.dtype == bool for x in arrays):
-                raise data_dependent_shape_error("what a mask selects")
-        elif 0 < len(parts) <= self.ndim and all(type(part) is int for part in parts):
-            # As operands, so that a loop over the elements needs only one trace.
-            indices: list[Any] = parts
-            for axis, (index, length) in enumerate(zip(indices, self.shape, strict=False)):
-                check_index(index, axis, length)
-                indices[axis] = index % length
-            return _element(self, indices)
-        elif _is_one_mask(arrays):
-            return _get(self, parts, arrays)
-        return _get(self, parts, _without_masks(arrays))
-
-    def __setitem__(self: Any, key: Any, value: Any) -> None:
-        result, may_fail = _updated(self, key, value, "set")
-        if may_fail:
-            result.block_until_ready()  # So that a bad index leaves this array as it was.
-        self.assign(result)
-
-    def __iter__(self: Any) -> Iterator[ndarray]:
-        if not self.ndim:
-            raise ArgumentTypeError("A 0-d array cannot be iterated over.")
-        return map(self.__getitem__, range(len(self)))
-
-    def __contains__(self: Any, value: Any) -> bool:
-        return bool(_any(self == value))
-
-    @property
-    def at(self: Any) -> _At:
-        """`x.at[key].set(values)`, and likewise `add`, `multiply`, `min` and `max`."""
-        return _At(self)
+def get(x: Array, key: Any) -> Array:
+    parts, arrays = _parse(key)
+    if tr.is_tracing():
+        if any(isinstance(each, Array) and each.dtype == bool for each in arrays):
+            raise data_dependent_shape_error("what a mask selects")
+    elif 0 < len(parts) <= x.ndim and all(type(part) is int for part in parts):
+        # As operands, so that a loop over the elements needs only one trace.
+        indices: list[Any] = parts
+        for axis, (index, length) in enumerate(zip(indices, x.shape, strict=False)):
+            check_index(index, axis, length)
+            indices[axis] = index % length
+        return _element(x, indices)
+    elif _is_one_mask(arrays):
+        return _get(x, parts, arrays)
+    return _get(x, parts, _without_masks(arrays))
 
 
-@tr.operation("x")
-def _any(x: Tracer) -> Tracer:
-    return tr.reduce(x, "or", range(x.ndim))
+def put(x: Array, key: Any, value: Any) -> None:
+    result, may_fail = _updated(x, key, value, "set")
+    if may_fail:
+        result.block_until_ready()  # So that a bad index leaves this array as it was.
+    x.assign(result)

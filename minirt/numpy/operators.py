@@ -1,63 +1,71 @@
-"""The operators of `ndarray`, but for `@`."""
+"""What the operators of `Array` do."""
 
-from collections.abc import Callable
+import operator
 from typing import Any
 
 import numpy as np
 
 from minirt import tracing as tr
+from minirt.arrays.array import Array
+from minirt.arrays.transfer_guard import note_transfer
 from minirt.errors import ArgumentTypeError
-from minirt.tracing import Tracer, ndarray
+from minirt.numpy import products
+from minirt.numpy.arguments import store
+from minirt.tracing import Tracer
 from minirt.tracing.rules.alignment import check_broadcasts, fit
 from minirt.tracing.rules.elementwise import SIMPLE_EXPONENTS
 from minirt.tracing.rules.slicing import unmoved
 from minirt.tracing.trace import WEAK_DTYPES, active
 
-_ARITHMETIC: dict[str, np.ufunc] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "truediv": np.true_divide,
-    "floordiv": np.floor_divide,
-    "mod": np.remainder,
-    "pow": np.power,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "lshift": np.left_shift,
-    "rshift": np.right_shift,
-    "divmod": np.divmod,
+_NAMES: dict[np.ufunc, tuple[str, str]] = {
+    np.add: ("add", "radd"),
+    np.subtract: ("sub", "rsub"),
+    np.multiply: ("mul", "rmul"),
+    np.matmul: ("matmul", "rmatmul"),
+    np.true_divide: ("truediv", "rtruediv"),
+    np.floor_divide: ("floordiv", "rfloordiv"),
+    np.remainder: ("mod", "rmod"),
+    np.power: ("pow", "rpow"),
+    np.bitwise_and: ("and", "rand"),
+    np.bitwise_or: ("or", "ror"),
+    np.bitwise_xor: ("xor", "rxor"),
+    np.left_shift: ("lshift", "rlshift"),
+    np.right_shift: ("rshift", "rrshift"),
+    np.divmod: ("divmod", "rdivmod"),
+    np.equal: ("eq", "eq"),
+    np.not_equal: ("ne", "ne"),
+    np.less: ("lt", "gt"),
+    np.less_equal: ("le", "ge"),
+    np.greater: ("gt", "lt"),
+    np.greater_equal: ("ge", "le"),
 }
-_COMPARISONS: dict[str, np.ufunc] = {
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-}
-_UNARY: dict[str, np.ufunc] = {
-    "neg": np.negative,
-    "pos": np.positive,
-    "abs": np.absolute,
-    "invert": np.invert,
-}
-_COMMON = frozenset({ndarray, Tracer, int, float, complex, bool, list, tuple, range})
+"""Of each operator's method, and of the one by which the other operand has its turn."""
+_COMMON = frozenset({Array, Tracer, int, float, complex, bool, list, tuple, range})
 
 
 def _is_operand(x: object) -> bool:
-    """If not, Python asks the other side of the operator."""
-    if type(x) in _COMMON or isinstance(x, int | float | complex):
+    """If not, its class gives the operator a meaning, as those of pandas and sparse matrices do."""
+    if type(x) in _COMMON or isinstance(x, Array | int | float | complex):
         return True
-    return hasattr(x, "__array__") and getattr(x, "__array_ufunc__", True) is not None
+    if type(x) in (np.ndarray, np.memmap) or isinstance(x, np.generic):
+        return x.dtype.kind not in "OSUTmM"  # type: ignore[attr-defined]
+    return hasattr(x, "__array__") and not hasattr(x, "__array_ufunc__")
+
+
+def _on_host(ufunc: np.ufunc, left: object, right: object) -> Any:
+    note_transfer(f"Combining {type(left).__name__} and {type(right).__name__} runs on the host")
+    python: Any = getattr(operator, f"__{_NAMES[ufunc][0]}__", divmod)
+    return python(*(np.asarray(x) if isinstance(x, Array) else x for x in (left, right)))
 
 
 def _is_weak(x: object) -> bool:
     return x.weak if isinstance(x, Tracer) else type(x) in WEAK_DTYPES
 
 
-def _apply(ufunc: np.ufunc, *operands: Any) -> Any:
+def apply(ufunc: np.ufunc, *operands: Any) -> Any:
     """In a trace, arithmetic on Python numbers gives Python numbers."""
+    if ufunc is np.matmul:
+        return products.matmul(*operands)
     if active.trace is None or not all(map(_is_weak, operands)):
         return tr.apply_ufunc(ufunc, *operands)
     if ufunc is np.power and type(operands[1]) is int and operands[1] < 0:
@@ -72,18 +80,21 @@ def _apply(ufunc: np.ufunc, *operands: Any) -> Any:
     return result
 
 
-def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda self: _apply(ufunc, self)
+def binary(ufunc: np.ufunc, x: Array, other: object) -> Any:
+    if type(other) in _COMMON or _is_operand(other):
+        return apply(ufunc, x, other)
+    if getattr(other, "__array_ufunc__", True) is None:
+        return NotImplemented
+    theirs = getattr(other, f"__{_NAMES[ufunc][1]}__", None)
+    if theirs and not hasattr(other, "__array__") and (result := theirs(x)) is not NotImplemented:
+        return result
+    return _on_host(ufunc, x, other)
 
 
-def _binary(ufunc: np.ufunc, is_reflected: bool) -> Callable[..., Any]:
-    def method(self: ndarray, other: object) -> Any:
-        if type(other) not in _COMMON and not _is_operand(other):
-            return NotImplemented
-        apply = tr.apply_ufunc if type(self) is ndarray else _apply
-        return apply(ufunc, other, self) if is_reflected else apply(ufunc, self, other)
-
-    return method
+def reflected(ufunc: np.ufunc, x: Array, other: object) -> Any:
+    if type(other) in _COMMON or _is_operand(other):
+        return apply(ufunc, other, x)
+    return _on_host(ufunc, other, x)
 
 
 @tr.operation("x", "other")
@@ -101,22 +112,11 @@ def _updated(ufunc: np.ufunc, x: Tracer, other: Tracer | None, exponent: float |
     return tr.convert(result, x.dtype)
 
 
-def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
-    def method(self: ndarray, other: object) -> Any:
-        if _is_weak(self) or not _is_operand(other):
-            return NotImplemented
-        is_simple = ufunc is np.power and type(other) in (int, float) and other in SIMPLE_EXPONENTS
-        self.assign(_updated(ufunc, self, *((None, other) if is_simple else (other, None))))
-        return self
-
-    return method
-
-
-for _name, _ufunc in _UNARY.items():
-    setattr(ndarray, f"__{_name}__", _unary(_ufunc))
-for _name, _ufunc in (_ARITHMETIC | _COMPARISONS).items():
-    setattr(ndarray, f"__{_name}__", _binary(_ufunc, False))
-for _name, _ufunc in _ARITHMETIC.items():
-    setattr(ndarray, f"__r{_name}__", _binary(_ufunc, True))
-    if _ufunc.nout == 1:
-        setattr(ndarray, f"__i{_name}__", _in_place(_ufunc))
+def in_place(ufunc: np.ufunc, x: Array, other: object) -> Any:
+    if _is_weak(x) or getattr(other, "__array_ufunc__", True) is None:
+        return NotImplemented
+    if ufunc is np.matmul:
+        return store(x, products.matmul(x, other))
+    is_simple = ufunc is np.power and type(other) in (int, float) and other in SIMPLE_EXPONENTS
+    x.assign(_updated(ufunc, x, *((None, other) if is_simple else (other, None))))
+    return x

@@ -98,6 +98,21 @@ class NamedSharding:
         return f"NamedSharding(mesh={self._mesh}, spec={self._spec})"
 
 
+class ArrayDevice(NamedSharding):
+    """A sharding as the array API's device. Two of them are equal if they have one mesh.
+
+    Libraries compare devices to ask whether arrays can be used together, and those on one mesh can.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return self.mesh == other.mesh if isinstance(other, ArrayDevice) else super().__eq__(other)
+
+    __hash__ = NamedSharding.__hash__  # Caches must still tell the specs apart.
+
+    def array_type(self, *arguments: Any, **options: Any) -> "ArrayType":
+        return NamedSharding(self.mesh, self.spec).array_type(*arguments, **options)
+
+
 class ArrayType:
     """What is known of an array before its launch ends. Interned, so identity is equality."""
 

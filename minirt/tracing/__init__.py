@@ -1,7 +1,7 @@
 """Global arrays traced into one device's program: the primitives that `minirt.numpy` is made of."""
 
+from minirt.arrays.array import Array as ndarray
 from minirt.sharding.partition import Partition
-from minirt.tracing.array import extends, ndarray
 from minirt.tracing.compaction import compress, flatnonzero
 from minirt.tracing.eager import apply_ufunc, host_fallback, operation
 from minirt.tracing.promotion import result_type
@@ -43,7 +43,6 @@ __all__ = [
     "dot_general",
     "elementwise",
     "exchange_rows",
-    "extends",
     "flatnonzero",
     "flip",
     "full",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minirt.tracing.array import ndarray
+from minirt.arrays.array import Array
 from minirt.tracing.diagnostics import data_dependent_shape_error
 from minirt.tracing.eager import operation
 from minirt.tracing.rules.elementwise import iota
@@ -22,14 +22,14 @@ def _flatnonzero(mask: Tracer) -> Tracer:
     return compact(iota(mask.partition, 0), mask, 0)
 
 
-def compress(x: Any, mask: Any, axis: int = 0) -> ndarray:
+def compress(x: Any, mask: Any, axis: int = 0) -> Array:
     """The slices along `axis` where the vector `mask` holds."""
     if is_tracing():
         raise data_dependent_shape_error("what a mask selects")
     return _compress(x, mask, axis)
 
 
-def flatnonzero(mask: Any) -> ndarray:
+def flatnonzero(mask: Any) -> Array:
     if is_tracing():
         raise data_dependent_shape_error("what a mask selects")
     return _flatnonzero(mask)

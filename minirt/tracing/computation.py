@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minirt.arrays.array import Array
+from minirt.arrays.array import Array, from_storage
 from minirt.arrays.device_put import as_sharding, place
 from minirt.arrays.host_exchange import gather_bytes
 from minirt.client import default_client
@@ -29,7 +29,6 @@ from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayType
 from minirt.sharding.partition import RAGGED, Partition
 from minirt.sharding.tiling import Lengths
-from minirt.tracing.array import ndarray
 from minirt.tracing.trace import Input, Retrace, Source, Target, Trace, Tracer, active, widest_mesh
 
 Body = Callable[[list[Tracer]], Any]
@@ -207,14 +206,14 @@ class Computation:
             options = self._options(operands) if self._has_options else None
             storages = self._launcher.launch(arguments, options)
         if self._nesting == 0 and type(only := self._outputs[0]) is _Computed:
-            return ndarray(storages[0], only.array_type, only.lengths)
+            return from_storage(storages[0], only.array_type, only.lengths)
         leaves = []
         for output in self._outputs:
             if type(output) is _Computed:
-                output = ndarray(storages[output.index], output.array_type, output.lengths)
+                output = from_storage(storages[output.index], output.array_type, output.lengths)
             elif type(output) is Source:
                 x = output.value if output.index is None else operands[output.index]
-                output = ndarray(x.live_storage(), x.array_type, x.block_lengths())
+                output = from_storage(x.live_storage(), x.array_type, x.block_lengths())
             elif isinstance(output, np.ndarray):
                 output = copy.copy(output)
             leaves.append(output)

@@ -14,7 +14,6 @@ from minirt.arrays.array import Array
 from minirt.arrays.transfer_guard import note_transfer
 from minirt.core.tree_util import map_tree
 from minirt.errors import ArgumentTypeError
-from minirt.tracing.array import ndarray
 from minirt.tracing.call_keys import labelled, operand_key, static_key
 from minirt.tracing.computation import Computation, ComputationCache, context_key, trace_function
 from minirt.tracing.diagnostics import users_line, users_stack_level
@@ -63,7 +62,7 @@ class _Operation:
                 parts.append(None)
             elif role == _OPERAND:
                 parts.append(
-                    operand_key(value if type(value) is ndarray else stacked(value), operands)
+                    operand_key(value if type(value) is Array else stacked(value), operands)
                 )
             elif role == _STATIC:
                 parts.append(static_key(value))
@@ -143,7 +142,7 @@ def _holds_arrays(items: Sequence[Any]) -> bool:
 
 def fresh(tree: Any) -> Any:
     """`tree` with new objects for its arrays, so that assigning to one changes no other."""
-    return map_tree(lambda x: copy.copy(x) if isinstance(x, ndarray) else x, tree)
+    return map_tree(lambda x: copy.copy(x) if isinstance(x, Array) else x, tree)
 
 
 _ufunc_calls = ComputationCache(4096)
@@ -160,8 +159,8 @@ def apply_ufunc(ufunc: np.ufunc, *given: Any) -> Any:
         parts.append(("exponent", repr(constants)))
     operands: list[Any] = []
     for x in given:
-        parts.append(operand_key(x if type(x) is ndarray else stacked(x), operands))
-    if type(given[0]) is not ndarray and type(given[-1]) is not ndarray:
+        parts.append(operand_key(x if type(x) is Array else stacked(x), operands))
+    if type(given[0]) is not Array and type(given[-1]) is not Array:
         parts.append(context_key(operands))
     key = tuple(parts)
     return (_ufunc_calls.get(key) or _lookup_ufunc(key, ufunc, operands, constants))(operands)

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minirt.arrays.array import Array
+from minirt.arrays.array import Array, partition_of
 from minirt.arrays.device_put import as_sharding
 from minirt.compile import ir
 from minirt.core.dtypes import host_array
@@ -24,7 +24,6 @@ from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition import Axes, Integers, Partition, device_groups
 from minirt.sharding.partition_spec import PartitionSpec
-from minirt.tracing.array import ndarray, partition_of
 from minirt.tracing.diagnostics import concretization_error, leak_error
 
 WEAK_DTYPES: dict[type, ir.DType] = {kind: np.dtype(kind) for kind in (int, float, complex)}
@@ -217,11 +216,12 @@ def widest_mesh(meshes: Sequence[Mesh]) -> Mesh:
     return max(meshes, key=_rank)
 
 
-class Tracer(ndarray):
+class Tracer(Array):
     """A global array inside a trace. It has a shape, a dtype and a partition, but no data."""
 
     __slots__ = ("_dtype", "_origin", "_scope", "is_iota", "partition", "sliced_from", "weak")
     is_traced = True
+    partition: Partition  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -318,7 +318,7 @@ class Tracer(ndarray):
         """Reached when one of `Array`'s methods looks for the data."""
         if name in ("storage", "array_type", "known_lengths"):
             self._refuse("storage")
-        raise AttributeError(f"'ndarray' object has no attribute {name!r}")
+        raise AttributeError(f"'Array' object has no attribute {name!r}")
 
     def __bool__(self) -> NoReturn:
         self._refuse("truth")

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from minirt.arrays.array import Array
+from minirt.arrays.array import Array, from_storage
 from minirt.arrays.device_put import place
 from minirt.arrays.host_exchange import gather_bytes
 from minirt.compile.executables.execution import (
@@ -70,7 +70,6 @@ class _Entry:
     donated: Sequence[bool]
     is_direct: bool
     """Whether the arguments can go into the launch as they are, with no options."""
-    array_class: type[Array]
     result_types: Sequence[ArrayType]
     own_mesh: Mesh | None = None
     """If the arguments and results lie on this process's part of `mesh` only: that part."""
@@ -78,8 +77,8 @@ class _Entry:
     def results(self, storages: list[ShardedStorage]) -> Tree:
         tree = self.program.result_tree
         if type(tree) is AbstractValue:
-            return self.array_class(storages[0], self.result_types[0])
-        return tree_util.restore(tree, map(self.array_class, storages, self.result_types))
+            return from_storage(storages[0], self.result_types[0])
+        return tree_util.restore(tree, map(from_storage, storages, self.result_types))
 
 
 _Cache = BoundedCache[Hashable, _Entry]
@@ -227,9 +226,6 @@ class SpmdFunction(Transformed):
                 parameters,
                 donated,
                 is_direct,
-                next(
-                    (type(x) for x in given if isinstance(x, Array) and type(x) is not Array), Array
-                ),
                 outputs,
                 None if whole == mesh else mesh,
             )
@@ -308,7 +304,7 @@ class SpmdFunction(Transformed):
         storages = scheduler.load(spec, mesh.flat_ids, entry.launcher.loaded.stream).launch(
             [], options
         )
-        return tree_util.restore(tree, map(entry.array_class, storages, outputs))
+        return tree_util.restore(tree, map(from_storage, storages, outputs))
 
     def with_options(self, more: KernelOptions) -> Self:
         """The same function, which also donates what `more` does, and has its compile options."""

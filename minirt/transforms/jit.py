@@ -20,7 +20,6 @@ from minirt.core.validation import as_int64s
 from minirt.devices.device import Device
 from minirt.devices.layout import ShapeSpec
 from minirt.errors import ArgumentTypeError, CompileError, InvalidArgumentError
-from minirt.tracing.array import load_methods, ndarray
 from minirt.tracing.call_keys import labelled, operand_key, static_key
 from minirt.tracing.computation import ComputationCache, Traced, context_key, trace_function
 from minirt.tracing.trace import Tracer, active, lift
@@ -65,7 +64,7 @@ class _Assigning(NamedTuple):
     """What a function gives that assigns to its arguments. As without jit, the caller's change."""
 
     result: object
-    assigned: Mapping[int, ndarray]
+    assigned: Mapping[int, Array]
 
 
 def _is_operand(leaf: object) -> bool:
@@ -77,10 +76,10 @@ def _is_operand(leaf: object) -> bool:
 
 def _has_ndarray(values: Iterable[object]) -> bool:
     for value in values:
-        if isinstance(value, ndarray):
+        if isinstance(value, Array):
             return True
         is_leaf = isinstance(value, Array | np.ndarray | float | int)
-        if not is_leaf and any(isinstance(leaf, ndarray) for leaf in all_leaves(value)):
+        if not is_leaf and any(isinstance(leaf, Array) for leaf in all_leaves(value)):
             return True
     return False
 
@@ -141,7 +140,7 @@ class Jitted(Transformed, Wrapper):
         if type(result) is not _Assigning:
             return result
         changed = [
-            (operands[i], x) for i, x in result.assigned.items() if isinstance(operands[i], ndarray)
+            (operands[i], x) for i, x in result.assigned.items() if isinstance(operands[i], Array)
         ]
         if any(sum(x is operand for operand in operands) > 1 for x, _ in changed):
             raise InvalidArgumentError(
@@ -180,7 +179,7 @@ class Jitted(Transformed, Wrapper):
         for label, value in labelled(args, kwargs):
             if self._static and _is_among(self._static, label, len(args)):
                 parts.append(static_key(value))
-            elif type(value) in (ndarray, float, int):
+            elif type(value) in (Array, float, int):
                 parts.append(operand_key(value, operands))
             else:
                 leaves, nesting = flatten(value)
@@ -192,7 +191,6 @@ class Jitted(Transformed, Wrapper):
     def _trace(
         self, args: tuple[object, ...], kwargs: dict[str, object], operands: list[Any]
     ) -> Traced:
-        load_methods()
         self._check_positions(len(args), kwargs)
         donated: set[int] = set()
 

@@ -5,7 +5,7 @@ The process's devices must follow one another in the mesh. `own` lists their pos
 
 from collections.abc import Sequence
 
-from minirt.arrays.array import Array
+from minirt.arrays.array import Array, from_storage
 from minirt.core.tree_util import Tree, tree_map
 from minirt.devices.execution.handles import JoinedStorage, ShardedStorage
 from minirt.devices.execution.launcher import LaunchArgument
@@ -26,6 +26,6 @@ def narrowed(results: Tree, own_mesh: Mesh | None, own: Sequence[int]) -> Tree:
     def own_part(x: Array) -> Array:
         sharding = NamedSharding(own_mesh, x.sharding.spec)
         array_type = sharding.array_type(x.dtype, x.ndim, "A result", x.array_type.unit_dim)
-        return type(x)(x.live_storage().part(own[0], len(own)), array_type)
+        return from_storage(x.live_storage().part(own[0], len(own)), array_type)
 
     return tree_map(own_part, results)

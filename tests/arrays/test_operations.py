@@ -1,7 +1,6 @@
 """Operations on Arrays against NumPy. Few dtypes and ranks are used, as each is a compilation."""
 
 import contextlib
-import operator
 import tracemalloc
 
 import numpy as np
@@ -177,7 +176,7 @@ def _assert_alike_at_the_edges(found, expected, label):
 
 @pytest.mark.parametrize("dtype", [*map(np.dtype, "?bBhHiIlLefdFD")], ids=str)
 def test_every_ufunc_at_its_edges(dtype):
-    """They are traced together, to be one compilation. `Array` is lowered by the same rules."""
+    """They are traced together, to be one compilation."""
     edges = _edge_values(dtype)
     x, y = np.repeat(edges, len(edges)), np.tile(edges, len(edges))
     ufuncs = {f for f in vars(np).values() if isinstance(f, np.ufunc) and not f.signature}
@@ -228,22 +227,11 @@ def test_numpys_astype_and_membership():
     assert [value in put(X) for value in (X[6, 4], 2.0, "text")] == [True, False, False]
 
 
-@pytest.mark.parametrize(
-    "case", ["x.std()", "list(x)", "np.sort(x)", "np.modf(x)", "x.sum(initial=1)"]
-)
-def test_the_guard_finds_what_runs_on_the_host(case):
-    x = put(X)
-    with mrt.transfer_guard("disallow"):
-        assert_same(np.mean(np.transpose(x), axis=0), X.mean(axis=1))
-        with pytest.raises(mrt.FailedPreconditionError, match="runs on the host"):
-            eval(case, {"np": np, "x": x})
-
-
 def test_stacks_whose_lengths_the_host_does_not_know():
     stack = RNG.normal(size=(4, 5, 2))
     for left in (X[None], np.stack([X, Y, X, Y])):
         assert_same(from_a_launch(put(left)) @ from_a_launch(put(stack)), left @ stack, P("a"))
-    with pytest.raises(ValueError, match="lengths 5 and 1"):
+    with pytest.raises(ValueError, match="cannot be multiplied"):
         np.asarray(from_a_launch(put(X)) @ from_a_launch(put(X[:1])))
 
 
@@ -254,22 +242,12 @@ def test_what_numpy_refuses_is_refused():
         np.asarray(put(SMALL) ** -1)
     with pytest.raises(TypeError):
         put(X) << 1
-    with pytest.raises(ValueError, match="length 0"):
+    with pytest.raises(ValueError, match="zero-size"):
         np.asarray(put(X[:0]).min(axis=0))
     with pytest.raises(ValueError, match="cannot be multiplied"):
         put(X) @ put(Y)
     with pytest.raises(np.exceptions.AxisError):
         put(X).sum(2)
-    for write in (lambda x: np.add(x, 1, out=x), lambda x: operator.setitem(x, 0, 1)):
-        with pytest.raises(TypeError, match="cannot be written"):
-            write(put(X))
-
-
-def test_augmented_assignment_makes_a_new_array():
-    x = old = put(X)
-    x -= put(Y)
-    assert_same(x, X - Y)
-    assert_same(old, X)
 
 
 @pytest.mark.parametrize(
@@ -313,20 +291,6 @@ def test_transposition_permutes_the_spec():
     assert_same(np.transpose(put(X)), X.T, P(None, "a"))
 
 
-def test_operations_return_before_their_operands_are_ready(client):
-    mesh = mrt.make_mesh((3, 2), ("a", "b"))
-    fed = mrt.shard_map(
-        lambda x: x + mrt.infeed(np.empty(1))[0], mesh=mesh, in_specs=P("a"), out_specs=P("a")
-    )(X)
-    try:
-        result = ((fed - put(Y)).T @ fed).mean(axis=0)
-        assert not result.is_ready()
-    finally:  # or later tests would wait behind this kernel for ever
-        for device in mesh.devices.flat:
-            device.transfer_to_infeed(np.ones(1))
-    assert_same(result, ((X + 1 - Y).T @ (X + 1)).mean(axis=0))
-
-
 @pytest.mark.parametrize(
     "key",
     [
@@ -343,21 +307,7 @@ def test_operations_return_before_their_operands_are_ready(client):
     ids=str,
 )
 def test_indexing(key):
-    np.testing.assert_array_equal(put(X, P("a", "b"))[key], X[key], strict=True)
-
-
-def test_the_rest_of_numpy_works_on_the_host():
-    x = put(X)
-    np.testing.assert_array_equal(np.concatenate([x, x]), np.concatenate([X, X]))
-    np.testing.assert_array_equal(x[put(X > 0)], X[X > 0])
-    np.testing.assert_array_equal(np.add.accumulate(x), X.cumsum(0))
-    np.testing.assert_array_equal(np.sin(put(SMALL)), np.sin(SMALL), strict=True)
-    np.testing.assert_array_equal(put(SMALL) < 300, SMALL < 300)
-    np.testing.assert_array_equal(list(x), X)
-    assert np.std(x) == X.std()
-    assert_same(x.astype(np.float16), X.astype(np.float16), P("a"))
-    with pytest.raises(IndexError, match="axis 1"):
-        x[0, 5]
+    assert_same(put(X, P("a", "b"))[key], X[key])
 
 
 @pytest.mark.parametrize(

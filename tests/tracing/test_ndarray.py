@@ -39,7 +39,9 @@ def test_asarray():
         mnp.asarray(x, float, copy=False)
 
 
-def test_kernels_and_device_put_keep_the_class():
+def test_there_is_one_class():
+    assert mnp.ndarray is mrt.Array
+    assert_same(mnp.ndarray((0, 2), np.int8), np.ndarray((0, 2), np.int8))
     x = cut()
     assert_same(
         mrt.shard_map(lambda x: x + 1, out_specs=P("x"), interpret=True)(x) * 2, 2 * DATA + 2

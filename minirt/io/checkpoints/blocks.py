@@ -21,7 +21,6 @@ from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec
 from minirt.sharding.tiling import edges
-from minirt.tracing.array import load_methods, ndarray
 
 _Block = tuple[int, ...]
 
@@ -29,7 +28,7 @@ _Block = tuple[int, ...]
 @dataclasses.dataclass(frozen=True)
 class ArrayRecord:
     kind: str
-    """One of "Array", "minirt.numpy.ndarray", "numpy.ndarray" and "numpy scalar"."""
+    """"Array", "numpy.ndarray" or "numpy scalar". 0.2.0 also wrote "minirt.numpy.ndarray"."""
     dtype: str
     lengths: Sequence[Sequence[int]]
     """For each dimension, the length of each block."""
@@ -40,9 +39,8 @@ class ArrayRecord:
 
 def record_of(value: manifest.Stored) -> ArrayRecord:
     if isinstance(value, Array):
-        kind = "minirt.numpy.ndarray" if isinstance(value, ndarray) else "Array"
         spec, mesh = tuple(value.sharding.spec), dict(value.sharding.mesh.shape)
-        return ArrayRecord(kind, _dtype_text(value.dtype), value.block_lengths(), spec, mesh)
+        return ArrayRecord("Array", _dtype_text(value.dtype), value.block_lengths(), spec, mesh)
     if isinstance(value, np.ma.MaskedArray) or not (
         value.dtype.kind in "biufcmMSU" or value.dtype.name == "bfloat16"
     ):
@@ -156,11 +154,7 @@ class Reader:
         if dict(sharding.mesh.shape) == dict(record.mesh):
             sizes = dict(enumerate(record.lengths))
         dtype = storage_dtype(self._dtype, "An array of the checkpoint")
-        array = make_array_from_callback(shape, sharding, self._part, dtype, sizes=sizes)
-        if record.kind == "Array":
-            return array
-        load_methods()
-        return ndarray(array.live_storage(), array.array_type, array.known_lengths)
+        return make_array_from_callback(shape, sharding, self._part, dtype, sizes=sizes)
 
     def _sharding(self, mesh: Mesh | None) -> NamedSharding:
         entries = [tuple(item) if isinstance(item, list) else item for item in self._record.spec]
