@@ -1,5 +1,6 @@
 """The array IR: one device's program in SSA form, with explicit collectives."""
 
+from minirt.compile.ir.accumulation import widened_op
 from minirt.compile.ir.builder import Builder
 from minirt.compile.ir.dtypes import (
     BOOL,
@@ -59,4 +60,5 @@ __all__ = [
     "to_text",
     "verify",
     "widened",
+    "widened_op",
 ]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from minirt.compile.ir.accumulation import widened_op
 from minirt.compile.ir.elementwise import ELEMENTWISE
 from minirt.compile.ir.operations import COLLECTIVES, OPERATIONS
 from minirt.compile.ir.semantics import collectives, elementwise
@@ -130,6 +131,10 @@ class _Device:
             return (
                 yield from self._run(op.regions[index if 0 <= index < len(op.regions) else -1], [])
             )
+        written = op
+        if wide := widened_op(op):
+            op = wide
+            operands = [x.astype(y.dtype) for x, y in zip(operands, op.operands, strict=True)]
         attrs = {name: self._numbers(item) for name, item in op.attrs.items()}
         shapes = [self._numbers(x.shape) for x in op.results]
         bodies = [functools.partial(self._apply, region) for region in op.regions]
@@ -138,12 +143,13 @@ class _Device:
         if op.name in COLLECTIVES:
             groups = collectives.groups_of(op, self._device_count)
             group = next(group for group in groups if self._position in group)
-            members = yield _Rendezvous(op, groups, group, operands)
+            members = yield _Rendezvous(written, groups, group, operands)
             step.members = dict(zip(group, members, strict=True))
         results = self._results(step)
-        return [
-            np.asarray(x) for x in (results if isinstance(results, list | tuple) else [results])
-        ]
+        arrays = map(np.asarray, results if isinstance(results, list | tuple) else [results])
+        if wide:
+            return [x.astype(y.dtype) for x, y in zip(arrays, written.results, strict=True)]
+        return list(arrays)
 
     def _results(self, step: Step) -> Array | Sequence[Array]:
         op, operands = step.op, step.operands

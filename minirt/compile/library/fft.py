@@ -8,6 +8,7 @@ from minirt.compile.library.ufuncs import call_loop
 from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.registers import I1, I64
+from minirt.core.numpy_internals import FFT_LOOPS
 
 
 def expand(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value]:
@@ -43,7 +44,7 @@ def emit(e: Emitter, op: ir.Op) -> None:
                 for z, plane in zip((x, y), planes, strict=True)
             )
             dtypes, counts = [x.dtype, real, y.dtype], [outer if is_last else inner, *lengths]
-            ufunc = f"numpy.fft._pocketfft_umath.{loop}"
+            ufunc = f"{FFT_LOOPS}.{loop}"
             call_loop(e, ufunc, dtypes, [source, factor, target], counts, strides)
 
     is_empty = builder.or_(*(builder.icmp_signed("==", e.size(z), I64(0)) for z in (x, y)))

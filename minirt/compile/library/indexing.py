@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
+from minirt.compile.library.accumulators import Accumulator
 from minirt.compile.library.loops import (
     Index,
     clear,
@@ -124,11 +125,28 @@ def emit_scatter(e: Emitter, op: ir.Op) -> None:
     names = "update_window_dims inserted_window_dims scatter_dims_to_operand_dims "
     names += "index_vector_dim input_batching_dims scatter_indices_batching_dims"
     indexing = _Indexing(e, results[0], indices, updates[0], *(op.attrs[n] for n in names.split()))
-    has_elements = e.builder.icmp_signed("!=", e.size(results[0]), I64(0))
-    with e.builder.if_then(has_elements), indexing.runs(clamps=False) as (target, source, length):
-        for i, width in vector_loop(e, length, lanes_for(results)):
-            here, there = e.builder.add(target, i), e.builder.add(source, i)
-            old = [e.load(e.pointer(x), here, x.dtype, width) for x in results]
-            new = [e.load(e.pointer(x), there, x.dtype, width) for x in updates]
-            for x, value in zip(results, e.apply(op.regions[0], old + new), strict=True):
-                e.store(value, e.pointer(x), here, x.dtype)
+    accumulator = Accumulator(e, op)
+
+    def places() -> Iterator[tuple[llvm.Value, llvm.Value, int]]:
+        """For each vector of updates: where it goes, where it is, and its width."""
+        with indexing.runs(clamps=False) as (target, source, length):
+            for i, width in vector_loop(e, length, lanes_for(results)):
+                yield e.builder.add(target, i), e.builder.add(source, i), width
+
+    with e.builder.if_then(e.builder.icmp_signed("!=", e.size(results[0]), I64(0))):
+        if not accumulator.is_wider:
+            for here, there, width in places():
+                old = accumulator.load(results, here, width)
+                new = accumulator.combine(old, accumulator.load(updates, there, width))
+                accumulator.store(new, results, here)
+            return
+        # Only the wide totals that are updated are touched, so a few updates stay cheap.
+        totals = [e.scratch(e.product([*results[0].shape, accumulator.dtypes[0].itemsize]))]
+        for here, _, width in places():
+            accumulator.store_wide(accumulator.load(results, here, width), totals, here)
+        for here, there, width in places():
+            old = accumulator.load_wide(totals, here, width)
+            new = accumulator.combine(old, accumulator.load(updates, there, width))
+            accumulator.store_wide(new, totals, here)
+        for here, _, width in places():
+            accumulator.store(accumulator.load_wide(totals, here, width), results, here)

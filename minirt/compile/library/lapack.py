@@ -12,6 +12,7 @@ from minirt.compile.library.loops import clear, times
 from minirt.compile.llvm import symbols
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.registers import VOID
+from minirt.core.numpy_internals import capsule_pointer
 from minirt.errors import CompileError
 
 _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
@@ -93,7 +94,7 @@ def _bytes_of(constant: str | int | np.ndarray, routine: str) -> bytes:
 def _symbol(routine: str) -> int:
     from scipy.linalg import cython_blas, cython_lapack  # slow to import
 
-    return symbols.capsule_pointer((cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[routine])
+    return capsule_pointer((cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[routine])
 
 
 def emit(e: Emitter, op: ir.Op) -> None:

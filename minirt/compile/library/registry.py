@@ -7,11 +7,13 @@ import numpy as np
 
 from minirt.compile import ir
 from minirt.compile.library import (
+    accumulators,
     convolution,
     fft,
     indexing,
     lapack,
     products,
+    scans,
     sort,
     top_k,
     ufuncs,
@@ -26,6 +28,9 @@ __all__ = ["EMITTERS", "expand", "interpret_custom_call", "resolve"]
 
 _EXPANSIONS: dict[str, Callable[[ir.Builder, ir.Op], Sequence[ir.Value] | None]] = {
     **dict.fromkeys(ufuncs.COMPLEX_FUNCTIONS, ufuncs.expand_complex),
+    **dict.fromkeys(
+        ("reduce", "select_and_scatter", "all_reduce", "reduce_scatter"), accumulators.expand
+    ),
     "convolution": convolution.expand,
     "dot_general": products.expand,
     "fft": fft.expand,
@@ -68,6 +73,7 @@ def _emit_custom_call(e: Emitter, op: ir.Op) -> None:
 
 
 EMITTERS: dict[str, Callable[[Emitter, ir.Op], None]] = {
+    "cumulative": scans.emit,
     "custom_call": _emit_custom_call,
     "gather": indexing.emit_gather,
     "reduce_window": windows.emit_reduce_window,

@@ -5,8 +5,6 @@ digits, and each digit is joined with its element's position and given to that s
 least significant digit up. A comparator that compares no keys gets a merge sort.
 """
 
-import ctypes
-import pkgutil
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,21 +18,13 @@ from minirt.compile.llvm import registers, symbols
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable, as_i64
 from minirt.compile.llvm.registers import I1, I32, I64, POINTER
+from minirt.core import numpy_internals
 from minirt.errors import InvalidArgumentError, ResourceExhaustedError
-
-_NUMPY_C_API = "numpy._core._multiarray_umath._ARRAY_API"
-_GET_ARRAY_FUNCTIONS = 365
-"""The place of `_PyDataType_GetArrFuncs` in NumPy's C API."""
-_SORTS = {"quick": 33, "stable": 35}
-"""The places of the sorts in a `PyArray_ArrFuncs`."""
 
 
 @symbols.finder("sort")
 def _numpy_sort(dtype: str, kind: str) -> int:
-    table = ctypes.POINTER(ctypes.c_void_p)
-    api = ctypes.cast(symbols.capsule_pointer(pkgutil.resolve_name(_NUMPY_C_API)), table)
-    functions = ctypes.PYFUNCTYPE(table, ctypes.py_object)(api[_GET_ARRAY_FUNCTIONS])
-    return functions(np.dtype(dtype))[_SORTS[kind]]
+    return numpy_internals.sort_function(np.dtype(dtype), kind)
 
 
 def expand(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value]:

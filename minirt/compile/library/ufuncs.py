@@ -10,7 +10,7 @@ from minirt.compile import ir
 from minirt.compile.library.loops import Index, strides_of, times
 from minirt.compile.llvm import ufunc_loops
 from minirt.compile.llvm.emitter import Emitter
-from minirt.compile.llvm.registers import I32, I64
+from minirt.compile.llvm.registers import I64
 from minirt.errors import ResourceExhaustedError
 
 
@@ -22,8 +22,7 @@ def call_loop(
     lengths: Sequence[Index],
     byte_strides: Sequence[Index],
 ) -> None:
-    status = ufunc_loops.call(e, name, dtypes, pointers, lengths, byte_strides)
-    failed = e.builder.icmp_signed("<", status, I32(0))
+    failed = ufunc_loops.call(e, name, dtypes, pointers, lengths, byte_strides)
     e.fail_if(failed, ResourceExhaustedError, f"{name} could not allocate its workspace.")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
+from minirt.compile.library import accumulators
 from minirt.compile.library.loops import lanes_for, nest, offset_of, strides_of, vector_loop
 from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
@@ -108,14 +109,16 @@ def _long_window(b: ir.Builder, op: ir.Op, x: ir.Value, init: ir.Value) -> ir.Va
 
 
 def expand_reduce_window(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value]:
+    if scan := _as_scan(op):
+        attrs, types = {"axis": scan[0], "reverse": scan[1]}, [x.type for x in op.results]
+        return b.emit("cumulative", op.operands[: len(types)], types, attrs, op.regions)
+    return accumulators.expand(b, op, _unpadded_window) or _unpadded_window(b, op)
+
+
+def _unpadded_window(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value]:
     count, attrs = len(op.results), op.attrs
     operands, inits = op.operands[:count], op.operands[count:]
     types = [x.type for x in op.results]
-    if scan := _as_scan(op):
-        axis, is_reversed = scan
-        return b.emit(
-            "cumulative", operands, types, {"axis": axis, "reverse": is_reversed}, op.regions
-        )
     arrays = [
         padded(b, x, init, attrs["padding"], attrs["base_dilations"])
         for x, init in zip(operands, inits, strict=True)

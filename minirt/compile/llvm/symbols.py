@@ -4,7 +4,6 @@ Addresses differ between processes, so a program imports each one by a name that
 it again. That keeps the program fit for the disk cache.
 """
 
-import ctypes
 import functools
 from collections.abc import Callable
 
@@ -37,10 +36,3 @@ def is_blas(symbol: str) -> bool:
     """Whether the code behind `symbol` may use a BLAS, whose threads must then be limited."""
     kinds = ("lapack$", "ufunc$numpy.matmul$", "ufunc$numpy.linalg.")
     return symbol.startswith(tuple(_PREFIX + kind for kind in kinds))
-
-
-def capsule_pointer(capsule: object) -> int:
-    api, pointer = ctypes.pythonapi, ctypes.c_void_p
-    name_of = ctypes.PYFUNCTYPE(pointer, ctypes.py_object)(("PyCapsule_GetName", api))
-    content = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, pointer)(("PyCapsule_GetPointer", api))
-    return content(capsule, name_of(capsule))

@@ -3,15 +3,13 @@
 from collections.abc import Collection, Sequence
 
 from minirt.compile import ir
-from minirt.compile.ir.index_maps import Position, offset_of, sliced
-from minirt.compile.ir.polynomials import Counter, Polynomial
+from minirt.compile.ir.index_maps import offset_of, sliced
+from minirt.compile.ir.polynomials import Counter
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.loops.expressions import (
-    Apply,
     Expressions,
     Load,
     Node,
-    choice,
 )
 from minirt.compile.loops.lanes import Point
 from minirt.compile.loops.reductions import Reduction, run_reductions
@@ -76,7 +74,6 @@ def _run_stores(
     counters: Sequence[Counter],
     stores: Sequence[_Store],
     roots: Sequence[Node],
-    sequential: Counter | None = None,
 ) -> None:
     def visit(point: Point) -> None:
         # All is read before anything is written, as a result may replace an operand.
@@ -85,8 +82,8 @@ def _run_stores(
         for place, node in stores:
             point.store(point.value(node), place.array, place.offset)
 
-    space = Space(emitter, counters, roots, [place for place, _ in stores], (), sequential)
-    if not space.is_transposing or sequential:
+    space = Space(emitter, counters, roots, [place for place, _ in stores], ())
+    if not space.is_transposing:
         with space.nest(space.start, space.outer) as row:
             space.run_vectors(row, lambda lanes: space.repeat(lanes, space.inner, visit))
         return
@@ -108,18 +105,3 @@ def emit_update(emitter: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> Non
     counters, index = counters_for(op.operands[1].shape)
     node = Expressions(fused).element(op.operands[1], index)
     _run_stores(emitter, counters, [(Load(op.result, offset_of(sliced(op, index))), node)], [node])
-
-
-def emit_cumulative(emitter: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:
-    counters, index = counters_for(op.results[0].shape)
-    expressions, axis = Expressions(fused), op.attrs["axis"]
-    count, n = index[axis]
-    at, step = (Polynomial.of(n) - 1 - count, -1) if op.attrs["reverse"] else (count, 1)
-    here, before = ((*index[:axis], Position(p, n), *index[axis + 1 :]) for p in (at, at - step))
-    elements = [expressions.element(x, here) for x in op.operands]
-    operands = [*(Load(result, offset_of(before)) for result in op.results), *elements]
-    stores = [
-        (Load(result, offset_of(here)), choice([count - 1], Apply(op, operands, k), elements[k]))
-        for k, result in enumerate(op.results)
-    ]
-    _run_stores(emitter, counters, stores, [node for _, node in stores], counters[axis])

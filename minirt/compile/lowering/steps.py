@@ -157,8 +157,6 @@ class Lowering:
         emitter = self._emitter
         if op.name == "update_slice":
             nests.emit_update(emitter, op, self._fusion.fused)
-        elif op.name == "cumulative":
-            nests.emit_cumulative(emitter, op, self._fusion.fused)
         elif op.name == "reinterpret":
             target, source = emitter.pointer(op.result), emitter.pointer(op.operands[0])
             emitter.copy(target, source, emitter.nbytes(op.result))

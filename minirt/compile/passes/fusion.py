@@ -63,7 +63,7 @@ class Fusion:
             own = {_Access(op, nesting)}
             if self.is_fusible(op):
                 self._fusible(op, own, nesting)
-            elif op.name in ("reduce", "cumulative"):
+            elif op.name == "reduce":
                 for x in op.operands:
                     self._accesses[x] |= own
             elif op in self.updates_in_place:

@@ -143,7 +143,7 @@ def _concatenate(b: ir.Builder, op: ir.Op) -> _Replacement:
 
 def _reduce(b: ir.Builder, op: ir.Op) -> _Replacement:
     count, name = len(op.results), ir.binary_name(op.regions[0])
-    dtype, axes = op.results[0].dtype, op.attrs["axes"]
+    axes = op.attrs["axes"]
     if not axes and name:
         return [b.elementwise(name, *reversed(op.operands))]
     if not axes:
@@ -152,9 +152,6 @@ def _reduce(b: ir.Builder, op: ir.Op) -> _Replacement:
         return b.emit(
             "reduce", [*operands, *op.operands[count:]], types, {"axes": (0,)}, op.regions
         )
-    if name == "add" and ir.is_narrow_float(dtype):
-        x, init = (b.convert(operand, np.float32) for operand in op.operands)
-        return [b.convert(b.reduce([x], [init], axes, name)[0], dtype)]
     return None
 
 

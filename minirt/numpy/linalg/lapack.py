@@ -8,11 +8,12 @@ from numpy.linalg import LinAlgError
 
 from minirt import tracing as tr
 from minirt.compile import ir
+from minirt.core.numpy_internals import LINALG_LOOPS
 from minirt.errors import ArgumentTypeError
 from minirt.numpy.arguments import inexact, real_dtype
 from minirt.tracing import Tracer
 
-_LOOPS = "numpy.linalg._umath_linalg."
+_LOOPS = LINALG_LOOPS + "."
 
 
 def matrices(x: Tracer, *, square: bool = False) -> Tracer:

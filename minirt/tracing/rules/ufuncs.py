@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from minirt.compile import ir
+from minirt.core import numpy_internals
 from minirt.errors import InvalidArgumentError, UnimplementedError
 from minirt.tracing.promotion import FLOAT32
 from minirt.tracing.rules.blocks import reduce_block
@@ -168,7 +169,7 @@ def _compare_mixed(b: ir.Builder, ufunc: np.ufunc, x: ir.Value, y: ir.Value) -> 
 
 
 def _dotted_name(ufunc: np.ufunc) -> str:
-    for module in ("numpy", "numpy._core.umath", "scipy.special"):
+    for module in ("numpy", numpy_internals.UFUNCS, "scipy.special"):
         if getattr(importlib.import_module(module), ufunc.__name__, None) is ufunc:
             return f"{module}.{ufunc.__name__}"
     raise UnimplementedError(

@@ -11,8 +11,9 @@ from ir_running import assert_matches_interpreter, assert_same, build, run
 import minirt as mrt
 from minirt.compile import ir
 from minirt.compile.library.top_k import top_k
+from minirt.core.numpy_internals import LINALG_LOOPS
 
-LINALG = "numpy.linalg._umath_linalg."
+LINALG = LINALG_LOOPS + "."
 RNG = np.random.default_rng(1)
 
 

@@ -10,6 +10,7 @@ from types import ModuleType
 import numpy as np
 
 from minirt.compile.kernels.runtime_calls.registry import TYPING_RULES
+from minirt.core import numpy_internals
 from minirt.core.python_code import package_of
 from minirt.core.tree_util import tree_map
 
@@ -38,7 +39,7 @@ def _is_pure(value: object) -> bool:
     if name in _IMPURE_NAMES or str(getattr(value, "__module__", "")).startswith(_IMPURE_MODULES):
         return False
     if package == "numpy":
-        takes_arrays = hasattr(value, "_implementation")  # of `__array_function__`
+        takes_arrays = numpy_internals.dispatches(value)
         return takes_arrays or isinstance(value, type) or name in _NUMPY_CREATION
     if package == "minirt":
         return value in TYPING_RULES or value is tree_map

@@ -23,6 +23,7 @@ from minirt.compile.kernels.library.emitted import (
 from minirt.compile.kernels.library.loops import BYTES, INDEX, Strided
 from minirt.compile.kernels.library.trees import packed
 from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
+from minirt.core.numpy_internals import FFT_LOOPS
 
 _NORMS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
 """The power of the length that a forward transform is divided by."""
@@ -36,13 +37,11 @@ def _run_loop(name: str, rows: np.ndarray, factor: float, out: np.ndarray) -> No
 def _loop(
     typing: Typing, name: Argument, rows: Argument, factor: Argument, out: Argument
 ) -> Emitted:
-    from minirt.compile.llvm.ufunc_loops import call_info_symbol
+    from minirt.compile.llvm.ufunc_loops import call_info_symbol, run_loop
 
     dtypes = [as_dtype(each.kind.dtype) for each in (rows, out)]
     real = np.finfo(dtypes[0]).dtype
-    symbol = call_info_symbol(
-        f"numpy.fft._pocketfft_umath.{name.constant()}", dtypes[0], real, dtypes[1]
-    )
+    symbol = call_info_symbol(f"{FFT_LOOPS}.{name.constant()}", dtypes[0], real, dtypes[1])
 
     def emit(code: CallSite) -> ir.Value:
         builder = code.builder
@@ -61,13 +60,11 @@ def _loop(
             target.strides[1],
         ]
         arrays = [source.data, scale, target.data], [*source.shape, target.shape[1]], steps
-        # The symbol's address is that of NumPy's description: the loop, its context and its data.
-        info = cgutils.get_or_insert_function(builder.module, ir.FunctionType(INDEX, []), symbol)
-        words = builder.load(builder.bitcast(info, ir.ArrayType(BYTES, 3).as_pointer()), align=1)
-        loop, context, data = cgutils.unpack_tuple(builder, words, 3)
-        function = builder.bitcast(loop, ir.FunctionType(ir.IntType(32), [BYTES] * 5).as_pointer())
-        status = builder.call(function, [context, *map(table, arrays), data])
-        code.raise_if(cgutils.is_neg_int(builder, status), MemoryError, "np.fft has no workspace")
+        loop = cgutils.get_or_insert_function(builder.module, ir.FunctionType(INDEX, []), symbol)
+        kind = ir.FunctionType(INDEX, [BYTES] * 4)
+        run = cgutils.get_or_insert_function(builder.module, kind, run_loop.symbol)
+        ok = builder.call(run, [builder.bitcast(loop, BYTES), *map(table, arrays)])
+        code.raise_if(cgutils.is_null(builder, ok), MemoryError, "np.fft has no workspace")
         return code.context.get_dummy_value()
 
     return Emitted(typing.type_of(None), emit)

@@ -1,0 +1,64 @@
+"""`cumulative`: running totals along one axis, which take their terms in order."""
+
+from llvmlite import ir as llvm
+
+from minirt.compile import ir
+from minirt.compile.library.accumulators import Accumulator
+from minirt.compile.library.loops import lanes_for, offset_of, smaller, times, vector_loop
+from minirt.compile.llvm.emitter import Emitter
+from minirt.compile.llvm.instructions import Variable, as_i64
+from minirt.compile.llvm.registers import I64
+
+_STRIP = 1024
+"""So many columns are scanned together. Their totals stay in the first-level cache."""
+
+
+def emit(e: Emitter, op: ir.Op) -> None:
+    shape, axis, builder = op.results[0].shape, op.attrs["axis"], e.builder
+    outer, n, inner = e.product(shape[:axis]), e.length(shape[axis]), e.product(shape[axis + 1 :])
+    accumulator, plane = Accumulator(e, op), times(e, n, inner)
+
+    def row(index: llvm.Value, step: llvm.Value) -> llvm.Value:
+        along = builder.sub(builder.sub(n, I64(1)), step) if op.attrs["reverse"] else step
+        return offset_of(e, [index, along], [plane, inner])
+
+    def scan_line(index: llvm.Value) -> None:
+        first = accumulator.load(op.operands, row(index, I64(0)), 1)
+        accumulator.store(first, op.results, row(index, I64(0)))
+        variables = [Variable(e, x) for x in first]
+        with e.loop(n, 1) as step:
+            terms = accumulator.load(op.operands, at := row(index, step), 1)
+            totals = accumulator.combine([variable.get() for variable in variables], terms)
+            accumulator.store(totals, op.results, at)
+            for variable, total in zip(variables, totals, strict=True):
+                variable.set(total)
+
+    def scan_strip(index: llvm.Value, start: llvm.Value) -> None:
+        count = inner if isinstance(inner, int) and inner <= _STRIP else None
+        columns = count or smaller(e, builder.sub(as_i64(inner), start), _STRIP)
+        memory = [
+            e.shared_stack(f"totals {i}", _STRIP * dtype.itemsize)
+            for i, dtype in enumerate(accumulator.dtypes)
+        ]
+
+        def advance(step: llvm.Value, is_first: bool) -> None:
+            corner = builder.add(row(index, step), start)
+            for column, width in vector_loop(e, columns, lanes_for(op.results)):
+                totals = accumulator.load(op.operands, at := builder.add(corner, column), width)
+                if not is_first:
+                    before = accumulator.load_wide(memory, column, width)
+                    totals = accumulator.combine(before, totals)
+                accumulator.store_wide(totals, memory, column)
+                accumulator.store(totals, op.results, at)
+
+        advance(I64(0), True)
+        with e.loop(n, 1) as step:
+            advance(step, False)
+
+    has_elements = builder.icmp_signed("!=", e.size(op.results[0]), I64(0))
+    with builder.if_then(has_elements), e.loop(outer) as index:
+        if isinstance(inner, int) and inner == 1:
+            scan_line(index)
+        else:
+            with e.loop(inner, 0, _STRIP) as start:
+                scan_strip(index, start)
