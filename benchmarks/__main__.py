@@ -1,16 +1,17 @@
 """Run minirt and its peers in turn, check every answer, and compare their times."""
 
 import argparse
+import re
 import sys
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from benchmarks import machine, plot, report, runner
+from benchmarks import alternation, machine, plot, report, runner
 from benchmarks.cases import OUT_OF_TIME
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.results import Results
-from benchmarks.sections import sections
+from benchmarks.sections import ALTERNATING, Section, sections
 
 
 def _some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
@@ -28,11 +29,11 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add, names, peers = parser.add_argument, list(sections()), list(CONTESTANTS)[1:]
     add("--only", type=_some_of(names), default=names, help=f"some of {','.join(names)}")
     add("--peers", type=_some_of(peers), default=peers, help=f"none, or some of {','.join(peers)}")
-    add("--match", default="", help="only the rows whose name holds this text")
+    add("--match", type=re.compile, default="", help="only the rows whose name has this regex")
     add("--quick", action="store_true", help="a smoke run: one short sample, small collectives")
     add("--seconds", type=float, default=0.03, help="the length of a sample (%(default)s)")
     add("--repeats", type=int, default=5, help="samples for each median (%(default)s)")
-    add("--rounds", type=int, default=1, help="runs of everything; each one's best counts (1)")
+    add("--rounds", type=int, default=1, help="runs of everything, whose samples are pooled (1)")
     add("--patience", type=float, default=25, help="seconds for MPI on too few cores (%(default)s)")
     add("--json", type=Path, default="build/benchmark.json", help="where to save (%(default)s)")
     add("--plot", type=Path, default="build/benchmark.png", help="where to draw (%(default)s)")
@@ -46,6 +47,20 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     return options
 
 
+def _alternate(
+    section: Section, options: argparse.Namespace, settings: runner.Settings, results: Results
+) -> None:
+    """The peer always runs, as its answer is the right one."""
+    cases = [case for case in section if options.match.search(str(case))]
+    for measurements in alternation.run(next(iter(section.values())), cases, settings):
+        own, peer = measurements
+        outcome = f"{peer.seconds / own.seconds:.2f}x" if own.seconds and peer.seconds else own.note
+        print(f"{own.case}: {outcome or 'WRONG'}", file=sys.stderr)
+        for measurement in measurements:
+            results.add(measurement)
+        results.save(options.json)
+
+
 def _measure(options: argparse.Namespace) -> Results:
     settings = runner.Settings(options.seconds, options.repeats, options.patience)
     if options.quick:
@@ -54,13 +69,16 @@ def _measure(options: argparse.Namespace) -> Results:
         runner.jobs(
             (name, case)
             for section in options.only
+            if section not in ALTERNATING
             for case, names in sections(options.quick)[section].items()
             for name in names
-            if name in ("minirt", *options.peers) and options.match in str(case)
+            if name in ("minirt", *options.peers) and options.match.search(str(case))
         )
         * options.rounds
     )
     results = Results(machine.describe(), options.only)
+    for section in [name for name in options.only if name in ALTERNATING] * options.rounds:
+        _alternate(ALTERNATING[section], options, settings, results)
     for number, job in enumerate(jobs, 1):
         what = f"{job.contestant} on {job.cases[0].devices}, {len(job.cases)} case(s)"
         print(f"[{number}/{len(jobs)}] {what}: ", end="", file=sys.stderr, flush=True)
@@ -81,7 +99,7 @@ def main(argv: list[str] | None = None) -> int:
         print(report.markdown(results))
     else:
         report.show(results)
-    if results.measurements:
+    if plot.has_figures(results):
         plot.draw(results, options.plot)
     return any(
         measurement.seconds is None and measurement.note != OUT_OF_TIME

@@ -45,7 +45,8 @@ class Case:
         return float(self.devices) ** -RESCALE_PERIOD
 
     def __str__(self) -> str:
-        parts = [self.work.replace("_", " ") if self.work not in COLLECTIVES else self.work]
+        is_literal = self.work in COLLECTIVES or " " in self.work
+        parts = [self.work if is_literal else self.work.replace("_", " ")]
         if self.size:
             parts.append(f"{self.size}²" if self.work == "cg_step" else bytes_text(self.size))
         parts.append(f"{self.devices} device{'s' * (self.devices > 1)}")

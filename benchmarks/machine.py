@@ -4,7 +4,18 @@ import os
 import platform
 from importlib import metadata
 
-_PACKAGES = ("minirt", "numba", "numpy", "jax", "numba-mpi", "mpi4py", "mpich")
+_PACKAGES = (
+    "minirt",
+    "numba",
+    "numpy",
+    "jax",
+    "flax",
+    "diffrax",
+    "numpyro",
+    "numba-mpi",
+    "mpi4py",
+    "mpich",
+)
 
 
 def usable_cores() -> int:

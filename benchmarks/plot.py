@@ -10,7 +10,7 @@ from benchmarks.array_programs import PROGRAMS
 from benchmarks.cases import Case, bytes_text
 from benchmarks.report import time_text
 from benchmarks.results import Results
-from benchmarks.sections import ARRAY_PEERS, DEVICE_COUNTS, SIZES
+from benchmarks.sections import ALTERNATING, ARRAY_PEERS, DEVICE_COUNTS, SIZES
 
 _STYLES = {
     "minirt": ("#d55e00", "o"),
@@ -52,6 +52,10 @@ def _speedups(axes: Axes, results: Results, contestant: str, peers: tuple[str, .
     axes.set(xlabel="times as fast, on 2 devices")
     axes.margins(x=0.1)
     axes.invert_yaxis()
+
+
+def has_figures(results: Results) -> bool:
+    return bool(results.measurements) and not set(results.sections) <= set(ALTERNATING)
 
 
 def draw(results: Results, path: Path) -> None:

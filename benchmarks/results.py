@@ -2,15 +2,17 @@
 
 import dataclasses
 import json
-import math
 from pathlib import Path
 from typing import Self
 
 from benchmarks.cases import OUT_OF_TIME, Case, Measurement
 
 
-def _rank(measurement: Measurement) -> float:
-    return math.inf if measurement.note == OUT_OF_TIME else measurement.seconds or 0
+def _pooled(old: Measurement, new: Measurement) -> Measurement:
+    if failures := [each for each in (old, new) if not each.seconds and each.note != OUT_OF_TIME]:
+        return failures[0]
+    samples = old.samples + new.samples
+    return dataclasses.replace(old, samples=samples, note="" if samples else OUT_OF_TIME)
 
 
 @dataclasses.dataclass
@@ -20,11 +22,10 @@ class Results:
     measurements: dict[tuple[str, Case], Measurement] = dataclasses.field(default_factory=dict)
 
     def add(self, measurement: Measurement) -> None:
-        """Of several rounds, the fastest stays. A wrong answer or a failure always does."""
+        """The samples of several rounds are pooled. A wrong answer or a failure always stays."""
         key = measurement.contestant, measurement.case
-        self.measurements[key] = min(
-            self.measurements.get(key, measurement), measurement, key=_rank
-        )
+        old = self.measurements.get(key)
+        self.measurements[key] = _pooled(old, measurement) if old else measurement
 
     def seconds(self, contestant: str, case: Case) -> float | None:
         measurement = self.measurements.get((contestant, case))

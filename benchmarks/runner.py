@@ -16,7 +16,7 @@ from benchmarks.contestants import CONTESTANTS
 from benchmarks.machine import usable_cores
 from benchmarks.worker import MARK
 
-_HANG_SECONDS = 240
+HANG_SECONDS = 240
 _BUSY_LOOP = """
 import os
 if hasattr(os, "sched_setaffinity"):
@@ -103,13 +103,13 @@ def run(job: Job, settings: Settings) -> list[Measurement]:
         )
         try:
             output, errors = process.communicate(
-                timeout=settings.patience if is_crowded else _HANG_SECONDS
+                timeout=settings.patience if is_crowded else HANG_SECONDS
             )
             note = f"failed with status {process.returncode}:\n{errors[-3000:]}"
         except subprocess.TimeoutExpired:
             process.terminate()
             output, _ = process.communicate()
-            note = OUT_OF_TIME if is_crowded else f"failed to end in {_HANG_SECONDS} s"
+            note = OUT_OF_TIME if is_crowded else f"failed to end in {HANG_SECONDS} s"
     lines = [json.loads(line[len(MARK) :]) for line in output.splitlines() if line.startswith(MARK)]
     return [
         *(

@@ -1,5 +1,7 @@
 """The benchmark's sections: which cases each has, and who runs them."""
 
+from collections.abc import Iterable
+
 from benchmarks.array_programs import (
     FIRST_CALL,
     FIRST_CALL_IN_TURN,
@@ -9,6 +11,7 @@ from benchmarks.array_programs import (
 )
 from benchmarks.cases import COLLECTIVES, IN_PIECES, KIB, MIB, Case
 from benchmarks.contestants import CONTESTANTS
+from benchmarks.one_device import catalogue
 from benchmarks.random_trials import DRAWS
 
 SIZES = (8, 4 * KIB, 256 * KIB, 4 * MIB, 64 * MIB)
@@ -49,12 +52,28 @@ def jax_cases() -> list[Case]:
     ]
 
 
+def _on_one_device(works: Iterable[str], *contestants: str) -> Section:
+    return _entered([Case(work, 1) for work in works], *contestants)
+
+
+ALTERNATING = {
+    "jax-programs": _on_one_device(catalogue.PROGRAMS, "jax-on-minirt", "xla"),
+    "jax-operations": _on_one_device(catalogue.JAX_OPERATIONS, "jax-on-minirt", "xla"),
+    "numpy-operations": _on_one_device(catalogue.NUMPY_OPERATIONS, "minirt", "numpy"),
+    "cores": _on_one_device(
+        [catalogue.CORES + name for name in catalogue.COMPUTE_BOUND], "jax-on-minirt", "one-core"
+    ),
+    "long-programs": _on_one_device(catalogue.LONG_PROGRAMS, "jax-on-minirt", "xla"),
+}
+"""The sections whose two contestants take their samples in turn."""
+
+
 def sections(quick: bool = False) -> dict[str, Section]:
     sizes = SIZES[:2] if quick else SIZES
     everyone = "minirt", "jax", "numba-mpi", "mpi4py"
     scaling = [Case("all_reduce", devices, 8) for devices in DEVICE_COUNTS]
     launches = [Case(work, devices, 8) for work in LAUNCHES for devices in (2, 8)]
-    return {
+    return ALTERNATING | {
         "headline": _entered([Case("all_reduce", 2, n) for n in (8, 4 * KIB, 4 * MIB)], *everyone)
         | _entered([Case("all_reduce", n, 8) for n in (8, 64)] + launches, "minirt", "jax"),
         "collectives": _entered(collective_cases(sizes), *everyone)

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from benchmarks.array_programs import FIRST_CALL, FIRST_CALL_IN_TURN, PROGRAMS, TINY_OPERATION
 from benchmarks.cases import KIB, MIB, Case
+from benchmarks.one_device import catalogue
 from benchmarks.results import Results
-from benchmarks.sections import ARRAY_PEERS, GRID_SIDES, LAUNCHES, collective_cases
+from benchmarks.sections import ALTERNATING, ARRAY_PEERS, GRID_SIDES, LAUNCHES, collective_cases
 
 _JAX, _MPI = ("jax",), ("numba-mpi",)
 _TIME_SLICE_SECONDS = 1e-3
@@ -97,8 +98,44 @@ def mean_of_programs(
         )
 
 
+def _of_rows(
+    results: Results, section: str, suffix: str, mean_at_least: float, each_at_least: float
+) -> Iterator[Verdict]:
+    """The geometric mean of the rows whose name ends so, and the worst, if all were measured."""
+    rows = [
+        against_fastest_peer(results, case, names)
+        for case, names in ALTERNATING[section].items()
+        if case.work.endswith(suffix)
+    ]
+    found = [row for row in rows if row]
+    if len(found) == len(rows):
+        own = statistics.geometric_mean(row.seconds for row in found)
+        reference = statistics.geometric_mean(row.reference for row in found)
+        mean = Case(f"{section}{suffix} (geometric mean)", 1)
+        yield Verdict(mean, own, found[0].against, reference, mean_at_least)
+        yield dataclasses.replace(min(found, key=lambda row: row.ratio), at_least=each_at_least)
+
+
+def _on_one_device(results: Results) -> Iterator[Verdict]:
+    yield from _of_rows(results, "jax-programs", "", 2.7, 0.95)
+    for size in ("small", "large"):
+        yield from _of_rows(results, "jax-operations", f", {size}", 1.5, 0.7)
+    yield from _of_rows(results, "numpy-operations", ", large", 2.5, 0.7)
+    short, long = (Case(work, 1) for work in catalogue.LONG_PROGRAMS)
+    for section, case, ratio in (
+        *(("cores", case, 1.7) for case in ALTERNATING["cores"]),
+        ("long-programs", long, 1),
+    ):
+        if verdict := against_fastest_peer(results, case, ALTERNATING[section][case]):
+            yield dataclasses.replace(verdict, at_least=ratio)
+    few, many = (results.seconds("jax-on-minirt", case) for case in (short, long))
+    if few and many:
+        yield Verdict(long, many, "15 x its time for a tenth", 15 * few, 1)
+
+
 def verdicts(results: Results) -> Iterator[Verdict]:
     """One for each named target whose times were measured."""
+    yield from _on_one_device(results)
     for case, peers, ratios in _AGAINST_PEERS:
         own, best = results.seconds("minirt", case), results.fastest(peers, case)
         if own and best:

@@ -8,6 +8,20 @@ from benchmarks.cases import Trial
 _SLOW_SECONDS = 2.0
 
 
+def time_steps(trial: Trial, first: int, steps: int) -> float:
+    start = time.perf_counter()
+    trial.advance(first, first + steps)
+    return time.perf_counter() - start
+
+
+def calibrated(timed: Callable[[int], float], seconds: float) -> tuple[int, float]:
+    """A number of steps that takes about `seconds`, or at least one, and the time that it took."""
+    steps = 1
+    while (elapsed := timed(steps)) < seconds / 2:
+        steps = max(steps + 1, int(steps * min(20, seconds / elapsed)))
+    return steps, elapsed
+
+
 def sample(
     trial: Trial, seconds: float, repeats: int, slowest: Callable[[float], float]
 ) -> tuple[list[float], int]:
@@ -21,17 +35,13 @@ def sample(
 
     def timed(steps: int) -> float:
         nonlocal done
-        start = time.perf_counter()
-        trial.advance(done, done + steps)
-        elapsed = time.perf_counter() - start
+        elapsed = time_steps(trial, done, steps)
         done += steps
         return slowest(elapsed)
 
     if trial.warm_up:
         timed(1)
-    steps = 1
-    while (elapsed := timed(steps)) < seconds / 2:
-        steps = max(steps + 1, int(steps * min(20, seconds / elapsed)))
+    steps, elapsed = calibrated(timed, seconds)
     if steps > 1:
         samples = [timed(steps) / steps for _ in range(repeats)]
     else:

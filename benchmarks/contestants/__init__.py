@@ -13,6 +13,7 @@ class Contestant:
     """Whether each device is a process. The slowest one's time counts, and all are checked."""
     lacks: tuple[str, ...] = ()
     """The collectives that it does not offer."""
+    environment: tuple[tuple[str, str], ...] = ()
 
 
 CONTESTANTS = {
@@ -28,6 +29,11 @@ CONTESTANTS = {
     "numpy": Contestant("with_numpy"),
     "jax-whole": Contestant("with_jax_whole"),
     "jax-on-minirt": Contestant("with_jax_on_minirt"),
+    "xla": Contestant("with_xla"),
+    "one-core": Contestant(
+        "with_jax_on_minirt",
+        environment=(("MINIRT_NUM_THREADS", "1"), ("OPENBLAS_NUM_THREADS", "1")),
+    ),
     "prange": Contestant("with_prange"),
     "njit": Contestant("with_njit"),
     "memcpy": Contestant("with_memcpy"),

@@ -5,6 +5,7 @@ from benchmarks import array_trials
 from benchmarks.array_programs import is_array_work
 from benchmarks.cases import Case, Trial
 from benchmarks.contestants import with_jax
+from benchmarks.one_device import catalogue, trials
 
 
 def array_backend(devices: int) -> array_trials.Backend:
@@ -13,6 +14,9 @@ def array_backend(devices: int) -> array_trials.Backend:
 
 
 def prepare(case: Case) -> Trial:
+    if catalogue.is_listed(case):
+        minirt.jax.install()
+        return trials.jax_trial(case)
     if is_array_work(case.work):
         return array_trials.trial(case, __name__)
     minirt.jax.install(case.devices)

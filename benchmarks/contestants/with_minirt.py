@@ -13,6 +13,7 @@ from benchmarks import answers, array_trials, first_result, launches, random_tri
 from benchmarks.array_programs import is_array_work
 from benchmarks.cases import Case, Trial
 from benchmarks.contestants import minirt_kernels, state
+from benchmarks.one_device import catalogue, trials
 from minirt import P
 
 _FIRST_PSUM = """
@@ -110,6 +111,8 @@ def array_backend(devices: int) -> array_trials.Backend:
 
 
 def prepare(case: Case) -> Trial:
+    if catalogue.is_listed(case):
+        return trials.numpy_trial(case, mnp, mrt.block_until_ready)
     if is_array_work(case.work):
         return array_trials.trial(case, __name__)
     if case.work in ("cold_start", "warm_start"):

@@ -5,6 +5,7 @@ import numpy as np
 from benchmarks import array_trials
 from benchmarks.array_programs import python_loop
 from benchmarks.cases import Case, Trial
+from benchmarks.one_device import catalogue, trials
 
 
 def array_backend(devices: int) -> array_trials.Backend:
@@ -12,4 +13,6 @@ def array_backend(devices: int) -> array_trials.Backend:
 
 
 def prepare(case: Case) -> Trial:
+    if catalogue.is_listed(case):
+        return trials.numpy_trial(case, np, lambda x: x)
     return array_trials.trial(case, __name__)

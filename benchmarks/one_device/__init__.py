@@ -1,0 +1,1 @@
+"""Programs and single operations that nobody has sharded, on all the cores."""
