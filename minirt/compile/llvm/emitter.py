@@ -67,6 +67,10 @@ class Emitter(Evaluator):
         self.scratch_slots: list[llvm.Value] = []
         self.worker: llvm.Value | None = None
         """Inside a chunk of a parallel loop, which has no task: who runs it."""
+        self.exits = 0
+        """How many ways to return early have been written so far."""
+        self.workspaces = 0
+        """How often a worker's scratch memory has been asked for so far."""
         self._aborted: dict[llvm.Function, llvm.Block] = {}
 
     def length(self, n: ir.Length) -> llvm.Value:
@@ -126,6 +130,7 @@ class Emitter(Evaluator):
     def scratch(self, nbytes: Number) -> llvm.Value:
         """Memory that lasts until the current operation ends, or the current chunk."""
         if self.worker is not None:
+            self.workspaces += 1
             data = self.call(parallel_native.scratch.symbol, POINTER, [self.worker, as_i64(nbytes)])
             is_refused = self.builder.icmp_unsigned("==", data, POINTER(None))
             self.fail_if(is_refused, ResourceExhaustedError, "A core's workspace was refused.")
@@ -135,6 +140,7 @@ class Emitter(Evaluator):
 
     def abort_if(self, condition: llvm.Value) -> None:
         """Return, because the launch has already failed."""
+        self.exits += 1
         function = self.builder.function
         if function not in self._aborted:
             self._aborted[function] = self.block()
@@ -146,6 +152,7 @@ class Emitter(Evaluator):
 
     def pass_on(self, status: llvm.Value) -> None:
         """Return the status of a closure, if that has failed."""
+        self.exits += 1
         with self.builder.if_then(self.builder.icmp_signed("!=", status, I64(0)), likely=False):
             self.builder.ret(status)
 
@@ -158,6 +165,7 @@ class Emitter(Evaluator):
 
     def fail(self, cause: Check | int, details: Sequence[llvm.Value], discard: Number = 0) -> None:
         """Return with a failure. `kernel_calls_native.discard_error` describes its record."""
+        self.exits += 1
         self.causes.append(cause)
         if details:
             record = self.reserve(self.new_slot(), WORD * (1 + len(details)))

@@ -29,23 +29,24 @@ def chunks(e: Emitter, count: Number, *, uses_blas: bool = False) -> Iterator[Nu
         with e.loop(count) as index:
             yield index
         return
-    builder = e.builder
+    builder, exits, workspaces = e.builder, e.exits, e.workspaces
     with e.closure("chunk", I64, I64) as closure:
         index, e.worker = closure.parameters
         yield index
         e.worker = None
+    check = e.pass_on if e.exits > exits else lambda status: None
 
     def share() -> None:
         arguments = [e.address(closure.function.name), closure.captures, as_i64(count)]
-        e.pass_on(e.call(parallel_native.parallel_for.symbol, I64, arguments))
+        check(e.call(parallel_native.parallel_for.symbol, I64, arguments))
 
-    if isinstance(count, int) or uses_blas:
+    if isinstance(count, int) or uses_blas or e.workspaces > workspaces:
         share()
         return
     # Small arrays must not pay for the runtime.
     with builder.if_else(builder.icmp_signed("==", count, I64(1))) as (alone, otherwise):
         with alone:
-            e.pass_on(builder.call(closure.function, [closure.captures, I64(0), I64(0)]))
+            check(builder.call(closure.function, [closure.captures, I64(0), I64(0)]))
         with otherwise:
             share()
 

@@ -27,6 +27,8 @@ def test_a_chunk_uses_values_from_around_it_and_can_fail(client, monkeypatch, dy
     types = lambda x: [ir.Type(x.dtype, x.shape)]  # noqa: E731
     function = build(lambda b, x: b.custom_call("shift", [x], types(x)), x, dynamic=dynamic)
     np.testing.assert_array_equal(run(client, function, x)[0], x + 5)
+    if dynamic:  # a single chunk
+        np.testing.assert_array_equal(run(client, function, x[:9])[0], x[:9] + 5)
     x[9000] = -1
     with pytest.raises(ValueError, match="negative"):
         run(client, function, x)
