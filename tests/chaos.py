@@ -4,8 +4,8 @@
 
 Two host threads launch random collectives on overlapping sets of 2 to 16 devices, or to 256, with
 random delays, faults, cancellations and dependencies. The main thread does so on devices of its
-own, and a timer interrupts it as Ctrl-C does. No byte may be in use at the end. The seed fixes the
-launches, not their timing.
+own, and a timer interrupts it as Ctrl-C does, which must leave the results it has as they are. No
+byte may be in use at the end. The seed fixes the launches, not their timing.
 """
 
 import argparse
@@ -238,13 +238,14 @@ class Interrupter:
     def _try_once(self):
         machine, pick = self._machine, self._random.randrange
         script = [step(pick(len(steps.COLLECTIVES)), pick(300), a=1) for _ in range(pick(1, 4))]
-        answer, use_executable = machine.answer(script), pick(2)
+        answer, use_executable, made = machine.answer(script), pick(2), []
 
         def launch():
             result = machine.execute(script) if use_executable else machine.run(script)
+            made.append(Launch(machine, np.array(script), result, answer, []))
             if use_executable:
                 result.future.result()
-            Launch(machine, np.array(script), result, answer, []).check()
+            made[-1].check()
 
         start = time.monotonic()
         launch()  # whatever was interrupted before, this one must be right
@@ -256,6 +257,7 @@ class Interrupter:
             self._is_armed = False
         except KeyboardInterrupt:
             self.count += 1
+            made[-1].check()
 
 
 def _run_hosts(client, devices, launches, seed, on_progress):

@@ -51,7 +51,7 @@ class Future(concurrent.futures.Future[None]):
                 self.set_exception(error)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        """The error, or None. Ctrl-C during the wait cancels the launch."""
+        """The error, or None. Ctrl-C ends the wait, and stops a launch that runs on for long."""
         error = self._handle.in_flight.outcome(self._handle.event, timeout)
         self.done()
         return error

@@ -285,3 +285,5 @@ class Scheduler:
         )
         self._lock = threading.RLock()
         self.on_close.clear()
+        if self._service is not None:
+            self.in_flight.fail_after_fork()

@@ -2,7 +2,8 @@
 
     PYTHONPATH=tests mpiexec -n 4 python tests/distributed/job_chaos.py --launches 20000
 
-Now and then one process alone cancels a launch, or is interrupted while it waits for one.
+Now and then one process alone cancels a launch, or is interrupted while it waits for one, which
+must do that launch no harm.
 """
 
 import argparse
@@ -53,7 +54,7 @@ class JobHost(chaos.Host):
                 launch.cancel()
             elif disturbance < 0.1 and is_mine:
                 outcomes["interrupts"] += wait_until_interrupted(launch.outputs, delay)
-            pending.append((launch.outputs, None if faults else answer, faults, disturbance < 0.1))
+            pending.append((launch.outputs, None if faults else answer, faults, disturbance < 0.05))
         outcomes.update(check(*launch) for launch in pending)
         return outcomes
 

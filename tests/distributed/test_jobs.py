@@ -98,6 +98,9 @@ def test_exit_does_not_wait_for_work_that_never_ends(steps):
 def test_an_interpreted_kernel_may_free_what_a_failed_reduction_was_sending():
     done = run("""
         import signal, time
+        from minirt.devices.execution import stopping
+
+        stopping.GRACE_SECONDS = 0
 
         def kernel(x, count):
             try:

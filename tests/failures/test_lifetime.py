@@ -40,6 +40,9 @@ def assert_prints(source, printed, status=0):
 
 INTERRUPT = """
 import contextlib, time, traceback
+from minirt.devices.execution import stopping
+
+stopping.GRACE_SECONDS = 0.05
 
 @contextlib.contextmanager
 def interrupted():
@@ -65,12 +68,15 @@ def interrupted():
     "wait",
     ["np.asarray(result)", "client.synchronize()", "[machine.run(script) for _ in range(3)]"],
 )
-def test_ctrl_c_ends_the_wait_and_the_launch(wait):
+def test_ctrl_c_ends_the_wait_and_an_endless_launch(wait):
     source = f"""
         result = machine.run(endless)
         with interrupted():
             {wait}
-        print(repr(result).count("Ctrl-C"))
+        try:
+            result.block_until_ready()
+        except mrt.CancelledError as error:
+            print(str(error).count("Ctrl-C"))
         print((np.asarray(machine.run(script)) == machine.answer(script)).all())
     """
     assert_prints(INTERRUPT + textwrap.dedent(source), "interrupted 1 True")

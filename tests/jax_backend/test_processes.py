@@ -57,6 +57,8 @@ def test_an_untested_version_and_a_late_install_are_explained():
 def test_ctrl_c_and_exit_end_an_endless_loop():
     source = """
         import os, signal, threading, jax, minirt.jax, pytest
+        from minirt.devices.execution import stopping
+        stopping.GRACE_SECONDS = 0.05
         client = minirt.jax.install(client=minirt.Client(1, memory_limit=10**6))
         endless = jax.jit(lambda x: jax.lax.while_loop(lambda v: v > 0, lambda v: v * 1.5, x))
         x = endless(1.0)
@@ -77,6 +79,8 @@ def test_ctrl_c_inside_the_plugin_is_the_scripts_own_exception():
     source = """
         import os, signal, sys, threading, jax, minirt.jax, numpy as np, pytest
         from support import wait_until
+        from minirt.devices.execution import stopping
+        stopping.GRACE_SECONDS = 0.05
         minirt.jax.install(1)
         def endless(x):
             return jax.lax.while_loop(lambda v: v > 0, lambda v: v * 1.5, x)
@@ -134,11 +138,13 @@ def test_any_handler_may_raise_inside_any_slot():
 def test_a_handler_that_lets_the_script_go_on_cancels_nothing():
     source = """
         import os, signal, time, jax, minirt.jax
+        from minirt.devices.execution import stopping
+        stopping.GRACE_SECONDS = 0
         signal.signal(signal.SIGINT, lambda *_: print("noted"))
         minirt.jax.install(1)
         def long_step(x):
             os.kill(os.getpid(), signal.SIGINT)
-            time.sleep(1.5)  # longer than a launch is spared after an interrupt
+            time.sleep(0.3)  # longer than a launch is spared after an interrupt
             return x
         print(jax.jit(lambda x: jax.pure_callback(long_step, x, x))(3))
     """

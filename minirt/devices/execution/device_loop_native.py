@@ -48,6 +48,7 @@ from minirt.native.language.intrinsics import (
 from minirt.native.language.structs import Words
 from minirt.native.strided_native import StridedArray
 from minirt.native.threads import libc
+from minirt.native.threads.clock_native import roughly_now
 from minirt.native.threads.fiber_native import ResumeHook, yield_fiber
 from minirt.native.threads.process_state_native import count_awake, set_context
 from minirt.native.threads.stack_native import set_stack_limit, thread_stack_floor
@@ -150,6 +151,7 @@ def finish(task: Task) -> None:
         set_ready(event, OVER, host_queue)
     else:
         advance(event.state, OVER)
+    store_release(launch.running, -1)
     release_event(event, 1, host_queue)
     advance(launch.is_over, 1)
 
@@ -180,7 +182,10 @@ def _call_entry(task: Task) -> int:
         task.stream.fiber.on_resume = ResumeHook.of(_limit_blas_again)
     if start:
         resume_compute(task)
+    began = roughly_now() if task.local_index == 0 else 0
     exit_code = plan.entry(task, task.arguments, task.exception)
+    if began != 0 and (took := roughly_now() - began) > plan.longest_run_ns:
+        plan.longest_run_ns = plan.longest_run_ns if is_aborted(task.launch) else took
     if plan.blas.address:
         task.stream.fiber.on_resume = ResumeHook(0)
         plan.blas.leave(plan.blas)

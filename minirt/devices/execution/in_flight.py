@@ -9,7 +9,7 @@ from types import TracebackType
 
 from minirt.devices.execution import python_context, submit_native
 from minirt.devices.execution.launch_native import ABORTED, ClientState, DeviceState, Launch, abort
-from minirt.devices.execution.loaded_program import program_of
+from minirt.devices.execution.stopping import Stopper
 from minirt.devices.execution.submit_native import LaunchTable
 from minirt.devices.memory import failures
 from minirt.devices.memory.storage_native import FAILING, OVER, Event, Failure, await_success
@@ -62,6 +62,7 @@ class InFlight:
         self.memory_limit = memory_limit
         self.is_stale_after_fork = False
         self.closed_because = ""
+        self._stopper = Stopper()
 
     def open(self) -> None:
         """Call once, before the first launch or transfer."""
@@ -79,7 +80,7 @@ class InFlight:
     def wait_for_slot(self, device_id: int, launching_on: Iterable[int]) -> None:
         """Wait a while for a device to have room for another launch."""
         device = self.devices[device_id]
-        with self._cancelling_on_interrupt(launching_on):
+        with self._noting_interrupt(launching_on):
             target = device.submitted - self.state.inflight_limit + 1
             wait_plainly(device.completed, target, SLICE_NS)
 
@@ -104,7 +105,7 @@ class InFlight:
             wait_plainly(record.state, OVER, _DRAIN_NS)
             return error
         except KeyboardInterrupt:
-            self._cancel_for_interrupt(event, ())
+            self.interrupt(event)
             raise
 
     def _refuse_to_wait_behind_this_kernel(self, event: int) -> None:
@@ -183,29 +184,29 @@ class InFlight:
             return bool(mine) and self.abort(mine, CancelledError("The launch was cancelled."))
 
     @contextlib.contextmanager
-    def _cancelling_on_interrupt(self, devices: Iterable[int]) -> Iterator[None]:
+    def _noting_interrupt(self, devices: Iterable[int]) -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt:
-            self._cancel_for_interrupt(0, devices)
+            self.interrupt(devices=devices)
             raise
 
-    def _cancel_for_interrupt(self, event: int, devices: Iterable[int]) -> None:
-        """Cancel the awaited launch, and the earlier ones that could be holding it up."""
-        held_up = set(devices)
-        with self.unfinished() as launches:
-            doomed = []
-            for launch in reversed(launches):
-                used = program_of(launch).device_ids
-                if launch.event.address == event or not held_up.isdisjoint(used):
-                    held_up.update(used)
-                    doomed.append(launch)
-            self.abort(doomed, CancelledError("The launch was cancelled by Ctrl-C."))
+    def interrupt(self, event: int = 0, devices: Iterable[int] = ()) -> None:
+        """Ctrl-C has come in a wait for an event, for some devices or, with neither, for all."""
+        if (held := self.unfinished()).count:
+            self._stopper.watch(
+                held, self.abort, event, devices if event or devices else self.devices
+            )
+
+    def fail_after_fork(self) -> None:
+        """In the child, where no pending result will ever come."""
+        failure = failures.HostFailure(FailedPreconditionError(self.closed_because))
+        submit_native.fail_pending_results(self.state, failure.struct)
 
     def synchronize(self, timeout: float | None = None, *, skip_failed: bool = False) -> None:
         """Wait until the launches made so far are over, or until `timeout` has passed."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        with self._cancelling_on_interrupt(self.devices), self.unfinished() as launches:
+        with self._noting_interrupt(self.devices), self.unfinished() as launches:
             for launch in launches:
                 if not (skip_failed and launch.status.value == ABORTED):
                     self._wait_for(launch.is_over, 1, deadline - time.monotonic())

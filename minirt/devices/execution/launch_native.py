@@ -214,6 +214,8 @@ class LaunchPlan(Struct):
     """Null, or what frees an error record that nobody will decode."""
     loaded_program: int
     """A reference to the Python object that owns this struct, until `references` is 0."""
+    longest_run_ns: int
+    """Of its first local task, in a launch that was not aborted. It orders nothing."""
     references: Atomic = new_line()
     """One for the `Launcher`, and one for each launch. The last is dropped with acquire-release."""
 
@@ -271,6 +273,7 @@ class Launch(Struct):
     program_state: Atomic
     """A word for the program's own use."""
     running: Atomic = new_line()
+    """The tasks that have not ended, and then -1 once the launch has let go of its event."""
     is_over: Atomic
     """A signal. After it turns 1, no device touches the launch."""
     references: Atomic = new_line()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minirt.core.dtypes import KERNEL_DTYPES
-from minirt.devices.execution import submit_native
+from minirt.devices.execution import signal_handlers, submit_native
 from minirt.devices.execution.handles import DeviceValue, EventHandle, JoinedStorage, ShardedStorage
 from minirt.devices.execution.in_flight import InFlight, this_thread
 from minirt.devices.execution.launch_native import Launch
@@ -148,6 +148,8 @@ class Launcher(Handle):
         pending.launch_id, pending.skips_throttle = options.launch_id, not may_wait
         donated = array.array("q", options.donated)
         pending.donated = donated.buffer_info()[0] if donated else 0
+        if any(donated):
+            signal_handlers.wrap_default_handlers()
         if options.python_task or options.callbacks:
             attachment = Attachment(in_flight, options.python_task, options.callbacks)
             pending.attachment = id(attachment)
@@ -162,6 +164,8 @@ class Launcher(Handle):
             pending.release()  # the traceback may keep it alive for long
             raise
         if waited_for:
+            if pending.has_donated:
+                signal_handlers.await_donation(in_flight, waited_for.event)
             in_flight.wait(waited_for.event)
 
     def _handle_refusal(self, refusal: int, position: int) -> None:

@@ -17,13 +17,28 @@ from minirt.devices.execution.trace_native import trace_submission
 from minirt.devices.memory import host_messages_native as host_messages
 from minirt.devices.memory.allocator_native import align_to_line
 from minirt.devices.memory.handles_native import Argument, EventReference, hold_event, hold_result
-from minirt.devices.memory.storage_native import SCALAR_BYTES, new_event, retain_storages
+from minirt.devices.memory.storage_native import (
+    FAILING,
+    PENDING,
+    SCALAR_BYTES,
+    Failure,
+    new_event,
+    retain_storages,
+    set_ready,
+)
 from minirt.native import cpython
 from minirt.native.builtin_native import data_of
 from minirt.native.language.functions import CORE, native
-from minirt.native.language.intrinsics import copy_bytes, fetch_add_relaxed, zero_bytes
+from minirt.native.language.intrinsics import (
+    copy_bytes,
+    fetch_add_relaxed,
+    load_relaxed,
+    store_relaxed,
+    zero_bytes,
+)
 from minirt.native.language.structs import CACHE_LINE, WORD, Struct, Words
 from minirt.native.threads import libc
+from minirt.native.threads.clock_native import roughly_now
 from minirt.native.threads.process_state_native import process
 from minirt.native.threads.wait_native import push, value_of
 
@@ -45,6 +60,8 @@ class Submission(Struct):
     """Null, or a handle to fill with the launch's event."""
     throttled_position: int
     """After THROTTLED: a device that is at its limit."""
+    has_donated: int
+    """After SUBMITTED: whether any of `donated` is set."""
     pending: Launch
     """After SUBMITTED: the launch, which holds its inputs but does not start before `enqueue`."""
 
@@ -170,6 +187,9 @@ def _apply(options: Submission, launch: Launch) -> None:
     launch.launch_id = options.launch_id
     for index in range(launch.plan.argument_count if options.donated.address else 0):
         launch.inputs[index].is_donated = options.donated[index]
+        options.has_donated |= options.donated[index]
+    if options.has_donated:
+        store_relaxed(process().last_donation, roughly_now())
     if options.attachment:
         cpython.Py_IncRef(options.attachment)
         launch.attachment = options.attachment
@@ -303,6 +323,23 @@ def drop_launches(handle: LaunchTable) -> None:
     handle.table = Words(0)
     handle.count = 0
     host_messages.release_python_objects()
+
+
+@CORE.function
+def time_since_donation() -> int:
+    return roughly_now() - load_relaxed(process().last_donation)
+
+
+@CORE.function
+def fail_pending_results(client: ClientState, failure: Failure) -> None:
+    """In a forked child, whose only thread this is. The client's mutex may be held for good."""
+    launch = client.oldest
+    while launch.address:
+        if launch.running.value >= 0 and value_of(launch.event.state) == PENDING:
+            fetch_add_relaxed(failure.references, 1)
+            launch.event.failure = failure
+            set_ready(launch.event, FAILING, client.host_queue)
+        launch = launch.newer
 
 
 @CORE.function

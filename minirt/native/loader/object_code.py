@@ -20,10 +20,11 @@ from ctypes import c_void_p, py_object, pythonapi, string_at
 import llvmlite.binding as llvm
 from numba import _dynfunc, _helperlib
 from numba.core import config, intrinsics
-from numba.core.compiler_lock import global_compiler_lock as compiler_lock
 from numba.core.runtime import _nrt_python, nrt  # noqa: F401  (importing nrt sets up the allocator)
 
 from minirt.errors import CompileError
+from minirt.native.loader.locks import compiler_lock as compiler_lock
+from minirt.native.loader.locks import llvm_lock
 
 ENVIRONMENT_PREFIX = "_ZN08NumbaEnv"
 
@@ -183,13 +184,13 @@ _emissions: weakref.WeakSet[BackgroundEmission] = weakref.WeakSet()
 def _before_fork() -> None:
     """Wait until no other thread is in LLVM, whose locks it would hold for good in the child."""
     compiler_lock.acquire()
-    llvm.ffi.lib._lock._lock.acquire()  # code is unloaded without the compiler lock
+    llvm_lock.acquire()  # code is unloaded without the compiler lock
     for emission in list(_emissions):
         emission.wait()
 
 
 def _after_fork() -> None:
-    llvm.ffi.lib._lock._lock.release()
+    llvm_lock.release()
     compiler_lock.release()
 
 

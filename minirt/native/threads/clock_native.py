@@ -1,5 +1,6 @@
 """Clocks, in nanoseconds."""
 
+import sys
 import time
 
 from minirt.native.language.functions import CORE, native
@@ -10,6 +11,7 @@ FOREVER = 1 << 61
 SECOND = 1_000_000_000
 MILLISECOND = 1_000_000
 MICROSECOND = 1_000
+_COARSE_CLOCK = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC
 
 
 @native
@@ -22,6 +24,12 @@ def read_clock(clock: int) -> int:
 @CORE.function
 def now() -> int:
     return read_clock(time.CLOCK_MONOTONIC)
+
+
+@native
+def roughly_now() -> int:
+    """Up to some milliseconds behind `now`, and several times as quick."""
+    return read_clock(_COARSE_CLOCK)
 
 
 @native

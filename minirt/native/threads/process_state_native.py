@@ -39,6 +39,8 @@ class Process(Struct):
     trace: int
     """The profiler's current `Recording`, or 0."""
     gil_queue: Atomic = inline(starts_line=True)
+    last_donation: Atomic
+    """When a launch last took a donated argument. Relaxed: only its own thread relies on it."""
     awake: Atomic = inline(starts_line=True)
     """How many threads that run devices are not asleep. Relaxed: only speed depends on it."""
     workers: Atomic

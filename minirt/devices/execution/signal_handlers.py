@@ -1,0 +1,125 @@
+"""Keep Ctrl-C from falling between a donation and the assignment of its results.
+
+In `state = step(state)`, a `KeyboardInterrupt` after the launch and before the assignment would
+lose both the old state and the new. So Python's own handler is wrapped, and just after a donation
+the signal is put off until the caller's loop comes round, or for a moment at most.
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal`'s wrappers take 30 times as long
+import _thread
+import dis
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+
+from minirt.devices.execution.in_flight import InFlight
+from minirt.devices.execution.submit_native import time_since_donation
+from minirt.native.threads.wait_native import SECOND
+
+_MOMENT_SECONDS = 0.1
+_SCAN_EVERY_SECONDS = 0.01
+_SIGNALS = sorted(map(int, signal.valid_signals()))
+_LIBRARIES = ("minirt", "jax")
+
+_signal_later: Callable[..., None] = _thread.interrupt_main
+_next_scan = 0.0
+_handlers_that_wait: list["_Handler"] = []
+on_interrupt: list[Callable[[], None]] = []
+"""Called when a wrapped handler raises."""
+
+
+class _Handler:
+    def __init__(self, number: int, previous: Callable[[int, FrameType | None], object]) -> None:
+        self._number, self._previous = number, previous
+        self._deadline: float | None = None
+        """Set while a signal is put off."""
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self._previous is signal.default_int_handler and frame is not None:
+            if self._waits_for_launch(frame):
+                return
+            if self._puts_off(frame):
+                # Python calls the handler again at its next check. A plain call would be one.
+                [*map(_signal_later, [number])]
+                return
+        self._deadline = None
+        try:
+            self._previous(number, frame)
+        except BaseException:
+            for callback in on_interrupt:
+                callback()
+            raise
+
+    def _waits_for_launch(self, innermost: FrameType) -> bool:
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame.f_code is _wait.__code__:
+                frame.f_locals["in_flight"].interrupt(frame.f_locals["event"])
+                self._deadline = None
+                _handlers_that_wait[:] = [self]
+                return True
+        return False
+
+    def _puts_off(self, frame: FrameType) -> bool:
+        if self._deadline is None:
+            if time_since_donation() > _MOMENT_SECONDS * SECOND:
+                return False
+            self.start_moment()
+        assert self._deadline is not None
+        return time.monotonic() < self._deadline and not _is_between_passes(frame)
+
+    def start_moment(self) -> None:
+        self._deadline = deadline = time.monotonic() + _MOMENT_SECONDS
+        _thread.start_new_thread(self._end_blocking_call, (deadline,))
+
+    def _end_blocking_call(self, deadline: float) -> None:
+        """Only a real signal does that."""
+        time.sleep(2 * _MOMENT_SECONDS)
+        main = threading.main_thread().ident or 0
+        if self._deadline == deadline:
+            signal.pthread_kill(main, self._number)
+
+    def resume(self) -> None:
+        self.start_moment()
+        signal.raise_signal(self._number)
+
+
+def _is_between_passes(frame: FrameType) -> bool:
+    """Of a loop in the caller's own code."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return package not in _LIBRARIES and "JUMP_BACKWARD" in instruction
+
+
+def wrap(number: int) -> None:
+    """Only the main thread can, and only a handler that is Python code."""
+    previous = _signal.getsignal(number)
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and callable(previous) and not isinstance(previous, _Handler):
+        signal.signal(number, _Handler(number, previous))
+
+
+def wrap_default_handlers() -> None:
+    """Call before a donation. Once is not enough: Jupyter sets the handler for each cell."""
+    global _next_scan
+    if (now := time.monotonic()) >= _next_scan:
+        _next_scan = now + _SCAN_EVERY_SECONDS
+        for number in _SIGNALS:
+            if _signal.getsignal(number) is signal.default_int_handler:
+                wrap(number)
+
+
+def _wait(in_flight: InFlight, event: int) -> None:
+    """A handler finds this frame, and reads its arguments."""
+    in_flight.outcome(event)
+
+
+def await_donation(in_flight: InFlight, event: int) -> None:
+    """For a call that returns a launch's results only when they are ready. Ctrl-C waits for it."""
+    try:
+        _wait(in_flight, event)
+    finally:
+        if _handlers_that_wait and threading.current_thread() is threading.main_thread():
+            _handlers_that_wait.pop().resume()

@@ -1,0 +1,142 @@
+"""After Ctrl-C, a loop's state is what some number of its steps made."""
+
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+from llvmlite import binding as llvm
+from numba.core.compiler_lock import global_compiler_lock
+
+import minirt as mrt
+import minirt.numpy as mnp
+from minirt import P
+from minirt.devices.execution import stopping
+from minirt.native.loader.object_code import compiler_lock
+
+LONG = 60
+
+
+@pytest.fixture(autouse=True)
+def _alarm_is_ctrl_c():
+    before = {number: signal.getsignal(number) for number in (signal.SIGALRM, signal.SIGINT)}
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    yield
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+def add_one(x, y, seconds):
+    mrt.sleep(seconds)
+    x += mrt.pmax(1.0)
+    y += 1
+    return x, y
+
+
+def stepper(client, **options):
+    mesh = mrt.make_mesh(2, "x", devices=client.devices())
+    specs = {"in_specs": (P("x"), P("x"), P()), "out_specs": (P("x"), P("x"))}
+    step = mrt.shard_map(add_one, mesh=mesh, donate_argnums=(0, 1), **specs, **options)
+    return step, step(np.zeros(4), np.zeros(4), 0.0)
+
+
+def interrupt_wait_for(array):
+    with pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        while True:
+            array.block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("asynchronous", "seconds", "trials"), [(True, 0.0, 200), (True, 0.002, 5), (False, 0.15, 3)]
+)
+def test_donated_state_survives(asynchronous, seconds, trials):
+    chance = random.Random(0).random
+    with mrt.Client(2, asynchronous=asynchronous) as client:
+        step, (x, y) = stepper(client)
+        time.sleep(0.02)  # a handler that was just set is found within this time
+        for _ in range(trials):
+            x, y = step(x, y, 0.0)
+            before = np.asarray(x)[0]
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 + 1e-3 * chance())
+                while True:
+                    x, y = step(x, y, seconds)
+            (value,) = {*np.asarray(x), *np.asarray(y)}
+            assert value >= before
+
+
+def test_an_eager_loop_keeps_its_state():
+    u = mnp.zeros(10**6)
+    u += 1
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.03)
+            while True:
+                u += 1
+        assert len(np.unique(np.asarray(u))) == 1
+
+
+def test_ctrl_c_just_after_a_donation_ends_a_blocking_call():
+    with mrt.Client(2) as client:
+        step, state = stepper(client)
+        time.sleep(0.02)
+        state = step(*state, 0.0)
+        start = time.monotonic()
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.005)
+            time.sleep(LONG)
+        assert time.monotonic() - start < LONG
+
+
+def test_each_launch_has_the_whole_grace_and_one_past_it_is_stopped(monkeypatch):
+    monkeypatch.setattr(stopping, "GRACE_SECONDS", 1.0)
+    with mrt.Client(2) as client:
+        step, state = stepper(client)
+        for _ in range(25):
+            state = step(*state, 0.05)
+        endless = [step(np.zeros(4), np.zeros(4), 1e6)[0] for _ in range(3)]
+        interrupt_wait_for(endless[-1])
+        assert np.asarray(state[0]).tolist() == [26] * 4
+        for result in endless:
+            with pytest.raises(mrt.CancelledError, match="Ctrl-C, after"):
+                result.block_until_ready()
+
+
+def test_a_step_that_is_known_to_be_long_may_end(monkeypatch):
+    monkeypatch.setattr(stopping, "GRACE_SECONDS", 0.01)
+    with mrt.Client(2) as client:
+        step, state = stepper(client)
+        state = step(*state, 0.5)
+        state[0].block_until_ready()
+        state = step(*state, 0.4)
+        interrupt_wait_for(state[0])
+        assert np.asarray(state[0]).tolist() == [3] * 4
+
+
+def test_a_second_ctrl_c_stops_the_launch_at_once(monkeypatch):
+    monkeypatch.setattr(stopping, "GRACE_SECONDS", LONG)
+    monkeypatch.setattr(stopping, "SECOND_PRESS_SECONDS", 0.005)
+    with mrt.Client(2) as client:
+        step, state = stepper(client)
+        x, _ = step(*state, 1e6)
+        interrupt_wait_for(x)
+        with pytest.raises(mrt.CancelledError, match="second Ctrl-C"):
+            while True:
+                interrupt_wait_for(x)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_the_compilers_locks_are_never_left_held():
+    chance = random.Random(0).random
+    for _ in range(500):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 1e-5 + 2e-4 * chance())
+            for _ in range(1000):  # Python drops an interrupt that comes in a finalizer
+                with compiler_lock, global_compiler_lock:
+                    llvm.ffi.lib.LLVMPY_GetVersionInfo()
+        except KeyboardInterrupt:
+            pass
+        assert not llvm.ffi.lib._lock._lock._is_owned() and not global_compiler_lock.is_locked()
