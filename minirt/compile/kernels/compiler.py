@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
-from collections.abc import Callable
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -22,8 +20,9 @@ from minirt.compile.kernels.options import numba_flags
 from minirt.compile.kernels.pipeline import (
     Attempt,
     KernelCompiler,
-    UnloadedLibrary,
+    KernelLibrary,
     compiling,
+    patched,
 )
 from minirt.compile.kernels.signatures import PythonSignature, with_own_parameters
 from minirt.compile.kernels.source import KernelCode, KernelSource
@@ -75,7 +74,7 @@ def _link_recursion(module: llvm.ModuleRef, helpers: Specializations) -> None:
         variable = ir.GlobalVariable(pointer, I64, names[0])
         variable.initializer = ir.Function(pointer, ir.FunctionType(I64, []), callee).ptrtoint(I64)
         module.link_in(llvm.parse_assembly(str(pointer)))
-        module.link_in(compiled[callee]._get_module_for_linking(), preserve=True)
+        module.link_in(numba_internals.module_for_linking(compiled[callee]), preserve=True)
 
 
 def _environments(module: llvm.ModuleRef) -> dict[str, bytes]:
@@ -100,28 +99,19 @@ def _compile(
 ) -> KernelCode:
     context, flags = cpu_target.target_context, numba_flags(source.options)
     flags.no_compile = flags.no_cfunc_wrapper = True
-    library = UnloadedLibrary(context.codegen(), source.name)
+    library = KernelLibrary(context.codegen(), source.name)
     kinds = _argument_types(source, arguments)
-    compile_kernel: Callable[[], compiler.CompileResult] = functools.partial(
-        compiler.compile_extra,
-        cpu_target.typing_context,
-        context,
-        with_own_parameters(source.function),
-        kinds,
-        None,
-        flags,
-        source.locals,
-        library,
-        KernelCompiler,
-    )
+    function, typing = with_own_parameters(source.function), cpu_target.typing_context
     with event.trigger_event("numba:compile", data={"dispatcher": source.function, "args": kinds}):
-        compiled = compile_kernel()
+        compiled = compiler.compile_extra(
+            typing, context, function, kinds, None, flags, source.locals, library, KernelCompiler
+        )
     results = result_tree(compiled.signature.return_type, source)
     with targetconfig.ConfigStack().enter(flags):
         add_entry(compiled, keep_result)
     library.finalize()
 
-    module = library._final_module
+    module = numba_internals.final_module(library)
     _link_recursion(module, helpers)
     group_keys = relocations.bind(module)
     environments = _environments(module)
@@ -150,7 +140,7 @@ def _attempt(
         with (
             contextlib.closing(helpers),
             compiling(helpers),
-            numba_internals.applied(),
+            patched(),
             extensions.overloads_specialized(helpers.for_numba.helper),
         ):
             return _compile(source, arguments, keep_result, helpers)

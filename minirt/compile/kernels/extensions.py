@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 
 from numba import types
 from numba.core import compiler
-from numba.core.cpu_options import InlineOptions
 from numba.core.registry import CPUDispatcher, cpu_target
 from numba.core.typing.typeof import typeof_impl
 from numba.experimental.jitclass.base import ClassBuilder, ConstructorTemplate, JitClassType
@@ -20,8 +19,8 @@ from numba.np.ufunc.dufunc import DUFunc
 from numba.np.ufunc.gufunc import GUFunc
 from numba.stencils.stencil import StencilFunc
 
+from minirt.compile.kernels import numba_internals
 from minirt.compile.kernels.cache import overload_index
-from minirt.compile.kernels.numba_internals import replaced
 from minirt.compile.kernels.pipeline import Attempt
 from minirt.core.python_code import with_captures
 
@@ -54,7 +53,8 @@ class Copier:
         if isinstance(value, DUFunc):
             return self._ufunc(value)
         if isinstance(value, GUFunc):
-            return self._gufunc(value)
+            function = self._function(value.gufunc_builder.py_func)
+            return numba_internals.gufunc_with(value, function)
         if isinstance(value, StencilFunc):
             function = self._function(value.kernel_ir.func_id.func)
             return StencilFunc(compiler.run_frontend(function), value.mode, value.options)
@@ -64,20 +64,15 @@ class Copier:
         return with_captures(function, self._replace, {})
 
     def _ufunc(self, original: DUFunc) -> DUFunc:
-        scalar = original._dispatcher
+        scalar = numba_internals.scalar_dispatcher(original)
         is_reorderable = original.identity is None and original.reorderable
         identity = "reorderable" if is_reorderable else original.identity
         ufunc = DUFunc(self._function(scalar.py_func), identity, False, dict(scalar.targetoptions))
-        if original._frozen:
+        if numba_internals.is_frozen(original):
             for result in scalar.overloads.values():
                 ufunc.add(result.signature)
             ufunc.disable_compile()
         return ufunc
-
-    def _gufunc(self, original: GUFunc) -> GUFunc:
-        state = original._reduce_states()
-        state |= {"py_func": self._function(state["py_func"]), "cache": False}
-        return GUFunc._rebuild(**state | ({} if state["frozen"] else {"typesigs": []}))
 
     def type_of(self, kind: types.Type) -> types.Type:
         if isinstance(kind, types.ClassInstanceType):
@@ -123,27 +118,13 @@ class Copier:
 @contextlib.contextmanager
 def overloads_specialized(helper: MakeHelper) -> Iterator[None]:
     """Within this, the user's overloads and intrinsics are typed and compiled anew."""
-
-    def decorator(template: object) -> Callable[..., object]:
-        return lambda **options: lambda function: helper(function, options)
-
     with contextlib.ExitStack() as stack:
         for extension, redefinitions in overload_index.written_by_user():
-            template = extension.template
-            if extension.is_intrinsic:
-                stack.enter_context(replaced(template, _impl_cache={}, _overload_cache={}))
-                continue
-            definitions = [each.definition for each in (*redefinitions, extension)]
+            definition = _first_to_accept([each.definition for each in (*redefinitions, extension)])
             stack.enter_context(
-                replaced(
-                    template,
-                    _strict=template._strict and not redefinitions,
-                    _impl_cache={},
-                    _compiled_overloads={},
-                    _inline=staticmethod(InlineOptions("never")),
-                    _get_jit_decorator=decorator,
-                    _overload_func=staticmethod(_first_to_accept(definitions)),
-                )
+                numba_internals.intrinsic_forgotten(extension.template)
+                if extension.is_intrinsic
+                else numba_internals.overload_replaced(extension.template, definition, helper)
             )
         yield
 

@@ -11,6 +11,7 @@ from numba.core.extending import register_model
 from numba.core.imputils import lower_constant
 from numba.core.registry import CPUDispatcher
 
+from minirt.compile.kernels.numba_internals import can_compile
 from minirt.compile.kernels.options import numba_options
 from minirt.compile.kernels.pipeline import Compilation, KernelCompiler, compiling
 from minirt.compile.kernels.signatures import PythonSignature, with_own_parameters
@@ -41,7 +42,7 @@ class Helper(CPUDispatcher):
 
     @property
     def takes_weak_types(self) -> bool:
-        return self._can_compile and self._compilation.typing.follows_numpy
+        return can_compile(self) and self._compilation.typing.follows_numpy
 
     @property
     def _numba_type_(self) -> types.Dispatcher:
@@ -61,7 +62,7 @@ class Helper(CPUDispatcher):
         self, args: Sequence[types.Type], kws: Mapping[str, types.Type]
     ) -> tuple[type, PythonSignature, tuple[types.Type, ...], dict[str, types.Type]]:
         signature, kinds = self.fold_argument_types(args, kws)
-        if self._can_compile:
+        if can_compile(self):
             self.compile(kinds)
         exact = self.overloads.get(kinds)
         candidates = [exact.signature] if exact else self.nopython_signatures

@@ -1,31 +1,155 @@
-"""Faults of numba that no subclass can reach. They are mended only while a kernel compiles.
+"""All that minirt patches in numba, and each private attribute of numba's that it uses.
 
-numba compiles under one lock, so the user's other numba code never sees these replacements.
+Patches hold only while a kernel compiles. numba compiles under one lock, so the user's other numba
+code never sees them. `tests/compile/kernels/test_numba_internals.py` shows why each is needed.
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from types import FunctionType
+from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir as llvm_ir
 from numba import types
-from numba.core import byteflow, inline_closurecall, interpreter, ir, typeinfer, utils
+from numba.cloudpickle import cloudpickle
+from numba.core import (
+    byteflow,
+    codegen,
+    inline_closurecall,
+    interpreter,
+    ir,
+    ir_utils,
+    typeinfer,
+    utils,
+)
 from numba.core.base import BaseContext
-from numba.core.typing.templates import Signature
-from numba.cpython import numbers
+from numba.core.cpu_options import InlineOptions
+from numba.core.registry import CPUDispatcher, cpu_target
 from numba.np import ufunc_db
+from numba.np.ufunc.gufunc import GUFunc
 
-from minirt.compile.kernels.boxed_tuples import codegen as boxes
-from minirt.compile.kernels.library.dicts import call_unpacked, merged_keywords
-from minirt.compile.kernels.passes.inferer import Inferer
-from minirt.compile.kernels.passes.inner_functions import Inliner
-from minirt.compile.kernels.passes.ir_tools import operation
+_SERIES = "0.68"
+_NEEDED = {
+    "cloudpickle.cloudpickle": "_get_or_create_tracker_id _make_skeleton_class _make_skeleton_enum "
+    "_class_setstate _DYNAMIC_CLASS_TRACKER_BY_ID",
+    "core.codegen.JITCodeLibrary": "_finalize_final_module _get_module_for_linking",
+    "core.extending": "_Intrinsic",
+    "core.inline_closurecall.InlineClosureCallPass": "_inline_closure",
+    "core.interpreter.Interpreter": "op_MAKE_FUNCTION op_DICT_UPDATE op_CALL_FUNCTION_EX",
+    "core.ir_utils": "_the_max_label",
+    "core.types.misc": "get_hashable_key",
+    "core.typing.context.BaseContext": "_get_global_type",
+    "core.typing.templates._OverloadFunctionTemplate": "_get_jit_decorator",
+    "np.ufunc.gufunc.GUFunc": "_reduce_states _rebuild",
+    "np.ufunc_db": "_ufunc_db",
+}
+
+
+def check_numba() -> None:
+    needs = f"minirt needs numba {_SERIES}, whose private parts it uses"
+    cure = f"Run: pip install 'numba=={_SERIES}.*'"
+    if not numba.__version__.startswith(f"{_SERIES}."):
+        raise ImportError(f"{needs}, but numba {numba.__version__} is installed. {cure}")
+    for path in (f"{owner}.{name}" for owner, names in _NEEDED.items() for name in names.split()):
+        try:
+            operator.attrgetter(path)(numba)
+        except AttributeError:
+            raise ImportError(f"{needs}, but this one has no numba.{path}. {cure}") from None
+
+
+check_numba()
+
+# Private attributes
+
+Intrinsic = numba.core.extending._Intrinsic
+class_id = cloudpickle._get_or_create_tracker_id
+CLASSES_BY_ID = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
+CLASS_MAKERS = cloudpickle._make_skeleton_class, cloudpickle._make_skeleton_enum
+set_class_state = cloudpickle._class_setstate
+reserve_labels_up_to = ir_utils._the_max_label.update
+
+definitions = operator.attrgetter("_definitions")
+"""Of a function's IR: what each variable is assigned."""
+fields = operator.attrgetter("_kws")
+"""Of an expression."""
+final_module = operator.attrgetter("_final_module")
+module_for_linking = operator.methodcaller("_get_module_for_linking")
+struct_value = operator.methodcaller("_getvalue")
+can_compile = operator.attrgetter("_can_compile")
+"""Of a dispatcher: whether it takes other signatures than those that were declared."""
+is_frozen = operator.attrgetter("_frozen")
+"""The opposite, of a ufunc."""
+scalar_dispatcher = operator.attrgetter("_dispatcher")
+intrinsic_parts = operator.attrgetter("_defn", "_prefer_literal")
+jit_options = operator.attrgetter("_jit_options")
+attribute_name = operator.attrgetter("_attr")
+
+
+def overload_definition(template: object) -> Any:
+    return getattr(template, "_overload_func", None)
+
+
+def intrinsic_definition(template: object) -> Any:
+    return getattr(template, "_definition_func", None)
+
+
+def refresh_definitions(function_ir: ir.FunctionIR) -> None:
+    function_ir._definitions = ir_utils.build_definitions(function_ir.blocks)
+
+
+def is_known_to_numba(function: object) -> bool:
+    return cpu_target.typing_context._get_global_type(function) is not None
+
+
+def empty_array(
+    context: BaseContext,
+    builder: llvm_ir.IRBuilder,
+    kind: types.Array,
+    shape: Sequence[llvm_ir.Value],
+) -> llvm_ir.Value:
+    from numba.np import arrayobj  # slow to import, and a warm start emits no code
+
+    return struct_value(arrayobj._empty_nd_impl(context, builder, kind, list(shape)))
+
+
+def gufunc_with(original: GUFunc, function: FunctionType, **options: object) -> GUFunc:
+    state = original._reduce_states() | {"py_func": function, "cache": False}
+    state["targetoptions"] = options | state["targetoptions"]
+    return GUFunc._rebuild(**state | ({} if state["frozen"] else {"typesigs": []}))
+
+
+class UnloadedLibrary(codegen.JITCodeLibrary):
+    """Linked and optimised as usual, but never handed to numba's own JIT."""
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class ClosureInliner(inline_closurecall.InlineClosureCallPass):
+    """numba's own ignores keyword arguments, so a subclass binds them first."""
+
+    def bind(self, block: ir.Block, index: int, made: ir.Inst) -> int:
+        """Gives the call at `index` an argument for each parameter, and returns its new index."""
+        raise NotImplementedError
+
+    def _inline_closure(
+        self, work_list: list[tuple[int, ir.Block]], block: ir.Block, i: int, func_def: ir.Inst
+    ) -> bool:
+        index, made = self.bind(block, i, func_def), func_def
+        without_defaults = ir.Expr.make_function(made.name, made.code, made.closure, None, made.loc)
+        return super()._inline_closure(work_list, block, index, without_defaults)
+
+
+# Patches
 
 _ABSENT = object()
 
 
 @contextlib.contextmanager
-def replaced(owner: object, **attributes: object) -> Iterator[None]:
+def _replaced(owner: object, **attributes: object) -> Iterator[None]:
     """Sets attributes of a class or module for the length of a `with`."""
     originals = {name: vars(owner).get(name, _ABSENT) for name in attributes}
     try:
@@ -38,6 +162,43 @@ def replaced(owner: object, **attributes: object) -> Iterator[None]:
                 setattr(owner, name, original)
             elif name in vars(owner):
                 delattr(owner, name)
+
+
+def intrinsic_forgotten(template: type) -> contextlib.AbstractContextManager[None]:
+    """Within this, an `@intrinsic` is typed and emitted anew."""
+    return _replaced(template, _impl_cache={}, _overload_cache={})
+
+
+def overload_replaced(
+    template: Any,
+    definition: Callable[..., object],
+    helper: Callable[[FunctionType, Mapping[str, object]], CPUDispatcher],
+) -> contextlib.AbstractContextManager[None]:
+    """Within this, an `@overload` has this definition, and `helper` compiles what that returns."""
+    return _replaced(
+        template,
+        _strict=template._strict and definition is template._overload_func,
+        _impl_cache={},
+        _compiled_overloads={},
+        _inline=staticmethod(InlineOptions("never")),
+        _get_jit_decorator=lambda _: lambda **options: lambda function: helper(function, options),
+        _overload_func=staticmethod(definition),
+    )
+
+
+def merged_keywords(first: object, second: object) -> object:
+    """What each `**` at a call becomes. `containers/dicts.py` has the rule."""
+    raise TypeError("merged_keywords exists in compiled code only")
+
+
+def call_unpacked(function: Callable[..., object], arguments: object, keywords: object) -> object:
+    """And the call, which is `function(*arguments, **keywords)`."""
+    raise TypeError("call_unpacked exists in compiled code only")
+
+
+def operation(node: ir.Inst | None) -> str | None:
+    """The name of an expression's operation, or None for what is no expression."""
+    return node.op if isinstance(node, ir.Expr) else None
 
 
 _make_function = interpreter.Interpreter.op_MAKE_FUNCTION
@@ -115,57 +276,6 @@ def _call_with_any_dict(
         _call_with_stars(self, inst, func, vararg, varkwarg, res)
 
 
-def _truncated_divmod(
-    builder: llvm_ir.IRBuilder, x: llvm_ir.Value, y: llvm_ir.Value
-) -> tuple[llvm_ir.Value, llvm_ir.Value]:
-    """C's `/` and `%`, with NumPy's answers where the CPU would trap: for `y` of 0 or -1."""
-    zero, one = y.type(0), y.type(1)
-    is_special = builder.icmp_unsigned("<=", builder.add(y, one), one)
-    divisor = builder.select(is_special, one, y)
-    quotient = builder.select(is_special, builder.mul(x, y), builder.sdiv(x, divisor))
-    return quotient, builder.select(is_special, zero, builder.srem(x, divisor))
-
-
-def _floored_divmod(
-    builder: llvm_ir.IRBuilder, x: llvm_ir.Value, y: llvm_ir.Value
-) -> tuple[llvm_ir.Value, llvm_ir.Value]:
-    quotient, remainder = _truncated_divmod(builder, x, y)
-    signs_differ = builder.icmp_signed("<", builder.xor(remainder, y), y.type(0))
-    rounds_down = builder.and_(signs_differ, builder.icmp_signed("!=", remainder, y.type(0)))
-    return (
-        builder.sub(quotient, builder.zext(rounds_down, y.type)),
-        builder.select(rounds_down, builder.add(remainder, y), remainder),
-    )
-
-
-def _loop(divide: Callable[..., Sequence[llvm_ir.Value]], part: int | None) -> object:
-    def loop(
-        context: BaseContext, builder: llvm_ir.IRBuilder, sig: Signature, args: list[llvm_ir.Value]
-    ) -> llvm_ir.Value:
-        both = divide(builder, *args)
-        return context.make_tuple(builder, sig.return_type, both) if part is None else both[part]
-
-    return loop
-
-
-_SIGNED_LOOPS = {
-    np.floor_divide: _loop(_floored_divmod, 0),
-    np.remainder: _loop(_floored_divmod, 1),
-    np.divmod: _loop(_floored_divmod, None),
-    np.fmod: _loop(_truncated_divmod, 1),  # numba's takes the operands for unsigned
-}
-
-
-def _scalar_divmod(
-    context: BaseContext,
-    builder: llvm_ir.IRBuilder,
-    kind: types.Integer,
-    x: llvm_ir.Value,
-    y: llvm_ir.Value,
-) -> tuple[llvm_ir.Value, llvm_ir.Value]:
-    return _floored_divmod(builder, x, y)
-
-
 def _exact_key(value: object) -> Hashable:
     """Equal constants share an `Omitted` type, but 0.0 equals -0.0, and (1,) equals (1.0,)."""
     key = utils.get_hashable_key(value)
@@ -173,25 +283,36 @@ def _exact_key(value: object) -> Hashable:
 
 
 @contextlib.contextmanager
-def applied() -> Iterator[None]:
+def patched(
+    *,
+    inliner: type[ClosureInliner],
+    inferer: type[typeinfer.TypeInferer],
+    extract_value: Callable[..., llvm_ir.Value],
+    cast: Callable[..., llvm_ir.Value],
+    signed_loops: Mapping[np.ufunc, object],
+    signed_divmod: Callable[..., object],
+) -> Iterator[None]:
+    """The arguments stand in for parts of numba that have no hook for a subclass."""
+    from numba.cpython import numbers  # slow to import
+
     loops = {ufunc: ufunc_db.get_ufunc_info(ufunc) for ufunc in ufunc_db.get_ufuncs()}
-    for ufunc, loop in _SIGNED_LOOPS.items():
+    for ufunc, loop in signed_loops.items():
         loops[ufunc] = loops[ufunc] | {key: loop for key in loops[ufunc] if key[0] in "bhilq"}
     with (
-        replaced(
+        _replaced(
             interpreter.Interpreter,
             op_MAKE_FUNCTION=_make_function_with_defaults,
             op_DICT_UPDATE=_update_any_dict,
             op_DICT_MERGE=_merge,
             op_CALL_FUNCTION_EX=_call_with_any_dict,
         ),
-        replaced(byteflow.TraceRunner, op_DICT_MERGE=_trace_merge),
-        replaced(inline_closurecall, InlineClosureCallPass=Inliner),
-        replaced(llvm_ir.IRBuilder, extract_value=boxes.extract_value),
-        replaced(BaseContext, cast=boxes.cast),
-        replaced(typeinfer, TypeInferer=Inferer),
-        replaced(types.misc, get_hashable_key=_exact_key),
-        replaced(ufunc_db, _ufunc_db=loops),
-        replaced(numbers, int_divmod_signed=_scalar_divmod),
+        _replaced(byteflow.TraceRunner, op_DICT_MERGE=_trace_merge),
+        _replaced(inline_closurecall, InlineClosureCallPass=inliner),
+        _replaced(llvm_ir.IRBuilder, extract_value=extract_value),
+        _replaced(BaseContext, cast=cast),
+        _replaced(typeinfer, TypeInferer=inferer),
+        _replaced(types.misc, get_hashable_key=_exact_key),
+        _replaced(ufunc_db, _ufunc_db=loops),
+        _replaced(numbers, int_divmod_signed=signed_divmod),
     ):
         yield

@@ -3,42 +3,35 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Protocol
 
 from llvmlite.ir import Module
 from numba import types
-from numba.core import codegen, dispatcher, ir, typed_passes, untyped_passes
+from numba.core import dispatcher, ir, typed_passes, untyped_passes
 from numba.core.compiler import CompilerBase, CompileResult, DefaultPassBuilder, StateDict
 from numba.core.compiler_machinery import FunctionPass, PassManager, register_pass
 from numba.core.errors import TypingError
 
-from minirt.compile.kernels.boxed_tuples.codegen import separate_from_other_memory
-from minirt.compile.kernels.inference.context import KernelTyping
-from minirt.compile.kernels.inference.numpy_context import NumpyTyping
-from minirt.compile.kernels.library import (
-    arrays,  # noqa: F401
-    fft,  # noqa: F401
-    partials,  # noqa: F401
-    reductions,  # noqa: F401
-    trees,  # noqa: F401
-    ufuncs,  # noqa: F401
-)
-from minirt.compile.kernels.passes import (
+from minirt.compile.kernels import numba_internals
+from minirt.compile.kernels.boxed_tuples import codegen as boxes
+from minirt.compile.kernels.containers import (
     aliasing,
-    containers,
     dict_views,
-    fusion,
     inner_functions,
-    lowering,
-    read_only,
-    recursion,
+    rewriting,
     unrolling,
 )
+from minirt.compile.kernels.containers.lift_closures import lift_tree_map_closures
+from minirt.compile.kernels.inference.context import KernelTyping
+from minirt.compile.kernels.inference.numpy_context import NumpyTyping
+from minirt.compile.kernels.ir_tools import assignments, is_constant
+from minirt.compile.kernels.library import arrays, fft, integer_division, reductions, ufuncs  # noqa: F401
+from minirt.compile.kernels.passes import fusion, lowering, read_only, recursion
 from minirt.compile.kernels.passes.fold_constants import CaptureRewriter
-from minirt.compile.kernels.passes.ir_tools import assignments, is_constant
-from minirt.compile.kernels.passes.lift_closures import lift_tree_map_closures
+from minirt.compile.kernels.passes.inferer import Inferer
 
 
 @dataclasses.dataclass
@@ -77,15 +70,21 @@ def compiling(compilation: Compilation) -> Iterator[None]:
         _current.reset(token)
 
 
-class UnloadedLibrary(codegen.JITCodeLibrary):
-    """Linked and optimised as usual, but never handed to numba's own JIT."""
+patched = functools.partial(
+    numba_internals.patched,
+    inliner=inner_functions.Inliner,
+    inferer=Inferer,
+    extract_value=boxes.extract_value,
+    cast=boxes.cast,
+    signed_loops=integer_division.SIGNED_LOOPS,
+    signed_divmod=integer_division.scalar_divmod,
+)
 
+
+class KernelLibrary(numba_internals.UnloadedLibrary):
     def add_ir_module(self, ir_module: Module) -> None:
-        separate_from_other_memory(ir_module)
+        boxes.separate_from_other_memory(ir_module)
         super().add_ir_module(ir_module)
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
 
 
 def _pass(run: Callable[[StateDict, Compilation], None]) -> type[FunctionPass]:
@@ -130,7 +129,7 @@ def _rewrite_captures(state: StateDict, compilation: Compilation) -> None:
 def _unroll_and_make_nodes(state: StateDict, compilation: Compilation) -> None:
     unrolled = unrolling.unroll(state.func_ir, state.loops_to_unroll)
     if not compilation.attempt.is_cautious:
-        rewriter = containers.ContainerRewriter(state.func_ir, unrolled, state.is_kernel)
+        rewriter = rewriting.ContainerRewriter(state.func_ir, unrolled, state.is_kernel)
         compilation.attempt.may_retry |= rewriter.run()
 
 
@@ -147,7 +146,7 @@ def _after_inference(state: StateDict, compilation: Compilation) -> None:
         attempt.may_retry = True
         raise TypingError("A helper that is chosen at run time needs machine code of its own.")
     read_only.refuse_writes(state.func_ir, state.typemap)
-    containers.check_uses_of_nodes(state)
+    rewriting.check_uses_of_nodes(state)
     held = aliasing.refuse_changes_to_shared(state, attempt.returned)
     dict_views.refuse_outdated(state, held, attempt.returned)
     typing, inferred = compilation.typing, state.typemap
@@ -177,7 +176,7 @@ class KernelCompiler(CompilerBase):
         state, compilation = self.state, _current.get()
         state.typingctx = compilation.typing
         if state.library is None and not compilation.attempt.is_cautious:
-            state.library = UnloadedLibrary(state.targetctx.codegen(), state.func_id.func_qualname)
+            state.library = KernelLibrary(state.targetctx.codegen(), state.func_id.func_qualname)
             state.flags.no_compile = state.flags.no_cfunc_wrapper = True
         passes = DefaultPassBuilder.define_nopython_pipeline(state)
         passes.add_pass_after(_convert_inner_functions, untyped_passes.InlineClosureLikes)

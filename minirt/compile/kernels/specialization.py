@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 from numba import types
 from numba.core.compiler import CompileResult
-from numba.core.registry import CPUDispatcher, cpu_target
+from numba.core.registry import CPUDispatcher
 
-from minirt.compile.kernels import extensions
+from minirt.compile.kernels import extensions, numba_internals
 from minirt.compile.kernels.cache import overload_index
+from minirt.compile.kernels.containers.partials import CapturedPartial
 from minirt.compile.kernels.helper import Helper
 from minirt.compile.kernels.inference.context import KernelTyping
 from minirt.compile.kernels.inference.numpy_context import NumpyTyping
 from minirt.compile.kernels.library.emitted import RULES
-from minirt.compile.kernels.library.partials import CapturedPartial
 from minirt.compile.kernels.passes import read_only
 from minirt.compile.kernels.pipeline import Attempt
 from minirt.core.python_code import Wrapper, is_device_array, is_library, package_of
@@ -38,7 +38,7 @@ def is_plain_helper(value: object) -> bool:
     """Whether `value` is a Python function that numba does not know."""
     if not inspect.isfunction(value) or (is_library(value) and package_of(value) != "minirt"):
         return False
-    return cpu_target.typing_context._get_global_type(value) is None
+    return not numba_internals.is_known_to_numba(value)
 
 
 class _Module(ModuleType):
@@ -61,23 +61,23 @@ class Specializations:
         self.for_numba = Specializations(attempt, checks_bounds, False) if follows_numpy else self
         """For code that has numba's semantics in any kernel, as it has in interpret mode."""
         self._forced = {"boundscheck": True} if checks_bounds else {}
-        self._helpers: list[Helper] = self.for_numba._helpers if follows_numpy else []
-        self._replacements: dict[int, tuple[object, object]] = {}
-        self._extensions: extensions.Copier = (
-            self.for_numba._extensions
+        self.helpers: list[Helper] = self.for_numba.helpers if follows_numpy else []
+        self.replacements: dict[int, tuple[object, object]] = {}
+        self.extensions: extensions.Copier = (
+            self.for_numba.extensions
             if follows_numpy
             else extensions.Copier(attempt, self.replace, self.helper)
         )
 
     def replace(self, value: object) -> object:
-        if id(value) not in self._replacements:
+        if id(value) not in self.replacements:
             replacement = self._replacement(value)
             self._remember(value, replacement)
-        return self._replacements[id(value)][1]
+        return self.replacements[id(value)][1]
 
     def _remember(self, value: object, replacement: object) -> None:
         for each in (value, replacement):
-            self._replacements[id(each)] = each, replacement
+            self.replacements[id(each)] = each, replacement
 
     def _replacement(self, value: Any) -> object:
         if isinstance(value, Helper) or (inspect.isfunction(value) and value in RULES):
@@ -111,7 +111,7 @@ class Specializations:
             return self.replace(dataclass_node(value))
         if isinstance(value, tuple):
             return rebuild(value, map(self.replace, value))
-        return read_only.SAFE_VERSIONS.get(id(value)) or self._extensions.copy_of(value)
+        return read_only.SAFE_VERSIONS.get(id(value)) or self.extensions.copy_of(value)
 
     def _of_list(self, items: list[object]) -> object:
         if len(items) > _LONGEST_TUPLE:
@@ -127,18 +127,18 @@ class Specializations:
         options: Mapping[str, object],
         declared_locals: Mapping[str, types.Type] | None = None,
     ) -> Helper:
-        kinds = {name: self._extensions.type_of(k) for name, k in (declared_locals or {}).items()}
-        self._helpers.append(Helper(function, {**options, **self._forced}, kinds, self))
-        return self._helpers[-1]
+        kinds = {name: self.extensions.type_of(k) for name, k in (declared_locals or {}).items()}
+        self.helpers.append(Helper(function, {**options, **self._forced}, kinds, self))
+        return self.helpers[-1]
 
     def _of_dispatcher(self, original: CPUDispatcher) -> Helper:
         helper = self.helper(original.py_func, original.targetoptions, original.locals)
         self.attempt.may_retry |= bool(original.overloads)
-        if not original._can_compile:
+        if not numba_internals.can_compile(original):
             self._remember(original, helper)  # it may call itself
             for declared in original.nopython_signatures:
                 result, *kinds = map(
-                    self._extensions.type_of, (declared.return_type, *declared.args)
+                    self.extensions.type_of, (declared.return_type, *declared.args)
                 )
                 helper.compile(result(*kinds))
             helper.disable_compile()
@@ -150,26 +150,26 @@ class Specializations:
         return helper
 
     def compiled(self) -> list[CompileResult]:
-        return [result for helper in self._helpers for result in helper.overloads.values()]
+        return [result for helper in self.helpers for result in helper.overloads.values()]
 
     def addressed(self) -> list[object]:
         """What compiled code may hold the addresses of."""
         kept = list(
             {
                 id(new): new
-                for _, new in (*self._replacements.values(), *self.for_numba._replacements.values())
+                for _, new in (*self.replacements.values(), *self.for_numba.replacements.values())
             }.values()
         )
         if self.attempt.is_cautious:
-            return [*kept, *self._helpers]
+            return [*kept, *self.helpers]
         return [each for each in kept if not isinstance(each, Helper | _Module | tuple)]
 
     def close(self) -> None:
         if not self.attempt.is_cautious:
-            for helper in self._helpers:
+            for helper in self.helpers:
                 helper.forget()
-            self._replacements.clear()
-            self.for_numba._replacements.clear()
+            self.replacements.clear()
+            self.for_numba.replacements.clear()
 
 
 def _snapshot(array: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.np.numpy_support import as_dtype
 
+from minirt.compile.kernels.numba_internals import struct_value
 from minirt.native.language.intrinsics import I64, word_pointer
 from minirt.native.language.structs import WORD, Struct
 from minirt.native.strided_native import StridedArray
@@ -132,4 +133,4 @@ class ViewBuilder:
         from numba.np.arrayobj import populate_array  # slow to import, and a warm start emits none
 
         populate_array(array, data, shape, strides, as_dtype(number).itemsize, owner)
-        return array._getvalue()
+        return struct_value(array)

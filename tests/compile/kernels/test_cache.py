@@ -1,16 +1,20 @@
 """The disk cache, as new processes see it."""
 
+import ast
 import concurrent.futures
 import os
+import re
 import shutil
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import COUNT_COMPILATIONS, run_python, run_script
 
 import minirt as mrt
-from minirt.native.loader import disk_cache
+from minirt.compile.kernels.cache.key import UNRELATED_SOURCE
+from minirt.native.loader import disk_cache, sources
 
 SCRIPT = (
     COUNT_COMPILATIONS
@@ -146,3 +150,14 @@ def test_a_change_within_one_process_gives_new_code():
     for value in (1.0, 2.0):
         table[1] = value
         assert float(mrt.kernel(lambda at: table[at])(1)) == value
+
+
+def test_each_folder_that_a_cache_key_names_exists():
+    named = [*UNRELATED_SOURCE]
+    for text in sources.TEXTS.values():
+        for given in re.findall(r"(?:\bfolders=|sources\.digest\()\((.*?)\)", text.decode(), re.S):
+            for item in filter(None, map(str.strip, given.split(","))):
+                constant = re.search(rf"^{re.escape(item)} = (.*)", text.decode(), re.M)
+                named.append(ast.literal_eval(constant[1] if constant else item))
+    assert {"native/loader", "native/language"} <= {*named}
+    assert [name for name in named if not (Path(mrt.__file__).parent / name).exists()] == []

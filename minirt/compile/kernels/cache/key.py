@@ -22,7 +22,6 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.core.extending import _Intrinsic
 from numba.core.registry import CPUDispatcher
 from numba.core.typing.templates import Signature
 from numba.core.typing.typeof import typeof_impl
@@ -31,6 +30,7 @@ from numba.np.ufunc.dufunc import DUFunc
 from numba.np.ufunc.gufunc import GUFunc
 from numba.stencils.stencil import StencilFunc
 
+from minirt.compile.kernels import numba_internals
 from minirt.compile.kernels.cache import overload_index, purity
 from minirt.compile.kernels.exceptions.source_map import Place
 from minirt.compile.kernels.source import KernelSource
@@ -228,12 +228,13 @@ class _Walk:
         elif isinstance(value, CPUDispatcher):
             if mode is _Mode.RUN and value.overloads:  # Python would call code that may be stale
                 raise _UnkeyableError
-            declared = None if value._can_compile else value.nopython_signatures
+            declared = None if numba_internals.can_compile(value) else value.nopython_signatures
             self._parts("njit", mode, value.targetoptions, value.locals, declared)
             self.function(value.py_func, mode)
-        elif isinstance(value, _Intrinsic):
-            self._parts("intrinsic", mode, value._prefer_literal)
-            self.function(value._defn, _Mode.RUN)
+        elif isinstance(value, numba_internals.Intrinsic):
+            definition, prefers_literals = numba_internals.intrinsic_parts(value)
+            self._parts("intrinsic", mode, prefers_literals)
+            self.function(definition, _Mode.RUN)
         elif isinstance(value, functools.partial):
             self._parts("partial", mode, value.func, value.args, value.keywords)
         elif isinstance(value, type) and not isinstance(value, JitClassType):
@@ -256,14 +257,14 @@ class _Walk:
             self.value(dataclass_node(value), mode)
         elif isinstance(value, DUFunc):
             self._note(value.reorderable)
-            self._ufunc(value, value._dispatcher)
+            self._ufunc(value, numba_internals.scalar_dispatcher(value))
         elif isinstance(value, GUFunc):
             self._note(value.gufunc_builder.signature, value.gufunc_builder.writable_args)
             self._ufunc(value, value.gufunc_builder.nb_func)
         elif isinstance(value, StencilFunc):
             self._parts("stencil", mode, value.mode, value.options)
             self.function(value.kernel_ir.func_id.func, mode)
-        elif isinstance(value, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+        elif isinstance(value, ctypes._CFuncPtr):  # type: ignore[attr-defined]  # noqa: SLF001
             self._note(value.argtypes, value.restype, id(value))
             self.addressed.append(value)
         elif _is_known(type(value).__module__) and hasattr(
@@ -309,7 +310,11 @@ class _Walk:
         self._names.add("__call__")
 
     def _ufunc(self, ufunc: DUFunc | GUFunc, compiler: CPUDispatcher) -> None:
-        loops = [result.signature for result in compiler.overloads.values() if ufunc._frozen]
+        loops = [
+            result.signature
+            for result in compiler.overloads.values()
+            if numba_internals.is_frozen(ufunc)
+        ]
         self._parts("ufunc", _Mode.COMPILED, compiler.targetoptions, loops, ufunc.identity)
         self.function(compiler.py_func, _Mode.COMPILED)
 
@@ -332,7 +337,7 @@ class _Walk:
                 raise _UnkeyableError
             later = list(map(group.index, overload_index.redefinitions(extension, group)))
             owner = str(extension.target) if isinstance(extension.target, tuple) else None
-            options = template._jit_options, template.prefer_literal
+            options = numba_internals.jit_options(template), template.prefer_literal
             self._parts("extension", _Mode.COMPILED, owner, later, options)
             if extension.is_jitable:
                 self.function(extension.target, _Mode.COMPILED)

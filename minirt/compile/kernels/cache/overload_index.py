@@ -10,6 +10,12 @@ from typing import Any, TypeAlias
 from numba.core import imputils
 from numba.core.typing import templates
 
+from minirt.compile.kernels.numba_internals import (
+    attribute_name,
+    intrinsic_definition,
+    jit_options,
+    overload_definition,
+)
 from minirt.core.python_code import package_of
 
 Template: TypeAlias = Any
@@ -37,7 +43,7 @@ class Extension:
 
     @property
     def is_intrinsic(self) -> bool:
-        return hasattr(self.template, "_definition_func")
+        return intrinsic_definition(self.template) is not None
 
     @property
     def is_jitable(self) -> bool:
@@ -67,17 +73,17 @@ class _Index:
     def refresh(self) -> None:
         self._generation += 1
         for template in self._unseen(templates.builtin_registry.functions):
-            if hasattr(template, "_overload_func"):
-                self._add(template.key, template._overload_func, template)
-            elif hasattr(template, "_definition_func"):
-                self._add(template.key, template._definition_func, template)
+            if definition := overload_definition(template) or intrinsic_definition(template):
+                self._add(template.key, definition, template)
         for template in self._unseen(templates.builtin_registry.attributes):
-            definition = getattr(template, "_overload_func", None)
+            definition = overload_definition(template)
             if definition is not None and package_of(definition) not in _OWN_PACKAGES:
                 # numba implements it as an overload of its own definition, which has the code.
-                target, is_installed = (template.key, template._attr), _is_installed(definition)
-                self.by_name[template._attr] += [
-                    dataclasses.replace(each, target=target, is_installed=is_installed)
+                name, is_installed = attribute_name(template), _is_installed(definition)
+                self.by_name[name] += [
+                    dataclasses.replace(
+                        each, target=(template.key, name), is_installed=is_installed
+                    )
                     for each in self.by_target.pop(id(definition), ())
                 ]
         for definition, target, _ in self._unseen(imputils.builtin_registry.functions):
@@ -116,7 +122,7 @@ def of_function(function: object) -> list[Extension]:
 def jitable_options(function: object) -> Mapping[str, object] | None:
     """The options of a user's function that has `@register_jitable`, or else None."""
     found = of_function(function) if inspect.isfunction(function) else []
-    return found[0].template._jit_options if len(found) == 1 and found[0].is_jitable else None
+    return jit_options(found[0].template) if len(found) == 1 and found[0].is_jitable else None
 
 
 def by_name() -> dict[str, list[Extension]]:

@@ -10,8 +10,7 @@ import io
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from numba.cloudpickle import cloudpickle
-
+from minirt.compile.kernels import numba_internals
 from minirt.compile.kernels.exceptions import placeholder_classes
 
 Location = tuple[str, str, int]
@@ -30,7 +29,7 @@ def pickled_names(classes: Sequence[type]) -> dict[Hashable, int]:
     names: dict[Hashable, int] = {}
     for index, kind in enumerate(classes):
         names[kind.__module__, kind.__qualname__] = index
-        names[cloudpickle._get_or_create_tracker_id(kind)] = index
+        names[numba_internals.class_id(kind)] = index
     return names
 
 
@@ -68,16 +67,16 @@ class _Unpickler(placeholder_classes.Unpickler):
         if (module, name) in self._classes:
             return self._classes[module, name]
         found = super().find_class(module, name)
-        if found in (cloudpickle._make_skeleton_class, cloudpickle._make_skeleton_enum):
+        if found in numba_internals.CLASS_MAKERS:
             return lambda *arguments: self._class_for(found, arguments)
-        if found is cloudpickle._class_setstate:
+        if found is numba_internals.set_class_state:
             return lambda kind, state: found(kind, state) if kind in self._copies else kind
         return found
 
     def _class_for(self, make_copy: Callable[..., type], arguments: tuple[Any, ...]) -> type:
         tracker_id = arguments[-2]
         known = self._classes.get(tracker_id)
-        known = known or cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(tracker_id)
+        known = known or numba_internals.CLASSES_BY_ID.get(tracker_id)
         if known is None:
             self._copies.append(known := make_copy(*arguments))
         return known

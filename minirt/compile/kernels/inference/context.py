@@ -35,7 +35,7 @@ from minirt.core.tree_nodes import DataclassNode, DictNode, ListNode, Node, keys
 STRUCTURAL = ("getiter", "iternext", operator.getitem, operator.add, enumerate, zip, iter, tuple)
 """These only move values about."""
 NODE_STORE = Signature(types.none, (), None)
-"""Of an assignment to an item of a `Node`, which `passes/containers.py` then judges."""
+"""Of an assignment to an item of a `Node`, which `containers/rewriting.py` then judges."""
 
 
 class RuleFunction(types.Dummy):

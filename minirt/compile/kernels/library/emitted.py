@@ -16,7 +16,9 @@ from numba.core.base import BaseContext
 from numba.core.errors import TypingError
 from numba.core.typing.templates import Signature, fold_arguments
 
+from minirt.compile.kernels.boxed_tuples.codegen import make_tuple
 from minirt.compile.kernels.runtime_calls.arguments import Argument
+from minirt.compile.kernels.value_types import tuple_type
 from minirt.compile.kernels.weak_types import strong
 
 
@@ -113,6 +115,24 @@ def constant(typing: Typing, value: object) -> Emitted:
     return Emitted(
         kind, lambda code: code.context.get_constant_generic(code.builder, strong(kind), value)
     )
+
+
+def as_emitted(item: Argument | Emitted) -> Emitted:
+    return item if isinstance(item, Emitted) else Emitted(item.kind, lambda code: code.owned(item))
+
+
+def packed(typing: Typing, container: type, items: Sequence[Argument | Emitted]) -> Emitted:
+    """A tuple, namedtuple or `Node` of these arguments and results."""
+    parts = list(map(as_emitted, items))
+    kinds = [part.kind for part in parts]
+    kind = tuple_type(container, kinds if container is tuple else map(typing.item_type, kinds))
+
+    def emit(code: CallSite) -> ir.Value:
+        pairs = zip(parts, kind, strict=True)
+        values = (code.cast(part.emit(code), part.kind, wanted) for part, wanted in pairs)
+        return make_tuple(code.context, code.builder, kind, values)
+
+    return Emitted(kind, emit)
 
 
 def forward(

@@ -18,10 +18,10 @@ from minirt.compile.kernels.library.emitted import (
     Typing,
     constant,
     forward,
+    packed,
     rule_for,
 )
 from minirt.compile.kernels.library.loops import BYTES, INDEX, Strided
-from minirt.compile.kernels.library.trees import packed
 from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
 from minirt.core.numpy_internals import FFT_LOOPS
 

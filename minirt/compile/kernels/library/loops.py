@@ -9,9 +9,10 @@ import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
 from numba.core import cgutils
-from numba.np import arrayobj, ufunc_db
+from numba.np import ufunc_db
 from numba.np.numpy_support import as_dtype, ufunc_find_matching_loop
 
+from minirt.compile.kernels import numba_internals
 from minirt.compile.kernels.library.emitted import CallSite
 
 INDEX = ir.IntType(64)
@@ -76,7 +77,7 @@ def every(builder: ir.IRBuilder, conditions: Sequence[ir.Value]) -> ir.Value:
 
 
 def allocate(code: CallSite, kind: types.Array, shape: Sequence[ir.Value]) -> ir.Value:
-    return arrayobj._empty_nd_impl(code.context, code.builder, kind, list(shape))._getvalue()
+    return numba_internals.empty_array(code.context, code.builder, kind, shape)
 
 
 def contiguous_strides(

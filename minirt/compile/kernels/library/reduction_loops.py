@@ -15,6 +15,7 @@ from minirt.compile.kernels.library import loops
 from minirt.compile.kernels.library.emitted import CallSite, Emitted
 from minirt.compile.kernels.library.loops import INDEX, Strided, equal
 from minirt.compile.kernels.library.pairwise_sum import DOUBLE, Term, row_sum
+from minirt.compile.kernels.numba_internals import struct_value
 from minirt.compile.kernels.runtime_calls.arguments import Argument
 
 
@@ -165,7 +166,7 @@ class Reduction:
             view = code.context.make_array(lane)(code.context, builder)
             data = builder.bitcast(start, view.data.type)
             populate_array(view, data, [self.count], [stride], source.itemsize, None)
-            total.store(code, target, code.call(function, [view._getvalue()]))
+            total.store(code, target, code.call(function, [struct_value(view)]))
         return total
 
     def finish(

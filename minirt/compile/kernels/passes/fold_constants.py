@@ -6,10 +6,12 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
-from numba.core import ir, ir_utils
+from numba.core import ir
 from numba.core.compiler import run_frontend
 
-from minirt.compile.kernels.passes.ir_tools import assignments, definition, operation, reads
+from minirt.compile.kernels import numba_internals
+from minirt.compile.kernels.ir_tools import assignments, definition, operation, reads
+from minirt.compile.kernels.numba_internals import refresh_definitions
 from minirt.compile.kernels.runtime_calls.arguments import Constant, frozen
 from minirt.compile.kernels.runtime_calls.registry import CONSTANT_PARAMETERS
 from minirt.core.tree_nodes import is_dataclass_instance
@@ -33,7 +35,7 @@ class CaptureRewriter:
         self._replace = replace
         self._swaps: list[tuple[ir.Assign, ir.Global]] = []
         self._callers: tuple[FunctionType, ...] = ()
-        self._ir._definitions = ir_utils.build_definitions(function_ir.blocks)
+        refresh_definitions(self._ir)
 
     def run(self) -> None:
         for block in self._ir.blocks.values():
@@ -49,7 +51,7 @@ class CaptureRewriter:
         for assignment, replacement in self._swaps:
             assignment.value = replacement
         self._drop_unused_captures()
-        self._ir._definitions = ir_utils.build_definitions(self._ir.blocks)
+        refresh_definitions(self._ir)
 
     def _drop_unused_lists(self) -> None:
         """Remove lists that were folded into calls: numba cannot type an empty or ragged one."""
@@ -149,7 +151,7 @@ class CaptureRewriter:
         helper = CaptureRewriter(run_frontend(function), self._replace)
         helper._callers = (*self._callers, function)
         users = [user for user, _ in helper._uses(name)]
-        is_rebound = len(helper._ir._definitions[name]) > 1
+        is_rebound = len(numba_internals.definitions(helper._ir)[name]) > 1
         return bool(users) and not is_rebound and all(helper._hands_on(u, name) for u in users)
 
     def _hands_on(self, user: ir.Inst, name: str) -> bool:
@@ -161,7 +163,7 @@ class CaptureRewriter:
 
     def _known(self, node: ir.Inst) -> Any:
         if isinstance(node, ir.Var):
-            definitions = self._ir._definitions.get(node.name, ())
+            definitions = numba_internals.definitions(self._ir).get(node.name, ())
             if len(definitions) != 1:
                 raise _UnknownError
             value = self._known(definitions[0])
@@ -191,7 +193,9 @@ class CaptureRewriter:
         """Whether a list is written to, under this name or through whatever holds it."""
         for user, result in self._uses(name):
             if isinstance(user, ir.Var) or operation(user) in ("build_tuple", "build_list"):
-                if len(self._ir._definitions[result.name]) > 1 or self._may_change(result.name):
+                if len(numba_internals.definitions(self._ir)[result.name]) > 1 or self._may_change(
+                    result.name
+                ):
                     return True
             elif not self._hands_on(user, name) and not (
                 operation(user) == "call" and self._known(user.func) is len

@@ -5,9 +5,9 @@ import collections
 from numba import types
 from numba.core import ir, typeinfer
 
+from minirt.compile.kernels.containers import unrolling
 from minirt.compile.kernels.inference.context import KernelTyping
-from minirt.compile.kernels.passes import unrolling
-from minirt.compile.kernels.passes.ir_tools import assignments, field, operation
+from minirt.compile.kernels.ir_tools import assignments, field, operation
 from minirt.compile.kernels.weak_types import strong, without_literals
 
 

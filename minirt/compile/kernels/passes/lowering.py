@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence
 
 from llvmlite import ir as llvm_ir
 from numba import types
-from numba.core import ir, ir_utils
+from numba.core import ir
 from numba.core.base import BaseContext
 from numba.core.compiler import StateDict
 from numba.core.extending import lower_cast
 from numba.core.lowering import Lower
 from numba.core.registry import cpu_target
 
+from minirt.compile.kernels.ir_tools import assignments, operation
 from minirt.compile.kernels.library.emitted import CallSite, EmittedSignature
-from minirt.compile.kernels.passes.ir_tools import assignments, operation
+from minirt.compile.kernels.numba_internals import refresh_definitions
 from minirt.core.tree_nodes import keys_of
 
 EMITTED = "minirt_emitted"
@@ -37,7 +38,7 @@ def mark_emitted_calls(state: StateDict, types_before_erasing: Mapping[str, type
         if isinstance(signature, EmittedSignature):
             operands, kind = _operands(expression, state), state.typemap[assignment.target.name]
             assignment.value = emitted_expression(signature, operands, kind, expression.loc)
-    state.func_ir._definitions = ir_utils.build_definitions(state.func_ir.blocks)
+    refresh_definitions(state.func_ir)
 
 
 def _operands(expression: ir.Expr, state: StateDict) -> list[list[ir.Var | int]]:

@@ -6,8 +6,8 @@ from numba.core import cgutils, ir
 from numba.core.compiler import StateDict
 
 from minirt.compile.kernels import relocations
+from minirt.compile.kernels.ir_tools import operation, temporary
 from minirt.compile.kernels.library.emitted import CallSite, Emitted, EmittedSignature
-from minirt.compile.kernels.passes.ir_tools import operation, temporary
 from minirt.compile.kernels.passes.lowering import emitted_expression
 from minirt.devices.execution.kernel_support_native import stack_is_exhausted
 from minirt.native.language.intrinsics import I64

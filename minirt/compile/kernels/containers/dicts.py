@@ -1,20 +1,20 @@
 """Changes to dicts and lists, `**` at a call, and what would take a dict for its values' tuple."""
 
 import operator
-from collections.abc import Callable
 
 from numba import types
 
 from minirt.compile.kernels.boxed_tuples.codegen import replace_item
 from minirt.compile.kernels.boxed_tuples.kinds import Boxed, size_of
-from minirt.compile.kernels.library.emitted import CallSite, Emitted, Typing, rule_for
-from minirt.compile.kernels.library.trees import (
+from minirt.compile.kernels.containers.trees import (
     dict_of,
     entries_of,
     given_entries,
     key_of,
     list_of,
 )
+from minirt.compile.kernels.library.emitted import CallSite, Emitted, Typing, rule_for
+from minirt.compile.kernels.numba_internals import call_unpacked, merged_keywords
 from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
 from minirt.core.tree_nodes import DictNode, Key, ListNode
 
@@ -25,7 +25,7 @@ SHARED = (
 
 
 def with_item(container: object, key: object, value: object) -> object:
-    """What `passes/containers.py` turns an assignment to an item of a local dict into."""
+    """What `containers/rewriting.py` turns an assignment to an item of a local dict into."""
     raise TypeError("with_item exists in compiled code only")
 
 
@@ -117,16 +117,6 @@ def _refuse_comparison(typing: Typing, left: Argument, right: Argument) -> None:
     has_dict = any(issubclass(each.container, DictNode) for each in (left, right))
     if has_dict and left.container is not right.container:
         raise CallTypeError("a kernel compares only dicts with the same keys, in the same order")
-
-
-def merged_keywords(first: object, second: object) -> object:
-    """What `numba_internals.py` turns each `**` at a call into."""
-    raise TypeError("merged_keywords exists in compiled code only")
-
-
-def call_unpacked(function: Callable[..., object], arguments: object, keywords: object) -> object:
-    """And the call, which is `function(*arguments, **keywords)`."""
-    raise TypeError("call_unpacked exists in compiled code only")
 
 
 def _keywords(given: Argument) -> dict[str, Argument]:

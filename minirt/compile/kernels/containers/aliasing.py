@@ -1,6 +1,6 @@
 """Refuses a change to a dict or list that a call has given a second name.
 
-`containers.py` follows plain assignments, before the types are known. What a call's result shares
+`rewriting.py` follows plain assignments, before the types are known. What a call's result shares
 with its arguments takes types, so it is found here: by a points-to analysis of the SSA form, in
 which an object is named by the variable that first held it and by its structure.
 """
@@ -16,19 +16,18 @@ from numba.core import ir
 from numba.core.compiler import StateDict
 from numba.core.errors import TypingError
 
-from minirt.compile.kernels.inference.context import rule_key
-from minirt.compile.kernels.library.dicts import (
+from minirt.compile.kernels.containers.dicts import (
     SHARED,
     appended,
-    call_unpacked,
-    merged_keywords,
     updated,
     with_item,
 )
-from minirt.compile.kernels.library.partials import CapturedPartial, PartialNode
-from minirt.compile.kernels.library.trees import loop_items
-from minirt.compile.kernels.passes.containers import is_rebinding, read_by
-from minirt.compile.kernels.passes.ir_tools import assignments, operation
+from minirt.compile.kernels.containers.partials import CapturedPartial, PartialNode
+from minirt.compile.kernels.containers.rewriting import is_rebinding, read_by
+from minirt.compile.kernels.containers.trees import loop_items
+from minirt.compile.kernels.inference.context import rule_key
+from minirt.compile.kernels.ir_tools import assignments, operation
+from minirt.compile.kernels.numba_internals import call_unpacked, merged_keywords
 from minirt.core.python_code import package_of
 from minirt.core.tree_nodes import DataclassNode, DictNode, ListNode
 
@@ -168,7 +167,7 @@ def _stored(state: StateDict) -> Iterator[str]:
 
 
 def changes(function_ir: ir.FunctionIR) -> Iterator[tuple[int, int, ir.Assign]]:
-    """The calls that `containers.py` has put in place of changes, with their places."""
+    """The calls that `rewriting.py` has put in place of changes, with their places."""
     for label, block in function_ir.blocks.items():
         for index, statement in enumerate(block.body):
             if is_rebinding(function_ir, statement):

@@ -8,16 +8,16 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from llvmlite import ir
 from numba import types
 
-from minirt.compile.kernels.boxed_tuples.codegen import make_tuple
 from minirt.compile.kernels.library.emitted import (
     CallSite,
     Emitted,
     Typing,
+    as_emitted,
     constant,
+    packed,
     rule_for,
 )
 from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
-from minirt.compile.kernels.value_types import tuple_type
 from minirt.core.tree_nodes import (
     DataclassNode,
     DictNode,
@@ -30,24 +30,6 @@ from minirt.core.tree_nodes import (
 from minirt.core.tree_util import tree_map
 
 _KEY_TYPES = types.StringLiteral, types.IntegerLiteral
-
-
-def _of(item: Argument | Emitted) -> Emitted:
-    return item if isinstance(item, Emitted) else Emitted(item.kind, lambda code: code.owned(item))
-
-
-def packed(typing: Typing, container: type, items: Sequence[Argument | Emitted]) -> Emitted:
-    """A tuple, namedtuple or `Node` of these arguments and results."""
-    parts = list(map(_of, items))
-    kinds = [part.kind for part in parts]
-    kind = tuple_type(container, kinds if container is tuple else map(typing.item_type, kinds))
-
-    def emit(code: CallSite) -> ir.Value:
-        pairs = zip(parts, kind, strict=True)
-        values = (code.cast(part.emit(code), part.kind, wanted) for part, wanted in pairs)
-        return make_tuple(code.context, code.builder, kind, values)
-
-    return Emitted(kind, emit)
 
 
 @rule_for(Node)
@@ -117,7 +99,7 @@ def _getitem(typing: Typing, owner: Argument, key: Argument) -> Emitted | None:
         return None
     if key_of(key) not in entries:
         raise CallTypeError(f"the dict has no key {key_of(key)!r}, only {list(entries)}")
-    return _of(entries[key_of(key)])
+    return as_emitted(entries[key_of(key)])
 
 
 @rule_for(operator.contains)
@@ -157,7 +139,7 @@ def _items(typing: Typing, entries: dict[Key, Argument]) -> Emitted:
 def _get(
     typing: Typing, entries: dict[Key, Argument], key: Argument, default: Argument | None = None
 ) -> Emitted:
-    return _of(entries.get(key_of(key)) or default or constant(typing, None))
+    return as_emitted(entries.get(key_of(key)) or default or constant(typing, None))
 
 
 _method("copy")(dict_of)
@@ -194,7 +176,7 @@ def _yielded(typing: Typing, iterable: Argument) -> Sequence[Argument | Emitted]
 
 
 def loop_items(iterable: object) -> object:
-    """What `passes/unrolling.py` takes an unrolled loop's items from."""
+    """What `unrolling.py` takes an unrolled loop's items from."""
     raise TypeError("loop_items exists in compiled code only")
 
 
@@ -274,7 +256,7 @@ def _sum(typing: Typing, iterable: Argument, start: Argument | None = None) -> E
     """Python's additions, one by one. numba's would take only numbers, and widen float32."""
     if not iterable.is_tuple or issubclass(iterable.container, DictNode):
         return None
-    items, sums = iterable.items(), [_of(start or constant(typing, 0))]
+    items, sums = iterable.items(), [as_emitted(start or constant(typing, 0))]
     for item in items:
         sums.append(typing.call(operator.add, sums[-1].kind, item.kind))
 
@@ -301,7 +283,7 @@ def _instance(typing: Typing, dataclass: type, given: Mapping[str, Argument | Ha
             if is_static or isinstance(value.kind, types.StringLiteral):
                 static[field.name] = value.constant()
             else:
-                items[field.name] = _of(value)
+                items[field.name] = as_emitted(value)
         elif is_static or isinstance(value, str) or callable(value):
             static[field.name] = value
         else:

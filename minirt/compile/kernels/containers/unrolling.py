@@ -12,14 +12,16 @@ from numba import types
 from numba.core import analysis, ir, ir_utils, postproc
 from numba.core.controlflow import Loop
 
-from minirt.compile.kernels.library.trees import loop_items
-from minirt.compile.kernels.passes.ir_tools import (
+from minirt.compile.kernels import numba_internals
+from minirt.compile.kernels.containers.trees import loop_items
+from minirt.compile.kernels.ir_tools import (
     assignments,
     definition,
     field,
     operation,
     temporary,
 )
+from minirt.compile.kernels.numba_internals import refresh_definitions
 from minirt.core.tree_nodes import DictNode, ListNode
 
 
@@ -71,7 +73,7 @@ def request(
 
 def _loops(function_ir: ir.FunctionIR) -> list[tuple[Loop, ir.Expr]]:
     """Each `for` loop with its `getiter`, in an order that is the same on each pass."""
-    function_ir._definitions = ir_utils.build_definitions(function_ir.blocks)
+    refresh_definitions(function_ir)
     found = []
     loops = analysis.compute_cfg_from_blocks(function_ir.blocks).loops()
     for header in sorted(loops):
@@ -128,7 +130,7 @@ def _unroll_loop(function_ir: ir.FunctionIR, loop: Loop, start: ir.Expr, count: 
                     inner.loop_name = f"{inner.loop_name}/{trip}"
             blocks[moved[label]] = block
         made += moved.values()
-    ir_utils._the_max_label.update(max(blocks))
+    numba_internals.reserve_labels_up_to(max(blocks))
     return made
 
 

@@ -7,42 +7,37 @@ import inspect
 from inspect import Parameter
 from types import CellType, FunctionType
 
-from numba.core import inline_closurecall, ir, ir_utils
+from numba.core import ir, ir_utils
 from numba.core.errors import TypingError
 
-from minirt.compile.kernels.passes.ir_tools import (
+from minirt.compile.kernels import numba_internals
+from minirt.compile.kernels.ir_tools import (
     assignments,
     definition,
     is_constant,
     operation,
     temporary,
 )
+from minirt.compile.kernels.numba_internals import refresh_definitions
 from minirt.core.tree_nodes import dict_class
 
 
-class Inliner(inline_closurecall.InlineClosureCallPass):
-    """numba's own ignores keyword arguments."""
-
-    def _inline_closure(
-        self, work_list: list[tuple[int, ir.Block]], block: ir.Block, i: int, func_def: ir.Inst
-    ) -> bool:
-        call = block.body[i].value
-        ir_utils.require(operation(func_def) == "make_function" and call.vararg is None)
-        if func_def.code.co_flags & inspect.CO_GENERATOR:
+class Inliner(numba_internals.ClosureInliner):
+    def bind(self, block: ir.Block, index: int, made: ir.Inst) -> int:
+        call = block.body[index].value
+        ir_utils.require(operation(made) == "make_function" and call.vararg is None)
+        if made.code.co_flags & inspect.CO_GENERATOR:
             raise TypingError(
                 "A kernel cannot define a generator. Write a generator expression as a list, as "
                 "in `sum([x for x in xs])`.",
                 loc=call.loc,
             )
         before: list[ir.Assign] = []
-        call.args, call.kws = self._arguments(call, func_def, block.scope, before), []
-        block.body[i:i] = before
+        call.args, call.kws = self._arguments(call, made, block.scope, before), []
+        block.body[index:index] = before
         for statement in before:
-            self.func_ir._definitions[statement.target.name] = [statement.value]
-        without_defaults = ir.Expr.make_function(
-            func_def.name, func_def.code, func_def.closure, None, func_def.loc
-        )
-        return super()._inline_closure(work_list, block, i + len(before), without_defaults)
+            numba_internals.definitions(self.func_ir)[statement.target.name] = [statement.value]
+        return index + len(before)
 
     def _arguments(
         self, call: ir.Expr, made: ir.Expr, scope: ir.Scope, before: list[ir.Assign]
@@ -89,7 +84,7 @@ def _function(
 
 def make_helpers(function_ir: ir.FunctionIR) -> None:
     """Turn each inner function that is left, and captures only constants, into a plain function."""
-    function_ir._definitions = ir_utils.build_definitions(function_ir.blocks)
+    refresh_definitions(function_ir)
     for assignment in assignments(function_ir):
         made = assignment.value
         if operation(made) != "make_function":
@@ -110,4 +105,4 @@ def make_helpers(function_ir: ir.FunctionIR) -> None:
                 {name: constant.value for name, constant in defaults.items()},
             )
             assignment.value = ir.Global(made.code.co_name, function, made.loc)
-            function_ir._definitions = ir_utils.build_definitions(function_ir.blocks)
+            refresh_definitions(function_ir)

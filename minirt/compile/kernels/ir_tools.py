@@ -4,14 +4,12 @@ from collections.abc import Iterator
 
 from numba.core import ir, ir_utils
 
+from minirt.compile.kernels.numba_internals import fields
+from minirt.compile.kernels.numba_internals import operation as operation
+
 
 def assignments(function_ir: ir.FunctionIR) -> list[ir.Assign]:
     return [each for block in function_ir.blocks.values() for each in block.find_insts(ir.Assign)]
-
-
-def operation(node: ir.Inst | None) -> str | None:
-    """The name of an expression's operation, or None for what is no expression."""
-    return node.op if isinstance(node, ir.Expr) else None
 
 
 def is_constant(node: ir.Inst | None) -> bool:
@@ -43,4 +41,4 @@ def reads(function_ir: ir.FunctionIR) -> Iterator[tuple[str, ir.Inst, ir.Var | N
 
 def field(node: ir.Inst | None, name: str) -> object:
     """A field of an expression, or None. numba's `getattr` would raise `KeyError`."""
-    return node._kws.get(name) if isinstance(node, ir.Expr) else None
+    return fields(node).get(name) if isinstance(node, ir.Expr) else None

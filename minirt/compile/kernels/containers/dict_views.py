@@ -13,12 +13,13 @@ from numba.core import ir
 from numba.core.compiler import StateDict
 from numba.core.errors import TypingError
 
+from minirt.compile.kernels.containers import aliasing
+from minirt.compile.kernels.containers.dicts import with_item
+from minirt.compile.kernels.containers.rewriting import read_by
+from minirt.compile.kernels.containers.trees import loop_items
 from minirt.compile.kernels.inference.context import rule_key
-from minirt.compile.kernels.library.dicts import call_unpacked, with_item
-from minirt.compile.kernels.library.trees import loop_items
-from minirt.compile.kernels.passes import aliasing
-from minirt.compile.kernels.passes.containers import read_by
-from minirt.compile.kernels.passes.ir_tools import assignments, operation
+from minirt.compile.kernels.ir_tools import assignments, operation
+from minirt.compile.kernels.numba_internals import call_unpacked
 from minirt.core.tree_nodes import DictNode, keys_of
 
 _METHODS = ("keys", "values", "items")

@@ -6,10 +6,11 @@ rewritten to pass the captured values beside a function that takes them as its f
 
 from types import CodeType, FunctionType
 
-from numba.core import ir, ir_utils
+from numba.core import ir
 
-from minirt.compile.kernels.library.trees import tree_map_with_captures
-from minirt.compile.kernels.passes.ir_tools import definition
+from minirt.compile.kernels.containers.trees import tree_map_with_captures
+from minirt.compile.kernels.ir_tools import definition
+from minirt.compile.kernels.numba_internals import refresh_definitions
 from minirt.core.tree_util import tree_map
 
 _FACTORY = """
@@ -22,7 +23,7 @@ def make({constants}):
 
 
 def lift_tree_map_closures(function_ir: ir.FunctionIR) -> None:
-    function_ir._definitions = ir_utils.build_definitions(function_ir.blocks)
+    refresh_definitions(function_ir)
     lifted = []
     for block in function_ir.blocks.values():
         for statement in list(block.find_insts(ir.Assign)):
@@ -37,7 +38,7 @@ def lift_tree_map_closures(function_ir: ir.FunctionIR) -> None:
                 lifted.append(made)
     for made in lifted:
         _drop_if_unused(function_ir, made)
-    function_ir._definitions = ir_utils.build_definitions(function_ir.blocks)
+    refresh_definitions(function_ir)
 
 
 def _is_tree_map(function_ir: ir.FunctionIR, variable: ir.Var) -> bool:

@@ -15,9 +15,10 @@ from numba.core import analysis, ir, ir_utils
 from numba.core.compiler import StateDict
 from numba.core.errors import TypingError
 
+from minirt.compile.kernels.containers.dicts import SHARED, appended, updated, with_item
+from minirt.compile.kernels.containers.unrolling import Trips
 from minirt.compile.kernels.inference.context import NODE_STORE
-from minirt.compile.kernels.library.dicts import SHARED, appended, updated, with_item
-from minirt.compile.kernels.passes.ir_tools import (
+from minirt.compile.kernels.ir_tools import (
     assignments,
     definition,
     field,
@@ -26,7 +27,7 @@ from minirt.compile.kernels.passes.ir_tools import (
     reads,
     temporary,
 )
-from minirt.compile.kernels.passes.unrolling import Trips
+from minirt.compile.kernels.numba_internals import refresh_definitions
 from minirt.core.tree_nodes import DictNode, ListNode, dict_class, node_class
 
 _REBINDING = "changed node"
@@ -71,7 +72,7 @@ def _join_names(function_ir: ir.FunctionIR) -> None:
         ]
     if joined:
         ir_utils.replace_vars(function_ir.blocks, joined)
-    function_ir._definitions = ir_utils.build_definitions(function_ir.blocks)
+    refresh_definitions(function_ir)
 
 
 class ContainerRewriter:
@@ -108,7 +109,7 @@ class ContainerRewriter:
                 new |= self._rebinding(change)
         for block in self._ir.blocks.values():
             block.body = [part for old in block.body for part in new.get(id(old), [old])]
-        self._ir._definitions = ir_utils.build_definitions(self._ir.blocks)
+        refresh_definitions(self._ir)
         return bool(new)
 
     def _string(self, variable: ir.Var) -> str | None:
