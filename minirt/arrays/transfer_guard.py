@@ -32,10 +32,6 @@ def transfer_guard(level: str) -> Iterator[None]:
         _guard.level = previous
 
 
-def is_guarded() -> bool:
-    return _guard.level != "allow"
-
-
 def note_transfer(what: str) -> None:
     """Call this before an implicit transfer. `what` is a clause that describes it."""
     if _guard.level == "disallow":

@@ -12,10 +12,11 @@ from minirt.errors import ArgumentTypeError
 from minirt.numpy import products
 from minirt.numpy.arguments import store
 from minirt.tracing import Tracer
+from minirt.tracing.python_numbers import is_python_number, python_arithmetic
 from minirt.tracing.rules.alignment import check_broadcasts, fit
 from minirt.tracing.rules.elementwise import SIMPLE_EXPONENTS
 from minirt.tracing.rules.slicing import unmoved
-from minirt.tracing.trace import WEAK_DTYPES, active
+from minirt.tracing.trace import active
 
 _NAMES: dict[np.ufunc, tuple[str, str]] = {
     np.add: ("add", "radd"),
@@ -58,26 +59,13 @@ def _on_host(ufunc: np.ufunc, left: object, right: object) -> Any:
     return python(*(np.asarray(x) if isinstance(x, Array) else x for x in (left, right)))
 
 
-def _is_weak(x: object) -> bool:
-    return x.weak if isinstance(x, Tracer) else type(x) in WEAK_DTYPES
-
-
 def apply(ufunc: np.ufunc, *operands: Any) -> Any:
     """In a trace, arithmetic on Python numbers gives Python numbers."""
     if ufunc is np.matmul:
         return products.matmul(*operands)
-    if active.trace is None or not all(map(_is_weak, operands)):
-        return tr.apply_ufunc(ufunc, *operands)
-    if ufunc is np.power and type(operands[1]) is int and operands[1] < 0:
-        operands = operands[0], float(operands[1])
-    if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert):
-        operands = tuple(
-            tr.convert(x, int) if tr.result_type(x).kind == "b" else x for x in operands
-        )
-    result = tr.apply_ufunc(ufunc, *operands)
-    for x in result if ufunc.nout > 1 else [result]:
-        x.weak = True
-    return result
+    if active.trace is not None and all(map(is_python_number, operands)):
+        return python_arithmetic(ufunc, *operands)
+    return tr.apply_ufunc(ufunc, *operands)
 
 
 def binary(ufunc: np.ufunc, x: Array, other: object) -> Any:
@@ -113,7 +101,7 @@ def _updated(ufunc: np.ufunc, x: Tracer, other: Tracer | None, exponent: float |
 
 
 def in_place(ufunc: np.ufunc, x: Array, other: object) -> Any:
-    if _is_weak(x) or getattr(other, "__array_ufunc__", True) is None:
+    if is_python_number(x) or getattr(other, "__array_ufunc__", True) is None:
         return NotImplemented
     if ufunc is np.matmul:
         return store(x, products.matmul(x, other))

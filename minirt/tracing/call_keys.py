@@ -1,6 +1,12 @@
 """Recognise a call as being like an earlier one, whose trace then serves."""
 
 import dataclasses
+import datetime
+import enum
+import functools
+import numbers
+import os
+import types
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -8,14 +14,62 @@ import numpy as np
 
 from minirt.arrays.array import Array
 from minirt.core.dtypes import host_array
+from minirt.core.python_code import package_of
+from minirt.core.tree_util import flatten
 from minirt.errors import ArgumentTypeError
 
 _PLAIN = frozenset({int, bool, str, type(None), type(Ellipsis), type})
+_CONSTANTS = (
+    *(str, bytes, enum.Enum, range, slice, frozenset, numbers.Number, types.EllipsisType),
+    *(datetime.date, datetime.timedelta, os.PathLike, type, np.dtype, np.ufunc, type(np.sum)),
+    *(types.FunctionType, types.BuiltinFunctionType, types.ModuleType),
+)
+"""The leaves that are static without being declared so."""
 
 
 def labelled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterable[tuple[int | str, Any]]:
     """Each argument with its position or its keyword."""
     return [*enumerate(args), *kwargs.items()] if kwargs else enumerate(args)
+
+
+def is_array_or_number(leaf: object) -> bool:
+    if isinstance(leaf, Array | float | int | complex):
+        return not isinstance(leaf, enum.Enum)
+    return hasattr(leaf, "__array__") and not isinstance(leaf, str | bytes | type)
+
+
+def is_operand(leaf: object) -> bool:
+    """A Python bool is static: it has only two values, and `flag is True` cannot be traced."""
+    return type(leaf) is not bool and is_array_or_number(leaf)
+
+
+def _is_constant(leaf: object) -> bool:
+    if isinstance(leaf, functools.partial):
+        return _is_constant(leaf.func)
+    if isinstance(leaf, types.MethodType):
+        return _is_constant(leaf.__self__)
+    is_ours = package_of(type(leaf)) == "minirt" and not hasattr(leaf, "bit_generator")
+    return is_ours or isinstance(leaf, _CONSTANTS)
+
+
+def tree_key(tree: Any, operands: list[Any], label: int | str) -> Hashable:
+    """For argument `label` of a user's function. Its arrays and numbers are added to `operands`."""
+    if type(tree) in (float, int) or isinstance(tree, Array):
+        return operand_key(tree, operands)
+    leaves, nesting = flatten(tree)
+    parts: list[Hashable] = [nesting]
+    for leaf in leaves:
+        if is_operand(leaf):
+            parts.append(operand_key(leaf, operands))
+        elif _is_constant(leaf):
+            parts.append(static_key(leaf))
+        else:
+            raise ArgumentTypeError(
+                f"Argument {label} is or holds a {type(leaf).__name__}, which jit cannot trace: it "
+                "takes arrays and numbers, in tuples, lists, dicts and dataclasses. Pass those, or "
+                "name the argument in static_argnums if it is a constant."
+            )
+    return tuple(parts)
 
 
 def operand_key(x: Any, operands: list[Any]) -> Hashable:

@@ -16,7 +16,7 @@ from minirt.compile import ir
 from minirt.compile.program import Program
 from minirt.core import config
 from minirt.core.caching import BoundedCache
-from minirt.core.tree_util import Tree, all_leaves, map_tree, with_leaves
+from minirt.core.tree_util import TreeDef, flatten
 from minirt.devices.execution.launcher import (
     PACK_NUMBER,
     LaunchArgument,
@@ -51,8 +51,7 @@ class Traced:
     function: ir.Function
     mesh: Mesh
     inputs: list[Input]
-    nesting: Tree
-    """The results, with 0 for each leaf."""
+    nesting: TreeDef
     outputs: list[Any]
     """For each leaf: `_Computed`, the `Source` that is returned as it is, or a static value."""
     donated: Collection[int]
@@ -66,15 +65,12 @@ def trace_function(
     *,
     is_eager: bool,
     donated: Collection[int] = (),
-    mesh: Mesh | None = None,
-    interpret: bool = False,
+    kind: type[Trace] = Trace,
 ) -> Traced:
-    """`body` may add to `donated`. Without `mesh`, the operands and `body` choose one."""
-    target = Target(
-        mesh or home_of(operands), mesh is not None, interpret or config.interprets_arrays()
-    )
+    """`body` may add to `donated`. The operands and `body` choose the mesh."""
+    target = Target(home_of(operands), is_interpreted=config.interprets_arrays())
     while True:
-        trace = Trace(name, target, is_eager=is_eager)
+        trace = kind(name, target, is_eager=is_eager)
         outer, active.trace = active.trace, trace
         try:
             results = body([trace.operand(x, index) for index, x in enumerate(operands)])
@@ -91,7 +87,7 @@ def home_of(operands: Sequence[Any]) -> Mesh:
 
 
 def _finish(trace: Trace, results: Any, donated: Collection[int]) -> Traced:
-    outputs, nesting = all_leaves(results), map_tree(lambda _: 0, results)
+    outputs, nesting = flatten(results)
     values: dict[ir.Value, int] = {}
     has_effect = any(op.has_effect for op in trace.builder.finish([]).ops)
     for position, leaf in enumerate(outputs):
@@ -105,7 +101,7 @@ def _finish(trace: Trace, results: Any, donated: Collection[int]) -> Traced:
         outputs[position] = _Computed(
             values.setdefault(x.value, len(values)),
             x.sharding.array_type(x.dtype, x.ndim, "A result"),
-            None if any(RAGGED in cut for cut in lengths) else lengths,
+            None if any(RAGGED in along for along in lengths) else lengths,
         )
     function = trace.builder.finish(values)
     inputs = {value: item for item, value in trace.inputs.items()}
@@ -205,7 +201,7 @@ class Computation:
                 arguments[slot] = _argument(item, operands[index])
             options = self._options(operands) if self._has_options else None
             storages = self._launcher.launch(arguments, options)
-        if self._nesting == 0 and type(only := self._outputs[0]) is _Computed:
+        if self._nesting == (None,) and type(only := self._outputs[0]) is _Computed:
             return from_storage(storages[0], only.array_type, only.lengths)
         leaves = []
         for output in self._outputs:
@@ -217,7 +213,7 @@ class Computation:
             elif isinstance(output, np.ndarray):
                 output = copy.copy(output)
             leaves.append(output)
-        return with_leaves(self._nesting, leaves)
+        return self._nesting.unflatten(leaves)
 
     def _options(self, operands: Sequence[Any]) -> LaunchOptions:
         donors = [operands[i] for i in self._donated_operands if isinstance(operands[i], Array)]
@@ -241,13 +237,18 @@ class ComputationCache:
         cache = self._latest()
         return cache.get(key) if cache else None
 
+    def find(self, key: Hashable, operands: Sequence[Any]) -> Computation | None:
+        return self._share_of(home_of(operands)).get(key)
+
+    def store(self, key: Hashable, traced: Traced) -> Computation:
+        share = self._share_of(traced.mesh)
+        share.pop(key, None)
+        return share.lookup(key, lambda: Computation(traced))
+
     def lookup(
         self, key: Hashable, operands: Sequence[Any], trace: Callable[[], Traced]
     ) -> Computation:
-        if computation := self._share_of(home_of(operands)).get(key):
-            return computation
-        traced = trace()
-        return self._share_of(traced.mesh).lookup(key, lambda: Computation(traced))
+        return self.find(key, operands) or self.store(key, trace())
 
     def _share_of(self, mesh: Mesh) -> BoundedCache[Hashable, Computation]:
         cache = mesh.client.dispatch_caches.setdefault(self, BoundedCache(self._capacity))

@@ -1,9 +1,12 @@
 """The errors of using a traced value as if it had data."""
 
+import contextlib
 import linecache
 import sys
+from collections.abc import Iterator
 from types import FrameType
 
+from minirt.core.python_code import package_of
 from minirt.errors import ArgumentTypeError, FailedPreconditionError
 
 _CURES = {
@@ -24,14 +27,19 @@ _CURES = {
     ),
     "storage": (
         "as if it lay on the devices",
-        "To call a kernel here, give shard_map its out_shapes=. In place of device_put, use "
-        "with_sharding_constraint.",
+        "To call a shard_map or a minirt.kernel here, give it out_shapes=, or else drop the jit. "
+        "In place of device_put, use with_sharding_constraint.",
     ),
     "data": (
         "where its data is needed",
         "Use minirt.numpy's functions on it, or return it and go on outside jit.",
     ),
+    "store": (
+        "as a value for a NumPy array",
+        "Make that array with minirt.numpy, as in mnp.zeros for np.zeros.",
+    ),
 }
+_OR_A_KERNEL = "For loops and branches over elements, use minirt.kernel in place of jit."
 
 
 def users_stack_level() -> int:
@@ -54,6 +62,10 @@ def _package(frame: FrameType) -> str:
 
 def concretization_error(value: str, use: str) -> ArgumentTypeError:
     how, cure = _CURES[use]
+    if use == "data":
+        cure += " An array that it indexes or is stored in must be minirt.numpy's too."
+    if use != "storage":
+        cure += f" {_OR_A_KERNEL}"
     return ArgumentTypeError(
         f"{value} has no value while jit traces the function, but it is used {how}.\n"
         f"  {users_line()}\n{cure}"
@@ -63,9 +75,28 @@ def concretization_error(value: str, use: str) -> ArgumentTypeError:
 def data_dependent_shape_error(what: str) -> ArgumentTypeError:
     return ArgumentTypeError(
         f"The shape of {what} depends on the data, which jit does not have while it traces.\n"
-        f"  {users_line()}\nUse mnp.where(mask, x, fill), which keeps the shape, or do this "
-        "outside jit."
+        f"  {users_line()}\nUse mnp.where(mask, x, fill), which keeps the shape, do this "
+        "outside jit, or use minirt.kernel in place of jit."
     )
+
+
+@contextlib.contextmanager
+def explaining_foreign_errors() -> Iterator[None]:
+    """Around a traced function: NumPy and numba refuse a tracer in words that name no cure."""
+    try:
+        yield
+    except Exception as error:
+        if package_of(type(error)) == "numba":
+            raise ArgumentTypeError(
+                "jit traces this function, but it calls numba code, which cannot take a traced "
+                "value. Use minirt.kernel in place of jit."
+            ) from error
+        if type(error) is ValueError and isinstance(error.__cause__, ArgumentTypeError):
+            how, cure = _CURES["store"]
+            raise ArgumentTypeError(
+                f"A traced value is used {how}. {cure} {_OR_A_KERNEL}"
+            ) from error
+        raise
 
 
 def leak_error() -> FailedPreconditionError:

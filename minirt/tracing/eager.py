@@ -185,7 +185,7 @@ def host_fallback(what: str) -> None:
     if active.trace is not None:
         raise ArgumentTypeError(
             f"{what} does not run on the devices, so jit cannot trace it.\n  {users_line()}\n"
-            "Write it with minirt.numpy's functions or as a kernel, or call it outside jit."
+            "Write it with minirt.numpy's functions or as a minirt.kernel, or call it outside jit."
         )
     note_transfer(f"{what} does not run on the devices, so it copies its arrays to the host")
     if what not in _warned:

@@ -1,6 +1,6 @@
-"""Matches a call's arguments to the kernel's parameters, and so to specs and argument numbers."""
+"""Matches a call's arguments to the function's parameters, and so to specs and argument numbers."""
 
-import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import Parameter
@@ -15,7 +15,7 @@ from minirt.core.tree_nodes import (
     node_class,
     static_node,
 )
-from minirt.core.tree_util import Tree, paths
+from minirt.core.tree_util import Tree, donated_leaves, paths
 from minirt.core.validation import as_int64s
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 
@@ -26,18 +26,50 @@ def argument_numbers(given: int | Sequence[int], what: str) -> tuple[int, ...]:
     return as_int64s(given if isinstance(given, Iterable) else [given], what)
 
 
-@dataclasses.dataclass(frozen=True)
-class Statics:
-    numbers: tuple[int, ...] = ()
-    names: tuple[str, ...] = ()
+def as_names(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
 
-    @classmethod
-    def of(cls, numbers: int | Sequence[int], names: str | Sequence[str] = ()) -> "Statics":
-        listed = (names,) if isinstance(names, str) else tuple(names)
-        return cls(argument_numbers(numbers, "static_argnums"), listed)
 
-    def __bool__(self) -> bool:
-        return bool(self.numbers or self.names)
+class Selection:
+    """The arguments that `{option}_argnums` and `{option}_argnames` pick, passed either way."""
+
+    def __init__(
+        self,
+        function: Callable[..., object],
+        option: str,
+        numbers: int | Sequence[int],
+        names: str | Sequence[str] = (),
+    ) -> None:
+        self._option = option
+        self._numbers, names = argument_numbers(numbers, f"{option}_argnums"), as_names(names)
+        self.labels: set[int | str] = {*self._numbers, *names}
+        parameters = inspect.signature(function).parameters.values() if self.labels else ()
+        kinds = {each.kind for each in parameters}
+        self._names = [p.name for p in parameters if p.kind in (*_POSITIONAL, p.KEYWORD_ONLY)]
+        if Parameter.VAR_KEYWORD not in kinds and (unknown := {*names} - {*self._names}):
+            raise InvalidArgumentError(
+                f"{option}_argnames has {sorted(unknown)}, but the function's parameters are "
+                f"{self._names}."
+            )
+        if kinds.isdisjoint([Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD]):
+            self.check_count(0)
+        for number, each in enumerate(parameters):
+            has_number = each.kind in _POSITIONAL or Parameter.VAR_POSITIONAL not in kinds
+            if has_number and not self.labels.isdisjoint([number, each.name]):
+                self.labels |= {number, each.name}
+
+    def has(self, label: int | str | None, count: int) -> bool:
+        """`label` is a position or a keyword. Negative numbers count back from `count`."""
+        return label in self.labels or (isinstance(label, int) and label - count in self.labels)
+
+    def check_count(self, count: int) -> None:
+        """For a call with so many arguments."""
+        count = max(count, len(self._names))
+        if bad := [number for number in self._numbers if not -count <= number < count]:
+            raise InvalidArgumentError(
+                f"{self._option}_argnums has {bad[0]}, but there are {count} arguments. Use their "
+                "positions."
+            )
 
 
 def can_be_static(value: object) -> bool:
@@ -59,8 +91,18 @@ class Binder:
     It is a `CallNode` if some must still go by keyword, and a static one is a `StaticNode`.
     """
 
-    def __init__(self, source: KernelSource, statics: Statics) -> None:
-        self._source, self._statics = source, statics
+    def __init__(
+        self,
+        source: KernelSource,
+        static_argnums: int | Sequence[int],
+        static_argnames: str | Sequence[str],
+        donate_argnums: int | Sequence[int],
+    ) -> None:
+        self._source = source
+        unbound = functools.partial(source.function, *source.bound)
+        self._static = Selection(unbound, "static", static_argnums, static_argnames)
+        self._donated = Selection(unbound, "donate", donate_argnums)
+        self.has_statics = bool(self._static.labels)
         self._signature = inspect.signature(source.function, follow_wrapped=False)
         parameters = list(self._signature.parameters.values())
         self._leading = [p.name for p in parameters if p.kind in _POSITIONAL][len(source.bound) :]
@@ -68,19 +110,6 @@ class Binder:
         self._orders: BoundedCache[tuple[object, ...], tuple[list[str], type[Node] | None]]
         self._orders = BoundedCache(64)
         self._keywords: set[str] = set()
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        if unknown := [name for name in statics.names if name not in self._names and not takes_any]:
-            raise InvalidArgumentError(
-                f"static_argnames has {unknown}, but the parameters of {source.name} are "
-                f"{self._names}."
-            )
-        takes_more = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-        count = len(self._names)
-        if not takes_more and (bad := [n for n in statics.numbers if not -count <= n < count]):
-            raise InvalidArgumentError(
-                f"static_argnums has {bad[0]}, but {source.name} has {count} parameters. Use their "
-                "positions."
-            )
 
     def bind(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> tuple[object, ...]:
         if kwargs:
@@ -88,8 +117,9 @@ class Binder:
             names, node = self._orders.lookup(key, lambda: self._order(len(args), list(kwargs)))
             args = (*args, *(kwargs[name] for name in names))
             args = node._make(args) if node else args
-        if self._statics:
-            return self.with_statics(args, lambda index: self._is_static(args, index))
+        if self.has_statics:
+            static = self._among(self._static, args, max(len(args), len(self._names)))
+            return self.with_statics(args, static.__contains__)
         return args
 
     def _order(self, count: int, names: list[str]) -> tuple[list[str], type[Node] | None]:
@@ -130,12 +160,17 @@ class Binder:
             found += paths(call[index], name if name and name in keywords else f"args[{index}]")
         return found
 
-    def _is_static(self, call: tuple[object, ...], index: int) -> bool:
-        number, name = self._labels(call)[index]
-        count = max(len(call), len(self._names))
-        return name in self._statics.names or any(
-            n % count == number for n in self._statics.numbers
-        )
+    def _among(self, selection: Selection, call: tuple[object, ...], count: int) -> list[int]:
+        selection.check_count(count)
+        return [
+            index
+            for index, labels in enumerate(self._labels(call))
+            if any(selection.has(label, count) for label in labels)
+        ]
+
+    def donated(self, call: tuple[object, ...]) -> list[bool]:
+        """For each leaf of the call, whether it is donated."""
+        return donated_leaves(self._among(self._donated, call, self._span(call)), call)
 
     def with_statics(
         self, call: tuple[object, ...], is_static: Callable[[int], bool]
@@ -183,11 +218,3 @@ class Binder:
     def _is_complete(self, call: tuple[object, ...]) -> bool:
         given = {name for _, name in self._labels(call)}
         return None not in given and all(n in given or self._has_default(n) for n in self._names)
-
-    def donated(self, numbers: int | Sequence[int], call: tuple[object, ...]) -> Sequence[int]:
-        """`donate_argnums` counts parameters. These count the call's arguments."""
-        wanted = argument_numbers(numbers, "donate_argnums")
-        if not isinstance(call, CallNode):
-            return [n for n in wanted if not len(call) <= n < len(self._names)]
-        wanted = tuple(number % self._span(call) if number < 0 else number for number in wanted)
-        return [index for index, (n, _) in enumerate(self._labels(call)) if n in wanted]

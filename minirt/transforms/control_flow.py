@@ -15,7 +15,7 @@ import numpy as np
 from minirt.arrays.array import Array
 from minirt.arrays.device_put import as_sharding, place
 from minirt.compile import ir
-from minirt.core.tree_util import Tree, all_leaves, map_tree, map_with_prefix, tree_map, with_leaves
+from minirt.core.tree_util import Tree, leaves, map_with_prefix, tree_map, unflatten
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.sharding.partition import Partition
 from minirt.tracing.computation import Computation, trace_function
@@ -59,7 +59,7 @@ class _StateType:
 
 
 def _tracers(tree: Tree) -> list[Tracer]:
-    return [*map(lift, all_leaves(tree))]
+    return [*map(lift, leaves(tree))]
 
 
 def _leaves_like(like: Tree, tree: Tree, what: str) -> list[Any]:
@@ -67,9 +67,7 @@ def _leaves_like(like: Tree, tree: Tree, what: str) -> list[Any]:
     found: list[Any] = []
     try:
         tree_map(lambda _, leaf: found.append(leaf), like, tree)
-        is_alike = len(found) == len(all_leaves(tree)) and all(
-            map(operator.is_, found, all_leaves(found))
-        )
+        is_alike = len(found) == len(leaves(tree)) and all(map(operator.is_, found, leaves(found)))
     except InvalidArgumentError:
         is_alike = False
     if not is_alike:
@@ -105,16 +103,14 @@ def while_loop(
     types = wanted = [*map(_StateType.of, inits)]
 
     def state_of(blocks: Sequence[ir.Value]) -> Any:
-        return with_leaves(init_val, map(_StateType.tracer, types, blocks))
+        return unflatten(init_val, map(_StateType.tracer, types, blocks))
 
     def step(*blocks: ir.Value) -> Sequence[ir.Value]:
         nonlocal wanted
         after = body_fun(state_of(blocks))
-        leaves = [*map(lift, _leaves_like(init_val, after, "The loop body's result"))]
-        wanted = [
-            t.joined(x, "The loop's body returns") for t, x in zip(types, leaves, strict=True)
-        ]
-        return [*map(_StateType.block_of, types, leaves)] if wanted == types else ()
+        found = [*map(lift, _leaves_like(init_val, after, "The loop body's result"))]
+        wanted = [t.joined(x, "The loop's body returns") for t, x in zip(types, found, strict=True)]
+        return [*map(_StateType.block_of, types, found)] if wanted == types else ()
 
     while True:
         blocks = [*map(_StateType.block_of, types, inits)]
@@ -169,12 +165,12 @@ def cond(
 
     def branch(function: Callable[..., Any]) -> Sequence[ir.Value]:
         nonlocal types, first
-        result = function(*fresh(map_tree(lift, operands)))
+        result = function(*fresh(tree_map(lift, operands)))
         if types is None:
             first, types = result, [*map(_StateType.of, _tracers(result))]
-        leaves = [*map(lift, _leaves_like(first, result, "A branch's result"))]
-        types = [t.joined(x, "One branch returns") for t, x in zip(types, leaves, strict=True)]
-        return [*map(_StateType.block_of, types, leaves)]
+        found = [*map(lift, _leaves_like(first, result, "A branch's result"))]
+        types = [t.joined(x, "One branch returns") for t, x in zip(types, found, strict=True)]
+        return [*map(_StateType.block_of, types, found)]
 
     on_true, first_types = _region([], lambda: branch(true_fun)), types
     on_false = _region([], lambda: branch(false_fun))
@@ -183,7 +179,7 @@ def cond(
     assert types is not None
     block_types = [ir.Type(t.dtype, trace.block_shape(t.partition)) for t in types]
     blocks = trace.builder.emit("case", [index], block_types, None, [on_false, on_true])
-    return with_leaves(first, map(_StateType.tracer, types, blocks))
+    return unflatten(first, map(_StateType.tracer, types, blocks))
 
 
 def scan(
@@ -194,23 +190,23 @@ def scan(
     reverse: bool = False,
 ) -> tuple[Any, Any]:
     """`carry, y = f(carry, x)` for each `x` along the first axis of `xs`. The `y`s are stacked."""
-    lengths = {*map(len, all_leaves(xs))} | (set() if length is None else {operator.index(length)})
+    lengths = {*map(len, leaves(xs))} | (set() if length is None else {operator.index(length)})
     if len(lengths) != 1 or min(lengths) < 0:
         raise InvalidArgumentError(
             f"scan needs one length, from xs or from length=, but got {sorted(lengths)}."
         )
     [count], f = lengths, functools.partial(_scan_step, f)
     if is_tracing():
-        return _traced_scan(f, init, map_tree(lift, xs), count, reverse)
+        return _traced_scan(f, init, tree_map(lift, xs), count, reverse)
     if not count:  # Only a trace can tell the shapes of the results.
         traced = trace_function("scan", lambda _: scan(f, init, xs, 0), [], is_eager=True)
         return Computation(traced)([])
     carry, steps = fresh(init), []
     for index in reversed(range(count)) if reverse else range(count):
-        carry, y = f(carry, map_tree(operator.itemgetter(index), xs))
+        carry, y = f(carry, tree_map(operator.itemgetter(index), xs))
         steps.append(fresh(y))
     rows = [_leaves_like(steps[0], y, "A step's result") for y in steps[:: -1 if reverse else 1]]
-    return carry, with_leaves(steps[0], map(stack, zip(*rows, strict=True)))
+    return carry, unflatten(steps[0], map(stack, zip(*rows, strict=True)))
 
 
 def _scan_step(f: Callable[[Any, Any], Any], carry: Any, x: Any) -> tuple[Any, Any]:
@@ -241,9 +237,9 @@ def _traced_scan(
             take_in_bounds(x, index, 0)
             if count
             else full(x.partition.select(range(1, x.ndim)), 0, x.dtype)
-            for x in all_leaves(xs)
+            for x in leaves(xs)
         )
-        carry, nesting = f(carry, with_leaves(xs, row))
+        carry, nesting = f(carry, unflatten(xs, row))
         outputs = _tracers(nesting)
         return carry
 
@@ -266,14 +262,14 @@ def _traced_scan(
     ]
     empty = [full(partition, 0, y.dtype) for partition, y in zip(partitions, outputs, strict=True)]
     carry, stacks = fori_loop(0, count, step_and_store, (init, empty))
-    return carry, with_leaves(nesting, stacks)
+    return carry, unflatten(nesting, stacks)
 
 
 def with_sharding_constraint(x: Any, shardings: Any) -> Any:
-    """`x`, cut evenly in these places. An array that is already sharded so keeps its cut."""
+    """`x`, sharded evenly in these places. An array that is so sharded keeps its block lengths."""
     mismatch = "The shardings are not nested as the arrays are. Give one for each, or one for all."
     placed = map_with_prefix(_constrained, x, shardings, lambda _: False, mismatch)
-    return fresh(with_leaves(x, all_leaves(placed)))
+    return fresh(unflatten(x, leaves(placed)))
 
 
 def _constrained(x: Any, where: Any) -> Any:

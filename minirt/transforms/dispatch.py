@@ -1,11 +1,11 @@
-"""A kernel as a function of global arrays: what `shard_map`, `pmap` and `jit` have in common."""
+"""A kernel as a function of global arrays: what `shard_map`, `pmap` and `kernel` share."""
 
 import dataclasses
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from minirt.compile.program import Program
 from minirt.core import tree_util
 from minirt.core.caching import BoundedCache
 from minirt.core.dtypes import KERNEL_DTYPES, AbstractValue, check_kernel_dtype, host_array
+from minirt.core.python_code import Wrapper
 from minirt.core.tree_util import Tree
 from minirt.core.validation import as_int64
 from minirt.devices.buffer import Buffer
@@ -42,21 +43,13 @@ from minirt.sharding.current_mesh import current
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayType
 from minirt.transforms import process_parts
-from minirt.transforms.binding import Binder, Statics, can_be_static
+from minirt.transforms.binding import Binder, can_be_static
 from minirt.transforms.loading import Parameter, Placement, result_types, spec_on_mesh
 from minirt.transforms.transformed import Transformed
 
 Leaf = Array | Buffer | np.ndarray
 
 _MOST_ENTRIES = 256
-
-
-@dataclasses.dataclass(frozen=True)
-class KernelOptions:
-    donate_argnums: int | Sequence[int]
-    check_vma: bool
-    compile_options: Mapping[str, object]
-    statics: Statics
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -89,16 +82,26 @@ class SpmdFunction(Transformed):
 
     _follows_current_mesh = False
 
-    def __init__(self, function: Callable[..., object], options: KernelOptions) -> None:
+    def __init__(
+        self,
+        function: Callable[..., object],
+        *,
+        out_shapes: Tree = None,
+        donate_argnums: int | Sequence[int] = (),
+        static_argnums: int | Sequence[int] = (),
+        static_argnames: str | Sequence[str] = (),
+        check_vma: bool = True,
+        check_rep: bool = True,
+        **compile_options: object,
+    ) -> None:
         self.function = function
-        self._options = options
-        self._start_afresh()
+        self._compile_options = compile_options
+        self._kernel = Kernel(function, compile_options)
+        self._binder = Binder(self._kernel.source, static_argnums, static_argnames, donate_argnums)
+        self._out_shapes = out_shapes
+        self._check_vma = check_vma and check_rep  # the second is JAX's older name
+        self._has_fast_path = not self._binder.has_statics and out_shapes is None
         functools.update_wrapper(self, self._kernel.source.function, updated=())
-
-    def _start_afresh(self) -> None:
-        self._kernel = Kernel(self.function, self._options.compile_options)
-        self._binder = Binder(self._kernel.source, self._options.statics)
-        self._has_statics = bool(self._options.statics)
         # Each client owns its cache of this function, so that the function keeps no client alive.
         self._latest_cache: Callable[[], _Cache | None] = type(None)
 
@@ -107,7 +110,7 @@ class SpmdFunction(Transformed):
         return self._kernel.source.is_interpreted
 
     def _place_arguments(
-        self, tree: tuple[object, ...], leaves: list[Leaf]
+        self, tree: tuple[object, ...], leaves: list[Leaf], trace_mesh: Mesh | None = None
     ) -> tuple[Mesh, list[Placement]]:
         """The mesh for this call, and the placement of each leaf."""
         raise NotImplementedError
@@ -137,9 +140,9 @@ class SpmdFunction(Transformed):
         return current.mesh if self._follows_current_mesh else None
 
     def __call__(self, *args: Tree, **kwargs: object) -> Tree:
-        if kwargs or self._has_statics:
+        if kwargs or not self._has_fast_path:
             args = self._binder.bind(args, kwargs)
-            if self._has_statics or type(args) is not tuple:
+            if not self._has_fast_path or type(args) is not tuple:
                 return self._call(args)
         # The fast path, for arrays and numbers: it makes the key that `_entry_for` would.
         key: list[object] = [current.mesh if self._follows_current_mesh else None]
@@ -163,8 +166,28 @@ class SpmdFunction(Transformed):
         return self._call(args)
 
     def _call(self, args: tuple[object, ...]) -> Tree:
-        entry, given, placed = self._entry_for(args, 0)
-        return self._launch(entry, given, placed, LaunchOptions())()
+        def run() -> Tree:
+            return self._launch(*self._entry_for(args, 0), LaunchOptions())()
+
+        if self._out_shapes is None:
+            return run()
+        from minirt.transforms import traced_kernels  # Other kernels do without the slow import.
+
+        args = self._with_implicit_statics(args)
+        if not traced_kernels.is_tracing():
+            return traced_kernels.check_results(
+                self._kernel.source.name, self._out_shapes, args, run
+            )
+        return traced_kernels.call_in_trace(
+            self._kernel,
+            args,
+            self._out_shapes,
+            self._place_arguments,
+            self._place_results,
+            self._binder.donated,
+            self._check_vma,
+            is_alone=isinstance(self, Wrapper),
+        )
 
     def launch(
         self,
@@ -197,9 +220,7 @@ class SpmdFunction(Transformed):
         tree = tree_util.normalize(args)
         mesh, placements = self._place_arguments(tree, given)
         parameters = list(map(_parameter, self._binder.paths(tree), placements, given))
-        donated = tree_util.donated_leaves(
-            self._binder.donated(self._options.donate_argnums, tree), tree
-        )
+        donated = self._binder.donated(tree)
         placed = list(map(_in_place, given, parameters))
 
         def make() -> _Entry:
@@ -215,7 +236,7 @@ class SpmdFunction(Transformed):
             program = self._kernel.program(tree_util.unflatten(tree, values))
             whole = self._launch_mesh(mesh, program)
             outputs = result_types(program, self._place_results(whole, program.result_tree))
-            spec = spec_on_mesh(program, whole, parameters, outputs, self._options.check_vma)
+            spec = spec_on_mesh(program, whole, parameters, outputs, self._check_vma)
             launcher = mesh.client.scheduler.load(spec, whole.flat_ids, stream)
             needs_options = any(donated) or isinstance(program, PythonProgram) or whole != mesh
             is_direct = not needs_options and all(map(operator.is_, given, placed))
@@ -299,28 +320,12 @@ class SpmdFunction(Transformed):
             )
         program = PythonProgram(name, entry.program.identity, 0, tree)
         outputs = result_types(program, self._place_results(mesh, tree))
-        spec = spec_on_mesh(program, mesh, (), outputs, self._options.check_vma)
+        spec = spec_on_mesh(program, mesh, (), outputs, self._check_vma)
         options = LaunchOptions(python_task=PythonTask(lambda position, _: blocks[position]))
         storages = scheduler.load(spec, mesh.flat_ids, entry.launcher.loaded.stream).launch(
             [], options
         )
         return tree_util.restore(tree, map(from_storage, storages, outputs))
-
-    def with_options(self, more: KernelOptions) -> Self:
-        """The same function, which also donates what `more` does, and has its compile options."""
-        own, changed = self._options, object.__new__(type(self))
-        vars(changed).update(vars(self))
-        donated = [each for options in (own, more) for each in np.ravel(options.donate_argnums)]
-        changed._options = dataclasses.replace(
-            own,
-            donate_argnums=donated,
-            statics=Statics(
-                own.statics.numbers + more.statics.numbers, own.statics.names + more.statics.names
-            ),
-            compile_options={**own.compile_options, **more.compile_options},
-        )
-        changed._start_afresh()
-        return changed
 
     def __repr__(self) -> str:
         return f"<minirt kernel {self._kernel.source.name}>"

@@ -15,23 +15,23 @@ from minirt.errors import InvalidArgumentError
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec
-from minirt.transforms.binding import Statics
-from minirt.transforms.dispatch import KernelOptions, Leaf, SpmdFunction
+from minirt.transforms.binding import argument_numbers
+from minirt.transforms.dispatch import Leaf, SpmdFunction
 from minirt.transforms.loading import Placement
-from minirt.transforms.transformed import keeps_recipe
+from minirt.transforms.transformed import transform
 
 
 class PMap(SpmdFunction):
     def __init__(
         self,
         function: Callable[..., object],
-        options: KernelOptions,
         axis_name: str,
         in_axes: Tree,
         out_axes: Tree,
         devices: Sequence[Device] | None,
+        **options: Any,
     ) -> None:
-        super().__init__(function, options)
+        super().__init__(function, **options)
         self._axis_name = axis_name
         self._in_axes = tree_util.normalize(in_axes)
         self._out_axes = tree_util.normalize(out_axes)
@@ -55,7 +55,7 @@ class PMap(SpmdFunction):
         return None if self._devices else default_client(), *lengths
 
     def _place_arguments(
-        self, tree: tuple[object, ...], leaves: list[Leaf]
+        self, tree: tuple[object, ...], leaves: list[Leaf], trace_mesh: Mesh | None = None
     ) -> tuple[Mesh, list[Placement]]:
         dims = self._mapped_dims(tree, leaves)
         mapped = [(value, dim) for value, dim in zip(leaves, dims, strict=True) if dim >= 0]
@@ -139,9 +139,9 @@ def pmap(
 def pmap(
     f: None = None, axis_name: str | None = None, **options: Any
 ) -> Callable[[Callable[..., object]], SpmdFunction]: ...
-@keeps_recipe
+@transform
 def pmap(
-    f: Callable[..., object] | None = None,
+    f: Any = None,
     axis_name: str | None = None,
     *,
     in_axes: Tree = 0,
@@ -151,19 +151,25 @@ def pmap(
     static_broadcasted_argnums: int | Sequence[int] = (),
     check_vma: bool = True,
     interpret: bool = False,
-    **numba_options: object,
-) -> SpmdFunction | Callable[[Callable[..., object]], SpmdFunction]:
+    **options: Any,
+) -> Any:
     """Run `f` on one device for each index of the mapped axis, and stack the results.
 
     In a job, each process maps over its own devices, and collectives cover all processes'.
     """
-    statics = Statics.of(static_broadcasted_argnums)
-    options = KernelOptions(
-        donate_argnums, check_vma, numba_options | {"interpret": interpret}, statics
+    if "out_shapes" in options:
+        raise InvalidArgumentError("A trace cannot call a pmap. Give out_shapes to a shard_map.")
+    static = argument_numbers(static_broadcasted_argnums, "static_broadcasted_argnums")
+    return PMap(
+        f,
+        "pmap" if axis_name is None else axis_name,
+        in_axes,
+        out_axes,
+        devices,
+        donate_argnums=donate_argnums,
+        static_argnums=static
+        + argument_numbers(options.pop("static_argnums", ()), "static_argnums"),
+        check_vma=check_vma,
+        interpret=interpret,
+        **options,
     )
-    name = "pmap" if axis_name is None else axis_name
-
-    def build(function: Callable[..., object]) -> SpmdFunction:
-        return PMap(function, options, name, in_axes, out_axes, devices)
-
-    return build if f is None else build(f)

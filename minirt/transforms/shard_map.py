@@ -1,4 +1,4 @@
-"""`shard_map`: a kernel on each device's blocks, with the cuts given by specs."""
+"""`shard_map`: a kernel on each device's blocks, as specs shard them."""
 
 import enum
 import functools
@@ -13,10 +13,9 @@ from minirt.sharding.current_mesh import current, required_mesh
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec, checked_spec
-from minirt.transforms.binding import Statics
-from minirt.transforms.dispatch import KernelOptions, Leaf, SpmdFunction
+from minirt.transforms.dispatch import Leaf, SpmdFunction
 from minirt.transforms.loading import Placement
-from minirt.transforms.transformed import keeps_recipe
+from minirt.transforms.transformed import transform
 
 
 class _Specs(enum.Enum):
@@ -27,12 +26,12 @@ class ShardMap(SpmdFunction):
     def __init__(
         self,
         function: Callable[..., object],
-        options: KernelOptions,
         mesh: Mesh | None,
         in_specs: Tree,
         out_specs: Tree,
+        **options: Any,
     ) -> None:
-        super().__init__(function, options)
+        super().__init__(function, **options)
         if not isinstance(mesh, Mesh | None):
             raise ArgumentTypeError(f"mesh must be a Mesh, but it is {mesh!r}. Use make_mesh.")
         self._mesh = mesh
@@ -57,7 +56,7 @@ class ShardMap(SpmdFunction):
         )
 
     def _place_arguments(
-        self, tree: tuple[object, ...], leaves: list[Leaf]
+        self, tree: tuple[object, ...], leaves: list[Leaf], trace_mesh: Mesh | None = None
     ) -> tuple[Mesh, list[Placement]]:
         mesh = self._mesh_for(leaves)
         if self._in_specs is _Specs.OF_THE_ARGUMENTS:
@@ -69,33 +68,6 @@ class ShardMap(SpmdFunction):
     def _place_results(self, mesh: Mesh, tree: Tree) -> list[Placement]:
         prefix = _placements(mesh, self._out_specs, "out_specs")
         return list(tree_util.broadcast_prefix(prefix, tree, "out_specs", "the kernel's result"))
-
-
-class _ShardMapWithShapes(ShardMap):
-    """As its results' shapes are known ahead, a trace can call it."""
-
-    out_shapes: Any
-
-    def __call__(self, *args: object, **kwargs: object) -> Tree:
-        # Other kernels do without the tracer, which is slow to import.
-        from minirt.tracing.trace import is_tracing
-        from minirt.transforms import traced_kernels
-
-        args = self._with_implicit_statics(self._binder.bind(args, kwargs))
-        if not is_tracing():
-            run = functools.partial(self._call, args)
-            return traced_kernels.check_results(
-                self._kernel.source.name, self.out_shapes, args, run
-            )
-        return traced_kernels.call_in_trace(
-            self._kernel,
-            args,
-            self.out_shapes,
-            self._place_arguments,
-            self._place_results,
-            self._binder.donated(self._options.donate_argnums, args),
-            self._options.check_vma,
-        )
 
 
 def _placements(mesh: Mesh, specs: Tree, name: str) -> Tree:
@@ -117,9 +89,9 @@ def shard_map(f: Callable[..., object], *, out_specs: Tree, **options: Any) -> S
 def shard_map(
     f: None = None, *, out_specs: Tree, **options: Any
 ) -> Callable[[Callable[..., object]], SpmdFunction]: ...
-@keeps_recipe
+@transform
 def shard_map(
-    f: Callable[..., object] | None = None,
+    f: Any = None,
     *,
     mesh: Mesh | None = None,
     in_specs: Tree = _Specs.OF_THE_ARGUMENTS,
@@ -129,37 +101,34 @@ def shard_map(
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
     check_vma: bool = True,
-    check_rep: bool = True,
     interpret: bool = False,
-    **numba_options: object,
-) -> SpmdFunction | Callable[[Callable[..., object]], SpmdFunction]:
+    **options: object,
+) -> Any:
     """Compile `f` with numba, to run once on each device of `mesh` on that device's blocks.
 
-    `in_specs` say how the arguments are cut, and `out_specs` how the results are joined. Without
-    `f` this is a decorator. `check_vma=False` skips the checks for a forgotten reduction and for
-    arguments that are cut differently. `interpret=True` runs `f` as Python, and waits for it.
+    `in_specs` say how the arguments are sharded, and `out_specs` how the results are joined.
+    Without `f` this is a decorator. `check_vma=False` skips the checks for a forgotten reduction
+    and for block lengths that differ. `interpret=True` runs `f` as Python, and waits for it.
 
     `f` means what it means in Python, unless `semantics="numba"` asks for numba's arithmetic. A
     static argument is a constant of the kernel, which is compiled for each of its values.
 
     Without `mesh`, a call runs on the current mesh, or else on that of its first sharded argument.
-    Without `in_specs`, each `Array` is taken as it is cut, and anything else is replicated.
+    Without `in_specs`, each `Array` is taken as it lies, and anything else is replicated.
 
     `out_shapes` are the results' global `ShapeSpec`s, or a function that gives them from the
     arguments'. With them, a function that `jit` traces can call the kernel.
     """
-    options = KernelOptions(
-        donate_argnums,
-        check_vma and check_rep,  # the second is JAX's older name
-        numba_options | {"interpret": interpret},
-        Statics.of(static_argnums, static_argnames),
+    return ShardMap(
+        f,
+        mesh,
+        in_specs,
+        out_specs,
+        out_shapes=out_shapes,
+        donate_argnums=donate_argnums,
+        static_argnums=static_argnums,
+        static_argnames=static_argnames,
+        check_vma=check_vma,
+        interpret=interpret,
+        **options,
     )
-
-    def build(function: Callable[..., object]) -> SpmdFunction:
-        if out_shapes is None:
-            return ShardMap(function, options, mesh, in_specs, out_specs)
-        shaped = _ShardMapWithShapes(function, options, mesh, in_specs, out_specs)
-        shaped.out_shapes = out_shapes
-        return shaped
-
-    return build if f is None else build(f)

@@ -1,4 +1,4 @@
-"""A `shard_map` kernel as one operation of a trace, which its `out_shapes` make possible."""
+"""A kernel as one operation of a trace, which its `out_shapes` make possible."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -23,10 +23,11 @@ from minirt.tracing.rules.blocks import reduce_block
 from minirt.tracing.rules.elementwise import convert
 from minirt.tracing.rules.resharding import reshard
 from minirt.tracing.trace import Retrace, Trace, Tracer, current_trace, lift, partition_for
+from minirt.tracing.trace import is_tracing as is_tracing
 from minirt.transforms.loading import Placement
 
-_Cuts = dict[tuple[Axes, int], BlockLengths]
-"""How the arguments cut each length along each tuple of mesh axes."""
+_Known = dict[tuple[Axes, int], BlockLengths]
+"""The arguments' block lengths, by mesh axes and whole length."""
 
 
 class _Promise:
@@ -73,30 +74,31 @@ def call_in_trace(
     kernel: Kernel,
     args: tuple[object, ...],
     out_shapes: Any,
-    place_arguments: Callable[[tuple[object, ...], list[Any]], tuple[Mesh, list[Placement]]],
+    place_arguments: Callable[[tuple[object, ...], list[Any], Mesh], tuple[Mesh, list[Placement]]],
     place_results: Callable[[Mesh, Tree], list[Placement]],
-    donate_argnums: int | Sequence[int],
+    donated_leaves: Callable[[tuple[object, ...]], list[bool]],
     check_vma: bool,
+    is_alone: bool,
 ) -> Tree:
-    """A result is cut as an argument of its length along the same mesh axes is, or else evenly."""
+    """A result has the block lengths of an argument of its length and mesh axes, or even ones."""
     trace, tree = current_trace(), tree_util.normalize(args)
     lifted = list(map(lift, tree_util.leaves(tree)))
     xs = [convert(x, x.dtype) for x in lifted]
     for x, name in zip(xs, tree_util.paths(tree, "args"), strict=True):
         check_kernel_dtype(x.dtype, f"{name} of {kernel.source.name}")
-    mesh, placements = place_arguments(tree, xs)
+    mesh, placements = place_arguments(tree, xs, trace.mesh)
     trace.sharding_for(NamedSharding(mesh, PartitionSpec()))
-    cuts: _Cuts = {}
+    known: _Known = {}
     for x, placement in zip(xs, placements, strict=True):
         wanted = placement.sharding.tiling(x.ndim, "An argument").axes
-        for (axes, cut), names in zip(x.partition.dims, wanted, strict=True):
+        for (axes, lengths), names in zip(x.partition.dims, wanted, strict=True):
             if axes == names:
-                cuts.setdefault((axes, sum(cut)), cut)
+                known.setdefault((axes, sum(lengths)), lengths)
     blocks = [
-        reshard(x, _partition(x.shape, placement, cuts)).value
+        reshard(x, _partition(x.shape, placement, known)).value
         for x, placement in zip(xs, placements, strict=True)
     ]
-    donated = tree_util.donated_leaves(donate_argnums, tree)
+    donated = donated_leaves(tree)
     values = map(
         AbstractValue,
         (x.dtype for x in xs),
@@ -106,9 +108,14 @@ def call_in_trace(
     )
     promises = _promises(out_shapes, args)
     callee, result_tree = _callee(trace, kernel, tree_util.unflatten(tree, values), promises)
+    if is_alone and mesh.size > 1 and callee.program.group_keys:  # type: ignore[attr-defined]
+        raise InvalidArgumentError(
+            f"{kernel.source.name} is a kernel for one device that calls collectives, but this "
+            f"trace runs on {mesh}. Use shard_map, or call it outside jit."
+        )
     promised = _for_each(promises, result_tree)
     partitions = [
-        _partition(promise.shape, placement, cuts)
+        _partition(promise.shape, placement, known)
         for promise, placement in zip(promised, place_results(mesh, result_tree), strict=True)
     ]
     types = [
@@ -121,11 +128,11 @@ def call_in_trace(
     return tree_util.restore(result_tree, iter(results))
 
 
-def _partition(shape: Sequence[int], placement: Placement, cuts: _Cuts) -> Partition:
+def _partition(shape: Sequence[int], placement: Placement, known: _Known) -> Partition:
     placement.sharding.tiling(len(shape), "A kernel's argument or result")
     even = partition_for(shape, placement.sharding)
     return Partition.of_dims(
-        even.mesh, [(axes, cuts.get((axes, sum(cut)), cut)) for axes, cut in even.dims]
+        even.mesh, [(axes, known.get((axes, sum(lengths)), lengths)) for axes, lengths in even.dims]
     )
 
 

@@ -1,10 +1,12 @@
-"""What `shard_map`, `pmap` and `jit` share as decorators: their results copy and pickle."""
+"""What `shard_map`, `pmap`, `kernel` and `jit` share: they decorate, and their results pickle."""
 
 import contextvars
 import functools
 import sys
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
+
+import numpy as np
 
 _Transform = TypeVar("_Transform", bound=Callable[..., Any])
 _being_pickled: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar(
@@ -19,6 +21,17 @@ class Transformed:
     recipe: tuple[Callable[..., Any], Callable[..., object], tuple[object, ...], dict[str, object]]
     """The transform, the function, and the other arguments."""
 
+    def remade(self, **more: tuple[object, ...]) -> Any:
+        """The same call of the transform, with these entries added to its options."""
+        if not any(more.values()):
+            return self
+        make, function, arguments, options = self.recipe
+        for name, entries in more.items():
+            if entries:
+                own = np.ravel(np.array(options.get(name, ()), object))
+                options = options | {name: (*own, *entries)}
+        return make(function, *arguments, **options)
+
     def __copy__(self) -> Self:
         return self
 
@@ -30,11 +43,11 @@ class Transformed:
         module, name = self.__module__, vars(self).get("__qualname__", "")
         if module != "__main__" and getattr(sys.modules.get(module), name, None) is self:
             return name
-        transform, function, arguments, options = self.recipe
+        make, function, arguments, options = self.recipe
         # A function that refers to itself is already with cloudpickle, which can close the cycle.
         is_cycle = any(function is each for each in _being_pickled.get())
         pickled = function if is_cycle else _ByValue(function)
-        return functools.partial(transform, **options), (pickled, *arguments)
+        return functools.partial(make, **options), (pickled, *arguments)
 
 
 class _ByValue:
@@ -53,15 +66,15 @@ class _ByValue:
             _being_pickled.reset(token)
 
 
-def keeps_recipe(transform: _Transform) -> _Transform:
-    """For `transform(f, ...)`. Without `f` it gives a decorator, and is called again with `f`."""
+def transform(make: _Transform) -> _Transform:
+    """Lets `make(f, ...)` be called without `f`, as a decorator, and notes the call's recipe."""
 
-    @functools.wraps(transform)
+    @functools.wraps(make)
     def apply(f: Callable[..., object] | None = None, *arguments: object, **options: object) -> Any:
-        made = transform(f, *arguments, **options)
         if f is None:
             return lambda function: apply(function, *arguments, **options)
-        if isinstance(made, Transformed) and made is not f:
+        made = make(f, *arguments, **options)
+        if not hasattr(made, "recipe"):
             made.recipe = apply, f, arguments, options
         return made
 

@@ -192,7 +192,7 @@ def test_every_ufunc_at_its_edges(dtype):
         return results
 
     with np.errstate(all="ignore"):
-        found, expected = mrt.jit(sweep, trace=True)(x, y), sweep(x, y)
+        found, expected = mrt.jit(sweep)(x, y), sweep(x, y)
         assert found.keys() == expected.keys()
         for label, values in expected.items():
             _assert_alike_at_the_edges(np.asarray(found[label]), values, label)

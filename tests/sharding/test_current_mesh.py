@@ -81,25 +81,11 @@ def test_a_missing_mesh_says_what_to_do():
         mrt.set_mesh((2,))
 
 
-def test_jit_around_a_shard_map_is_harmless():
-    @mrt.jit
-    def calls_one(x):
-        return lengths(x)
-
-    @mrt.jit
-    def builds_one(x):
-        return mrt.shard_map(block_length, in_specs=P("x"), out_specs=P("x"))(x)
-
-    @mrt.jit
-    def calls_a_later_one(x):
-        return later(x)
-
-    def later(x):
-        return calls_one(x)
-
+def test_jit_of_a_shard_map_is_that_shard_map():
     mrt.set_mesh(line(3))
-    for function in (mrt.jit(lengths), calls_one, builds_one, calls_a_later_one):
-        assert function(X).tolist() == function(x=X).tolist() == [4] * 3
+    assert mrt.jit(lengths) is lengths
+    with pytest.raises(TypeError, match="out_shapes=, or else drop the jit"):
+        mrt.jit(lambda x: lengths(x))(X)
 
 
 def test_jit_adds_donation_without_changing_the_original():

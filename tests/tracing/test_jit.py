@@ -113,11 +113,6 @@ def test_static_values_that_compare_equal_are_told_apart():
     assert_array_equal(mrt.jit(lambda x, mode: x if mode is Mode.keep else -x)(x, Mode.keep), x)
 
 
-def test_numbas_refusal_says_how_to_trace():
-    with pytest.raises(mrt.CompileError, match="trace=True"):
-        mrt.jit(lambda: mnp.ones(3))()
-
-
 def test_lists_of_traced_values_are_arrays():
     def f(x, n):
         x[[n, 0], :2] = [x[1, 1], n**-1]
@@ -172,9 +167,9 @@ def test_the_mesh_comes_from_captured_arrays_and_specs_too(mesh):
         mrt.jit(lambda x: mnp.asarray(x, device=mrt.devices()[5]))(captured)
 
 
-def test_plain_arrays_are_traced_only_on_request():
+def test_jit_keeps_a_sharding_where_a_kernel_gathers():
     x = mrt.device_put(DATA, P("x"))
-    traced = mrt.jit(lambda x: x[1:] * 2, trace=True)(x)
+    traced = mrt.jit(lambda x: x[1:] * 2)(x)
     assert (type(traced), traced.sharding.spec) == (mnp.ndarray, P("x"))
     with pytest.raises(RuntimeError, match="gathers a sharded Array"):
         mrt.kernel(lambda x: x * 2)(x)
@@ -303,13 +298,13 @@ def test_out_shapes_and_copies_are_checked(interpret):
 
 
 def test_the_guard_logs_or_refuses_but_lets_explicit_reads_pass(caplog):
-    x = mrt.device_put(DATA, P("x"))
+    x, first_row = mrt.device_put(DATA, P("x")), mrt.kernel(lambda x: x[0], interpret=True)
     assert_array_equal(np.asarray(x), mrt.device_get(x))
     with pytest.raises(RuntimeError, match="transfer_guard"):
-        x[3]
+        first_row(x)
     with mrt.transfer_guard("log"), caplog.at_level(logging.WARNING, "minirt"):
-        assert_array_equal(x[3], DATA[3])
-    assert "runs on the host" in caplog.text
+        assert_array_equal(first_row(x), DATA[0])
+    assert "gathers a sharded Array" in caplog.text
     with pytest.raises(ValueError, match="disallow"), mrt.transfer_guard("forbid"):
         pass
 

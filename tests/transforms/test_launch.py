@@ -98,43 +98,14 @@ def test_a_dropped_kernel_is_unloaded_once_its_launches_are_over():
         wait_until(is_unloaded)
 
 
-def test_jit_passes_its_options_to_a_shard_map(mesh):
-    seen = []
-    inner = mrt.shard_map(
-        lambda x: seen.append(x) or x, mesh=mesh, in_specs=P("x"), out_specs=P("x")
-    )
-    np.testing.assert_array_equal(mrt.jit(inner, interpret=True)(X), X)
-    assert len(seen) == 2
-    checked = mrt.shard_map(lambda x: x[3], mesh=mesh, in_specs=P("x"), out_specs=P())
-    with pytest.raises(IndexError):
-        float(mrt.jit(checked, boundscheck=True)(X))
+def test_jit_adds_its_options_to_a_shard_maps_own(mesh):
     pair = mrt.shard_map(
-        lambda x, y: x + y, mesh=mesh, out_specs=P(), donate_argnums=0, interpret=True
+        lambda x, y, n: x + y[:n].sum(), mesh=mesh, out_specs=P(), donate_argnums=0, interpret=True
     )
     x, y = (mrt.device_put(X, mrt.NamedSharding(mesh, P())) for _ in range(2))
-    mrt.jit(pair, donate_argnums=1)(x, y)
+    found = mrt.jit(pair, donate_argnums=1, static_argnames="n")(x, y, 3)
+    np.testing.assert_array_equal(found, X + X[:3].sum())
     assert x.is_deleted() and y.is_deleted()
-
-
-def test_jit_around_a_host_function_donates_and_refuses_other_options(mesh):
-    kernel = mrt.shard_map(total, mesh=mesh, in_specs=P("x"), out_specs=P())
-
-    def step(x, y):
-        return kernel(x), y
-
-    x, y = (mrt.device_put(X, mrt.NamedSharding(mesh, P("x"))) for _ in range(2))
-    found, same = mrt.jit(step, donate_argnums=(0, 1))(x, y)
-    assert float(found) == 15 and x.is_deleted()
-    np.testing.assert_array_equal(same, X)
-    for function, options, message in (
-        (step, {"fastmath": True}, "fastmath.*shard_map"),
-        (step, {"fastmth": True}, "fastmth.*fastmath"),
-        (kernel, {"fastmth": True}, "fastmth.*fastmath"),
-        (step, {"device": mesh.devices[0]}, "device"),
-        (kernel, {"device": mesh.devices[0]}, "device"),
-    ):
-        with pytest.raises(mrt.Error, match=message):
-            mrt.jit(function, **options)
 
 
 @dataclasses.dataclass

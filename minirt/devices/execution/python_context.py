@@ -28,8 +28,8 @@ this_thread = _Thread()
 
 def outside_kernel_message(name: str) -> str:
     return (
-        f"{name} was called outside a kernel. It works in a function that runs on devices, "
-        "through shard_map, pmap or client.compile, and in that function's helpers."
+        f"{name} was called outside a kernel. It works in a function that runs on devices through "
+        "minirt.kernel, shard_map, pmap or client.compile, and in that function's helpers."
     )
 
 

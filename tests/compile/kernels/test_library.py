@@ -48,7 +48,7 @@ def test_dynamic_slices_in_a_kernel_and_in_a_trace():
     def windows(x, start):
         return mrt.dynamic_slice_in_dim(x, start, 2), mrt.dynamic_slice_in_dim(x, start, 3, -1)
 
-    ways = windows, mrt.kernel(windows), mrt.jit(windows, trace=True)
+    ways = windows, mrt.kernel(windows), mrt.jit(windows)
     for way, start in itertools.product(ways, (-9, -3, 1, 9)):
         # JAX counts a negative start from the end, and then moves the window into the array.
         row, column = {-9: (0, 0), -3: (1, 2), 1: (1, 1), 9: (2, 2)}[start]
@@ -59,7 +59,7 @@ def test_dynamic_slices_in_a_kernel_and_in_a_trace():
         windows(X[0, :1], 0)
 
 
-@pytest.mark.parametrize("transform", [mrt.kernel, mrt.kernel(interpret=True), mrt.jit(trace=True)])
+@pytest.mark.parametrize("transform", [mrt.kernel, mrt.kernel(interpret=True), mrt.jit])
 def test_a_dynamic_slice_starts_at_any_integer_and_no_float(transform):
     window, x = transform(lambda x, at: mrt.dynamic_slice_in_dim(x, at, 2)), np.arange(300)
     for start, first in ((np.uint64(3), 3), (np.uint64(2**64 - 1), 298), (np.int8(-3), 297)):

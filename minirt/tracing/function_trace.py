@@ -1,0 +1,93 @@
+"""The trace of a user's function, which also notes what `jit` must do or watch on the host."""
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minirt.arrays.array import Array
+from minirt.compile import ir
+from minirt.errors import InvalidArgumentError
+from minirt.sharding.partition import Partition
+from minirt.tracing.diagnostics import users_line, users_stack_level
+from minirt.tracing.trace import Source, Target, Trace, Tracer
+
+_OPERATIONS_BEFORE_HINT = 2_500
+_MOST_OPERATIONS = 300_000
+
+
+class _CountingBuilder(ir.Builder):
+    """A Python loop is unrolled as it is traced, and a long one takes long to compile."""
+
+    _count = 0
+
+    def emit(self, *args: Any, **kwargs: Any) -> tuple[ir.Value, ...]:
+        self._count += 1
+        if self._count in (_OPERATIONS_BEFORE_HINT, _MOST_OPERATIONS):
+            message = (
+                f"jit has traced {self._count:,} operations, which are slow to compile. It unrolls "
+                f"each Python loop, and is now here:\n  {users_line()}\nUse minirt.fori_loop or "
+                "minirt.scan for a loop over steps, and minirt.kernel for a loop over elements."
+            )
+            if self._count == _MOST_OPERATIONS:
+                raise InvalidArgumentError(message)
+            warnings.warn(message, stacklevel=users_stack_level())
+        return super().emit(*args, **kwargs)
+
+
+class NumberStep(NamedTuple):
+    """An operator on Python numbers, which each call applies to get one more operand."""
+
+    operator: Callable[..., object]
+    sources: Sequence[Source]
+    outcome: type
+    """The class of its result, or of its exception, in the call that was traced."""
+
+
+class FunctionTrace(Trace):
+    def __init__(self, name: str, target: Target, *, is_eager: bool) -> None:
+        super().__init__(name, target, is_eager=is_eager)
+        self.builder = _CountingBuilder(name)
+        self.steps: list[NumberStep] = []
+        self.values: list[Any] = []
+        """The operands of the call that is traced, and then the result of each step."""
+        self.captured: dict[int, Array] = {}
+
+    def operand(self, value: Any, index: int | None) -> Tracer:
+        if index is None and isinstance(value, Array):
+            self.captured[id(value)] = value
+        return super().operand(value, index)
+
+    def on_host(self, operator: Callable[..., object], sources: Sequence[Source]) -> Tracer:
+        """Python's own result for numbers that the host has in every call."""
+        value = _apply(operator, sources, self.values)
+        self.steps.append(NumberStep(operator, sources, type(value)))
+        self.values.append(value)
+        if isinstance(value, Exception):
+            raise value
+        source = Source(value, len(self.values) - 1)
+        return Tracer(source, Partition(self.mesh, (), ()), np.dtype(type(value)), weak=True)
+
+
+def _apply(operator: Callable[..., object], sources: Sequence[Source], values: list[Any]) -> object:
+    try:
+        return operator(*[x.value if x.index is None else values[x.index] for x in sources])
+    except (ArithmeticError, ValueError) as error:
+        return error
+
+
+def replay(steps: Sequence[NumberStep], operands: list[Any]) -> Hashable:
+    """Add the steps' results to `operands`, and return None.
+
+    But `2 ** n` may be an int or a float, and `1 / n` may raise. If a step has another outcome than
+    it had, the call needs another trace: add nothing, and return a key for that one.
+    """
+    count = len(operands)
+    for operator, sources, outcome in steps:
+        operands.append(value := _apply(operator, sources, operands))
+        if type(value) is not outcome:
+            surprise: Any = len(operands), type(value)
+            del operands[count:]
+            return surprise
+    return None
