@@ -20,7 +20,8 @@ _PUBLIC = {*re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", _MANUAL))), *
 
 def _skip_private(_app, what, name, member, skip, _options):
     """A class's attribute is public if the manual names it, or if NumPy's arrays have it."""
-    is_numpys = str(getattr(member, "__module__", "")).startswith("numpy")
+    home = getattr(getattr(member, "__wrapped__", member), "__module__", None)
+    is_numpys = str(home).startswith("numpy")
     return skip or is_numpys or (what == "class" and name not in _PUBLIC)
 
 

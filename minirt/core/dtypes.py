@@ -15,6 +15,10 @@ KERNEL_DTYPES = tuple(
 )
 
 
+class NotStorableError(ArgumentTypeError):
+    """Devices cannot hold this value or dtype, though NumPy may."""
+
+
 @dataclasses.dataclass(frozen=True)
 class AbstractValue:
     """The dtype and rank of a dense array. Without dimensions it is a scalar."""
@@ -40,7 +44,7 @@ def storage_dtype(dtype: Any, what: str) -> np.dtype[Any]:
         return dtype
     found = _CANONICAL.get(dtype if dtype.isnative else dtype.newbyteorder())
     if found is None:
-        raise ArgumentTypeError(
+        raise NotStorableError(
             f"{what} has dtype {dtype}, which devices cannot hold. Convert it to {_SUPPORTED}, "
             "with astype."
         )
@@ -68,9 +72,9 @@ def host_array(value: object, what: str) -> np.ndarray:
 
 def _converted(value: Any, what: str) -> np.ndarray:
     if hasattr(value, "mask") and np.ma.is_masked(value):
-        raise ArgumentTypeError(f"{what} has masked entries, which devices lack. Use its filled().")
+        raise NotStorableError(f"{what} has masked entries, which devices lack. Use its filled().")
     if hasattr(value, "tocsr"):
-        raise ArgumentTypeError(
+        raise NotStorableError(
             f"{what} is a sparse matrix. Pass its data, indices and indptr as separate arrays."
         )
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
@@ -83,7 +87,7 @@ def _converted(value: Any, what: str) -> np.ndarray:
     except ValueError as error:
         raise InvalidArgumentError(f"{what} is not an array: {error}") from None
     if array.dtype.kind in "OSU" and array.ndim == 0 and not isinstance(value, np.ndarray):
-        raise ArgumentTypeError(
+        raise NotStorableError(
             f"{what} is a {type(value).__name__}, not an array or a number. {_advice_for(value)}"
         )
     return array

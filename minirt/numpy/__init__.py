@@ -1,60 +1,15 @@
-"""NumPy on the devices: the array API standard, and NumPy's common names besides.
+"""NumPy on the devices, with the array API standard. It has every public name of NumPy.
 
-Any other function of NumPy can be had from here too, and runs on the host with a warning.
+Nothing moves between devices unless a function says so. What is not built here runs in NumPy.
 """
 
-from typing import Any as _Any
+from typing import TYPE_CHECKING
 
-import numpy as _numpy
-from numpy import (
-    bool,
-    bool_,
-    broadcast_shapes,
-    cdouble,
-    complex64,
-    complex128,
-    complexfloating,
-    csingle,
-    double,
-    dtype,
-    e,
-    errstate,
-    euler_gamma,
-    float16,
-    float32,
-    float64,
-    floating,
-    generic,
-    half,
-    index_exp,
-    inexact,
-    inf,
-    int8,
-    int16,
-    int32,
-    int64,
-    int_,
-    integer,
-    intp,
-    isscalar,
-    nan,
-    newaxis,
-    number,
-    pi,
-    promote_types,
-    s_,
-    signedinteger,
-    single,
-    uint,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-    uintp,
-    unsignedinteger,
-)  # fmt: skip
+import numpy
 
-from minirt.numpy import elementwise, fallback, fft, indexing, linalg, methods, operators
+from minirt.arrays.array import Array as ndarray
+from minirt.numpy import borrowed, fft, indexing, linalg, methods, operators, ufuncs
+from minirt.numpy.borrowed import vectorize
 from minirt.numpy.conversion import asarray
 from minirt.numpy.creation import *
 from minirt.numpy.data_types import *
@@ -67,16 +22,16 @@ from minirt.numpy.selection import *
 from minirt.numpy.shapes import *
 from minirt.numpy.sorting import *
 from minirt.numpy.statistics import *
-from minirt.tracing import ndarray
+from minirt.numpy.ufuncs import Ufunc as ufunc
 
-globals().update(elementwise.UFUNCS)
+if TYPE_CHECKING:
+    from typing import Any
+
+    def __getattr__(name: str) -> Any: ...
+
 
 __array_api_version__ = methods.API_VERSIONS[-1]
 
-
-def __getattr__(name: str) -> _Any:
-    if name == "bfloat16":
-        from ml_dtypes import bfloat16  # It is slow to import.
-
-        return bfloat16
-    return fallback.function_of(_numpy, name)
+globals().update(ufuncs.UFUNCS)
+del TYPE_CHECKING
+borrowed.lend(globals(), numpy)

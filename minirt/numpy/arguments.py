@@ -4,24 +4,26 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from minirt import tracing as tr
+from minirt.arrays.array import Array
 from minirt.arrays.device_put import Place as Place
 from minirt.compile import ir
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
-from minirt.tracing import Tracer, ndarray
+from minirt.tracing import Tracer
 
 Operand: TypeAlias = Any
 """An array of any class, a nested list or a number. Inside an operation it is a `Tracer`."""
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
+Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 DType: TypeAlias = DTypeLike | None
-Out: TypeAlias = ndarray | np.ndarray | None
+Out: TypeAlias = Array | np.ndarray | None
 
 
 def one_axis(axis: int, ndim: int) -> int:
@@ -82,18 +84,22 @@ def counting(n: int, beside: Tracer) -> Tracer:
     return tr.iota(tr.Partition.replicated(beside.partition.mesh, (n,)), 0)
 
 
-def store(out: Out, value: ndarray, casting: Any = "same_kind") -> Any:
+def check_cast(dtype: np.dtype[Any], target: np.dtype[Any], casting: Any) -> None:
+    if not np.can_cast(dtype, target, casting):
+        raise ArgumentTypeError(
+            f"The result is {dtype}, which out, of {target}, cannot hold. Use astype."
+        )
+
+
+def store(out: Out, value: Array, casting: Any = "same_kind") -> Any:
     """`value`, or `out` once it holds `value`."""
     if out is None:
         return value
-    if not isinstance(out, ndarray | np.ndarray):
+    if not isinstance(out, Array | np.ndarray):
         raise ArgumentTypeError(f"out is a {type(out).__name__}, which cannot be written to.")
     if np.broadcast_shapes(out.shape, value.shape) != out.shape:
         raise InvalidArgumentError(f"out has shape {out.shape}, but the result {value.shape}.")
-    if not np.can_cast(value.dtype, out.dtype, casting):
-        raise ArgumentTypeError(
-            f"The result is {value.dtype}, which out, of {out.dtype}, cannot hold. Use astype."
-        )
+    check_cast(value.dtype, out.dtype, casting)
     if isinstance(out, np.ndarray):
         tr.host_fallback("Writing to a NumPy array")
         value = np.asarray(value)  # type: ignore[assignment]

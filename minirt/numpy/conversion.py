@@ -1,5 +1,7 @@
 """`asarray`: the way into `minirt.numpy`."""
 
+from __future__ import annotations
+
 import copy as copying
 from typing import Any
 
@@ -10,6 +12,8 @@ from minirt.arrays.array import Array
 from minirt.arrays.device_put import as_sharding, place
 from minirt.core.dtypes import host_array, storage_dtype
 from minirt.errors import InvalidArgumentError
+from minirt.numpy.arguments import DType, Operand, Place
+from minirt.numpy.dispatch import public
 from minirt.sharding.current_mesh import get_mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec
@@ -20,8 +24,15 @@ from minirt.tracing.trace import for_rank
 __all__ = ["asarray"]
 
 
+@public()
 def asarray(
-    x: Any, /, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None
+    x: Operand,
+    /,
+    dtype: DType = None,
+    order: str | None = None,
+    *,
+    device: Place = None,
+    copy: bool | None = None,
 ) -> Array:
     """`x` as an `Array`. One that is already an `Array` is returned as it is.
 

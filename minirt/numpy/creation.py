@@ -1,5 +1,7 @@
 """Making arrays. Each device computes its own block, so the whole never exists anywhere."""
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Callable
@@ -10,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
+from minirt.core.dtypes import host_array, storage_dtype
 from minirt.errors import InvalidArgumentError
 from minirt.numpy.arguments import (
     DType,
@@ -22,7 +25,9 @@ from minirt.numpy.arguments import (
     one_axis,
 )
 from minirt.numpy.conversion import asarray
-from minirt.tracing import Tracer, ndarray
+from minirt.numpy.dispatch import public
+from minirt.numpy.fallback import NotBuiltError
+from minirt.tracing import Tracer
 
 __all__ = [
     "arange", "array", "asanyarray", "ascontiguousarray", "copy", "empty", "empty_like", "eye",
@@ -31,6 +36,7 @@ __all__ = [
 ]  # fmt: skip
 
 
+@public()
 def array(
     object: Operand,
     dtype: DType = None,
@@ -39,25 +45,34 @@ def array(
     order: str | None = "K",
     ndmin: int = 0,
     device: Place = None,
-) -> ndarray:
-    """`order` has no effect, here or in any other function that makes an array."""
+) -> Array:
+    """A new array with the elements of `object`, placed as by `asarray`. `order` has no effect,
+    here or in any other function that makes an array."""
     made = asarray(object, dtype, device=device, copy=copy)
     return made[(None,) * (ndmin - made.ndim)] if ndmin > made.ndim else made
 
 
-def copy(a: Operand, order: str = "K") -> ndarray:
+@public()
+def copy(a: Operand, order: str = "K") -> Array:
+    """A copy of `a`, sharded as `a` is."""
     return asarray(a, copy=True)
 
 
-def asanyarray(a: Operand, dtype: DType = None, *, device: Place = None) -> ndarray:
+@public()
+def asanyarray(a: Operand, dtype: DType = None, *, device: Place = None) -> Array:
+    """As `asarray`, but an instance of a subclass of NumPy's array stays what it is."""
     return asarray(a, dtype, device=device)
 
 
-def ascontiguousarray(a: Operand, dtype: DType = None) -> ndarray:
+@public()
+def ascontiguousarray(a: Operand, dtype: DType = None) -> Array:
+    """`a` with at least one dimension and its elements in C order, copied only if need be."""
     return array(a, dtype, copy=None, ndmin=1)
 
 
-def from_dlpack(x: Any, /, *, device: Place = None, copy: bool | None = None) -> ndarray:
+@public()
+def from_dlpack(x: Any, /, *, device: Place = None, copy: bool | None = None) -> Array:
+    """The array that `x` exports through DLPack, placed as by `asarray`."""
     return asarray(x if isinstance(x, Array) else np.from_dlpack(x), device=device, copy=copy)
 
 
@@ -79,6 +94,7 @@ def _full(shape: ShapeLike, value: Tracer, dtype: DType, device: Place) -> Trace
     return _filled(tr.partition_for(as_shape(shape), device), value, dtype)
 
 
+@public()
 def full(
     shape: ShapeLike,
     fill_value: Operand,
@@ -86,7 +102,8 @@ def full(
     order: str = "C",
     *,
     device: Place = None,
-) -> ndarray:
+) -> Array:
+    """An array that holds `fill_value` throughout. Each device fills its own block."""
     return _full(shape, _checked(fill_value, dtype), dtype, device)
 
 
@@ -99,6 +116,7 @@ def _full_like(x: Tracer, value: Tracer, dtype: DType, shape: ShapeLike | None) 
     return _filled(partition, value, dtype)
 
 
+@public()
 def full_like(
     x: Operand,
     /,
@@ -108,8 +126,9 @@ def full_like(
     *,
     shape: ShapeLike | None = None,
     device: Place = None,
-) -> ndarray:
-    """It is cut as `x` is, unless `device` is given."""
+) -> Array:
+    """`fill_value` in the shape and dtype of `x`, and sharded as `x` is unless `device` is
+    given."""
     x = x if isinstance(x, Array) else np.asarray(x)
     dtype = x.dtype if dtype is None else dtype
     if device is not None or not isinstance(x, Array):
@@ -117,18 +136,21 @@ def full_like(
     return _full_like(x, _checked(fill_value, dtype), dtype, shape)
 
 
+@public()
 def zeros(
     shape: ShapeLike, dtype: DType = None, order: str = "C", *, device: Place = None
-) -> ndarray:
+) -> Array:
+    """An array of zeros, which is also what `empty` gives. Each device fills its own block."""
     return full(shape, 0, np.dtype(dtype), device=device)
 
 
-def ones(
-    shape: ShapeLike, dtype: DType = None, order: str = "C", *, device: Place = None
-) -> ndarray:
+@public()
+def ones(shape: ShapeLike, dtype: DType = None, order: str = "C", *, device: Place = None) -> Array:
+    """An array of ones. Each device fills its own block."""
     return full(shape, 1, np.dtype(dtype), device=device)
 
 
+@public()
 def zeros_like(
     x: Operand,
     /,
@@ -137,10 +159,12 @@ def zeros_like(
     *,
     shape: ShapeLike | None = None,
     device: Place = None,
-) -> ndarray:
+) -> Array:
+    """Zeros with the shape, dtype and sharding of `x`. `empty_like` gives the same."""
     return full_like(x, 0, dtype, shape=shape, device=device)
 
 
+@public()
 def ones_like(
     x: Operand,
     /,
@@ -149,7 +173,8 @@ def ones_like(
     *,
     shape: ShapeLike | None = None,
     device: Place = None,
-) -> ndarray:
+) -> Array:
+    """Ones with the shape, dtype and sharding of `x`."""
     return full_like(x, 1, dtype, shape=shape, device=device)
 
 
@@ -158,7 +183,7 @@ empty, empty_like = zeros, zeros_like
 
 @tr.operation()
 def _iota(shape: tuple[int, ...], axis: int, dtype: DType, device: Place) -> Tracer:
-    return tr.iota(tr.partition_for(shape, device), axis, np.dtype(dtype))
+    return tr.iota(tr.partition_for(shape, device), axis, storage_dtype(dtype, "The result"))
 
 
 @tr.operation("first", "second", "step")
@@ -168,6 +193,7 @@ def _progression(n: int, first: Tracer, second: Tracer, step: Tracer, device: Pl
     return tr.where(index == 1, second, values)
 
 
+@public()
 def arange(
     start: Operand = 0,
     stop: Operand = None,
@@ -175,10 +201,14 @@ def arange(
     dtype: DType = None,
     *,
     device: Place = None,
-) -> ndarray:
+) -> Array:
+    """From `start` up to but without `stop`, in steps of `step`. Each device counts its own
+    block."""
     given = (0, start) if stop is None else (start, stop)
-    bounds = [np.asarray(value) for value in (*given, 1 if step is None else step)]
-    dtype = np.dtype(np.result_type(int, *bounds) if dtype is None else dtype)
+    bounds = [host_array(np.asarray(x), "A bound") for x in (*given, 1 if step is None else step)]
+    dtype = storage_dtype(np.result_type(int, *bounds) if dtype is None else dtype, "The result")
+    if any(x.dtype.kind == "c" for x in bounds) or dtype.kind == "b":
+        raise NotBuiltError("complex bounds or bools")
     start, stop, step = (x.item() for x in bounds)
     if step == 0 or not all(map(math.isfinite, (start, stop, step))):
         raise InvalidArgumentError(
@@ -194,7 +224,7 @@ def arange(
     return _progression(n, *pair, np.diff(pair.astype(np.float32) if is_half else pair)[0], device)
 
 
-@tr.operation("start", "stop")
+@public("start", "stop")
 def linspace(
     start: Tracer,
     stop: Tracer,
@@ -207,6 +237,7 @@ def linspace(
     *,
     device: Place = None,
 ) -> Tracer | tuple[Tracer, Tracer]:
+    """`num` evenly spaced values from `start` to `stop`. Each device computes its own block."""
     (num,) = as_shape(num)
     work = tr.result_type(start, stop, 1.0)
     start, stop = tr.convert(start, work), tr.convert(stop, work)
@@ -226,6 +257,7 @@ def linspace(
     return (values, step) if retstep else values
 
 
+@public()
 def logspace(
     start: Operand,
     stop: Operand,
@@ -235,7 +267,8 @@ def logspace(
     dtype: DType = None,
     *,
     device: Place = None,
-) -> ndarray:
+) -> Array:
+    """`base` to the powers that `linspace` gives."""
     return asarray(base ** linspace(start, stop, num, endpoint, device=device), dtype)
 
 
@@ -248,26 +281,33 @@ def _band(
     return tr.convert(chosen, np.dtype(dtype))
 
 
+@public()
 def eye(
     N: int, M: int | None = None, k: int = 0, dtype: DType = None, *, device: Place = None
-) -> ndarray:
+) -> Array:
+    """An `N` by `M` matrix with ones on diagonal `k`. Each device makes its own block."""
     return _band(np.equal, N, M, operator.index(k), dtype, device)
 
 
-def identity(n: int, dtype: DType = None, *, device: Place = None) -> ndarray:
+@public()
+def identity(n: int, dtype: DType = None, *, device: Place = None) -> Array:
+    """The identity matrix of order `n`. Each device makes its own block."""
     return eye(n, dtype=dtype, device=device)
 
 
+@public()
 def tri(
     N: int, M: int | None = None, k: int = 0, dtype: DType = None, *, device: Place = None
-) -> ndarray:
+) -> Array:
+    """An `N` by `M` matrix with ones on and below diagonal `k`."""
     return _band(np.less_equal, N, M, operator.index(k), dtype, device)
 
 
-@tr.operation("*arrays")
+@public("*arrays")
 def meshgrid(
     *arrays: Tracer, copy: bool = True, sparse: bool = False, indexing: str = "xy"
-) -> list[Tracer]:
+) -> tuple[Tracer, ...]:
+    """A grid of each coordinate vector. The grids are sharded as the vectors are."""
     choice("indexing", indexing, ("xy", "ij"))
     dims = list(range(len(arrays)))
     if indexing == "xy":
@@ -277,28 +317,32 @@ def meshgrid(
         for x, own in zip(arrays, dims, strict=True)
     ]
     if sparse or not lines:
-        return lines
+        return tuple(lines)
     shape = np.broadcast_shapes(*(x.shape for x in lines))
     grids, _ = tr.align([tr.broadcast_to(x, shape) for x in lines], [dims] * len(dims))
-    return list(grids)
+    return tuple(grids)
 
 
+@public()
 @tr.operation()
 def indices(dimensions: ShapeLike, dtype: DTypeLike = int, *, device: Place = None) -> Tracer:
-    """`device` is the place of each grid: the stacked dimension is not cut."""
+    """Each element's index along each axis, stacked. `device` is the place of each grid: the
+    stacked axis is not sharded."""
     partition = tr.partition_for(as_shape(dimensions), device)
     return tr.concatenate(
-        [tr.iota(partition, dim, dtype)[None] for dim in range(partition.ndim)], 0
+        [tr.convert(tr.iota(partition, dim), dtype)[None] for dim in range(partition.ndim)], 0
     )
 
 
+@public()
 def fromfunction(
-    function: Callable[..., ndarray],
+    function: Callable[..., Array],
     shape: ShapeLike,
     *,
     dtype: DType = float,
     device: Place = None,
     **options: object,
-) -> ndarray:
+) -> Array:
+    """`function` of a grid of indices for each axis. The grids lie in `device`."""
     shape = as_shape(shape)
     return function(*(_iota(shape, dim, dtype, device) for dim in range(len(shape))), **options)

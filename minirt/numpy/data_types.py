@@ -1,5 +1,7 @@
 """Questions about dtypes and shapes, and the array API's inspection namespace."""
 
+from __future__ import annotations
+
 import dataclasses
 import importlib
 import math
@@ -14,10 +16,11 @@ from minirt.client import local_devices
 from minirt.compile import ir
 from minirt.numpy.arguments import Axes, Operand, Place, kind_of, some_axes
 from minirt.numpy.conversion import asarray
+from minirt.numpy.dispatch import public, query
 from minirt.sharding.current_mesh import get_mesh
 from minirt.sharding.named_sharding import ArrayDevice, on_device
 from minirt.sharding.partition_spec import PartitionSpec
-from minirt.tracing import Tracer, ndarray
+from minirt.tracing import Tracer
 
 __all__ = [
     "__array_namespace_info__", "astype", "can_cast", "finfo", "iinfo", "iscomplexobj", "isdtype",
@@ -40,22 +43,33 @@ def _convert(x: Tracer, dtype: np.dtype[Any]) -> Tracer:
     return tr.convert(x, dtype)
 
 
-def astype(x: Operand, dtype: DTypeLike, /, *, copy: bool = True, device: Place = None) -> ndarray:
-    if not copy and isinstance(x, ndarray) and x.dtype == dtype and device is None:
+@public()
+def astype(x: Operand, dtype: DTypeLike, /, *, copy: bool = True, device: Place = None) -> Array:
+    """`x` converted to `dtype`, element by element. It keeps its sharding, unless `device` is
+    given."""
+    if not copy and isinstance(x, Array) and x.dtype == dtype and device is None:
         return x
     result = _convert(x, np.dtype(dtype))
     return result if device is None else asarray(result, device=device)
 
 
+@query
 def can_cast(from_: Operand | DTypeLike, to: DTypeLike, /, casting: Any = "safe") -> bool:
+    """Whether the rule `casting` allows a conversion from one dtype, or an array's, to `to`."""
     return np.can_cast(_dtype_of(from_), to, casting)
 
 
+@query
 def result_type(*arrays_and_dtypes: Operand | DTypeLike) -> np.dtype[Any]:
+    """The dtype of arithmetic on these. Python numbers are weak, and bfloat16 promotes as float16
+    does."""
     return tr.result_type(*arrays_and_dtypes)
 
 
+@query
 def isdtype(dtype: np.dtype[Any] | type, kind: Any) -> bool:
+    """Whether `dtype` is of the array API's `kind`, or of one in a tuple. bfloat16 is real
+    floating."""
     if not ir.is_bfloat16(np.dtype(dtype)):
         return np.isdtype(dtype, kind)
     kinds = kind if isinstance(kind, tuple) else (kind,)
@@ -64,7 +78,9 @@ def isdtype(dtype: np.dtype[Any] | type, kind: Any) -> bool:
     )
 
 
+@query
 def issubdtype(arg1: DTypeLike, arg2: DTypeLike) -> bool:
+    """Whether `arg1` lies under `arg2` in NumPy's hierarchy of types, with bfloat16 as a float."""
     is_abstract = any(arg2 is kind for kind in (np.floating, np.inexact, np.number))
     is_bfloat16 = getattr(getattr(arg1, "type", arg1), "__name__", None) == "bfloat16"
     return (is_abstract and is_bfloat16) or np.issubdtype(arg1, arg2)
@@ -91,39 +107,57 @@ class FloatInfo:
     tiny: float
 
 
+@query
 def finfo(type: Operand | DTypeLike, /) -> FloatInfo:
+    """The limits of a floating dtype, or of an array's. Unlike NumPy's, they are Python numbers."""
     dtype = _dtype_of(type)
     info = (importlib.import_module("ml_dtypes") if ir.is_bfloat16(dtype) else np).finfo(dtype)
-    numbers = dataclasses.fields(FloatInfo)[1:]
-    return FloatInfo(info.dtype, *(f.type(getattr(info, f.name)) for f in numbers))  # type: ignore[operator]
+    limits = (
+        (int if field.type == "int" else float)(getattr(info, field.name))
+        for field in dataclasses.fields(FloatInfo)[1:]
+    )
+    return FloatInfo(info.dtype, *limits)  # type: ignore[arg-type]
 
 
-def iinfo(type: Operand | DTypeLike, /) -> "np.iinfo[Any]":
+@query
+def iinfo(type: Operand | DTypeLike, /) -> np.iinfo[Any]:
+    """The limits of an integer dtype, or of an array's."""
     return np.iinfo(_dtype_of(type))
 
 
+@query
 def shape(a: Operand) -> tuple[int, ...]:
+    """The lengths of the whole array, however it is sharded."""
     return a.shape if isinstance(a, Array) else np.shape(a)
 
 
+@query
 def ndim(a: Operand) -> int:
+    """The number of axes."""
     return a.ndim if isinstance(a, Array) else np.ndim(a)
 
 
+@query
 def size(a: Operand, axis: Axes = None) -> int:
+    """The number of elements in the whole array, or along `axis`."""
     return math.prod(shape(a)[dim] for dim in some_axes(axis, ndim(a)))
 
 
+@query
 def iscomplexobj(x: Operand) -> bool:
+    """Whether the dtype is complex, whatever the values are."""
     return kind_of(x.dtype) == "c" if isinstance(x, Array) else np.iscomplexobj(x)
 
 
+@query
 def isrealobj(x: Operand) -> bool:
+    """Whether the dtype is not complex."""
     return not iscomplexobj(x)
 
 
+@public()
 def shares_memory(a: Operand, b: Operand, /, max_work: int | None = None) -> bool:
-    """Whether writing to one would change the other. There are no views."""
+    """Whether writing to one would change the other."""
     return a is b
 
 
@@ -131,6 +165,10 @@ may_share_memory = shares_memory
 
 
 class __array_namespace_info__:
+    """The array API's questions about capabilities, devices and dtypes."""
+
+    __module__ = "minirt.numpy"
+
     def capabilities(self) -> dict[str, bool | int]:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 32}
 

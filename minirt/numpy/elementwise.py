@@ -1,166 +1,43 @@
-"""Ufuncs, and the other functions that treat each element alone."""
+"""The functions that treat each element alone, but are not ufuncs."""
 
-import functools
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
 
 from minirt import tracing as tr
-from minirt.errors import ArgumentTypeError, UnimplementedError
+from minirt.arrays.array import Array
 from minirt.numpy import reductions
 from minirt.numpy.arguments import (
-    Axes,
-    DType,
     Operand,
     Out,
     inexact,
     kind_of,
-    one_axis,
-    some_axes,
     store,
-    with_out,
 )
 from minirt.numpy.data_types import finfo
-from minirt.tracing import Tracer, ndarray
+from minirt.numpy.dispatch import public
+from minirt.numpy.ufuncs import UFUNCS
+from minirt.numpy.ufuncs import Ufunc as Ufunc  # Pickles of 0.2.0 look for it here.
+from minirt.numpy.ufuncs import on_devices as on_devices
+from minirt.tracing import Tracer
 
 __all__ = [
     "allclose", "angle", "around", "array_equal", "clip", "fix", "imag", "isclose", "iscomplex",
     "isneginf", "isposinf", "isreal", "nan_to_num", "polyval", "real", "round", "select", "sinc",
 ]  # fmt: skip
 
-_REDUCTIONS = {
-    np.add: reductions.sum,
-    np.multiply: reductions.prod,
-    np.minimum: reductions.min,
-    np.maximum: reductions.max,
-    np.fmin: reductions.nanmin,
-    np.fmax: reductions.nanmax,
-    np.logical_and: reductions.all,
-    np.logical_or: reductions.any,
-}
-_BITWISE = {np.bitwise_and: "and", np.bitwise_or: "or", np.bitwise_xor: "xor"}
-_SCANS = {np.add: "sum", np.multiply: "prod", np.minimum: "min", np.maximum: "max"}
-_UPDATES = {np.add: "add", np.multiply: "multiply", np.minimum: "min", np.maximum: "max"}
 
-
-@tr.operation("*operands")
-def _apply_in(ufunc: np.ufunc, operands: list[Tracer], dtype: DType) -> Tracer:
-    return tr.elementwise(ufunc, *operands, dtype=dtype)
-
-
-@tr.operation("mask", "x", "y")
-def choose_where(mask: Tracer, x: Tracer, y: Tracer) -> Tracer:
-    return tr.where(tr.convert(mask, bool), x, y)
-
-
-@tr.operation("x")
-def _fold_bits(x: Tracer, op: str, axis: Axes, keepdims: bool = False) -> Tracer:
-    return tr.reduce(x, op, some_axes(axis, x.ndim), keepdims)
-
-
-@tr.operation("x")
-def _scan(x: Tracer, op: str, axis: int, dtype: DType) -> Tracer:
-    if op in ("sum", "prod") or dtype is not None:
-        x = tr.convert(x, reductions.total_dtype(x, dtype))
-    return tr.cumulative(x, op, one_axis(axis, x.ndim))
-
-
-@tr.operation("x", "y")
-def _outer(ufunc: np.ufunc, x: Tracer, y: Tracer) -> Tracer:
-    return tr.elementwise(ufunc, tr.reshape(x, x.shape + (1,) * y.ndim), y)
-
-
-class Ufunc:
-    """A ufunc of NumPy or SciPy, run on the devices."""
-
-    def __init__(self, ufunc: np.ufunc) -> None:
-        self._ufunc = ufunc
-        self.__name__, self.nin, self.nout = ufunc.__name__, ufunc.nin, ufunc.nout
-        self.identity = ufunc.identity
-
-    def __repr__(self) -> str:
-        return f"<minirt.numpy ufunc {self.__name__!r}>"
-
-    def __call__(
-        self,
-        *operands: Operand,
-        out: Out | tuple[Out, ...] = None,
-        where: Operand = True,
-        dtype: DType = None,
-        casting: str = "same_kind",
-    ) -> Any:
-        if len(operands) != self.nin:
-            if out is not None or not self.nin < len(operands) <= self.nin + self.nout:
-                raise ArgumentTypeError(
-                    f"{self.__name__} takes {self.nin} operand(s), but got {len(operands)}."
-                )
-            operands, out = operands[: self.nin], operands[self.nin :]
-        if dtype is None:
-            result = tr.apply_ufunc(self._ufunc, *operands)
-        else:
-            result = _apply_in(self._ufunc, operands, dtype)
-        if out is None:
-            return result
-        stored = []
-        for target, value in zip(
-            out if isinstance(out, tuple) else (out,),
-            result if self.nout > 1 else (result,),
-            strict=True,
-        ):
-            if where is not True and target is not None:
-                value = choose_where(where, value, target)
-            stored.append(store(target, value, casting))
-        return tuple(stored) if self.nout > 1 else stored[0]
-
-    def _missing(self, method: str) -> UnimplementedError:
-        name = f"{self.__name__}.{method}"
-        return UnimplementedError(f"{name} is not on the devices. numpy.{name} runs on the host.")
-
-    def reduce(
-        self, array: Operand, axis: Axes = 0, dtype: DType = None, out: Out = None, **options: Any
-    ) -> ndarray:
-        options |= {} if dtype is None else {"dtype": dtype}
-        takes_dtype = self._ufunc in (np.add, np.multiply)
-        if self._ufunc in _REDUCTIONS and (takes_dtype or dtype is None):
-            return _REDUCTIONS[self._ufunc](array, axis, out=out, **options)
-        if self._ufunc in _BITWISE and options.keys() <= {"keepdims"}:
-            return store(out, _fold_bits(array, _BITWISE[self._ufunc], axis, **options))
-        raise self._missing("reduce")
-
-    def accumulate(
-        self, array: Operand, axis: int = 0, dtype: DType = None, out: Out = None
-    ) -> ndarray:
-        if self._ufunc not in _SCANS:
-            raise self._missing("accumulate")
-        return store(out, _scan(array, _SCANS[self._ufunc], axis, dtype))
-
-    def outer(self, a: Operand, b: Operand, /, *, out: Out = None) -> ndarray:
-        return store(out, _outer(self._ufunc, a, b))
-
-    def at(self, a: Any, indices: Operand, b: Operand = None, /) -> None:
-        ufunc, b = (np.add, np.negative(b)) if self._ufunc is np.subtract else (self._ufunc, b)
-        if ufunc not in _UPDATES or not isinstance(a, ndarray):
-            raise self._missing("at")
-        a.assign(getattr(a.at[indices], _UPDATES[ufunc])(b))
-
-
-on_devices = functools.lru_cache(maxsize=1024)(Ufunc)
-
-UFUNCS = {
-    name: on_devices(ufunc)
-    for name, ufunc in vars(np).items()
-    if isinstance(ufunc, np.ufunc) and ufunc.signature is None and ufunc is not np.isnat
-}
-"""Under all of NumPy's spellings, which include the array API's."""
-
-
-@tr.operation("x")
+@public("x")
 def real(x: Tracer, /) -> Tracer:
+    """The real part of each element."""
     return tr.real(x) if x.dtype.kind == "c" else x
 
 
-@tr.operation("x")
+@public("x")
 def imag(x: Tracer, /) -> Tracer:
+    """The imaginary part of each element, which is 0 for a real dtype."""
     return tr.imag(x) if x.dtype.kind == "c" else tr.full(x.partition, 0, x.dtype)
 
 
@@ -169,29 +46,34 @@ def conjugate(x: Tracer) -> Tracer:
     return tr.elementwise(np.conjugate, x) if x.dtype.kind == "c" else x
 
 
-@tr.operation("z")
+@public("z")
 def angle(z: Tracer, deg: bool = False) -> Tracer:
+    """The phase of each complex number, in radians, or with `deg` in degrees."""
     radians = tr.elementwise(np.arctan2, imag(z), real(z))
     return radians * (180 / np.pi) if deg else radians
 
 
-@tr.operation("x")
+@public("x")
 def iscomplex(x: Tracer) -> Tracer:
+    """Whether each element has an imaginary part other than 0."""
     return imag(x) != 0
 
 
-@tr.operation("x")
+@public("x")
 def isreal(x: Tracer) -> Tracer:
+    """Whether each element's imaginary part is 0."""
     return imag(x) == 0
 
 
-@tr.operation("x")
+@public("x")
 def isposinf(x: Tracer) -> Tracer:
+    """Whether each element is positive infinity."""
     return x == np.inf
 
 
-@tr.operation("x")
+@public("x")
 def isneginf(x: Tracer) -> Tracer:
+    """Whether each element is negative infinity."""
     return x == -np.inf
 
 
@@ -202,6 +84,7 @@ def _clip(x: Tracer, low: Tracer | None, high: Tracer | None) -> Tracer:
     return x if high is None else tr.elementwise(np.minimum, x, high)
 
 
+@public()
 def clip(
     x: Operand,
     /,
@@ -212,6 +95,7 @@ def clip(
     a_min: Operand = None,
     a_max: Operand = None,
 ) -> Any:
+    """Each element, moved into the range from `min` to `max`. A bound of None bounds nothing."""
     low, high = a_min if min is None else min, a_max if max is None else max
     if hasattr(x, "dtype") and x.dtype.kind in "iu":  # A bound beyond the dtype bounds nothing.
         low = None if type(low) is int and low <= np.iinfo(x.dtype).min else low
@@ -219,9 +103,9 @@ def clip(
     return store(out, _clip(x, low, high))
 
 
-@with_out
-@tr.operation("x")
+@public("x")
 def round(x: Tracer, /, decimals: int = 0, out: Out = None) -> Tracer:
+    """Each element rounded to `decimals` places, with halves going to the even digit."""
     if x.dtype.kind in "iu" and decimals >= 0:
         return x
     if x.dtype.kind == "c":
@@ -250,51 +134,60 @@ def _nan_to_num(x: Tracer, nan: Operand, posinf: Operand, neginf: Operand) -> Tr
     return tr.where(x != x, tr.convert(nan, x.dtype), bounded)
 
 
+@public()
 def nan_to_num(
     x: Operand, copy: bool = True, nan: float = 0.0, posinf: Operand = None, neginf: Operand = None
-) -> ndarray:
-    is_in_place = not copy and isinstance(x, ndarray)
+) -> Array:
+    """`x` with NaNs replaced by `nan`, and infinities by the given or the largest numbers."""
+    is_in_place = not copy and isinstance(x, Array)
     return store(x if is_in_place else None, _nan_to_num(x, nan, posinf, neginf))
 
 
-@tr.operation("a", "b", "rtol", "atol")
+@public("a", "b", "rtol", "atol")
 def isclose(
     a: Tracer, b: Tracer, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
 ) -> Tracer:
+    """For each pair of elements, whether `abs(a - b) <= atol + rtol * abs(b)`."""
     b = b * 1.0 if b.weak else inexact(b)
     close = (abs(a - b) <= atol + rtol * abs(b)) & tr.elementwise(np.isfinite, b) | (a == b)
     return close | (a != a) & (b != b) if equal_nan else close
 
 
-@tr.operation("a", "b", "rtol", "atol")
+@public("a", "b", "rtol", "atol")
 def allclose(
     a: Tracer, b: Tracer, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
 ) -> Tracer:
+    """Whether `isclose` holds for all elements. Devices exchange one bool each."""
     return reductions.all(isclose(a, b, rtol, atol, equal_nan))
 
 
-@tr.operation("a1", "a2")
+@public("a1", "a2")
 def array_equal(a1: Tracer, a2: Tracer, equal_nan: bool = False) -> Tracer:
+    """Whether the shapes and all elements are equal. Devices exchange one bool each."""
     if a1.shape != a2.shape:
         return tr.full(a1.partition.select([]), False, bool)
     return reductions.all((a1 == a2) | (a1 != a1) & (a2 != a2) if equal_nan else a1 == a2)
 
 
-@tr.operation("*condlist", "*choicelist", "default")
+@public("*condlist", "*choicelist", "default")
 def select(condlist: list[Tracer], choicelist: list[Tracer], default: Operand = 0) -> Tracer:
+    """For each element, the choice whose condition is the first to hold, or `default`."""
     for condition, value in zip(reversed(condlist), reversed(choicelist), strict=True):
         default = tr.where(condition, value, default)
     return default
 
 
-@tr.operation("x")
+@public("x")
 def sinc(x: Tracer) -> Tracer:
+    """`sin(pi * x) / (pi * x)` of each element, which is 1 at 0."""
     angle = np.pi * inexact(x)
     return tr.where(angle == 0, 1, tr.elementwise(np.sin, angle) / angle)
 
 
-@tr.operation("p", "x")
+@public("p", "x")
 def polyval(p: Tracer, x: Tracer) -> Tracer:
+    """The polynomial with coefficients `p`, highest power first, at each element. `p` is
+    gathered."""
     p, result = tr.replicate(p), tr.full(x.partition, 0, tr.result_type(p, x))
     for index in range(len(p)):
         result = result * x + p[index]

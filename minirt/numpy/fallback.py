@@ -1,7 +1,5 @@
 """What is not built for the devices runs in NumPy, on the host."""
 
-import functools
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +7,10 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
+from minirt.arrays.device_put import device_put
 from minirt.errors import ArgumentTypeError, UnimplementedError
 from minirt.numpy.arguments import kind_of
-from minirt.numpy.conversion import asarray
+from minirt.sharding.current_mesh import get_mesh
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec
@@ -42,7 +41,7 @@ def to_host(value: Any, meshes: list[Mesh]) -> Any:
             return x
         meshes.append(mesh := x.sharding.mesh)
         whole = NamedSharding(mesh, PartitionSpec())
-        host = np.asarray(x if x.is_fully_addressable else asarray(x, device=whole))
+        host = np.asarray(x if x.is_fully_addressable else device_put(x, whole))
         host.flags.writeable = False  # A function that writes to its argument must fail.
         return host
 
@@ -64,41 +63,17 @@ def on_host(
         tr.host_fallback(name)
     meshes: list[Mesh] = []
     result = function(*to_host(list(arguments), meshes), **to_host(dict(options), meshes))
-    mesh = max(meshes, key=lambda mesh: mesh.size, default=None)
+    mesh = max(meshes, key=lambda mesh: mesh.size, default=get_mesh())
     place = None if mesh is None else NamedSharding(mesh, PartitionSpec())
 
     def put(x: Any) -> Any:
         is_array = type(x) is np.ndarray or isinstance(x, np.generic)
-        is_storable = is_array and kind_of(x.dtype) in "biufc" and x.dtype.char not in "gG"
-        return asarray(x, device=place) if is_storable else x
+        is_storable = (
+            is_array
+            and not tr.is_tracing()
+            and kind_of(x.dtype) in "biufc"
+            and x.dtype.char not in "gG"
+        )
+        return device_put(x, place) if is_storable else x
 
     return _mapped(put, result)
-
-
-def or_on_host(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that leaves some arguments to its namesake, by raising `NotBuiltError`."""
-
-    @functools.wraps(function)
-    def either(*arguments: object, **options: object) -> Any:
-        try:
-            return function(*arguments, **options)
-        except NotBuiltError as error:
-            if tr.is_tracing():
-                raise
-            name = f"numpy.{function.__name__} with {error.case}"
-        return on_host(name, getattr(np, function.__name__), arguments, options)
-
-    return either
-
-
-def function_of(module: types.ModuleType, name: str) -> Callable[..., Any]:
-    """A module's `__getattr__`: NumPy's function of that name, through the host."""
-    function = getattr(module, name) if name in module.__all__ else None
-    if not callable(function) or isinstance(function, type) or name.startswith("_"):
-        raise AttributeError(f"module 'minirt.{module.__name__}' has no attribute {name!r}")
-
-    @functools.wraps(function)
-    def through_the_host(*arguments: object, **options: object) -> Any:
-        return on_host(f"{module.__name__}.{name}", function, arguments, options)
-
-    return through_the_host

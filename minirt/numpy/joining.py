@@ -1,5 +1,7 @@
 """Joining, splitting and padding."""
 
+from __future__ import annotations
+
 import itertools
 import operator
 from collections.abc import Sequence
@@ -8,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from minirt import tracing as tr
-from minirt.errors import InvalidArgumentError
+from minirt.compile import ir
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.numpy import reductions
-from minirt.numpy.arguments import DType, Out, ShapeLike, kind_of, one_axis, with_out
-from minirt.numpy.fallback import NotBuiltError, or_on_host
+from minirt.numpy.arguments import Casting, DType, Out, ShapeLike, kind_of, one_axis
+from minirt.numpy.dispatch import public
+from minirt.numpy.fallback import NotBuiltError
 from minirt.numpy.shapes import atleast_3d, expand_dims, ravel, with_rank
 from minirt.sharding.tiling import split_evenly
 from minirt.tracing import Tracer
@@ -22,11 +26,18 @@ __all__ = [
 ]  # fmt: skip
 
 
-@with_out
-@tr.operation("*arrays")
+@public("*arrays")
 def concatenate(
-    arrays: Sequence[Tracer], /, axis: int | None = 0, out: Out = None, *, dtype: DType = None
+    arrays: Sequence[Tracer],
+    /,
+    axis: int | None = 0,
+    out: Out = None,
+    *,
+    dtype: DType = None,
+    casting: Casting = "same_kind",
 ) -> Tracer:
+    """The arrays joined along an axis that they have. Along a sharded one, the result is spread
+    over the devices anew."""
     if not arrays:
         raise InvalidArgumentError("There are no arrays to join. Give at least one.")
     if axis is None:
@@ -37,57 +48,67 @@ def concatenate(
     if len({(x.ndim, *x.shape[:axis], *x.shape[axis + 1 :]) for x in arrays}) > 1:
         shapes = [x.shape for x in arrays]
         raise InvalidArgumentError(f"To be joined, {shapes} may differ only along axis {axis}.")
-    return tr.concatenate(
-        [tr.convert(x, x.dtype if dtype is None else dtype) for x in arrays], axis
-    )
+    dtype = np.dtype(tr.result_type(*arrays) if dtype is None else dtype)
+    for x in arrays:
+        if not (x.weak or np.can_cast(x.dtype, dtype, casting) or ir.is_bfloat16(x.dtype)):
+            raise ArgumentTypeError(f"{x.dtype} to {dtype} is no {casting!r} cast. Use astype.")
+    return tr.concatenate([tr.convert(x, dtype) for x in arrays], axis)
 
 
 concat = concatenate
 
 
-@with_out
-@tr.operation("*arrays")
+@public("*arrays")
 def stack(
     arrays: Sequence[Tracer], /, axis: int = 0, out: Out = None, *, dtype: DType = None
 ) -> Tracer:
+    """Arrays of one shape, joined along a new axis, which is not sharded."""
     if len(shapes := {x.shape for x in arrays}) > 1:
         raise InvalidArgumentError(f"Stacked arrays need one shape, but have {sorted(shapes)}.")
     return concatenate([expand_dims(x, axis) for x in arrays], axis, dtype=dtype)
 
 
-@tr.operation("*tup")
+@public("*tup")
 def vstack(tup: Sequence[Tracer], *, dtype: DType = None) -> Tracer:
+    """`concatenate` along the first axis, with vectors as rows."""
     return concatenate([with_rank(x, 2) for x in tup], 0, dtype=dtype)
 
 
-@tr.operation("*tup")
+@public("*tup")
 def hstack(tup: Sequence[Tracer], *, dtype: DType = None) -> Tracer:
+    """`concatenate` along the second axis, or of vectors along their only one."""
     axis = int(any(x.ndim > 1 for x in tup))
     return concatenate([with_rank(x, 1) for x in tup], axis, dtype=dtype)
 
 
-@tr.operation("*tup")
+@public("*tup")
 def dstack(tup: Sequence[Tracer]) -> Tracer:
+    """`concatenate` along the third axis, after `atleast_3d`."""
     return concatenate([atleast_3d(x) for x in tup], 2)
 
 
-@tr.operation("*tup")
+@public("*tup")
 def column_stack(tup: Sequence[Tracer]) -> Tracer:
+    """`concatenate` along the second axis, with vectors as columns."""
     return concatenate([x if x.ndim > 1 else tr.reshape(x, (x.size, 1)) for x in tup], 1)
 
 
-@tr.operation("arr", "values")
+@public("arr", "values")
 def append(arr: Tracer, values: Tracer, axis: int | None = None) -> Tracer:
+    """`concatenate` of two arrays, which are flattened if there is no `axis`."""
     return concatenate([arr, values], axis)
 
 
+@public()
 def unstack(x: Tracer, /, *, axis: int = 0) -> tuple[Tracer, ...]:
+    """The slices of `x` along `axis`, each without that axis."""
     axis = one_axis(axis, x.ndim)
     return tuple(x[(slice(None),) * axis + (index,)] for index in range(x.shape[axis]))
 
 
-@tr.operation("ary")
+@public("ary")
 def array_split(ary: Tracer, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tracer]:
+    """Slices along `axis`: between the given indices, or a given number of nearly equal ones."""
     axis = one_axis(axis, ary.ndim)
     if np.ndim(indices_or_sections):
         stops = list(map(operator.index, indices_or_sections))  # type: ignore[arg-type]
@@ -98,8 +119,9 @@ def array_split(ary: Tracer, indices_or_sections: ShapeLike, axis: int = 0) -> l
     return [tr.slice_axis(ary, axis, *ends) for ends in itertools.pairwise([0, *stops, None])]
 
 
-@tr.operation("ary")
+@public("ary")
 def split(ary: Tracer, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tracer]:
+    """As `array_split`, but a number of parts must divide the length."""
     parts = array_split(ary, indices_or_sections, axis)
     if not np.ndim(indices_or_sections) and ary.shape[axis] % len(parts):
         raise InvalidArgumentError(
@@ -108,24 +130,27 @@ def split(ary: Tracer, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tr
     return parts
 
 
-@tr.operation("ary")
+@public("ary")
 def vsplit(ary: Tracer, indices_or_sections: ShapeLike) -> list[Tracer]:
+    """`split` along the first axis."""
     return split(ary, indices_or_sections, 0)
 
 
-@tr.operation("ary")
+@public("ary")
 def hsplit(ary: Tracer, indices_or_sections: ShapeLike) -> list[Tracer]:
+    """`split` along the second axis, or a vector's only one."""
     return split(ary, indices_or_sections, int(ary.ndim > 1))
 
 
 _STATISTICS = {"maximum": reductions.max, "minimum": reductions.min, "mean": reductions.mean}
 
 
-@or_on_host
-@tr.operation("array", "constant_values")
+@public("array", "constant_values")
 def pad(
     array: Tracer, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
 ) -> Tracer:
+    """`array` with borders of `pad_width`. Along a sharded axis, only edges of blocks move. The
+    modes `linear_ramp` and `median`, and functions, run in NumPy."""
     if isinstance(pad_width, dict):
         given = {one_axis(axis, array.ndim): width for axis, width in pad_width.items()}
         pad_width = [np.broadcast_to(given.get(axis, 0), 2) for axis in range(array.ndim)]

@@ -1,5 +1,7 @@
 """Matrix and tensor products. Where a summed dimension is cut, the devices add their parts."""
 
+from __future__ import annotations
+
 import collections
 import math
 import string
@@ -9,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from minirt import tracing as tr
+from minirt.arrays.array import Array
 from minirt.errors import InvalidArgumentError
-from minirt.numpy.arguments import DType, Operand, Out, one_axis, some_axes, store, with_out
+from minirt.numpy.arguments import DType, Operand, Out, one_axis, some_axes, store
+from minirt.numpy.dispatch import public
 from minirt.numpy.elementwise import conjugate
 from minirt.numpy.selection import diagonal
 from minirt.numpy.shapes import moveaxis, ravel, squeeze, with_rank
-from minirt.tracing import Tracer, ndarray
+from minirt.tracing import Tracer
 
 __all__ = [
     "cross", "dot", "einsum", "inner", "kron", "matmul", "matvec", "outer", "tensordot", "vdot",
@@ -35,9 +39,10 @@ def _contract(a: Tracer, b: Tracer, of_a: Sequence[int], of_b: Sequence[int]) ->
     return tr.dot_general(a, b, (tuple(of_a), tuple(of_b)), ((), ()))
 
 
-@with_out
-@tr.operation("x1", "x2")
+@public("x1", "x2")
 def matmul(x1: Tracer, x2: Tracer, /, out: Out = None, *, dtype: DType = None) -> Tracer:
+    """The product of matrices, vectors or stacks of matrices: `x1 @ x2`. Where the summed axis is
+    sharded, devices add partial products."""
     if not (x1.ndim and x2.ndim):
         raise InvalidArgumentError("@ needs operands with dimensions. Use * for a scalar.")
     if dtype is not None:
@@ -49,39 +54,44 @@ def matmul(x1: Tracer, x2: Tracer, /, out: Out = None, *, dtype: DType = None) -
     return _einsum("...ij,...jk->...ik", [x1, x2], None, None)
 
 
-@with_out
-@tr.operation("a", "b")
+@public("a", "b")
 def dot(a: Tracer, b: Tracer, out: Out = None) -> Tracer:
+    """The sum of products over the last axis of `a` and the last but one of `b`, as by
+    `tensordot`."""
     return _contract(a, b, [a.ndim - 1], [max(b.ndim - 2, 0)]) if a.ndim and b.ndim else a * b
 
 
-@tr.operation("a", "b")
+@public("a", "b")
 def inner(a: Tracer, b: Tracer, /) -> Tracer:
+    """The sum of products over the last axes, as by `tensordot`."""
     return _contract(a, b, [a.ndim - 1], [b.ndim - 1]) if a.ndim and b.ndim else a * b
 
 
-@tr.operation("a", "b")
+@public("a", "b")
 def vdot(a: Tracer, b: Tracer, /) -> Tracer:
+    """The sum of `conj(a) * b` over all elements. Devices add partial sums."""
     if a.shape != b.shape:
         a, b = ravel(a), ravel(b)
     return _contract(conjugate(a), b, range(a.ndim), range(b.ndim))
 
 
-@with_out
-@tr.operation("a", "b")
+@public("a", "b")
 def outer(a: Tracer, b: Tracer, out: Out = None) -> Tracer:
+    """The matrix of products of each element of `a` with each of `b`."""
     return ravel(a)[:, None] * ravel(b)
 
 
-@tr.operation("x1", "x2")
+@public("x1", "x2")
 def tensordot(x1: Tracer, x2: Tracer, /, axes: Any = 2) -> Tracer:
+    """The sum of products over pairs of axes. Where those are sharded, devices add partial
+    products."""
     first, second = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     return _contract(x1, x2, some_axes(first, x1.ndim), some_axes(second, x2.ndim))
 
 
-@with_out
-@tr.operation("x1", "x2")
+@public("x1", "x2")
 def vecdot(x1: Tracer, x2: Tracer, /, out: Out = None, *, axis: int = -1) -> Tracer:
+    """The sum of `conj(x1) * x2` along `axis`. If that is sharded, devices add partial sums."""
     a, b = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     if a.shape[-1] != b.shape[-1]:
         raise _misfit(x1, x2)
@@ -89,25 +99,29 @@ def vecdot(x1: Tracer, x2: Tracer, /, out: Out = None, *, axis: int = -1) -> Tra
     return _sum(terms, [terms.ndim - 1])
 
 
-@tr.operation("x1", "x2")
+@public("x1", "x2")
 def matvec(x1: Tracer, x2: Tracer, /) -> Tracer:
+    """`matmul` of a stack of matrices with a stack of vectors."""
     return matmul(x1, x2[..., None])[..., 0]
 
 
-@tr.operation("x1", "x2")
+@public("x1", "x2")
 def vecmat(x1: Tracer, x2: Tracer, /) -> Tracer:
+    """`matmul` of a stack of vectors, conjugated, with a stack of matrices."""
     return matmul(conjugate(x1)[..., None, :], x2)[..., 0, :]
 
 
-@tr.operation("a", "b")
+@public("a", "b")
 def kron(a: Tracer, b: Tracer) -> Tracer:
+    """The Kronecker product: a copy of `b` for each element of `a`, scaled by it."""
     a, b = with_rank(a, b.ndim), with_rank(b, a.ndim)
     pairs = a[(slice(None), None) * a.ndim] * b[(None, slice(None)) * b.ndim]
     return tr.reshape(pairs, tuple(map(math.prod, zip(a.shape, b.shape, strict=True))))
 
 
-@tr.operation("x1", "x2")
+@public("x1", "x2")
 def cross(x1: Tracer, x2: Tracer, /, *, axis: int = -1) -> Tracer:
+    """The cross product of vectors of three along `axis`, which is gathered."""
     a, b = (tr.replicate(moveaxis(x, axis, -1), [x.ndim - 1]) for x in (x1, x2))
     if (a.shape[-1], b.shape[-1]) != (3, 3):
         raise InvalidArgumentError(f"cross needs vectors of 3, not {x1.shape} and {x2.shape}.")
@@ -121,10 +135,10 @@ def _sum(x: Tracer, axes: Sequence[int]) -> Tracer:
     return tr.reduce(x, "or" if x.dtype == bool else "sum", tuple(axes)) if axes else x
 
 
-def einsum(
-    *operands: Operand, out: Out = None, dtype: DType = None, optimize: Any = True
-) -> ndarray:
-    """The order of the products is always optimised, unless `optimize` is an explicit path."""
+@public()
+def einsum(*operands: Operand, out: Out = None, dtype: DType = None, optimize: Any = True) -> Array:
+    """Sums of products in Einstein's notation, each as by `tensordot`. Unlike in NumPy, their order
+    is always optimised, unless `optimize` is an explicit path."""
     if isinstance(operands[0], str):
         subscripts, arrays = operands[0], operands[1:]
     else:

@@ -1,5 +1,7 @@
 """Sums, extremes, moments and running totals, with their NaN-aware forms."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +21,8 @@ from minirt.numpy.arguments import (
     real_dtype,
     some_axes,
     widened,
-    with_out,
 )
+from minirt.numpy.dispatch import public
 from minirt.numpy.shapes import along, with_rank
 from minirt.tracing import Tracer
 
@@ -34,9 +36,16 @@ __all__ = [
 Function = Callable[..., Any]
 
 
-def _named(name: str, function: Function, *operands: str) -> Function:
+def _named(name: str, summary: str, function: Function, *operands: str) -> Function:
     function.__name__ = function.__qualname__ = name
-    return with_out(tr.operation("x", *operands)(function))
+    function.__doc__ = (
+        f"{summary}{', passing over NaNs' * name.startswith('nan')}. Along a sharded axis, devices "
+        "exchange one partial result for each line."
+    )
+    return public("x", *operands)(function)
+
+
+_WORDS = {"sum": "sum", "prod": "product", "min": "least element", "max": "greatest element"}
 
 
 def total_dtype(x: Tracer, dtype: DType) -> np.dtype[Any]:
@@ -76,7 +85,8 @@ def _total(op: str, ufunc: np.ufunc, skips_nan: bool) -> Function:
             return result
         return tr.elementwise(ufunc, result, tr.convert(initial, dtype))
 
-    return _named("nan" * skips_nan + op, total, "initial", "where")
+    summary = f"The {_WORDS[op]} along `axis`, in another order than NumPy's"
+    return _named("nan" * skips_nan + op, summary, total, "initial", "where")
 
 
 sum, nansum = _total("sum", np.add, False), _total("sum", np.add, True)
@@ -108,7 +118,8 @@ def _extreme(op: str, skips_nan: bool) -> Function:
             return result
         return _masked(result, tr.reduce(mask, "or", axes, keepdims), np.nan)
 
-    return _named("nan" * skips_nan + op, extreme, "initial", "where")
+    summary = f"The {_WORDS[op]} along `axis`"
+    return _named("nan" * skips_nan + op, summary, extreme, "initial", "where")
 
 
 min, nanmin = _extreme("min", False), _extreme("min", True)
@@ -128,7 +139,8 @@ def _position(op: str, skips_nan: bool) -> Function:
         loser = np.inf if op == "min" else -np.inf
         return tr.arg_reduce(_masked(x, mask, loser), op, axis, keepdims)
 
-    return _named("nan" * skips_nan + "arg" + op, position)
+    summary = f"The index of the first {_WORDS[op]} along `axis`, or in the flattened array"
+    return _named("nan" * skips_nan + "arg" + op, summary, position)
 
 
 argmin, nanargmin = _position("min", False), _position("min", True)
@@ -148,20 +160,22 @@ def _truth(name: str, op: str) -> Function:
         terms = _masked(tr.convert(x, bool), _counted(x, where, False), op == "and")
         return tr.reduce(terms, op, some_axes(axis, x.ndim), keepdims)
 
-    return _named(name, truth, "where")
+    return _named(name, f"Whether {name} of the elements along `axis` are true", truth, "where")
 
 
 all, any = _truth("all", "and"), _truth("any", "or")
 
 
-@tr.operation("x")
+@public("x")
 def count_nonzero(x: Tracer, /, axis: Axes = None, *, keepdims: bool = False) -> Tracer:
+    """The number of elements that are not 0. Along a sharded axis, devices add their counts."""
     return sum(tr.convert(x, bool), axis, keepdims=keepdims)
 
 
-@with_out
-@tr.operation("a")
+@public("a")
 def ptp(a: Tracer, axis: Axes = None, out: Out = None, keepdims: bool = False) -> Tracer:
+    """The greatest element less the least. Along a sharded axis, devices exchange their
+    extremes."""
     return max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims)
 
 
@@ -191,7 +205,7 @@ def _mean(skips_nan: bool) -> Function:
         x = inexact(x) if dtype is None else tr.convert(x, dtype)
         return tr.convert(_average(widened(x), mask, some_axes(axis, x.ndim), keepdims), x.dtype)
 
-    return _named("nan" * skips_nan + "mean", mean, "where")
+    return _named("nan" * skips_nan + "mean", "The mean along `axis`", mean, "where")
 
 
 mean, nanmean = _mean(False), _mean(True)
@@ -228,14 +242,16 @@ def _spread(name: str, skips_nan: bool) -> Function:
             result = _masked(result, sum(mask, axes, keepdims=keepdims) > lost, np.nan)
         return tr.convert(tr.elementwise(np.sqrt, result) if name == "std" else result, dtype)
 
-    return _named("nan" * skips_nan + name, spread, "where", "mean")
+    what = "standard deviation" if name == "std" else "variance"
+    summary = f"The {what} along `axis`, with `ddof` taken from the count"
+    return _named("nan" * skips_nan + name, summary, spread, "where", "mean")
 
 
 var, nanvar = _spread("var", False), _spread("var", True)
 std, nanstd = _spread("std", False), _spread("std", True)
 
 
-@tr.operation("a", "weights")
+@public("a", "weights")
 def average(
     a: Tracer,
     axis: Axes = None,
@@ -244,6 +260,7 @@ def average(
     *,
     keepdims: bool = False,
 ) -> Tracer | tuple[Tracer, Tracer]:
+    """The mean, weighted if `weights` is given. Along a sharded axis, devices add partial sums."""
     axes = some_axes(axis, a.ndim)
     if weights is None:
         result = mean(a, axes, keepdims=keepdims)
@@ -272,7 +289,8 @@ def _running(op: str, skips_nan: bool) -> Function:
         x = _masked(x, _counted(x, None, skips_nan), int(op == "prod"))
         return tr.cumulative(tr.convert(x, total_dtype(x, dtype)), op, axis)
 
-    return _named("nan" * skips_nan + "cum" + op, running)
+    summary = f"The running {_WORDS[op]} along `axis`, or of the flattened array"
+    return _named("nan" * skips_nan + "cum" + op, summary, running)
 
 
 cumsum, nancumsum = _running("sum", False), _running("sum", True)
@@ -298,7 +316,8 @@ def _cumulative(op: str, running: Function) -> Function:
         widths = [(int(dim == axis), 0) for dim in range(result.ndim)]
         return tr.pad(result, widths, tr.convert(int(op == "prod"), result.dtype))
 
-    return _named("cumulative_" + op, cumulative)
+    summary = f"`cum{op}`, which with `include_initial` starts at the empty {_WORDS[op]}"
+    return _named("cumulative_" + op, summary, cumulative)
 
 
 cumulative_sum, cumulative_prod = _cumulative("sum", cumsum), _cumulative("prod", cumprod)

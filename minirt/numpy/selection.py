@@ -1,5 +1,7 @@
 """Choosing elements: by index, by mask, or by their place in a matrix."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import operator
@@ -22,14 +24,15 @@ from minirt.numpy.arguments import (
     positions,
     some_axes,
     store,
-    with_out,
 )
 from minirt.numpy.conversion import asarray
-from minirt.numpy.elementwise import choose_where
+from minirt.numpy.dispatch import public
+from minirt.numpy.fallback import NotBuiltError
 from minirt.numpy.joining import stack
 from minirt.numpy.shapes import along, broadcast_to, moveaxis, ravel, repeated
 from minirt.numpy.sorting import searchsorted
-from minirt.tracing import Tracer, ndarray
+from minirt.numpy.ufuncs import choose_where, overlaid
+from minirt.tracing import Tracer
 
 __all__ = [
     "argwhere", "compress", "copyto", "delete", "diag", "diagonal", "extract", "fill_diagonal",
@@ -47,26 +50,29 @@ def _as_indices(indices: Tracer) -> Tracer:
     return indices if indices.dtype.kind in "iu" else tr.convert(indices, np.int64)
 
 
-@with_out
-@tr.operation("x", "indices")
+@public("x", "indices")
 def take(
     x: Tracer, indices: Tracer, axis: int | None = None, out: Out = None, mode: str = "raise"
 ) -> Tracer:
+    """The slices at `indices` along `axis`. Along a sharded axis, each index travels to the device
+    that owns it."""
     choice("mode", mode, ("raise", "clip", "wrap"))
     x, axis = along(x, axis)
     return tr.take(x, _as_indices(indices), axis, mode)
 
 
-@tr.operation("x", "indices")
+@public("x", "indices")
 def take_along_axis(x: Tracer, indices: Tracer, /, axis: int | None = -1) -> Tracer:
+    """For each line along `axis`, the elements at that line of `indices`, fetched as `take`
+    does."""
     x, axis = along(x, axis)
     if indices.ndim != x.ndim:
         raise InvalidArgumentError(f"indices has {indices.ndim} dimension(s), and needs {x.ndim}.")
     return tr.take_along_axis(x, _as_indices(indices), axis)
 
 
-def _writable(x: Operand, function: str) -> ndarray:
-    if not isinstance(x, ndarray):
+def _writable(x: Operand, function: str) -> Array:
+    if not isinstance(x, Array):
         raise ArgumentTypeError(
             f"{function} writes to a minirt.numpy.ndarray, and got a {type(x).__name__}."
         )
@@ -81,7 +87,9 @@ def _put(x: Tracer, indices: Tracer, values: Tracer) -> Tracer:
     return tr.reshard(tr.reshape(tr.scatter(ravel(x), indices, values, 0), x.shape), x.partition)
 
 
-def put(a: ndarray, ind: Operand, v: Operand) -> None:
+@public()
+def put(a: Array, ind: Operand, v: Operand) -> None:
+    """Assign `v`, repeated as needed, at the flat indices `ind`. Values travel to their owners."""
     _writable(a, "put").assign(_put(a, ind, v))
 
 
@@ -92,23 +100,33 @@ def _put_along_axis(x: Tracer, indices: Tracer, values: Tracer, axis: int) -> Tr
     return x.at[key].set(values)
 
 
-def put_along_axis(arr: ndarray, indices: Operand, values: Operand, axis: int | None) -> None:
+@public()
+def put_along_axis(arr: Array, indices: Operand, values: Operand, axis: int | None) -> None:
+    """Assign `values` in each line along `axis`, at that line of `indices`."""
     if axis is None:
         return put(arr, indices, values)
     return _writable(arr, "put_along_axis").assign(_put_along_axis(arr, indices, values, axis))
 
 
+@public()
 def copyto(dst: Any, src: Operand, casting: str = "same_kind", where: Operand = True) -> None:
+    """Assign `src` to `dst` where `where` holds. `dst` keeps its sharding, and may be NumPy's
+    array."""
     if isinstance(dst, np.ndarray):  # An explicit read.
         np.copyto(dst, np.asarray(src), casting, np.asarray(where))  # type: ignore[arg-type]
     else:
-        store(dst, choose_where(where, src, _writable(dst, "copyto")), casting)
+        store(dst, overlaid(where, src, _writable(dst, "copyto"), casting))
 
 
-def where(condition: Operand, x1: Operand = None, x2: Operand = None, /) -> Any:
-    if (x1 is None) != (x2 is None):
+@public()
+def where(condition: Operand, x1: Operand = ..., x2: Operand = ..., /) -> Array | tuple[Array, ...]:
+    """`x1` where `condition` holds, and `x2` elsewhere. With the condition alone, it is
+    `nonzero`."""
+    if (x1 is ...) != (x2 is ...):
         raise InvalidArgumentError("where takes a condition alone, or with two values.")
-    return nonzero(condition) if x1 is None else choose_where(condition, x1, x2)
+    if x1 is None or x2 is None:
+        raise NotBuiltError("None")
+    return nonzero(condition) if x1 is ... else choose_where(condition, x1, x2)
 
 
 @tr.operation("x")
@@ -116,30 +134,41 @@ def _flat_mask(x: Tracer) -> Tracer:
     return ravel(tr.convert(x, bool))
 
 
-def flatnonzero(a: Operand) -> ndarray:
+@public()
+def flatnonzero(a: Operand) -> Array:
+    """The flat indices of the elements that are not 0, as `nonzero` finds them."""
     return tr.flatnonzero(_flat_mask(a))
 
 
-@tr.operation("indices")
+@public("indices")
 def unravel_index(indices: Tracer, shape: ShapeLike) -> tuple[Tracer, ...]:
+    """Flat indices into `shape`, as an index for each axis."""
     shape, indices = as_shape(shape), tr.convert(_as_indices(indices), np.int64)
     fits = (indices >= 0) & (indices < math.prod(shape))
     tr.check(fits, InvalidArgumentError, "An index given to unravel_index is outside the shape.")
     return tuple(indices // math.prod(shape[dim + 1 :]) % n for dim, n in enumerate(shape))
 
 
-def nonzero(x: Operand, /) -> tuple[ndarray, ...]:
+@public()
+def nonzero(x: Operand, /) -> tuple[Array, ...]:
+    """For each axis, the indices of the elements that are not 0. They stay on their devices, so the
+    blocks may be uneven, and `jit` cannot trace it."""
     x = asarray(x)
     if not x.ndim:
         raise InvalidArgumentError("A 0-d array has no indices. Use atleast_1d(x).nonzero().")
     return (flatnonzero(x),) if x.ndim == 1 else unravel_index(flatnonzero(x), x.shape)
 
 
-def argwhere(a: Operand) -> ndarray:
+@public()
+def argwhere(a: Operand) -> Array:
+    """The indices that `nonzero` finds, with a row for each element."""
     return stack(nonzero(a), 1) if np.ndim(a) else flatnonzero(a)[:, None][:, :0]
 
 
-def compress(condition: Operand, a: Operand, axis: int | None = None, out: Out = None) -> ndarray:
+@public()
+def compress(condition: Operand, a: Operand, axis: int | None = None, out: Out = None) -> Array:
+    """The slices along `axis` where `condition` holds. They stay on their devices, and `jit` cannot
+    trace it."""
     x, axis = along(asarray(a), axis)
     mask = _flat_mask(condition)
     if len(mask) != x.shape[axis]:
@@ -147,7 +176,9 @@ def compress(condition: Operand, a: Operand, axis: int | None = None, out: Out =
     return store(out, tr.compress(x, mask, axis))
 
 
-def extract(condition: Operand, arr: Operand) -> ndarray:
+@public()
+def extract(condition: Operand, arr: Operand) -> Array:
+    """The elements where `condition` holds, as `compress` of the flattened array."""
     return compress(condition, arr)
 
 
@@ -166,7 +197,9 @@ def _without(x: Tracer, dropped: list[int], axis: int) -> Tracer:
     return tr.concatenate([tr.slice_axis(x, axis, low + 1, high) for low, high in gaps], axis)
 
 
-def delete(arr: Operand, obj: Operand, axis: int | None = None) -> ndarray:
+@public()
+def delete(arr: Operand, obj: Operand, axis: int | None = None) -> Array:
+    """`arr` without the slices at `obj` along `axis`. `jit` can trace up to 16 fixed indices."""
     x, axis = along(asarray(arr), axis)
     n = x.shape[axis]
     dropped = np.arange(*obj.indices(n)) if isinstance(obj, slice) else obj
@@ -191,8 +224,10 @@ def _repeat_unevenly(x: Tracer, counts: Tracer, axis: int, total: int) -> Tracer
     return tr.take(x, searchsorted(stops, tr.iota(partition, 0), "right"), axis, "clip")
 
 
-def repeat(x: Operand, /, repeats: Operand, axis: int | None = None) -> ndarray:
-    """Counts that lie on the devices are waited for, as the result's length depends on them."""
+@public()
+def repeat(x: Operand, /, repeats: Operand, axis: int | None = None) -> Array:
+    """Each slice along `axis`, `repeats` times over. Counts that lie on the devices are waited for,
+    as the result's length depends on them."""
     counts = repeats if isinstance(repeats, Array) else np.asarray(repeats)
     if counts.size == 1:
         return _repeat_evenly(x, operator.index(counts.sum().item()), axis)
@@ -201,8 +236,9 @@ def repeat(x: Operand, /, repeats: Operand, axis: int | None = None) -> ndarray:
     return _repeat_unevenly(x, broadcast_to(counts, x.shape[axis]), axis, total)
 
 
-@tr.operation("x")
+@public("x")
 def diagonal(x: Tracer, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+    """The diagonal `offset` of the matrices in two axes, as the last axis."""
     x = moveaxis(x, some_axes((axis1, axis2), x.ndim), (-2, -1))
     x = x[..., max(-offset, 0) :, max(offset, 0) :]
     x = x[..., : min(x.shape[-2:]), :]
@@ -211,8 +247,7 @@ def diagonal(x: Tracer, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> T
     return tr.take_along_axis(x, positions(x, x.ndim - 2), x.ndim - 1)[..., 0]
 
 
-@with_out
-@tr.operation("x")
+@public("x")
 def trace(
     x: Tracer,
     /,
@@ -222,11 +257,13 @@ def trace(
     dtype: DType = None,
     out: Out = None,
 ) -> Tracer:
+    """The sum of `diagonal`. Along a sharded axis, devices add partial sums."""
     return reductions.sum(diagonal(x, offset, axis1, axis2), -1, dtype)
 
 
-@tr.operation("v")
+@public("v")
 def diag(v: Tracer, k: int = 0) -> Tracer:
+    """A matrix's diagonal `k`, or the matrix that has a vector there and zeros elsewhere."""
     if v.ndim not in (1, 2):
         raise InvalidArgumentError(f"diag takes a vector or a matrix, not shape {v.shape}.")
     if v.ndim == 2:
@@ -243,13 +280,15 @@ def _keep_band(compare: np.ufunc, x: Tracer, k: int) -> Tracer:
     return tr.where(tr.elementwise(compare, offsets, k), x, tr.convert(0, x.dtype))
 
 
-@tr.operation("x")
+@public("x")
 def tril(x: Tracer, /, k: int = 0) -> Tracer:
+    """`x` with zeros above diagonal `k`. Nothing moves between devices."""
     return _keep_band(np.less_equal, x, k)
 
 
-@tr.operation("x")
+@public("x")
 def triu(x: Tracer, /, k: int = 0) -> Tracer:
+    """`x` with zeros below diagonal `k`. Nothing moves between devices."""
     return _keep_band(np.greater_equal, x, k)
 
 
@@ -262,5 +301,7 @@ def _with_diagonal(x: Tracer, values: Tracer) -> Tracer:
     return tr.where(tr.iota(x.partition, 1) == rows, tr.convert(values, x.dtype), x)
 
 
-def fill_diagonal(a: ndarray, val: Operand) -> None:
+@public()
+def fill_diagonal(a: Array, val: Operand) -> None:
+    """Assign `val`, repeated as needed, to the diagonal. Each device writes its own part."""
     _writable(a, "fill_diagonal").assign(_with_diagonal(a, val))

@@ -1,21 +1,25 @@
 """Sorting, searching in sorted arrays, and sets."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minirt import tracing as tr
+from minirt.arrays.array import Array
 from minirt.compile import ir
 from minirt.errors import InvalidArgumentError
 from minirt.numpy.arguments import Operand, choice, one_axis
 from minirt.numpy.conversion import asarray
-from minirt.numpy.fallback import NotBuiltError, or_on_host
+from minirt.numpy.dispatch import public
+from minirt.numpy.fallback import NotBuiltError
 from minirt.numpy.joining import append
 from minirt.numpy.reductions import cumsum
 from minirt.numpy.sample_sort import search_vector, sort_vectors
 from minirt.numpy.shapes import along, ravel, reshape
-from minirt.tracing import Tracer, ndarray
+from minirt.tracing import Tracer
 
 __all__ = [
     "argpartition", "argsort", "digitize", "intersect1d", "isin", "lexsort", "partition",
@@ -42,7 +46,7 @@ def sort_together(operands: Sequence[Tracer], axis: int, stable: bool) -> tuple[
     return tuple(tr.reshard(x, key.partition) for x in results)
 
 
-@tr.operation("x")
+@public("x")
 def sort(
     x: Tracer,
     /,
@@ -52,6 +56,10 @@ def sort(
     descending: bool = False,
     stable: bool | None = None,
 ) -> Tracer:
+    """A sorted copy, with NaNs last and the sharding of `x`.
+
+    A sharded vector has a sample sort. Any other array moves its sharding to another axis and back.
+    """
     choice("kind", kind, (None, "quicksort", "heapsort", "mergesort", "stable"))
     x, axis = along(x, axis)
     stable = bool(stable) or kind in ("stable", "mergesort")
@@ -60,7 +68,7 @@ def sort(
     return sort_together([x], axis, stable)[0]
 
 
-@tr.operation("x")
+@public("x")
 def argsort(
     x: Tracer,
     /,
@@ -70,7 +78,8 @@ def argsort(
     descending: bool = False,
     stable: bool | None = None,
 ) -> Tracer:
-    """It is always stable, so that the result does not depend on the cut."""
+    """The indices that sort `x`, found as `sort` does. It is always stable, so that the result does
+    not depend on the sharding."""
     x, axis = along(x, axis if x.ndim else None)
     operands = [x, tr.iota(x.partition, axis)]
     if descending:
@@ -78,17 +87,22 @@ def argsort(
     return sort_together(operands, axis, True)[1]
 
 
-def partition(a: Operand, kth: Any, axis: int | None = -1) -> ndarray:
-    """A sorted array is partitioned at every `kth`."""
+@public()
+def partition(a: Operand, kth: Any, axis: int | None = -1) -> Array:
+    """A copy in which element `kth` is where a sort would put it, with no greater one before it and
+    no smaller one after. The order of the others may differ from NumPy's."""
     return sort(a, axis)
 
 
-def argpartition(a: Operand, kth: Any, axis: int | None = -1) -> ndarray:
+@public()
+def argpartition(a: Operand, kth: Any, axis: int | None = -1) -> Array:
+    """The indices that `partition` the array. Their order may differ from NumPy's."""
     return argsort(a, axis)
 
 
-@tr.operation("*keys")
+@public("*keys")
 def lexsort(keys: Sequence[Tracer], axis: int = -1) -> Tracer:
+    """The indices that sort by the last key, then by the one before it, and so on."""
     axis = one_axis(axis, keys[0].ndim)
     order = argsort(keys[0], axis)
     for key in keys[1:]:
@@ -96,8 +110,12 @@ def lexsort(keys: Sequence[Tracer], axis: int = -1) -> Tracer:
     return order
 
 
-@tr.operation("x1", "x2", "sorter")
+@public("x1", "x2", "sorter")
 def searchsorted(x1: Tracer, x2: Tracer, /, side: str = "left", sorter: Operand = None) -> Tracer:
+    """Where each of `x2` would go in the sorted vector `x1`, sharded as `x2` is.
+
+    Devices add their counts. If both are sharded, the blocks of `x1` go round a ring.
+    """
     choice("side", side, ("left", "right"))
     if x1.ndim != 1:
         raise InvalidArgumentError(f"searchsorted searches a vector, not shape {x1.shape}.")
@@ -106,8 +124,9 @@ def searchsorted(x1: Tracer, x2: Tracer, /, side: str = "left", sorter: Operand 
     return search_vector(tr.convert(x1, dtype), tr.convert(x2, dtype), side)
 
 
-@tr.operation("x", "bins")
+@public("x", "bins")
 def digitize(x: Tracer, bins: Tracer, right: bool = False) -> Tracer:
+    """The index of the bin that each element falls in. `bins` rise or fall, and are gathered."""
     bins, side = tr.replicate(bins), "left" if right else "right"
     if len(bins) < 2:
         return searchsorted(bins, x, side)
@@ -118,10 +137,11 @@ def digitize(x: Tracer, bins: Tracer, right: bool = False) -> Tracer:
     return tr.where(falls, len(bins) - found, found)
 
 
-@tr.operation("element", "test_elements")
+@public("element", "test_elements")
 def isin(
     element: Tracer, test_elements: Tracer, assume_unique: bool = False, invert: bool = False
 ) -> Tracer:
+    """Whether each element is among `test_elements`, which are sorted and then searched."""
     known = sort(test_elements, None)
     found = searchsorted(known, element, "right") > searchsorted(known, element)
     return (found & (element == element)) != bool(invert)
@@ -154,7 +174,7 @@ def _inverse(is_first: Tracer, order: Tracer) -> Tracer:
     return tr.scatter(order, order, cumsum(is_first) - 1, 0)
 
 
-@or_on_host
+@public()
 def unique(
     ar: Operand,
     return_index: bool = False,
@@ -165,6 +185,12 @@ def unique(
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
+    """The distinct elements, sorted, and on request their first indices, the inverse and their
+    counts.
+
+    Each device keeps its part of a sample sort. The length depends on the data, so `jit` cannot
+    trace it.
+    """
     x = asarray(ar)
     by_rows = axis is not None and x.ndim > 1
     if by_rows and (one_axis(axis or 0, x.ndim) or not x.size):
@@ -188,47 +214,61 @@ def _run_lengths(starts: Tracer, total: Tracer) -> Tracer:
 
 
 class UniqueAllResult(NamedTuple):
-    values: ndarray
-    indices: ndarray
-    inverse_indices: ndarray
-    counts: ndarray
+    values: Array
+    indices: Array
+    inverse_indices: Array
+    counts: Array
 
 
 class UniqueCountsResult(NamedTuple):
-    values: ndarray
-    counts: ndarray
+    values: Array
+    counts: Array
 
 
 class UniqueInverseResult(NamedTuple):
-    values: ndarray
-    inverse_indices: ndarray
+    values: Array
+    inverse_indices: Array
 
 
+@public()
 def unique_all(x: Operand, /) -> UniqueAllResult:
+    """`unique` with first indices, inverse and counts. No NaN equals another."""
     return UniqueAllResult(*unique(x, True, True, True, equal_nan=False))
 
 
+@public()
 def unique_counts(x: Operand, /) -> UniqueCountsResult:
+    """`unique` with counts. No NaN equals another."""
     return UniqueCountsResult(*unique(x, return_counts=True, equal_nan=False))
 
 
+@public()
 def unique_inverse(x: Operand, /) -> UniqueInverseResult:
+    """`unique` with the indices that rebuild `x`. No NaN equals another."""
     return UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False))
 
 
-def unique_values(x: Operand, /) -> ndarray:
+@public()
+def unique_values(x: Operand, /) -> Array:
+    """`unique`, but no NaN equals another. Unlike NumPy's, the result is sorted."""
     return unique(x, equal_nan=False)
 
 
-def union1d(ar1: Operand, ar2: Operand) -> ndarray:
+@public()
+def union1d(ar1: Operand, ar2: Operand) -> Array:
+    """The distinct elements of either array, sorted as by `unique`."""
     return unique(append(ar1, ar2))
 
 
-def intersect1d(ar1: Operand, ar2: Operand, assume_unique: bool = False) -> ndarray:
+@public()
+def intersect1d(ar1: Operand, ar2: Operand, assume_unique: bool = False) -> Array:
+    """The distinct elements that both arrays hold, sorted as by `unique`."""
     values = unique(append(ar1, ravel(ar2)[:0]))  # in the dtype of both
     return tr.compress(values, isin(values, ar2))
 
 
-def setdiff1d(ar1: Operand, ar2: Operand, assume_unique: bool = False) -> ndarray:
+@public()
+def setdiff1d(ar1: Operand, ar2: Operand, assume_unique: bool = False) -> Array:
+    """The distinct elements of `ar1` that are not in `ar2`, sorted as by `unique`."""
     values = ravel(ar1) if assume_unique else unique(ar1)
     return tr.compress(values, isin(values, ar2, invert=True))

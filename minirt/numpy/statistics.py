@@ -1,5 +1,7 @@
 """Quantiles, histograms and covariances."""
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Callable
@@ -8,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from minirt import tracing as tr
+from minirt.arrays.array import Array
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.numpy import reductions
 from minirt.numpy.arguments import (
@@ -19,17 +22,17 @@ from minirt.numpy.arguments import (
     kind_of,
     some_axes,
     widened,
-    with_out,
 )
 from minirt.numpy.conversion import asarray
 from minirt.numpy.creation import linspace
+from minirt.numpy.dispatch import public
 from minirt.numpy.elementwise import clip, conjugate
-from minirt.numpy.fallback import NotBuiltError, or_on_host
+from minirt.numpy.fallback import NotBuiltError
 from minirt.numpy.joining import concatenate
 from minirt.numpy.selection import diagonal
 from minirt.numpy.shapes import moveaxis, ravel, squeeze, with_rank
 from minirt.numpy.sorting import searchsorted, sort
-from minirt.tracing import Tracer, ndarray
+from minirt.tracing import Tracer
 
 __all__ = [
     "bincount", "corrcoef", "cov", "histogram", "histogram_bin_edges", "median", "nanmedian",
@@ -45,6 +48,7 @@ _PLOTTING_POSITIONS = {
 }
 """Hyndman and Fan's alpha and beta."""
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
+_HOW = [f"{nans}. It moves what `sort` does." for nans in ("", ", passing over NaNs")]
 
 
 class _Ranked:
@@ -93,7 +97,8 @@ def _median(skips_nan: bool) -> Callable[..., Any]:
         return tr.reshape(tr.convert(middle, inexact(a).dtype), ranked.shape)
 
     median.__name__ = median.__qualname__ = "nan" * skips_nan + "median"
-    return with_out(tr.operation("a")(median))
+    median.__doc__ = f"The middle value along `axis`{_HOW[skips_nan]}"
+    return public("a")(median)
 
 
 median, nanmedian = _median(False), _median(True)
@@ -139,7 +144,8 @@ def _quantile(name: str, whole: int, skips_nan: bool) -> Callable[..., Any]:
         return tr.reshape(found, q.shape + ranked.shape)
 
     quantile.__name__ = quantile.__qualname__ = "nan" * skips_nan + name
-    return or_on_host(with_out(tr.operation("a", "q")(quantile)))
+    quantile.__doc__ = f"The value at `q`, from 0 for the least to {whole}{_HOW[skips_nan]}"
+    return public("a", "q")(quantile)
 
 
 quantile, nanquantile = _quantile("quantile", 1, False), _quantile("quantile", 1, True)
@@ -161,10 +167,14 @@ def _bincount(x: Tracer, weights: Tracer | None, length: int) -> Tracer:
     return _tally(tr.convert(x, np.int64), weights, length)
 
 
+@public()
 def bincount(
     x: Operand, /, weights: Operand = None, minlength: int = 0, *, length: int | None = None
-) -> ndarray:
-    """With `length`, as in JAX, larger values are left out, and the call can be traced."""
+) -> Array:
+    """How often each integer from 0 occurs, or the sum of its weights. Devices add their counts.
+
+    With `length`, as in JAX, larger values are left out, and the call can be traced.
+    """
     x = asarray(x)
     if x.ndim != 1:
         raise InvalidArgumentError(f"bincount takes a vector, not shape {x.shape}.")
@@ -192,7 +202,7 @@ def _even_edges(x: Tracer, count: int, ends: list[Tracer]) -> Tracer:
     return linspace(low - margin, high + margin, count + 1, device=whole)
 
 
-def _edges(a: Operand, bins: Operand, range: Any) -> ndarray:
+def _edges(a: Operand, bins: Operand, range: Any) -> Array:
     if isinstance(bins, str):
         raise NotBuiltError(f"bins={bins!r}")
     if np.ndim(bins):
@@ -200,10 +210,11 @@ def _edges(a: Operand, bins: Operand, range: Any) -> ndarray:
     return _even_edges(a, operator.index(bins), [] if range is None else list(range))
 
 
-@or_on_host
+@public()
 def histogram_bin_edges(
     a: Operand, bins: Operand = 10, range: Any = None, weights: Operand = None
-) -> ndarray:
+) -> Array:
+    """The edges that `histogram` would use. A rule's name for `bins` runs in NumPy."""
     return _edges(a, bins, range)
 
 
@@ -228,19 +239,21 @@ def _histogram(
     return counts if weights is None else tr.convert(counts, weights.dtype)
 
 
-@or_on_host
+@public()
 def histogram(
     a: Operand,
     bins: Operand = 10,
     range: Any = None,
     density: bool | None = None,
     weights: Operand = None,
-) -> tuple[ndarray, ndarray]:
+) -> tuple[Array, Array]:
+    """The counts in each bin, and the bins' edges. Each device counts its block, and the results
+    are replicated. A rule's name for `bins` runs in NumPy."""
     edges = _edges(a, bins, range)
     return _histogram(a, edges, weights, not np.ndim(bins), bool(density)), edges
 
 
-@tr.operation("m", "y", "fweights", "aweights")
+@public("m", "y", "fweights", "aweights")
 def cov(
     m: Tracer,
     y: Operand = None,
@@ -252,6 +265,8 @@ def cov(
     *,
     dtype: DType = None,
 ) -> Tracer:
+    """The covariance matrix of the rows, or without `rowvar` of the columns. Where the observations
+    are sharded, devices add partial products."""
     given = [m] if y is None else [m, y]
     if any(x.ndim > 2 for x in given):
         raise InvalidArgumentError(
@@ -272,8 +287,9 @@ def cov(
     return squeeze(tr.convert(product / tr.elementwise(np.maximum, count, 0), dtype))
 
 
-@tr.operation("x", "y")
+@public("x", "y")
 def corrcoef(x: Tracer, y: Operand = None, rowvar: bool = True, *, dtype: DType = None) -> Tracer:
+    """Pearson's correlation matrix: `cov`, scaled to ones on the diagonal."""
     c = cov(x, y, rowvar, dtype=dtype)
     if not c.ndim:
         return c / c

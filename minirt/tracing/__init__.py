@@ -1,6 +1,5 @@
 """Global arrays traced into one device's program: the primitives that `minirt.numpy` is made of."""
 
-from minirt.arrays.array import Array as ndarray
 from minirt.sharding.partition import Partition
 from minirt.tracing.compaction import compress, flatnonzero
 from minirt.tracing.eager import apply_ufunc, host_fallback, operation
@@ -52,7 +51,6 @@ __all__ = [
     "is_tracing",
     "lift",
     "make_complex",
-    "ndarray",
     "operation",
     "pad",
     "partition_for",

@@ -93,9 +93,20 @@ def test_descending_sorts_are_stable(mesh):
     assert_same(mnp.sort(uneven(ties, mesh), descending=True), np.sort(ties)[::-1])
 
 
-def test_a_long_kernel_convolves_through_the_fft(mesh):
-    x = VALUES["long"]
-    assert_same(mnp.convolve(uneven(x, mesh), x[:100], "same"), np.convolve(x, x[:100], "same"))
+@pytest.mark.parametrize("taps", [1, 3, 32, 100, 1200])
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+def test_a_convolution_spreads_an_odd_value_no_further_than_numpys(mesh, taps, mode):
+    x, kernel = VALUES["long"].copy(), VALUES["long"][:taps].copy()
+    x[[10, 700]] = np.nan, np.inf
+    assert_same(mnp.convolve(uneven(x, mesh), kernel, mode), np.convolve(x, kernel, mode))
+    x, kernel[0] = VALUES["long"], np.inf
+    assert_same(mnp.convolve(uneven(x, mesh), kernel, mode), np.convolve(x, kernel, mode))
+
+
+def test_a_large_value_costs_a_convolutions_other_results_no_digits(mesh):
+    x, kernel = np.r_[1e30, np.ones(999)], np.ones(200)
+    found = np.asarray(mnp.convolve(uneven(x, mesh), kernel))
+    np.testing.assert_array_equal(found[200:], np.convolve(x, kernel)[200:])
 
 
 def test_writing_in_place(mesh):

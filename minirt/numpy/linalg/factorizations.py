@@ -1,56 +1,62 @@
 """Factorisations, and what is solved with them."""
 
+from __future__ import annotations
+
 import operator
 from typing import NamedTuple
 
 import numpy as np
 
 from minirt import tracing as tr
+from minirt.arrays.array import Array
 from minirt.errors import InvalidArgumentError
 from minirt.numpy import reductions
 from minirt.numpy.arguments import Operand, choice, real_dtype
+from minirt.numpy.dispatch import public
 from minirt.numpy.elementwise import conjugate
 from minirt.numpy.linalg import lapack
 from minirt.numpy.linalg.lapack import call, check_success, doubled, is_tall, matrices, narrowed
 from minirt.numpy.products import matmul
 from minirt.numpy.shapes import matrix_transpose
-from minirt.tracing import Tracer, ndarray
+from minirt.tracing import Tracer
 
 _EIG_IS_ALWAYS_COMPLEX = np.lib.NumpyVersion(np.__version__) >= "2.5.0"
 
 
 class EigResult(NamedTuple):
-    eigenvalues: ndarray
-    eigenvectors: ndarray
+    eigenvalues: Array
+    eigenvectors: Array
 
 
 class EighResult(NamedTuple):
-    eigenvalues: ndarray
-    eigenvectors: ndarray
+    eigenvalues: Array
+    eigenvectors: Array
 
 
 class QRResult(NamedTuple):
-    Q: ndarray
-    R: ndarray
+    Q: Array
+    R: Array
 
 
 class SlogdetResult(NamedTuple):
-    sign: ndarray
-    logabsdet: ndarray
+    sign: Array
+    logabsdet: Array
 
 
 class SVDResult(NamedTuple):
-    U: ndarray
-    S: ndarray
-    Vh: ndarray
+    U: Array
+    S: Array
+    Vh: Array
 
 
 def _adjoint(x: Tracer) -> Tracer:
     return conjugate(matrix_transpose(x))
 
 
-@tr.operation("x")
+@public("x")
 def cholesky(x: Tracer, /, *, upper: bool = False) -> Tracer:
+    """The triangle `L` with `L @ L.conj().T == x`, for a positive definite `x`. Each device gathers
+    the matrix; a stack stays sharded."""
     x = matrices(x, square=True)
     name = "cholesky_up" if upper else "cholesky_lo"
     (factor,) = call(name, [x], (doubled(x).dtype, x.shape[-2:]))
@@ -58,21 +64,24 @@ def cholesky(x: Tracer, /, *, upper: bool = False) -> Tracer:
     return narrowed(factor, x)
 
 
-@tr.operation("x")
+@public("x")
 def det(x: Tracer, /) -> Tracer:
+    """The determinant. Each device gathers the matrix; a stack stays sharded."""
     x = matrices(x, square=True)
     return narrowed(call("det", [x], (doubled(x).dtype, ()))[0], x)
 
 
-@tr.operation("x")
+@public("x")
 def slogdet(x: Tracer, /) -> SlogdetResult:
+    """The sign of `det`, and the logarithm of its magnitude, which does not overflow."""
     x = matrices(x, square=True)
     parts = call("slogdet", [x], (doubled(x).dtype, ()), (np.float64, ()))
     return SlogdetResult(*(narrowed(part, x) for part in parts))
 
 
-@tr.operation("x")
+@public("x")
 def inv(x: Tracer, /) -> Tracer:
+    """The inverse. Each device gathers the matrix; a stack stays sharded."""
     x = matrices(x, square=True)
     (inverse,) = call("inv", [x], (doubled(x).dtype, x.shape[-2:]))
     check_success(inverse, "Singular matrix", x)
@@ -86,8 +95,9 @@ def _in_one_dtype(a: Tracer, b: Tracer) -> tuple[Tracer, Tracer]:
     return tr.convert(a, dtype), tr.convert(b, dtype)
 
 
-@tr.operation("x1", "x2")
+@public("x1", "x2")
 def solve(x1: Tracer, x2: Tracer, /) -> Tracer:
+    """The `x` with `x1 @ x == x2`. Each device gathers the matrices; a stack stays sharded."""
     if x2.ndim == 1:
         return solve(x1, x2[:, None])[..., 0]
     a, b = _in_one_dtype(matrices(x1, square=True), matrices(x2))
@@ -105,13 +115,16 @@ def _symmetric(loop: str, x: Tracer, triangle: str) -> list[Tracer]:
     return [narrowed(part, x) for part in parts]
 
 
-@tr.operation("x")
+@public("x")
 def eigh(x: Tracer, /, UPLO: str = "L") -> EighResult:
+    """Rising eigenvalues, and eigenvectors in columns, of a Hermitian matrix, from its triangle
+    `UPLO`. Each device gathers the matrix; a stack stays sharded."""
     return EighResult(*_symmetric("eigh", x, UPLO))
 
 
-@tr.operation("x")
+@public("x")
 def eigvalsh(x: Tracer, /, UPLO: str = "L") -> Tracer:
+    """The eigenvalues of `eigh` alone."""
     return _symmetric("eigvalsh", x, UPLO)[0]
 
 
@@ -127,23 +140,33 @@ def _general(loop: str, x: Tracer) -> list[Tracer]:
     return [narrowed(part, x) for part in parts]
 
 
-def _real_if_possible(x: Operand, parts: list[ndarray]) -> list[ndarray]:
+def _real_if_possible(x: Operand, parts: list[Array]) -> list[Array]:
     """As in NumPy before 2.5, but not in a trace, where a dtype cannot depend on values."""
     if _EIG_IS_ALWAYS_COMPLEX or tr.is_tracing() or np.iscomplexobj(x):
         return parts
     return parts if reductions.any(parts[0].imag) else [part.real for part in parts]
 
 
+@public()
 def eig(x: Operand, /) -> EigResult:
+    """Eigenvalues, and eigenvectors in columns. Each device gathers the matrix; a stack stays
+    sharded. Under `jit` they are always complex."""
     return EigResult(*_real_if_possible(x, _general("eig", x)))
 
 
-def eigvals(x: Operand, /) -> ndarray:
+@public()
+def eigvals(x: Operand, /) -> Array:
+    """The eigenvalues of `eig` alone."""
     return _real_if_possible(x, _general("eigvals", x))[0]
 
 
-@tr.operation("x")
+@public("x")
 def qr(x: Tracer, /, mode: str = "reduced") -> QRResult | Tracer:
+    """Orthonormal columns `Q` and a triangle `R` with `Q @ R == x`.
+
+    A tall matrix that is sharded by rows stays so: devices exchange small triangles, and columns
+    may have other signs than NumPy's. Any other matrix is gathered.
+    """
     choice("mode", mode, ("reduced", "complete", "r"))
     x = matrices(x)
     r, *q = (narrowed(part, x) for part in lapack.qr(x, mode))
@@ -172,18 +195,25 @@ def _svd(x: Tracer, full: bool) -> tuple[Tracer, ...]:
     return parts
 
 
-@tr.operation("x")
+@public("x")
 def svd(
     x: Tracer, /, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> SVDResult | Tracer:
+    """`U`, falling singular values `S`, and `Vh`, with `U * S @ Vh == x`.
+
+    With `full_matrices=False`, a matrix that is sharded along its longer axis stays so, as in `qr`.
+    Any other is gathered.
+    """
     if not compute_uv:
         return svdvals(x)
     x = matrices(x)
     return SVDResult(*(narrowed(part, x) for part in _svd(x, full_matrices)))
 
 
-@tr.operation("x")
+@public("x")
 def svdvals(x: Tracer, /) -> Tracer:
+    """The singular values, falling. A matrix that is sharded along its longer axis is not
+    gathered."""
     x = small = matrices(x)
     if is_tall(x) or _is_wide(x):
         (small,) = lapack.qr(x if is_tall(x) else x.T, "r")
@@ -201,10 +231,11 @@ def _rounding_level(x: Tracer) -> float:
     return max(x.shape[-2:]) * float(np.finfo(x.dtype).eps)
 
 
-@tr.operation("x", "tol", "rtol")
+@public("x", "tol", "rtol")
 def matrix_rank(
     x: Tracer, /, tol: Operand = None, hermitian: bool = False, *, rtol: Operand = None
 ) -> Tracer:
+    """The number of `svdvals` above `tol`, or above `rtol` times the largest."""
     if tol is not None and rtol is not None:
         raise InvalidArgumentError("matrix_rank takes tol or rtol, but not both.")
     if x.ndim < 2:
@@ -215,10 +246,11 @@ def matrix_rank(
     return reductions.sum(_significant(values, _rounding_level(x) if rtol is None else rtol), -1)
 
 
-@tr.operation("x", "rcond", "rtol")
+@public("x", "rcond", "rtol")
 def pinv(
     x: Tracer, /, rcond: Operand = None, hermitian: bool = False, *, rtol: Operand = 1e-15
 ) -> Tracer:
+    """The pseudoinverse, from `svd`. Singular values up to `rtol` times the largest count as 0."""
     x = matrices(x)
     rtol = rcond if rcond is not None else _rounding_level(x) if rtol is None else rtol
     u, s, vh = _svd(x, False)
@@ -249,14 +281,21 @@ def _least_squares(a: Tracer, b: Tracer, rcond: float | None) -> tuple[Tracer, .
     )
 
 
-def lstsq(a: Operand, b: Operand, rcond: float | None = None) -> tuple[ndarray, ...]:
-    """As in NumPy, there are no residuals if the rank falls short. In a trace there still are."""
+@public()
+def lstsq(a: Operand, b: Operand, rcond: float | None = None) -> tuple[Array, ...]:
+    """The shortest `x` that minimises `norm(b - a @ x)`, the residuals, the rank and the singular
+    values.
+
+    A tall `a` that is sharded by rows is not gathered. As in NumPy, there are no residuals if the
+    rank falls short; under `jit` there still are.
+    """
     x, residuals, rank, s = _least_squares(a, b, rcond)
     return x, residuals if tr.is_tracing() or int(rank) == len(x) else residuals[:0], rank, s
 
 
-@tr.operation("x")
+@public("x")
 def matrix_power(x: Tracer, n: int, /) -> Tracer:
+    """`x` to the integer power `n`, by repeated squaring."""
     matrices(x, square=True)
     if operator.index(n) == 0:
         row, column = (tr.iota(x.partition, x.ndim - back) for back in (2, 1))

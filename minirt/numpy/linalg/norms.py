@@ -1,5 +1,7 @@
 """Norms of vectors and matrices."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -8,15 +10,18 @@ from minirt import tracing as tr
 from minirt.errors import InvalidArgumentError
 from minirt.numpy import reductions
 from minirt.numpy.arguments import Axes, inexact, real_dtype, some_axes, widened
-from minirt.numpy.linalg.factorizations import inv, svdvals
+from minirt.numpy.dispatch import public
+from minirt.numpy.linalg.factorizations import svdvals
+from minirt.numpy.linalg.lapack import call, doubled, matrices, narrowed
 from minirt.numpy.shapes import expand_dims, moveaxis
 from minirt.tracing import Tracer
 
 Order = float | str | None
 
 
-@tr.operation("x")
+@public("x")
 def vector_norm(x: Tracer, /, *, axis: Axes = None, keepdims: bool = False, ord: Any = 2) -> Tracer:
+    """The `ord`-norm of the elements along `axis`, or of all. Devices exchange partial results."""
     if isinstance(ord, str):
         raise InvalidArgumentError(f"ord={ord!r} is no norm of vectors. Give a number.")
     dtype, x, along = real_dtype(inexact(x).dtype), widened(x), {"axis": axis, "keepdims": keepdims}
@@ -33,8 +38,9 @@ def vector_norm(x: Tracer, /, *, axis: Axes = None, keepdims: bool = False, ord:
     return tr.convert(result, dtype)
 
 
-@tr.operation("x")
+@public("x")
 def matrix_norm(x: Tracer, /, *, keepdims: bool = False, ord: Order = "fro") -> Tracer:
+    """A norm of each matrix in the last two axes. Those of `ord` 2, -2 and "nuc" take `svdvals`."""
     some_axes((-2, -1), x.ndim)
     if ord in (None, "fro", "f"):
         result = vector_norm(x, axis=(-2, -1))
@@ -49,8 +55,9 @@ def matrix_norm(x: Tracer, /, *, keepdims: bool = False, ord: Order = "fro") -> 
     return result[..., None, None] if keepdims else result
 
 
-@tr.operation("x")
+@public("x")
 def norm(x: Tracer, ord: Order = None, axis: Axes = None, keepdims: bool = False) -> Tracer:
+    """`vector_norm` over one axis, or `matrix_norm` over two."""
     axes = some_axes(axis, x.ndim)
     if len(axes) == 1 or (ord is None and axis is None):
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
@@ -60,10 +67,19 @@ def norm(x: Tracer, ord: Order = None, axis: Axes = None, keepdims: bool = False
     return expand_dims(result, axes) if keepdims else result
 
 
-@tr.operation("x")
+@public("x")
 def cond(x: Tracer, p: Order = None) -> Tracer:
-    if p not in (None, 2, -2):
-        return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
-    values = svdvals(x)
-    largest, least = values[..., 0], values[..., -1]
-    return least / largest if p == -2 else tr.where(least == 0, np.inf, largest / least)
+    """The condition number in the norm `p`, from `svdvals` or `inv`. A singular matrix has
+    `inf`."""
+    x = matrices(x, square=p not in (None, 2, -2))
+    if 0 in x.shape[-2:]:
+        raise np.linalg.LinAlgError("An empty matrix has no condition number.")
+    if p in (None, 2, -2):
+        values = svdvals(x)
+        ratio = values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
+    else:  # The inverse of a singular matrix is NaNs, of which LAPACK can take no norm.
+        (inverse,) = call("inv", [x], (doubled(x).dtype, x.shape[-2:]))
+        is_known = inverse == inverse
+        ratio = matrix_norm(x, ord=p) * matrix_norm(tr.where(is_known, inverse, 0), ord=p)
+        ratio = narrowed(tr.where(reductions.all(is_known, (-2, -1)), ratio, np.nan), x)
+    return tr.where((ratio != ratio) & reductions.all(x == x, (-2, -1)), np.inf, ratio)

@@ -4,6 +4,8 @@ Along a cut axis, the devices trade that cut for one of another axis. A lone vec
 into a matrix, so that it has another axis.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,8 +26,8 @@ from minirt.numpy.arguments import (
     real_dtype,
     some_axes,
     widened,
-    with_out,
 )
+from minirt.numpy.dispatch import public
 from minirt.numpy.elementwise import conjugate
 from minirt.numpy.shapes import moveaxis, ravel, roll
 from minirt.tracing import Tracer
@@ -149,9 +151,21 @@ def _transform_all(
     )
 
 
-def _exported(name: str, function: Callable[..., Tracer]) -> Callable[..., Any]:
-    function.__name__ = function.__qualname__ = name
-    return with_out(tr.operation("x")(function))
+_SUMMARIES = {
+    "FFT": "The discrete Fourier transform",
+    "IFFT": "The inverse discrete Fourier transform",
+    "RFFT": "The transform of real numbers, without the redundant negative frequencies,",
+    "IRFFT": "The real numbers whose transform starts with these frequencies",
+}
+
+
+def _exported(kind: str, suffix: str, axes: str, function: Callable[..., Tracer]) -> Any:
+    function.__name__ = function.__qualname__ = kind.lower() + suffix
+    function.__doc__ = (
+        f"{_SUMMARIES[kind]} along {axes}. A sharded axis trades its sharding with another and "
+        "back, and a sharded vector is folded into a matrix for that."
+    )
+    return public("x")(function)
 
 
 def _family(kind: str) -> list[Callable[..., Any]]:
@@ -170,8 +184,11 @@ def _family(kind: str) -> list[Callable[..., Any]]:
     ) -> Tracer:
         return _transform_all(x, kind, s, axes, norm)
 
-    name = kind.lower()
-    return [_exported(name, of_one), _exported(name + "2", of_two), _exported(name + "n", of_any)]
+    return [
+        _exported(kind, "", "one axis", of_one),
+        _exported(kind, "2", "two axes", of_two),
+        _exported(kind, "n", "any axes", of_any),
+    ]
 
 
 fft, fft2, fftn = _family("FFT")
@@ -182,36 +199,42 @@ irfft, irfft2, irfftn = _family("IRFFT")
 _OPPOSITE = {None: "forward", "backward": "forward", "forward": "backward"}
 
 
-@tr.operation("x")
+@public("x")
 def hfft(x: Tracer, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Tracer:
+    """The real spectrum of a signal with Hermitian symmetry, from its first half, as by `irfft`."""
     return irfft(conjugate(x), n, axis, _OPPOSITE.get(norm, norm))
 
 
-@tr.operation("x")
+@public("x")
 def ihfft(x: Tracer, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Tracer:
+    """The inverse of `hfft`, as by `rfft`."""
     return conjugate(rfft(x, n, axis, _OPPOSITE.get(norm, norm)))
 
 
-@tr.operation("d")
+@public("d")
 def fftfreq(n: int, /, d: Any = 1.0, *, dtype: DType = None, device: Place = None) -> Tracer:
+    """The frequency of each of `fft`'s `n` results, for samples `d` apart."""
     index = tr.iota(tr.partition_for((n,), device), 0)
     return tr.convert(tr.where(index < (n + 1) // 2, index, index - n) / (n * d), np.dtype(dtype))
 
 
-@tr.operation("d")
+@public("d")
 def rfftfreq(n: int, /, d: Any = 1.0, *, dtype: DType = None, device: Place = None) -> Tracer:
+    """The frequency of each of `rfft`'s results, for `n` samples `d` apart."""
     return tr.convert(
         tr.iota(tr.partition_for((n // 2 + 1,), device), 0) / (n * d), np.dtype(dtype)
     )
 
 
-@tr.operation("x")
+@public("x")
 def fftshift(x: Tracer, /, axes: Axes = None) -> Tracer:
+    """`roll` a spectrum, so that frequency 0 is in the middle."""
     dims = some_axes(axes, x.ndim)
     return roll(x, [x.shape[dim] // 2 for dim in dims], dims)
 
 
-@tr.operation("x")
+@public("x")
 def ifftshift(x: Tracer, /, axes: Axes = None) -> Tracer:
+    """`roll` a spectrum back from `fftshift`."""
     dims = some_axes(axes, x.ndim)
     return roll(x, [-(x.shape[dim] // 2) for dim in dims], dims)

@@ -1,0 +1,224 @@
+"""What every public function does with a call: run it on the devices, or leave it to NumPy."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from minirt import tracing as tr
+from minirt.arrays.array import Array
+from minirt.core.dtypes import NotStorableError
+from minirt.devices.device import Device
+from minirt.numpy.arguments import with_out
+from minirt.numpy.fallback import NotBuiltError, on_host, to_host
+from minirt.sharding.named_sharding import NamedSharding
+from minirt.sharding.partition_spec import PartitionSpec
+
+Function = Callable[..., Any]
+Arguments = tuple[Any, ...]
+Options = Mapping[str, Any]
+
+_USERS_TYPES = {
+    "Operand": "ArrayLike",
+    "Axes": "int | Sequence[int] | None",
+    "ShapeLike": "int | Sequence[int]",
+    "Casting": "str",
+    "Order": "float | str | None",
+    "FloatInfo": "np.finfo",
+    "DType": "DTypeLike | None",
+    "Out": "Array | None",
+    "Place": "NamedSharding | PartitionSpec | Device | None",
+}
+_NAMED_IN_SIGNATURES = ArrayLike, DTypeLike, Device, NamedSharding, PartitionSpec, Sequence
+"""Tools look the names in a public function's annotations up in this module."""
+
+_IN_PLACE = frozenset(
+    {"at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask", "shuffle"}
+)
+"""NumPy's functions that change their first argument."""
+
+
+def public(*operands: str) -> Callable[[Function], Function]:
+    """Publish a function under its name, with NumPy's namesake to do what it does not.
+
+    With `operands` it is a function of tracers, as for `tracing.operation`, whose parameter `out`
+    is never given: the result is stored there.
+    """
+
+    def publish(function: Function) -> Function:
+        ours = tr.operation(*operands)(function) if operands else function
+        if operands and "out" in _signature(function).parameters:
+            ours = with_out(ours)
+        part = function.__module__.split(".")[2]
+        theirs = getattr(np, part) if part in ("fft", "linalg") else np
+        namesake = getattr(theirs, function.__name__, ours)  # An older NumPy may lack it.
+        name = f"{theirs.__name__}.{function.__name__}"
+
+        def either(*arguments: Any, **options: Any) -> Any:
+            return call(name, ours, namesake, arguments, options)
+
+        return named(either, function, f"minirt.{theirs.__name__}")
+
+    return publish
+
+
+def query(function: Function, module: str = "minirt.numpy") -> Function:
+    """Publish a function that never needs NumPy's."""
+    return named(lambda *arguments, **options: function(*arguments, **options), function, module)
+
+
+def named(wrapper: Any, function: Function, module: str) -> Any:
+    """`wrapper` as `function` would be if `module` defined it, and in the user's types."""
+    wrapper.__signature__ = signature = users_signature(function)
+    wrapper.__annotations__ = {
+        name: each.annotation
+        for name, each in signature.parameters.items()
+        if each.annotation is not each.empty
+    } | {"return": signature.return_annotation}
+    wrapper.__name__, wrapper.__qualname__ = function.__name__, function.__qualname__
+    wrapper.__module__, wrapper.__doc__ = module, function.__doc__
+    vars(wrapper).pop("__wrapped__", None)
+    return wrapper
+
+
+def users_signature(function: Function) -> inspect.Signature:
+    signature = inspect.signature(function)
+    parameters = [
+        parameter.replace(annotation=_for_users(parameter.annotation, "ArrayLike"))
+        for parameter in signature.parameters.values()
+    ]
+    result = _for_users(signature.return_annotation, "Array")
+    return inspect.Signature(parameters, return_annotation=result)
+
+
+def _for_users(annotation: Any, tracer: str) -> Any:
+    if not isinstance(annotation, str):
+        return annotation
+    if re.match(r"[A-Z]\w+Result\b", annotation):  # a named tuple
+        annotation = re.sub(r"\w+", "tuple[Array, ...]", annotation, count=1)
+    types = _USERS_TYPES | {"Tracer": tracer}
+    return re.sub(r"\w+", lambda word: types.get(word[0], word[0]), annotation)
+
+
+def call(
+    name: str, ours: Function, theirs: Function, arguments: Arguments, options: Options
+) -> Any:
+    """`ours(*arguments, **options)`, unless only `theirs`, which is NumPy's `name`, can do it."""
+    if options:
+        options = {key: value for key, value in options.items() if not _is_idle(key, value)}
+    is_placed = options.get("device") is not None
+    if not is_placed and any(map(_has_own_meaning, map(type, arguments))):
+        return in_numpy(name, theirs, arguments, options)
+    try:
+        return ours(*arguments, **options)
+    except (NotBuiltError, NotStorableError) as error:
+        if is_placed or tr.is_tracing():
+            raise
+        name += f" with {error.case}" if isinstance(error, NotBuiltError) else ""
+    except (TypeError, AttributeError):
+        if _binds(ours, arguments, options) or _bound(theirs, arguments, options) is None:
+            raise
+        if respelt := _respelt(ours, theirs, arguments, options):
+            return call(name, ours, theirs, *respelt)
+        name += f" with {', '.join(options) or 'these arguments'}"
+    return in_numpy(name, theirs, arguments, options)
+
+
+def _is_idle(key: str, value: object) -> bool:
+    if key == "device":
+        return isinstance(value, str) and value == "cpu"
+    return value is np._NoValue or (key == "where" and value is True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_own_meaning(kind: type) -> bool:
+    """Whether NumPy's functions give way to this class, as to a masked array or a `DataFrame`."""
+    if issubclass(kind, Array | np.generic) or kind in (np.ndarray, np.memmap):
+        return False
+    return hasattr(kind, "__array_ufunc__") or hasattr(kind, "__array_function__")
+
+
+@functools.lru_cache(maxsize=1024)
+def _signature(function: Function) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # It is written in C, and may take anything.
+        return inspect.signature(lambda *arguments, **options: None)
+
+
+def _bound(function: Function, arguments: Arguments, options: Options) -> Options | None:
+    try:
+        return _signature(function).bind(*arguments, **options).arguments
+    except TypeError:
+        return None
+
+
+def _binds(ours: Function, arguments: Arguments, options: Options) -> bool:
+    """None in the place of an array does not, as it makes an array of objects."""
+    given, parameters = _bound(ours, arguments, options), _signature(ours).parameters
+    return given is not None and not any(
+        value is None and parameters[name].default is inspect.Parameter.empty and name != "axis"
+        for name, value in given.items()
+    )
+
+
+def _respelt(
+    ours: Function, theirs: Function, arguments: Arguments, options: Options
+) -> tuple[Arguments, Options] | None:
+    """The call as `ours` takes it, if it differs only in names, or gives NumPy's defaults."""
+    signature, positional = _signature(theirs), []
+    keywords: dict[str, Any] = {}
+    for name, value in signature.bind(*arguments, **options).arguments.items():
+        parameter = signature.parameters[name]
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            positional += value
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            keywords |= value
+        elif parameter.default is parameter.empty:
+            positional.append(value)
+        elif type(value) is not type(parameter.default) or value != parameter.default:
+            keywords[name] = value
+    keywords.pop("subok", None)  # Subclasses never come here.
+    return (tuple(positional), keywords) if _binds(ours, tuple(positional), keywords) else None
+
+
+def in_numpy(name: str, function: Function, arguments: Arguments, options: Options) -> Any:
+    """`on_host`, where what `function` writes to an argument reaches that array."""
+    targets = [x for x in _written(function, arguments, options) if isinstance(x, Array)]
+    if not targets:
+        return on_host(name, function, arguments, options)
+    copies = {id(x): np.array(to_host(x, [])) for x in targets}
+    originals = {id(copies[id(x)]): x for x in targets}
+
+    def writing(*given: Any, **keywords: Any) -> Any:
+        return _exchanged(function(*given, **keywords), originals)
+
+    options = {key: _exchanged(value, copies) for key, value in options.items()}
+    result = on_host(name, writing, _exchanged(arguments, copies), options)
+    for x in targets:
+        x[...] = copies[id(x)]
+    return result
+
+
+def _exchanged(value: Any, by_id: Mapping[int, Any]) -> Any:
+    if type(value) is tuple:
+        return tuple(_exchanged(item, by_id) for item in value)
+    return by_id.get(id(value), value)
+
+
+def _written(function: Function, arguments: Arguments, options: Options) -> list[Any]:
+    """The arguments that NumPy's `function` writes to."""
+    out, parameters = options.get("out"), _signature(function).parameters
+    found = list(out) if isinstance(out, tuple) else [out]
+    if isinstance(function, np.ufunc):
+        return [*found, *arguments[function.nin :]]
+    positional = [name for name, each in parameters.items() if each.kind < each.VAR_POSITIONAL]
+    given = {**dict(zip(positional, arguments, strict=False)), **options}
+    name = getattr(function, "__name__", None)
+    if name in _IN_PLACE or (name == "nan_to_num" and not given.get("copy", True)):
+        found.append(arguments[0] if arguments else given.get(next(iter(parameters))))
+    return found if "out" in options else [*found, given.get("out")]

@@ -1,0 +1,65 @@
+"""The direct sums of a convolution, written in the per-device IR."""
+
+import numpy as np
+
+from minirt import tracing as tr
+from minirt.compile import ir
+from minirt.tracing import Tracer
+from minirt.tracing.rules.blocks import combiner, reduce_block
+
+_TAPS_AT_ONCE = 32
+"""This many products are added in each pass over the result."""
+
+
+def sliding_sums(a: Tracer, v: Tracer, start: int, length: int) -> Tracer:
+    """For each `i` below `length`, the sum of `v[k] * a[start + i + k]` where that is in `a`."""
+    n, taps, mesh, (axes,) = len(a), len(v), a.partition.mesh, a.partition.axes
+    padded = tr.pad(a, [(-start, length + taps + start - n)], tr.convert(0, a.dtype))
+    partition = tr.Partition.even(mesh, (axes,), (length,))
+    ends = partition.edges(0)[1:]
+    if len(ends) > 1:  # Each block needs the elements that follow it.
+        halos = tr.Partition.even(mesh, (axes,), (len(ends) * taps,))
+        index = tr.iota(halos, 0)
+        halo = tr.take(padded, tr.take(ends, index // taps, 0, "clip") + index % taps, 0, "clip")
+        parts, partitions = [padded[:length], halo], [partition, halos]
+    else:
+        parts, partitions = [padded], [padded.partition]
+
+    def piece(trace: tr.Trace, weights: ir.Value, *blocks: ir.Value) -> ir.Value:
+        b, shape = trace.builder, trace.block_shape(partition)
+        line = b.concatenate(blocks, 0)
+        origin = trace.scalar(partition.starts(0) + start)
+        add, multiply = (combiner(op, a.dtype) for op in ("sum", "prod"))
+
+        def added(total: ir.Value, first: ir.Length, count: int, is_careful: bool) -> ir.Value:
+            for k in (b.size_add(first, k) for k in range(count)):
+                term = b.elementwise(multiply, b.slice(line, [k], shape), b.element(weights, k))
+                if is_careful:
+                    at = b.elementwise("add", origin, b.size_value(k))
+                    at = b.convert(b.elementwise("add", b.iota(ir.INDEX, shape), at), np.uint64)
+                    is_within = b.compare("LT", at, b.convert(trace.scalar(n), np.uint64))
+                    term = b.select(is_within, term, b.constant(0, a.dtype))
+                total = b.elementwise(add, total, term)
+            return total
+
+        def summed(count: int, is_careful: bool) -> tuple[ir.Value, ...]:
+            done, total = taps % count, b.full(shape, 0, a.dtype)
+            return b.while_loop(
+                lambda k, _: b.compare("LT", k, trace.scalar(taps)),
+                lambda k, total: [
+                    b.size_value(b.size_add(k, count)),
+                    added(total, k, count, is_careful),
+                ],
+                [b.size_value(done), added(total, 0, done, is_careful)],
+            )[1:]
+
+        if a.dtype.kind not in "fc":
+            return summed(min(taps, _TAPS_AT_ONCE), False)[0]
+        # The zeros beyond the ends would turn a weight that is not finite into NaNs.
+        spoilt = b.elementwise("subtract", weights, weights)
+        has_nan = reduce_block(b, b.compare("NE", spoilt, spoilt), [0], "or")
+        ways = [lambda: summed(min(taps, _TAPS_AT_ONCE), False), lambda: summed(1, True)]
+        return b.case(b.convert(has_nan, np.int32), ways)[0]
+
+    whole = tr.Partition.replicated(mesh, (taps,))
+    return tr.per_device(piece, [v, *parts], [whole, *partitions], partition)
