@@ -1,4 +1,4 @@
-"""How many cores this process may use."""
+"""How many cores, and how much memory, this process may use."""
 
 import math
 import os
@@ -21,18 +21,23 @@ def _words_of(path: Path) -> list[str]:
         return []
 
 
-def _quotas(root: Path) -> Iterator[list[str]]:
-    """The quota and period of this process's control groups, and of those above them."""
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's control groups, and of those above them."""
     for line in _words_of(root / "proc/self/cgroup"):
         controllers, _, group = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
         relative = Path(group.lstrip("/"))
         # A container may see its own group at the top, whatever the path says.
         for folder in (relative, *relative.parents):
-            at = root / "sys/fs/cgroup" / controllers / folder
-            yield _words_of(at / "cpu.max")
-            yield _words_of(at / "cpu.cfs_quota_us") + _words_of(at / "cpu.cfs_period_us")
+            yield root / "sys/fs/cgroup" / controllers / folder
+
+
+def _quotas(root: Path) -> Iterator[list[str]]:
+    """Each is a quota and its period."""
+    for at in _control_groups(root, "cpu"):
+        yield _words_of(at / "cpu.max")
+        yield _words_of(at / "cpu.cfs_quota_us") + _words_of(at / "cpu.cfs_period_us")
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
@@ -48,3 +53,12 @@ def core_limit() -> float:
 
 def usable_cores() -> int:
     return max(1, math.ceil(min(len(usable_core_ids()), core_limit())))
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """The bytes of the machine, or of a container if that has fewer."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for at in _control_groups(root, "memory"):
+        words = _words_of(at / "memory.max") + _words_of(at / "memory.limit_in_bytes")
+        limits += map(int, filter(str.isdecimal, words))
+    return min(limits)

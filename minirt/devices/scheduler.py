@@ -13,7 +13,7 @@ from typing import Any
 
 from minirt.core import config, host_trace
 from minirt.core.caching import BoundedCache
-from minirt.core.cores import usable_cores
+from minirt.core.cores import usable_cores, usable_memory
 from minirt.core.dtypes import AbstractValue
 from minirt.core.interrupts import run_to_completion, run_uninterrupted
 from minirt.devices.execution import blas_threads_native as blas_threads
@@ -26,7 +26,7 @@ from minirt.devices.execution.loaded_program import LoadedProgram, Needs, Progra
 from minirt.devices.execution.thread_pool import Carriers, ThreadPool
 from minirt.devices.host_io import host_io_native as host_io
 from minirt.devices.host_io.feeds import Feeds
-from minirt.devices.memory import handles_native
+from minirt.devices.memory import cache_native, handles_native
 from minirt.devices.memory import host_messages_native as host_messages
 from minirt.devices.memory.allocator_native import NO_LIMIT
 from minirt.devices.memory.failures import HostFailure
@@ -42,6 +42,7 @@ from minirt.native.threads.waiter_native import SPINS
 # How long `close` gives cancelled kernels to reach a collective.
 STOP_SECONDS = 0.5
 _CACHE_ENTRIES = 256
+_MEMORY_PER_KEPT_BYTE = 8
 
 
 def _bind_destructors() -> None:
@@ -72,14 +73,15 @@ class Scheduler:
         self.in_flight = in_flight = InFlight(device_ids, asynchronous, memory_limit)
         in_flight.state.inflight_limit = inflight_limit
         self.devices = in_flight.devices
-        for device_id, device in self.devices.items():
+        self._uses_fibers, self._cores = config.uses_fibers(), usable_cores()
+        for index, (device_id, device) in enumerate(self.devices.items()):
+            device.cache = index % self._cores
             device.is_remote = not self.is_local(device_id)
             device.limit = NO_LIMIT if memory_limit is None else min(memory_limit, NO_LIMIT)
         self.programs: weakref.WeakSet[LoadedProgram] = weakref.WeakSet()
         self.on_close: weakref.WeakKeyDictionary[Any, Callable[[Any], None]]
         self.on_close = weakref.WeakKeyDictionary()
         """Each value is called with its key when no launch can be added any more."""
-        self._uses_fibers, self._cores = config.uses_fibers(), usable_cores()
         self._loop_threads = config.num_threads(CORE_COUNT)
         self._thread_pool: ThreadPool | None = None
         self._streams: dict[tuple[int, int, bool], int] = {}
@@ -117,6 +119,7 @@ class Scheduler:
             self.in_flight.check_open()
             if self._service is None:
                 exit_and_fork.register(self)
+                cache_native.set_bound(self._memory_share() // _MEMORY_PER_KEPT_BYTE)
                 self.in_flight.open()
                 self._service = Service(
                     self.in_flight, self.collective_timeout, self._cancel_all, self._stop_streams
@@ -193,6 +196,9 @@ class Scheduler:
         carriers = Carriers(own_cores, -(-competitors * own_cores // (local * cores)))
         uses_fibers = self._uses_fibers and local > own_cores
         return ThreadPool(self.in_flight.arena, local, carriers if uses_fibers else None)
+
+    def _memory_share(self) -> int:
+        return usable_memory()
 
     def _memory_stats(self, device_ids: Sequence[int]) -> list[int]:
         return [self.devices[device_id].address for device_id in device_ids]

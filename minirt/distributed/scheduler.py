@@ -54,6 +54,9 @@ class JobScheduler(Scheduler):
             return local, own_cores
         return max(1, here), membership.cores
 
+    def _memory_share(self) -> int:
+        return super()._memory_share() // len(self._membership.neighbours)
+
     def close(self, grace: float | None) -> None:
         """Unless `grace` is 0, launches that another process may be waiting for go on."""
         if not self.in_flight.is_stale_after_fork:

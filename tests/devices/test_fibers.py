@@ -3,6 +3,7 @@
 import glob
 import os
 import threading
+import time
 
 import numpy as np
 import psutil
@@ -188,3 +189,24 @@ def test_an_openmp_blas_is_limited_on_every_devices_thread(fibers):
     """
     done = run_script(source, env=os.environ | {"OMP_NUM_THREADS": "7", "MINIRT_FIBERS": fibers})
     assert done.stdout == "1 7\n", done.stderr
+
+
+def test_few_threads_are_inside_blas_at_once():
+    def multiply(x, steps):
+        a = np.full((100, 100), 0.01)
+        for _ in range(steps):
+            a = a @ a
+            a[0, 0] = 0.01
+        return x + a.sum()
+
+    with mrt.Client(cores.usable_cores() + 60) as client:
+        mesh = mrt.make_mesh(client.device_count(), "x", devices=client.devices())
+        f = mrt.shard_map(multiply, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x"))
+        x = f(np.zeros(client.device_count()), 1).block_until_ready()
+        threads = psutil.Process().num_threads
+        result, most = f(x, 1000), 0
+        before = threads()
+        while not result.is_ready():
+            most = max(most, threads())
+            time.sleep(0.005)
+        assert most <= before + 20

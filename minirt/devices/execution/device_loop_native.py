@@ -29,6 +29,7 @@ from minirt.devices.execution.trace_native import (
 )
 from minirt.devices.memory import host_messages_native as host_messages
 from minirt.devices.memory.allocator_native import MemoryStats, free_all, open_allocator
+from minirt.devices.memory.cache_native import give_back
 from minirt.devices.memory.storage_native import (
     FAILING,
     OVER,
@@ -113,7 +114,7 @@ def _free_scratch(launch: Launch) -> None:
         link = launch.tasks[index].scratch
         while link:
             following = Words(link)[0]
-            libc.free(link)
+            give_back(link)
             link = following
 
 
@@ -180,6 +181,7 @@ def _call_entry(task: Task) -> int:
     if plan.blas.address:
         plan.blas.enter(plan.blas, plan.blas_threads)
         task.stream.fiber.on_resume = ResumeHook.of(_limit_blas_again)
+        task.stream.fiber.calls_blas = True
     if start:
         resume_compute(task)
     began = roughly_now() if task.local_index == 0 else 0
@@ -187,7 +189,7 @@ def _call_entry(task: Task) -> int:
     if began != 0 and (took := roughly_now() - began) > plan.longest_run_ns:
         plan.longest_run_ns = plan.longest_run_ns if is_aborted(task.launch) else took
     if plan.blas.address:
-        task.stream.fiber.on_resume = ResumeHook(0)
+        task.stream.fiber.on_resume, task.stream.fiber.calls_blas = ResumeHook(0), False
         plan.blas.leave(plan.blas)
     if start:
         trace_run(task, start)

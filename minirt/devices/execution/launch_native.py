@@ -7,7 +7,7 @@ or else by the last task to finish.
 
 from minirt.devices.execution.blas_threads_native import Pools
 from minirt.devices.memory import host_messages_native as host_messages
-from minirt.devices.memory.allocator_native import Allocator, MemoryStats, align_to_line
+from minirt.devices.memory.allocator_native import Allocator, MemoryStats, align_to_line, obtain_for
 from minirt.devices.memory.storage_native import (
     FAILING,
     Event,
@@ -375,7 +375,7 @@ def out_of_memory(task: Task, nbytes: int) -> None:
 def allocate_scratch(task: Task, nbytes: int) -> int:
     """Line-aligned memory that lasts until the launch is over. Fails the launch and gives 0 if
     there is none."""
-    link = Words(libc.malloc(size_sum(nbytes, 2 * CACHE_LINE)))
+    link = Words(obtain_for(task.allocator.memory_stats, size_sum(nbytes, 2 * CACHE_LINE)))
     if link.address == 0:
         out_of_memory(task, nbytes)
         return 0

@@ -10,7 +10,8 @@ the loop, and the end of an errand publishes what its chunks wrote.
 """
 
 from minirt.devices.execution.launch_native import LaunchPlan, Stream, Task, current_task
-from minirt.devices.memory.allocator_native import align_to_line
+from minirt.devices.memory.allocator_native import NO_LIMIT, align_to_line
+from minirt.devices.memory.cache_native import Cache, cache_at, give_back, obtain
 from minirt.native.language.functions import native
 from minirt.native.language.intrinsics import (
     compare_exchange_acq_rel,
@@ -53,6 +54,7 @@ _SHORTER_THAN_A_SLICE_NS = 100 * MICROSECOND
 class Workspace(Struct):
     """One thread's scratch memory, for one loop."""
 
+    cache: Cache
     memory: int
     nbytes: int
 
@@ -99,8 +101,9 @@ _LOOP_BYTES = _Loop.SIZE + CACHE_LINE
 def scratch(workspace: Workspace, nbytes: int) -> int:
     """Line-aligned memory for a chunk, until it returns or asks again. 0 if there is none."""
     if nbytes > workspace.nbytes or workspace.memory == 0:
-        libc.free(workspace.memory)
-        workspace.memory, workspace.nbytes = libc.malloc(size_sum(nbytes, CACHE_LINE)), nbytes
+        give_back(workspace.memory)
+        workspace.memory = obtain(workspace.cache, size_sum(nbytes, CACHE_LINE), NO_LIMIT)
+        workspace.nbytes = nbytes
     return align_to_line(workspace.memory)
 
 
@@ -188,12 +191,12 @@ def _help(errand: int, worker: Worker) -> None:
     if loop.caller_core >= 0 and current_core() == loop.caller_core:
         leave_core(loop.caller_core)  # Linux often wakes a thread on its waker's core
     start, start_on_core = now(), thread_time()
-    workspace.memory = workspace.nbytes = 0
+    workspace.cache, workspace.memory, workspace.nbytes = cache_at(~worker.index), 0, 0
     libc.fesetenv(loop.environment)
     if blas.address:
         blas.limit_this_thread(blas, 1)
     _run_chunks(seat, workspace, worker.index)
-    libc.free(workspace.memory)
+    give_back(workspace.memory)
     seat.flags, seat.helped_ns = libc.fetestexcept(libc.FE_ALL_EXCEPT), now() - start
     if seat.helped_ns > _SHORTER_THAN_A_SLICE_NS:
         seat.helped_ns = thread_time() - start_on_core
@@ -271,7 +274,8 @@ def parallel_for(function: Chunk, arguments: int, chunks: int) -> int:
     has the caller's floating-point modes, and one thread of BLAS. The caller gets its flags.
     """
     task, workspace = current_task(), Workspace(stack(Workspace.SIZE))
-    workspace.memory = workspace.nbytes = 0
+    cache = cache_at(task.allocator.memory_stats.cache if task.address else current_core())
+    workspace.cache, workspace.memory, workspace.nbytes = cache, 0, 0
     plan = task.launch.plan if task.address else LaunchPlan(0)
     narrows_blas = plan.address != 0 and plan.blas_threads > 1
     if narrows_blas:
@@ -287,5 +291,5 @@ def parallel_for(function: Chunk, arguments: int, chunks: int) -> int:
     set_context(task.address)
     if narrows_blas:
         plan.blas.narrow(plan.blas, -1, plan.blas_threads)
-    libc.free(workspace.memory)
+    give_back(workspace.memory)
     return code

@@ -1,8 +1,7 @@
 """Device memory: counted allocations, their statistics, and the allocator of a running task."""
 
-import mmap
-
 from minirt.devices.memory import host_messages_native as host_messages
+from minirt.devices.memory.cache_native import cache_at, give_back, obtain
 from minirt.native.language.functions import CORE, native
 from minirt.native.language.intrinsics import (
     fetch_add_acq_rel,
@@ -11,15 +10,9 @@ from minirt.native.language.intrinsics import (
     load_relaxed,
 )
 from minirt.native.language.structs import CACHE_LINE, Atomic, Struct, new_line
-from minirt.native.threads import libc
 
 NO_LIMIT = 1 << 56
 OWNED, PINNED_MUTABLE, PINNED_IMMUTABLE = range(3)
-
-# As in NumPy, large arrays ask for huge pages, which saves most of their page faults.
-_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)
-_HUGE_BYTES = 4 * 2**20
-_PAGE_BYTES = mmap.PAGESIZE
 
 
 class MemoryStats(Struct):
@@ -28,6 +21,8 @@ class MemoryStats(Struct):
     in_use: Atomic = new_line()
     peak: Atomic
     limit: int
+    cache: int
+    """The index of the cache that keeps its freed memory."""
     is_remote: int
     """If so, the device is in another process, and its storages here have shapes but no data."""
 
@@ -91,10 +86,17 @@ def reserve_bytes(memory_stats: MemoryStats, nbytes: int) -> bool:
     return True
 
 
+@native
+def obtain_for(memory_stats: MemoryStats, nbytes: int) -> int:
+    """What the device has in use and what its cache keeps stay within its limit together."""
+    room = memory_stats.limit - load_relaxed(memory_stats.in_use)
+    return obtain(cache_at(memory_stats.cache), nbytes, room)
+
+
 @CORE.function
-def new_allocation(nbytes: int) -> Allocation:
+def new_allocation(memory_stats: MemoryStats, nbytes: int) -> Allocation:
     """An allocation with one reference, neither tracked nor counted in any statistics. Or null."""
-    allocation = Allocation(libc.malloc(Allocation.SIZE + CACHE_LINE + nbytes))
+    allocation = Allocation(obtain_for(memory_stats, Allocation.SIZE + CACHE_LINE + nbytes))
     if allocation.address:
         allocation.references.value = 1
         allocation.destructor = 0
@@ -103,9 +105,6 @@ def new_allocation(nbytes: int) -> Allocation:
         allocation.nbytes = nbytes
         allocation.allocator = 0
         allocation.origin = OWNED
-        if _HUGE_PAGES != 0 and nbytes >= _HUGE_BYTES:
-            start = (allocation.data + _PAGE_BYTES - 1) & -_PAGE_BYTES
-            libc.madvise(start, allocation.data + nbytes - start, _HUGE_PAGES)
     return allocation
 
 
@@ -113,7 +112,7 @@ def new_allocation(nbytes: int) -> Allocation:
 def reserve_allocation(memory_stats: MemoryStats, nbytes: int) -> Allocation:
     if not reserve_bytes(memory_stats, nbytes):
         return Allocation(0)
-    allocation = new_allocation(nbytes)
+    allocation = new_allocation(memory_stats, nbytes)
     if allocation.address == 0:
         release_bytes(memory_stats, nbytes)
     return allocation
@@ -123,7 +122,7 @@ def reserve_allocation(memory_stats: MemoryStats, nbytes: int) -> Allocation:
 def _destroy(allocation: Allocation, host_queue: Atomic) -> None:
     if allocation.origin != OWNED:
         host_messages.post(host_queue, host_messages.RELEASED, allocation.host_array)
-    libc.free(allocation.address)
+    give_back(allocation.address)
 
 
 @native

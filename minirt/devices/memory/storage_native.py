@@ -18,6 +18,7 @@ from minirt.devices.memory.allocator_native import (
     Allocation,
     MemoryStats,
     align_to_line,
+    obtain_for,
     release_allocation,
     release_bytes,
     reserve_allocation,
@@ -143,7 +144,8 @@ def add_shape_table(storage: Storage, device_count: int) -> None:
     """Let the devices that share a storage differ: see `shape_step`."""
     storage.shape_step = WORD * (storage.ndim + 1)
     nbytes = Allocation.SIZE + device_count * storage.shape_step
-    table = Allocation(host_messages.allocate_small(nbytes))
+    while (table := Allocation(obtain_for(storage.memory_stats, nbytes))).address == 0:
+        libc.sched_yield()  # there is no way to report it
     zero_bytes(table.address, nbytes)
     table.references.value, storage.owner = 1, table.address
     storage.shape = Words(table.address + Allocation.SIZE)

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from minirt.core import host_trace
 from minirt.devices.execution import blas_threads_native as blas_threads
-from minirt.devices.memory import failures
+from minirt.devices.memory import cache_native, failures
 from minirt.native.threads import process_state_native as process_state
 
 DEFAULT_GRACE_SECONDS = 2.0
@@ -35,6 +35,7 @@ def register(scheduler: Running) -> None:
     with _initializing:
         if _initialized_in != os.getpid():
             process_state.initialize()
+            cache_native.open_caches()
             _initialized_in = os.getpid()
     running.add(scheduler)
     if host_trace.current is not None:
@@ -68,6 +69,7 @@ def _in_forked_child() -> None:
     failures.mark_all_seen()  # they are the parent's to report
     if _initialized_in:
         process_state.initialize()  # another thread may have held a parking bucket's mutex
+        cache_native.open_caches()
         blas_threads.reset_after_fork()
         _initialized_in = os.getpid()
     for scheduler in running:

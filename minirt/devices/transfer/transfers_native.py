@@ -1,6 +1,7 @@
 """Fill new storages from the host's thread."""
 
 from minirt.devices.memory.allocator_native import OWNED, Allocation, new_allocation, reserve_bytes
+from minirt.devices.memory.cache_native import give_back
 from minirt.devices.memory.handles_native import Argument, storage_in
 from minirt.devices.memory.storage_native import (
     Storage,
@@ -15,7 +16,6 @@ from minirt.native.language.functions import CORE, native
 from minirt.native.language.intrinsics import copy_bytes, stack
 from minirt.native.language.structs import WORD, Words
 from minirt.native.strided_native import SAME_DTYPE, StridedArray, pack
-from minirt.native.threads import libc
 
 
 @native
@@ -76,12 +76,12 @@ def reserve(storage: Storage, shape: Words) -> bool:
 @CORE.function
 def alias(storage: Storage, shape: Words, data: int, origin: int, host_array: int) -> bool:
     """Make the storage use host memory, and hold the Python object that keeps that alive."""
-    allocation = new_allocation(0)
+    allocation = new_allocation(storage.memory_stats, 0)
     if allocation.address == 0:
         return False
     allocation.data, allocation.nbytes, allocation.origin = data, set_shape(storage, shape), origin
     if not reserve_bytes(storage.memory_stats, allocation.nbytes):
-        libc.free(allocation.address)
+        give_back(allocation.address)
         return False
     cpython.Py_IncRef(host_array)
     allocation.host_array = host_array

@@ -81,6 +81,8 @@ _IDLE_TICKS = 8
 _LONG_TURN_NS = 10 * MICROSECOND
 _MOST_POLLS_OF_A_VISIT = 64
 MOST_THREADS = 4096
+# OpenBLAS has room for a fixed number of callers at once, which is 128 in NumPy's wheels.
+_MOST_EXTRA_THREADS_IN_BLAS = 16
 
 
 class FiberPool(Struct):
@@ -255,10 +257,11 @@ def _inspect(pool: FiberPool, queue: RunQueue, time: int) -> None:
     if not is_slow or (running := _visit(queue)).address == 0:
         return
     is_stuck = load_relaxed(queue.switches) == switches and time - queue.seen_since >= _HAND_OFF_NS
+    most = pool.queue_count + _MOST_EXTRA_THREADS_IN_BLAS if running.calls_blas else MOST_THREADS
     if (
         is_stuck
         and running.next.address != running.address
-        and pool.threads_started - value_of(pool.threads_ended) < MOST_THREADS
+        and pool.threads_started - value_of(pool.threads_ended) < most
         and _start_thread(pool, Body.of(_carry), queue.address)
     ):
         leave_ring(queue, running)

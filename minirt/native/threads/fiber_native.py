@@ -109,6 +109,7 @@ class Fiber(Sleeper):
     """How many polls its carrier should make for it before yielding the core."""
     on_resume: ResumeHook
     """If not null, it is called after each switch to the fiber, which may be on a new thread."""
+    calls_blas: bool
     old_carrier: Carrier
     """The thread that runs it, once its queue has been given to another."""
     waiter: Waiter
