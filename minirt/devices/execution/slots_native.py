@@ -60,7 +60,15 @@ def running_task() -> Task:
 
 @CORE.function
 def return_slot(task: Task, index: int, view: StridedArray, slot: Slot) -> None:
-    """Make the slot's memory, which `view` describes, result `index` of the launch."""
+    """Make the slot's memory, which `view` describes, result `index` of the launch.
+
+    Other results may be views of it. An earlier one may have taken the allocation, and with it the
+    slot's reference. A later one has yet to read it, so if it is copied, the launch frees it.
+    """
+    if slot.owner.allocator != task.allocator.address:
+        keep_result(task, index, view)
+        return
     view.owner = slot.owner.address
     keep_result(task, index, view)
-    release(slot)
+    if slot.owner.allocator != task.allocator.address:
+        release(slot)
