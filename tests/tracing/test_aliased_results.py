@@ -40,7 +40,7 @@ def check(picks, donated, spec):
 
 
 @pytest.mark.parametrize("base", ["x", "sum"])
-@pytest.mark.parametrize("views", itertools.permutations(["whole", "tail", "rows"]), ids="-".join)
+@pytest.mark.parametrize("views", [*itertools.permutations(["whole", "tail", "rows"])])
 def test_views_of_one_donated_array(base, views):
     check([(base, view) for view in views], 0, P("x"))
 
