@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minirt.arrays.visualize import as_html
-from minirt.core.host_trace import traced
+from minirt.core.host_recording import recorded
 from minirt.devices.device import Device
 from minirt.devices.execution.handles import DeviceValue, ShardedStorage
 from minirt.devices.transfer.dlpack import DLPACK_CPU, export_dlpack
@@ -213,7 +213,7 @@ class Array(DeviceValue):
     def _is_held_here(self) -> bool:
         return len(self.array_type.tiling.local_holders) == len(self.array_type.tiling.holders)
 
-    @traced("device to host", "transfer", lambda whole, *_: {"bytes": whole.nbytes})
+    @recorded("device to host", "transfer", lambda whole, *_: {"bytes": whole.nbytes})
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """Read-only, as in JAX, unless it is converted or `np.array` asks for a copy."""
         storage, tiling = self.ready_storage(), self.array_type.tiling

@@ -6,20 +6,23 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
+from minirt.arrays import reshard_native as local
 from minirt.arrays.reshard_job_native import NO_BLOCK, SpanningGeometry, reshard_across_processes
 from minirt.collectives.communicator import CommunicatorSet
 from minirt.collectives.groups.resolve import group_key
 from minirt.core.dtypes import AbstractValue
 from minirt.devices.execution.handles import JoinedStorage, ShardedStorage
-from minirt.devices.execution.launcher import LaunchArgument
+from minirt.devices.execution.launcher import LaunchArgument, pack_scalar
 from minirt.devices.execution.loaded_program import ProgramSpec
-from minirt.devices.transfer import reshard_native as local
 from minirt.devices.transfer import transfers
 from minirt.native.language.structs import Arena
 from minirt.sharding.tiling import Tiling, edges
 
 _Given = Mapping[int, tuple[int, ...]]
 """The target's block lengths, in the dimensions that are not cut evenly."""
+
+_NO_EDGES = pack_scalar(np.int64(0))
+"""The second argument of a reshard whose blocks are all even."""
 
 
 def reshard(
@@ -30,7 +33,7 @@ def reshard(
     if _can_copy_locally(source, target):
         make = functools.partial(_local_spec, value, source, target, given)
         launcher = scheduler.load_built_in((*key, *given), make, target.mesh.flat_ids)
-        given_edges: LaunchArgument = transfers.NO_EDGES
+        given_edges: LaunchArgument = _NO_EDGES
         if given:
             holder = target.mesh.flat_ids[(target.local_positions or [0])[0]]
             table = np.array(_edge_table(given), np.int64)

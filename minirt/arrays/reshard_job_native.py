@@ -5,11 +5,11 @@ every block's box. Each then packs what it has of the others' boxes, and one rag
 that, in which devices that have nothing for each other exchange nothing.
 """
 
+from minirt.arrays.reshard_native import Geometry, target_edge
 from minirt.collectives.calls import all_gather, ragged_all_to_all
 from minirt.devices.execution.arguments_native import result_storage
 from minirt.devices.execution.launch_native import Task, allocate_scratch, out_of_memory
 from minirt.devices.memory.storage_native import reserve_data, set_shape
-from minirt.devices.transfer.reshard_native import Geometry, target_edge
 from minirt.native.language.functions import exported, native
 from minirt.native.language.intrinsics import stack, zero_bytes
 from minirt.native.language.structs import WORD, Struct, Words, inline

@@ -11,7 +11,7 @@ process. The two are equal unless the group spans processes.
 
 from minirt.collectives.ops import BAD_ARGUMENT, IN_REDUCE_OP, WRONG_AXIS
 from minirt.devices.execution.launch_native import Launch, Task, current_task, fault, is_aborted
-from minirt.devices.execution.trace_native import pause_compute
+from minirt.devices.execution.recording_native import pause_compute
 from minirt.native.language.functions import native
 from minirt.native.language.structs import WORD, Atomic, Struct, Words, inline, new_line
 from minirt.native.operand_native import Operand
@@ -313,7 +313,7 @@ def enter(key_index: int, operation: int) -> Member:
         member.rank, member.size = entry.rank, entry.size
         member.local_rank, member.local_count = entry.local_rank, entry.local_count
     member.entry, member.operation = entry, operation
-    if task.launch.trace:
+    if task.launch.recording:
         timing = member.timing
         timing.started, timing.waited, timing.nbytes = pause_compute(task), 0, 0
         timing.source, timing.target, timing.tag = NOBODY, NOBODY, 0

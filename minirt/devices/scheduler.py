@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from minirt.core import config, host_trace
+from minirt.core import config, host_recording
 from minirt.core.caching import BoundedCache
 from minirt.core.cores import usable_cores, usable_memory
 from minirt.core.dtypes import AbstractValue
@@ -132,8 +132,8 @@ class Scheduler:
         self.start()
         loaded = self._place(spec, tuple(device_ids), stream)
         self.programs.add(loaded)
-        if host_trace.current is not None:
-            host_trace.current.programs.append(loaded)
+        if host_recording.current is not None:
+            host_recording.current.programs.append(loaded)
         return Launcher(self.in_flight, loaded)
 
     def load_built_in(

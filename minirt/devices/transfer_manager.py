@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minirt.core.dtypes import host_array
-from minirt.core.host_trace import traced
+from minirt.core.host_recording import recorded
 from minirt.core.interrupts import run_to_completion
 from minirt.core.validation import as_int64, as_tuple
 from minirt.devices.buffer import Buffer
@@ -113,7 +113,7 @@ class TransferManager:
         """Buffer `i`, which may not be ready. Every call gives the same object."""
         return self._buffers[self._index(i)]
 
-    @traced("host to device", "transfer", lambda *_: {})
+    @recorded("host to device", "transfer", lambda *_: {})
     def transfer(self, i: int, array: Any) -> None:
         """Fill buffer `i` with an array of its dtype and shape, which makes it ready."""
         i, source = self._index(i), host_array(array, "array")
@@ -127,7 +127,7 @@ class TransferManager:
             self._pending_storages(i).view(0, spec.dtype, writable=True)[...] = source
             transfer.end(None)
 
-    @traced("host to device", "transfer", lambda *_: {})
+    @recorded("host to device", "transfer", lambda *_: {})
     def transfer_bytes(self, i: int, data: Any, offset: int = 0, is_last: bool = True) -> None:
         """Write a piece at a byte `offset`. Pieces come in any order, and cover the buffer."""
         i, offset = self._index(i), as_int64(offset, "offset", 0)

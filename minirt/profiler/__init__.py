@@ -1,1 +1,1 @@
-"""The profiler: it records what devices do, writes a trace, and replays it on a network."""
+"""The profiler: it records what devices do, writes a Chrome trace, and replays it on a network."""

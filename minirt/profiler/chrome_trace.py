@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from minirt.core.host_trace import HostSpan
+from minirt.core.host_recording import HostSpan
 from minirt.profiler.records import Call, Fetch, LaunchRecord, Sleep, TaskRecord
 
 _Event = dict[str, object]

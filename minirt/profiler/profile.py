@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
-from minirt.core import host_trace
+from minirt.core import host_recording
 from minirt.core.config import logger
 from minirt.core.validation import as_int64
-from minirt.devices.execution.trace_native import (
+from minirt.devices.execution.recording_native import (
     Recording,
     RecordingReference,
     drop_recording,
@@ -39,7 +39,7 @@ _starting = threading.Lock()
 
 class _RecordingHandle(Handle):
     _fields_ = fields_of(RecordingReference)
-    trace: int
+    recording: int
 
 
 def _totals(scheduler: Scheduler) -> dict[int, tuple[int, ...]]:
@@ -98,7 +98,7 @@ class Profile:
 
     def __enter__(self) -> Self:
         with _starting:
-            if host_trace.current is not None:
+            if host_recording.current is not None:
                 raise FailedPreconditionError("A profile is running already. End that one first.")
             for scheduler in exit_and_fork.running.copy():
                 assert isinstance(scheduler, Scheduler)
@@ -108,22 +108,24 @@ class Profile:
                 self.path = self.path.with_stem(f"{self.path.stem}.{process}")
             self.path.open("a").close()  # a bad path should not cost the run
             _RecordingHandle.destroy_with(drop_recording)
-            self._start, self._handle = host_trace.clock(), _RecordingHandle()
-            self._host = host_trace.HostTrace(self._max_events, self._watch, programs=programs)
+            self._start, self._handle = host_recording.clock(), _RecordingHandle()
+            self._host = host_recording.HostRecording(
+                self._max_events, self._watch, programs=programs
+            )
             try:
-                host_trace.current = self._host
+                host_recording.current = self._host
                 if not start_recording(RecordingReference(self._handle.address), self._max_events):
                     raise ResourceExhaustedError(
                         "There is no memory for the trace. Lower max_events."
                     )
             except BaseException:
-                host_trace.current = None
+                host_recording.current = None
                 self._handle.release()
                 raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        host_trace.current = None
+        host_recording.current = None
         try:
             stop_recording(RecordingReference(self._handle.address))
             self._is_whole = False
@@ -131,15 +133,15 @@ class Profile:
                 self._await_launches()
         finally:
             try:
-                self._save(Recording(self._handle.trace))
+                self._save(Recording(self._handle.recording))
             finally:
                 self._handle.release()
                 self._before.clear()
                 del self._host
 
-    def _save(self, trace: Recording) -> None:
-        self._summary, self._dropped = self._summarize(), trace.dropped.value
-        self._launches = records.read(trace, list(self._before), self._host.programs)
+    def _save(self, recording: Recording) -> None:
+        self._summary, self._dropped = self._summarize(), recording.dropped.value
+        self._launches = records.read(recording, list(self._before), self._host.programs)
         details = {
             "summary": list(map(dataclasses.asdict, self._summary)),
             "dropped_events": self._dropped + self._host.dropped,
@@ -169,7 +171,7 @@ class Profile:
 def profile(
     path: str | os.PathLike[str], *, max_events: int = 200_000, wait: float = 10
 ) -> Profile:
-    """In a `with`, trace all clients, and then write a Chrome trace that Perfetto opens.
+    """In a `with`, record all clients, and then write a Chrome trace that Perfetto opens.
 
     The block's end waits up to `wait` seconds for queued launches. Events beyond `max_events` are
     only counted. In an MPI job, process 1 writes `trace.1.json` for `trace.json`, and so on.
@@ -182,7 +184,7 @@ def profile(
 @contextlib.contextmanager
 def annotate(name: str) -> Iterator[None]:
     """Name a span of host code in the trace. It is also a decorator."""
-    current, start = host_trace.current, host_trace.clock()
+    current, start = host_recording.current, host_recording.clock()
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""A native trace as Python objects, which outlive it and its clients. Times are in nanoseconds."""
+"""A recording as Python objects, which outlive it and its clients. Times are in nanoseconds."""
 
 import ctypes
 import dataclasses
@@ -12,19 +12,19 @@ from minirt.collectives.communicator import CommunicatorSet
 from minirt.collectives.communicator_native import RankEntry
 from minirt.collectives.ops import COLLECTIVES
 from minirt.devices.execution.loaded_program import LoadedProgram
-from minirt.devices.execution.trace_native import (
+from minirt.devices.execution.recording_native import (
     FETCHED,
     MARKED,
     RAN,
     SLEPT,
     SUBMITTED,
     USED,
+    RecordedEvent,
     Recording,
-    TraceEvent,
 )
 from minirt.devices.scheduler import Scheduler
 
-_EVENT = np.dtype([(name, np.int64) for name in TraceEvent.FIELDS])
+_EVENT = np.dtype([(name, np.int64) for name in RecordedEvent.FIELDS])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -170,11 +170,11 @@ class _Reader:
 
 
 def read(
-    trace: Recording, schedulers: Sequence[Scheduler], programs: Iterable[LoadedProgram]
+    recording: Recording, schedulers: Sequence[Scheduler], programs: Iterable[LoadedProgram]
 ) -> list[LaunchRecord]:
     """The launches, in the order of their submission. Devices may still be adding events."""
-    count = min(trace.taken.value, trace.capacity)
-    memory = (ctypes.c_char * (count * TraceEvent.SIZE)).from_address(trace.first.address)
+    count = min(recording.taken.value, recording.capacity)
+    memory = (ctypes.c_char * (count * RecordedEvent.SIZE)).from_address(recording.first.address)
     events = np.frombuffer(memoryview(memory), _EVENT)
     reader = _Reader(schedulers, programs)
     for event in events[events["end"] != 0].tolist():  # `end` is read before the other fields

@@ -12,7 +12,7 @@ import os
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from pathlib import Path
 
-from minirt.devices.execution.trace_native import NO_PEER
+from minirt.devices.execution.recording_native import NO_PEER
 from minirt.errors import InvalidArgumentError
 from minirt.native.threads.clock_native import SECOND
 from minirt.profiler import chrome_trace

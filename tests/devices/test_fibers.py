@@ -75,7 +75,7 @@ def test_each_device_has_its_own_random_state_from_launch_to_launch():
     with mrt.Client(MANY) as client:
         draw, unseeded = on_all(client, _draw), np.full(MANY, -1)
         assert len(np.unique(draw(unseeded))) == 4 * MANY
-        found = np.hstack([draw(np.arange(MANY)), draw(unseeded)])
+        found = np.asarray(np.hstack([draw(np.arange(MANY)), draw(unseeded)]))
     for seed, row in enumerate(found):
         state = np.random.RandomState(seed)
         assert row.tolist() == [draw() for draw in (state.random, state.normal) * 4]

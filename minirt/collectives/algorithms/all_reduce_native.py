@@ -10,7 +10,7 @@ from minirt.collectives.algorithms.reducing_native import (
 )
 from minirt.collectives.communicator_native import EVERYONE, Member
 from minirt.collectives.ops import ALL_REDUCE
-from minirt.collectives.trace_native import end_call
+from minirt.collectives.recording_native import end_call
 from minirt.collectives.transport.packing_native import (
     IN_PLACE,
     WITH_BUFFERS,

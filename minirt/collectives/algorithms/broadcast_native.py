@@ -2,7 +2,7 @@
 
 from minirt.collectives.communicator_native import EVERYONE, begin, log_operand, log_word, refuse
 from minirt.collectives.ops import BARRIER, PBROADCAST, WRONG_SOURCE
-from minirt.collectives.trace_native import end_call
+from minirt.collectives.recording_native import end_call
 from minirt.collectives.transport.packing_native import (
     IN_PLACE,
     pack_message,

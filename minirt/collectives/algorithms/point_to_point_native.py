@@ -20,7 +20,7 @@ from minirt.collectives.ops import (
     WRONG_SOURCE,
     WRONG_TARGET,
 )
-from minirt.collectives.trace_native import count_wait, end_call
+from minirt.collectives.recording_native import count_wait, end_call
 from minirt.collectives.transport.inbox_native import (
     IN_PAYLOAD,
     SHORT_BYTES,

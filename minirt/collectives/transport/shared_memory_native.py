@@ -17,7 +17,7 @@ from minirt.collectives.communicator_native import (
     peer_of,
 )
 from minirt.collectives.ops import MISMATCH
-from minirt.collectives.trace_native import count_wait, end_call
+from minirt.collectives.recording_native import count_wait, end_call
 from minirt.devices.execution.launch_native import Launch, allocate_scratch, fault, is_aborted
 from minirt.devices.memory import host_messages_native as host_messages
 from minirt.native.language.functions import CORE, native

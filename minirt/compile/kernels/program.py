@@ -19,7 +19,7 @@ from minirt.compile.kernels.runtime_calls import (
 )
 from minirt.compile.kernels.source import KernelCode, KernelSource
 from minirt.compile.program import Program
-from minirt.core.host_trace import traced
+from minirt.core.host_recording import recorded
 from minirt.core.tree_util import Tree, leaves
 from minirt.devices.execution.arguments_native import keep_result
 from minirt.devices.execution.loaded_program import Needs
@@ -135,7 +135,7 @@ def program_for(source: KernelSource, arguments: tuple[Tree, ...]) -> NumbaProgr
     return program
 
 
-@traced("look in the cache", "compile", lambda _, source, *rest: {"kernel": source.name})
+@recorded("look in the cache", "compile", lambda _, source, *rest: {"kernel": source.name})
 def _restore(
     source: KernelSource, arguments: tuple[Tree, ...], found: Fingerprint
 ) -> NumbaProgram | None:
@@ -150,7 +150,7 @@ def _restore(
     return program
 
 
-@traced("compile", "compile", lambda program, *_: {"kernel": program.name})
+@recorded("compile", "compile", lambda program, *_: {"kernel": program.name})
 def _compile(source: KernelSource, arguments: tuple[Tree, ...]) -> NumbaProgram:
     from minirt.compile.kernels.compiler import (
         compile_kernel,  # numba's compiler is slow to import

@@ -16,7 +16,7 @@ from minirt.compile.lowering.runtime_calls import symbols_for
 from minirt.compile.passes.constants import lift_constants
 from minirt.core.collector import collector_paused
 from minirt.core.dtypes import AbstractValue
-from minirt.core.host_trace import traced
+from minirt.core.host_recording import recorded
 from minirt.errors import CompileError
 from minirt.native.loader import disk_cache, object_code
 
@@ -89,7 +89,7 @@ def _cached(
     return compiled._replace(buffers=buffers)
 
 
-@traced("compile", "compile", lambda _, function, *rest: {"kernel": function.name})
+@recorded("compile", "compile", lambda _, function, *rest: {"kernel": function.name})
 def _compile(
     function: ir.Function, donate: Collection[int], symbol: str, add_entry: _AddEntry
 ) -> Compiled:

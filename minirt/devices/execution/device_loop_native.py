@@ -20,13 +20,13 @@ from minirt.devices.execution.launch_native import (
     local_device,
     result_table,
 )
-from minirt.devices.execution.shape_checks_native import check_arguments, check_results
-from minirt.devices.execution.trace_native import (
+from minirt.devices.execution.recording_native import (
     Recording,
+    record_run,
     release_recording,
     resume_compute,
-    trace_run,
 )
+from minirt.devices.execution.shape_checks_native import check_arguments, check_results
 from minirt.devices.memory import host_messages_native as host_messages
 from minirt.devices.memory.allocator_native import MemoryStats, free_all, open_allocator
 from minirt.devices.memory.cache_native import give_back
@@ -144,8 +144,8 @@ def finish(task: Task) -> None:
     _free_scratch(launch)
     if launch.attachment:
         host_messages.post(host_queue, host_messages.RELEASED, launch.attachment)
-    if launch.trace:
-        release_recording(Recording(launch.trace))
+    if launch.recording:
+        release_recording(Recording(launch.recording))
     for index in range(plan.local_count):
         increment(local_device(plan, index).completed)
     if succeeded:
@@ -176,7 +176,7 @@ def _limit_blas_again(task: int) -> None:
 
 @native
 def _call_entry(task: Task) -> int:
-    plan, start = task.launch.plan, now() if task.launch.trace else 0
+    plan, start = task.launch.plan, now() if task.launch.recording else 0
     set_context(task.address)
     if plan.blas.address:
         plan.blas.enter(plan.blas, plan.blas_threads)
@@ -192,7 +192,7 @@ def _call_entry(task: Task) -> int:
         task.stream.fiber.on_resume, task.stream.fiber.calls_blas = ResumeHook(0), False
         plan.blas.leave(plan.blas)
     if start:
-        trace_run(task, start)
+        record_run(task, start)
     return exit_code
 
 

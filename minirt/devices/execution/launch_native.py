@@ -87,7 +87,7 @@ class Stream(Struct):
     random_states: Words = inline(RANDOM_GENERATORS * WORD)
     stopwatch: Stopwatch = inline()
     computed: int
-    """The compute time that no trace event has yet."""
+    """The compute time that no recorded event has yet."""
     # For `parallel_for`.
     loop_waiter: Waiter = inline()
     """It waits for workers as a thread, also on a fiber."""
@@ -267,7 +267,7 @@ class Launch(Struct):
     tasks: Task
     """By local index. A launch with no local device has one all the same, for `finish`."""
     shared: int
-    trace: int
+    recording: int
     """The profiler's `Recording`, or 0."""
     is_watched: Atomic
     program_state: Atomic

@@ -13,7 +13,7 @@ from minirt.devices.execution.launch_native import (
     release_launch_to,
     release_plan,
 )
-from minirt.devices.execution.trace_native import trace_submission
+from minirt.devices.execution.recording_native import record_submission
 from minirt.devices.memory import host_messages_native as host_messages
 from minirt.devices.memory.allocator_native import align_to_line
 from minirt.devices.memory.handles_native import Argument, EventReference, hold_event, hold_result
@@ -178,8 +178,8 @@ def _register(launch: Launch) -> None:
     else:
         client.oldest = launch
     client.newest = launch
-    if process().trace:
-        trace_submission(launch)
+    if process().recording:
+        record_submission(launch)
 
 
 @native

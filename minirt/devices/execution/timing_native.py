@@ -4,13 +4,13 @@ import numpy as np
 
 from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.devices.execution.launch_native import BAD_SLEEP, current_task, fault, is_aborted
-from minirt.devices.execution.trace_native import (
+from minirt.devices.execution.recording_native import (
     MARKED,
     SLEPT,
     Recording,
     device_of,
     end_event,
-    new_trace_event,
+    new_task_event,
     pause_compute,
     resume_compute,
 )
@@ -49,13 +49,13 @@ def _sleep_seconds(seconds: float) -> bool:
         fault(task, BAD_SLEEP, seconds != seconds, 0, 0, 0)
         return False
     duration = int(min(seconds, _LONGEST_SECONDS) * SECOND + 0.5)
-    start = time = pause_compute(task) if launch.trace else now()
+    start = time = pause_compute(task) if launch.recording else now()
     while time < start + duration and not is_aborted(launch):
         sleep_for(task.waiter, start + duration - time)
         time = now()
-    if launch.trace:
+    if launch.recording:
         fetch_add_relaxed(device_of(task).waiting_ns, time - start)
-        end_event(new_trace_event(task, SLEPT, start, min(duration, time - start)), time)
+        end_event(new_task_event(task, SLEPT, start, min(duration, time - start)), time)
         resume_compute(task)
     return not is_aborted(launch)
 
@@ -76,11 +76,11 @@ SLEEP: dict[np.dtype, NativeFunction[..., bool]] = {
 def mark(operands: Operand, count: int, name: StridedArray) -> bool:
     """`name` is a C string, in whole words."""
     task = current_task()
-    if task.launch.trace:
+    if task.launch.recording:
         time = pause_compute(task)
-        event = new_trace_event(task, MARKED, time, 0)
+        event = new_task_event(task, MARKED, time, 0)
         if event.address:
-            store_relaxed(Recording(task.launch.trace).has_marks, 1)
+            store_relaxed(Recording(task.launch.recording).has_marks, 1)
             event.subject = allocate_small(WORD * name.shape[0])
             copy_bytes(event.subject, name.data, WORD * name.shape[0])
         end_event(event, time)

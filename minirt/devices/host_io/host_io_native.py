@@ -14,7 +14,7 @@ from minirt.devices.execution.launch_native import (
     is_aborted,
     out_of_memory,
 )
-from minirt.devices.execution.trace_native import wait_for_host
+from minirt.devices.execution.recording_native import wait_for_host
 from minirt.devices.memory import host_messages_native as host_messages
 from minirt.devices.memory.allocator_native import align_to_line
 from minirt.devices.memory.storage_native import Failure, release_failure

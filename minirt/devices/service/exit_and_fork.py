@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Protocol
 
-from minirt.core import host_trace
+from minirt.core import host_recording
 from minirt.devices.execution import blas_threads_native as blas_threads
 from minirt.devices.memory import cache_native, failures
 from minirt.native.threads import process_state_native as process_state
@@ -38,8 +38,8 @@ def register(scheduler: Running) -> None:
             cache_native.open_caches()
             _initialized_in = os.getpid()
     running.add(scheduler)
-    if host_trace.current is not None:
-        host_trace.current.on_scheduler(scheduler)
+    if host_recording.current is not None:
+        host_recording.current.on_scheduler(scheduler)
 
 
 def _at_exit() -> None:

@@ -8,25 +8,21 @@ from typing import Any
 import numpy as np
 
 from minirt.core.dtypes import AbstractValue
-from minirt.core.host_trace import traced
+from minirt.core.host_recording import recorded
 from minirt.devices.execution.handles import ShardedStorage
-from minirt.devices.execution.launcher import pack_scalar
+from minirt.devices.execution.loaded_program import ProgramSpec
 from minirt.devices.memory import failures
 from minirt.devices.memory.allocator_native import NO_LIMIT, PINNED_IMMUTABLE, PINNED_MUTABLE
 from minirt.devices.memory.handles_native import Argument
 from minirt.devices.memory.storage_native import OVER, Event, announce
 from minirt.devices.scheduler import Scheduler
 from minirt.devices.service.service import HostArray
-from minirt.devices.transfer import reshard_native as reshard
 from minirt.devices.transfer import transfers_native
 from minirt.errors import ResourceExhaustedError
 from minirt.native.language.structs import CACHE_LINE, Words
 
 COPY_STREAM = -1
 """Copies wait for their sources here, where they hold up no kernel."""
-
-NO_EDGES = pack_scalar(np.int64(0))
-"""The second argument of a reshard whose cuts are all even."""
 
 
 def words(values: Iterable[int]) -> "array.array[int]":
@@ -60,7 +56,7 @@ def _describe_upload(
     return {"bytes": source.nbytes, "devices": len(device_ids)}
 
 
-@traced("host to device", "transfer", _describe_upload)
+@recorded("host to device", "transfer", _describe_upload)
 def _copy_in(
     storage: ShardedStorage,
     first: int,
@@ -106,7 +102,7 @@ def copy_blocks(
     return mark_ready(storage)
 
 
-@traced(
+@recorded(
     "device to device", "transfer", lambda _, scheduler, source, device_id, *rest: {"to": device_id}
 )
 def copy_storage(
@@ -126,11 +122,11 @@ def copy_storage(
             return mark_ready(storage)
     launcher = scheduler.load_built_in(
         ("copy", value),
-        lambda: reshard.spec(value, [reshard.DimensionMove(1, (), [0], None)] * value.ndim, [0]),
+        lambda: ProgramSpec("copy", transfers_native.copy_when_ready.address, 1, [value]),
         (device_id,),
         stream,
     )
-    [storage] = launcher.launch([source, NO_EDGES])
+    [storage] = launcher.launch([source])
     return storage
 
 

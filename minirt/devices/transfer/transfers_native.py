@@ -1,5 +1,8 @@
-"""Fill new storages from the host's thread."""
+"""Fill new storages from the host's thread, or from a value that is not ready yet."""
 
+from minirt.devices.execution.arguments_native import result_storage
+from minirt.devices.execution.launch_native import Task, out_of_memory
+from minirt.devices.execution.recording_native import record_fetch
 from minirt.devices.memory.allocator_native import OWNED, Allocation, new_allocation, reserve_bytes
 from minirt.devices.memory.cache_native import give_back
 from minirt.devices.memory.handles_native import Argument, storage_in
@@ -65,6 +68,17 @@ def duplicate(storage: Storage, source: Storage) -> bool:
         return False
     copy_bytes(storage.data, source.data, nbytes)
     return True
+
+
+@CORE.function
+def copy_when_ready(task: Task, arguments: Words, exception: Words) -> int:
+    """The entry of a program whose argument lies on another device."""
+    source = Storage(arguments[0])
+    if task.launch.recording:
+        record_fetch(task, source, source.nbytes)
+    if not duplicate(result_storage(task, 0), source):
+        out_of_memory(task, source.nbytes)
+    return 0
 
 
 @CORE.function

@@ -5,7 +5,7 @@ Every wait ends if the launch fails, and the caller must then `abandon` what it 
 """
 
 from minirt.collectives.communicator_native import Member, rank_table
-from minirt.collectives.trace_native import count_wait
+from minirt.collectives.recording_native import count_wait
 from minirt.collectives.transport.shared_memory_native import LONG_WAIT_NS, report_long_wait
 from minirt.devices.execution.launch_native import Task, is_aborted
 from minirt.devices.memory.allocator_native import pin

@@ -36,7 +36,7 @@ class Bucket(Struct):
 
 class Process(Struct):
     context_key: int
-    trace: int
+    recording: int
     """The profiler's current `Recording`, or 0."""
     gil_queue: Atomic = inline(starts_line=True)
     last_donation: Atomic

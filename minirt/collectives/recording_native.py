@@ -3,7 +3,7 @@
 from minirt.collectives.communicator_native import NOBODY, Member
 from minirt.collectives.ops import HALO_EXCHANGE, PBROADCAST, PPERMUTE, RECV_FROM, SEND_TO
 from minirt.devices.execution.launch_native import DeviceState
-from minirt.devices.execution.trace_native import end_event, new_trace_event, resume_compute
+from minirt.devices.execution.recording_native import end_event, new_task_event, resume_compute
 from minirt.native.language.functions import CORE, native
 from minirt.native.language.intrinsics import fetch_add_relaxed
 from minirt.native.threads.wait_native import now
@@ -36,14 +36,14 @@ def _sent_bytes(member: Member) -> int:
 
 
 @CORE.function
-def _trace_call(member: Member) -> None:
+def _record_call(member: Member) -> None:
     task, timing, end = member.task, member.timing, now()
     device = DeviceState(task.allocator.memory_stats.address)
     fetch_add_relaxed(device.waiting_ns, timing.waited)
     fetch_add_relaxed(device.copying_ns, end - timing.started - timing.waited)
     sent = _sent_bytes(member)
     fetch_add_relaxed(device.sent_bytes, sent)
-    event = new_trace_event(task, member.operation, timing.started, member.entry.address)
+    event = new_task_event(task, member.operation, timing.started, member.entry.address)
     if event.address:
         event.wait_start, event.waited = timing.wait_start, timing.waited
         event.nbytes, event.sent_bytes = timing.nbytes, sent
@@ -55,4 +55,4 @@ def _trace_call(member: Member) -> None:
 @native
 def end_call(member: Member) -> None:
     if member.timing.started:
-        _trace_call(member)
+        _record_call(member)

@@ -12,7 +12,7 @@ from minirt.core.dtypes import AbstractValue
 from minirt.devices.execution.arguments_native import result_storage
 from minirt.devices.execution.launch_native import Task, allocate_scratch, input_at, out_of_memory
 from minirt.devices.execution.loaded_program import ProgramSpec
-from minirt.devices.execution.trace_native import pause_compute, resume_compute, trace_fetch
+from minirt.devices.execution.recording_native import pause_compute, record_fetch, resume_compute
 from minirt.devices.memory.allocator_native import OWNED, Allocation
 from minirt.devices.memory.storage_native import Storage, reserve_data, set_shape, share_allocation
 from minirt.native.language.functions import exported, native
@@ -90,10 +90,10 @@ def _source_edges(task: Task, ndim: int) -> Words:
         if edges.address:
             advance(signal, edges.address)
         return edges
-    if task.launch.trace:
+    if task.launch.recording:
         pause_compute(task)
     is_ready = spin(waiter, signal, 2) or wait_slowly(waiter, signal, 2, FOREVER) == REACHED
-    if task.launch.trace:
+    if task.launch.recording:
         resume_compute(task)
     return Words(value_of(signal) if is_ready else 0)
 
@@ -137,8 +137,8 @@ def _copy_overlap(
         overlap.data += (start - corner[dim]) * source.strides[dim]
         offset += (start - starts[dim]) * target.strides[dim]
     overlap_bytes = byte_count(overlap.shape, source.ndim, source.itemsize)
-    if task.launch.trace:
-        trace_fetch(task, source, overlap_bytes)
+    if task.launch.recording:
+        record_fetch(task, source, overlap_bytes)
     if target.data == 0:
         is_same = source.nbytes == overlap_bytes == nbytes
         if is_same and source.owner != 0 and Allocation(source.owner).origin == OWNED:

@@ -27,7 +27,7 @@ class HostSpan:
 
 
 @dataclasses.dataclass
-class HostTrace:
+class HostRecording:
     capacity: int
     on_scheduler: Callable[[Any], None]
     """Called for each scheduler that starts."""
@@ -44,23 +44,23 @@ class HostTrace:
             self.dropped += 1
 
 
-current: HostTrace | None = None
+current: HostRecording | None = None
 
 
-def traced(
+def recorded(
     name: str, category: str, details: Callable[..., dict[str, Any]]
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """Record each call that returns, with `details(result, *args)`."""
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         @functools.wraps(function)
-        def recording(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             if (timeline := current) is None:
                 return function(*args, **kwargs)
             start, result = clock(), function(*args, **kwargs)
             timeline.add(name, category, start, **details(result, *args))
             return result
 
-        return recording
+        return call
 
     return decorate

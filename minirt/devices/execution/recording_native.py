@@ -1,6 +1,6 @@
 """What devices record for the profiler.
 
-A launch takes a reference to the current trace as it is submitted, under the GIL, so the trace
+A launch takes a reference to the current recording as it is submitted, under the GIL, so that
 cannot be replaced meanwhile. An event's `end` is stored last, with release: until then it is 0.
 """
 
@@ -28,14 +28,14 @@ USED = -3
 SLEPT = -4
 """`subject` is the nanoseconds that the kernel asked for."""
 MARKED = -5
-"""`subject` is the address of a C string, which the trace owns."""
+"""`subject` is the address of a C string, which the recording owns."""
 FETCHED = -6
 """A reshard took `sent_bytes` from the device whose `DeviceState` is `subject`."""
 
 NO_PEER = -1
 
 
-class TraceEvent(Struct):
+class RecordedEvent(Struct):
     kind: int
     plan: int
     sequence: int
@@ -63,58 +63,62 @@ class Recording(Struct):
     has_marks: Atomic
     taken: Atomic = new_line()
     dropped: Atomic
-    first: TraceEvent = inline(starts_line=True)
+    first: RecordedEvent = inline(starts_line=True)
 
 
 class RecordingReference(Struct):
-    trace: Recording
+    recording: Recording
 
 
 @CORE.function
 def start_recording(handle: RecordingReference, capacity: int) -> bool:
-    """Make a trace the current one. False if there is no memory for it."""
-    trace = Recording(libc.calloc(1, Recording.SIZE + capacity * TraceEvent.SIZE))
-    if trace.address:
-        trace.references.value = 1
-        trace.capacity = capacity
-        process().trace = trace.address
-        handle.trace = trace
-    return trace.address != 0
+    """Make a recording the current one. False if there is no memory for it."""
+    recording = Recording(libc.calloc(1, Recording.SIZE + capacity * RecordedEvent.SIZE))
+    if recording.address:
+        recording.references.value = 1
+        recording.capacity = capacity
+        process().recording = recording.address
+        handle.recording = recording
+    return recording.address != 0
 
 
 @CORE.function
 def stop_recording(handle: RecordingReference) -> None:
-    if process().trace == handle.trace.address:
-        process().trace = 0
+    if process().recording == handle.recording.address:
+        process().recording = 0
 
 
 @CORE.function
-def release_recording(trace: Recording) -> None:
-    if fetch_add_acq_rel(trace.references, -1) == 1:
-        for index in range(min(trace.taken.value, trace.capacity) * trace.has_marks.value):
-            if trace.first[index].kind == MARKED:
-                libc.free(trace.first[index].subject)
-        libc.free(trace.address)
+def release_recording(recording: Recording) -> None:
+    if fetch_add_acq_rel(recording.references, -1) == 1:
+        for index in range(
+            min(recording.taken.value, recording.capacity) * recording.has_marks.value
+        ):
+            if recording.first[index].kind == MARKED:
+                libc.free(recording.first[index].subject)
+        libc.free(recording.address)
 
 
 @CORE.function
 def drop_recording(handle: RecordingReference) -> None:
-    if handle.trace.address:
+    if handle.recording.address:
         stop_recording(handle)
-        release_recording(handle.trace)
-        handle.trace = Recording(0)
+        release_recording(handle.recording)
+        handle.recording = Recording(0)
 
 
 @CORE.function
-def _new_event(launch: Launch, kind: int, start: int, subject: int) -> TraceEvent:
-    """Null if the trace is full. The last quarter is left to the launches themselves."""
-    trace = Recording(launch.trace)
-    limit = trace.capacity - (0 if RAN <= kind <= SUBMITTED else trace.capacity >> 2)
-    index = fetch_add_relaxed(trace.taken, 1) if load_relaxed(trace.taken) < limit else limit
+def _new_event(launch: Launch, kind: int, start: int, subject: int) -> RecordedEvent:
+    """Null if the recording is full. Its last quarter is left to launches."""
+    recording = Recording(launch.recording)
+    limit = recording.capacity - (0 if RAN <= kind <= SUBMITTED else recording.capacity >> 2)
+    index = (
+        fetch_add_relaxed(recording.taken, 1) if load_relaxed(recording.taken) < limit else limit
+    )
     if index >= limit:
-        fetch_add_relaxed(trace.dropped, 1)
-        return TraceEvent(0)
-    event = trace.first[index]
+        fetch_add_relaxed(recording.dropped, 1)
+        return RecordedEvent(0)
+    event = recording.first[index]
     event.kind, event.start, event.subject = kind, start, subject
     event.plan, event.sequence = launch.plan.address, launch.sequence
     event.source = event.target = NO_PEER
@@ -122,8 +126,8 @@ def _new_event(launch: Launch, kind: int, start: int, subject: int) -> TraceEven
 
 
 @CORE.function
-def new_trace_event(task: Task, kind: int, start: int, subject: int) -> TraceEvent:
-    """Null if the trace is full. Call while the task's compute time is paused."""
+def new_task_event(task: Task, kind: int, start: int, subject: int) -> RecordedEvent:
+    """Null if the recording is full. Call while the task's compute time is paused."""
     event = _new_event(task.launch, kind, start, subject)
     if event.address:
         event.position, event.computed = task.position, task.stream.computed
@@ -132,7 +136,7 @@ def new_trace_event(task: Task, kind: int, start: int, subject: int) -> TraceEve
 
 
 @native
-def end_event(event: TraceEvent, end: int) -> None:
+def end_event(event: RecordedEvent, end: int) -> None:
     if event.address:
         store_release(event.end, end)
 
@@ -160,7 +164,7 @@ def resume_compute(task: Task) -> None:
 @CORE.function
 def wait_for_host(task: Task, signal: Atomic, target: int) -> bool:
     """False if the launch has failed."""
-    start = pause_compute(task) if task.launch.trace else 0
+    start = pause_compute(task) if task.launch.recording else 0
     waiter = task.waiter
     reached = (
         spin(waiter, signal, target) or wait_slowly(waiter, signal, target, FOREVER) == REACHED
@@ -172,9 +176,9 @@ def wait_for_host(task: Task, signal: Atomic, target: int) -> bool:
 
 
 @CORE.function
-def trace_submission(launch: Launch) -> None:
-    launch.trace, launch.event.producer = process().trace, launch.sequence
-    fetch_add_relaxed(Recording(launch.trace).references, 1)
+def record_submission(launch: Launch) -> None:
+    launch.recording, launch.event.producer = process().recording, launch.sequence
+    fetch_add_relaxed(Recording(launch.recording).references, 1)
     time, latest = now(), 0
     for index in range(launch.plan.argument_count):
         given = launch.inputs[index]
@@ -187,18 +191,18 @@ def trace_submission(launch: Launch) -> None:
 
 
 @CORE.function
-def trace_run(task: Task, start: int) -> None:
+def record_run(task: Task, start: int) -> None:
     end = pause_compute(task)
-    end_event(new_trace_event(task, RAN, start, 0), end)
+    end_event(new_task_event(task, RAN, start, 0), end)
 
 
 @CORE.function
-def trace_fetch(task: Task, source: Storage, nbytes: int) -> None:
+def record_fetch(task: Task, source: Storage, nbytes: int) -> None:
     holder = DeviceState(source.memory_stats.address)
     if holder.address != device_of(task).address:
         fetch_add_relaxed(holder.sent_bytes, nbytes)
         time = pause_compute(task)
-        event = new_trace_event(task, FETCHED, time, holder.address)
+        event = new_task_event(task, FETCHED, time, holder.address)
         if event.address:
             event.sent_bytes = nbytes
         end_event(event, time)
