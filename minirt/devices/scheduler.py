@@ -74,8 +74,7 @@ class Scheduler:
         in_flight.state.inflight_limit = inflight_limit
         self.devices = in_flight.devices
         self._uses_fibers, self._cores = config.uses_fibers(), usable_cores()
-        for index, (device_id, device) in enumerate(self.devices.items()):
-            device.cache = index % self._cores
+        for device_id, device in self.devices.items():
             device.is_remote = not self.is_local(device_id)
             device.limit = NO_LIMIT if memory_limit is None else min(memory_limit, NO_LIMIT)
         self.programs: weakref.WeakSet[LoadedProgram] = weakref.WeakSet()
@@ -119,12 +118,19 @@ class Scheduler:
             self.in_flight.check_open()
             if self._service is None:
                 exit_and_fork.register(self)
-                cache_native.set_bound(self._memory_share() // _MEMORY_PER_KEPT_BYTE)
+                self._assign_memory_caches()
                 self.in_flight.open()
                 self._service = Service(
                     self.in_flight, self.collective_timeout, self._cancel_all, self._stop_streams
                 )
             return self._service
+
+    def _assign_memory_caches(self) -> None:
+        """Neighbouring devices share a carrier, and so the memory that is warm on its core."""
+        cache_native.set_bound(self._memory_share() // _MEMORY_PER_KEPT_BYTE)
+        local = list(filter(self.is_local, self.devices))
+        for index, device_id in enumerate(local):
+            self.devices[device_id].cache = index * min(self._own_cores, len(local)) // len(local)
 
     def load(self, spec: ProgramSpec, device_ids: Sequence[int], stream: int = 0) -> Launcher:
         """Place a program on one stream of each of these devices."""

@@ -293,3 +293,12 @@ def parallel_for(function: Chunk, arguments: int, chunks: int) -> int:
         plan.blas.narrow(plan.blas, -1, plan.blas_threads)
     give_back(workspace.memory)
     return code
+
+
+@WORKERS.function
+def usable_cores() -> int:
+    """About how many threads a loop would get now. No result may depend on it."""
+    task = current_task()
+    if task.address == 0 or not _may_share(task):
+        return 1
+    return 1 + max(0, spare_cores(task.launch.plan.cores))
