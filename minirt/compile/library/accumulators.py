@@ -33,6 +33,7 @@ class Accumulator:
     def __init__(self, e: Emitter, op: ir.Op) -> None:
         wide = ir.widened_op(op) or op
         self._e, self._body = e, wide.regions[0]
+        self.arithmetic = [each for each in self._body.walk() if each.name in ir.ELEMENTWISE]
         self.is_wider = wide is not op
         self.dtypes = [x.dtype for x in wide.results]
 

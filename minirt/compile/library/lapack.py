@@ -1,6 +1,7 @@
 """Calls of SciPy's LAPACK and BLAS routines, for each matrix of a stack of constant shape."""
 
 import ctypes
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias, cast
@@ -8,8 +9,8 @@ from typing import NamedTuple, TypeAlias, cast
 import numpy as np
 
 from minirt.compile import ir
-from minirt.compile.library.loops import clear, times
-from minirt.compile.llvm import symbols
+from minirt.compile.library.loops import clear
+from minirt.compile.llvm import parallel, symbols
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.registers import VOID
 from minirt.core.numpy_internals import capsule_pointer
@@ -73,9 +74,11 @@ def call_lapack(
             plan.append(("work", max(argument.length, 1) * argument.dtype.itemsize))
         else:
             plan.append(("constant", _bytes_of(argument, routine).hex()))
+    area = max(math.prod(cast(tuple[int, ...], x.shape[len(stack) :])) for x in operands)
     config = {
         "routine": _PREFIXES[dtype.name] + routine,
         "count": math.prod(stack),
+        "cycles": 300 + area * (20 + math.isqrt(area) // 8),
         "arguments": tuple(plan),
         "copies": tuple(copies),
     }
@@ -105,18 +108,24 @@ def emit(e: Emitter, op: ir.Op) -> None:
             e.copy(e.pointer(x), e.pointer(op.operands[sources[index]]), e.nbytes(x))
         else:
             clear(e, x)
-    starts_and_steps = []
-    for role, item in config["arguments"]:
-        if role in arrays:
-            x = arrays[role][item]
-            step = e.product([*x.shape, x.dtype.itemsize]) // max(config["count"], 1)
-            starts_and_steps.append((e.pointer(x), step))
-        else:
-            memory = e.scratch(item) if role == "work" else e.data(bytes.fromhex(item))
-            starts_and_steps.append((memory, 0))
-    with e.loop(config["count"]) as i:
-        pointers = [e.offset(start, times(e, i, step)) for start, step in starts_and_steps]
-        e.call(_symbol(config["routine"]), VOID, pointers)
+    work = [-(-item // 64) * 64 for role, item in config["arguments"] if role == "work"]
+    with parallel.ranges(e, config["count"], config["cycles"]) as (first, last):
+        memory = e.scratch(sum(work)) if work else None
+        workspaces = (e.offset(memory, start) for start in itertools.accumulate(work, initial=0))
+        with e.loop(last, first) as i:
+            pointers = []
+            for role, item in config["arguments"]:
+                if role in arrays:
+                    x = arrays[role][item]
+                    step = e.divide(
+                        e.product([*x.shape, x.dtype.itemsize]), max(config["count"], 1)
+                    )
+                    pointers.append(e.offset(e.pointer(x), e.multiply(i, step)))
+                else:
+                    pointers.append(
+                        next(workspaces) if role == "work" else e.data(bytes.fromhex(item))
+                    )
+            e.call(_symbol(config["routine"]), VOID, pointers)
 
 
 def interpret(

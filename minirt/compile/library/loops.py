@@ -2,19 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.llvm import registers
+from minirt.compile.ir.target import target
+from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Instructions, as_i64
 from minirt.compile.llvm.registers import I1, I8, I64, VOID, Register
 
 Index: TypeAlias = int | llvm.Value
-VECTOR_BYTES = 32
 
 
 def strides_of(e: Emitter, shape: ir.Shape) -> list[Index]:
@@ -61,18 +61,66 @@ def nest(e: Emitter, shape: Sequence[ir.Length]) -> Iterator[list[llvm.Value]]:
         yield [loops.enter_context(e.loop(n if isinstance(n, int) else e.length(n))) for n in shape]
 
 
+@contextlib.contextmanager
+def shared_rows(
+    e: Emitter, lengths: Sequence[Index], cycles: Index | float
+) -> Iterator[tuple[list[Index], Index, Index]]:
+    """The body of a loop that idle cores share, over runs along the last of `lengths`: the other
+    indices, and a run's start and stop. One element takes about `cycles`."""
+    *outer, n = lengths
+    rows = functools.reduce(e.multiply, outer, 1)
+
+    def indices(row: Index) -> list[Index]:
+        found = []
+        for length in reversed(outer[1:]):
+            before = e.divide(row, e.maximum(length, 1))
+            found.append(e.subtract(row, e.multiply(before, length)))
+            row = before
+        return [row, *reversed(found)] if outer else []
+
+    if (
+        isinstance(n, int)
+        and isinstance(cycles, int | float)
+        and n * cycles < target().chunk_cycles
+    ):
+        with parallel.ranges(e, rows, n * cycles + 2) as (first, last), e.loop(last, first) as row:
+            yield indices(row), 0, n
+        return
+    with parallel.ranges(e, e.multiply(rows, n), cycles, 64) as (start, stop):
+        divisor = e.maximum(n, 1)
+        with e.loop(e.ceil_divide(stop, divisor), e.divide(start, divisor)) as row:
+            own_start, own_stop = (e.subtract(end, e.multiply(row, n)) for end in (start, stop))
+            yield indices(row), e.maximum(own_start, 0), e.minimum(own_stop, n)
+
+
 def lanes_for(values: Iterable[ir.Value]) -> int:
-    return VECTOR_BYTES // max(4, *(x.dtype.itemsize for x in values))
+    return target().lanes(max(4, *(x.dtype.itemsize for x in values)))
 
 
 def vector_loop(e: Instructions, count: Index, lanes: int) -> Iterator[tuple[llvm.Value, int]]:
     """For each loop that it takes to cover `count` elements, its index and its width. The caller
     emits the same body into each: first for whole vectors, then for the elements left over."""
-    whole: Index = 0
-    if lanes > 1 and not (isinstance(count, int) and count < lanes):
-        whole = count & -lanes if isinstance(count, int) else e.builder.and_(count, I64(-lanes))
+    whole = e.multiply(e.divide(count, lanes), lanes)
+    if not (isinstance(whole, int) and whole == 0):
         with e.loop(whole, 0, lanes) as index:
             yield index, lanes
-    if not (isinstance(count, int) and count == whole):
+    if isinstance(count, int) and isinstance(whole, int):
+        if count > whole:
+            yield I64(whole), count - whole
+    elif lanes > 1:
         with e.loop(count, whole) as index:
             yield index, 1
+
+
+@contextlib.contextmanager
+def while_positive(e: Instructions, number: Callable[[], Index]) -> Iterator[Index]:
+    """The body of `while (n := number()) > 0`."""
+    builder, head, body, after = e.builder, e.block(), e.block(), e.block()
+    builder.branch(head)
+    builder.position_at_end(head)
+    n = number()
+    builder.cbranch(builder.icmp_signed(">", as_i64(n), I64(0)), body, after)
+    builder.position_at_end(body)
+    yield n
+    builder.branch(head)
+    builder.position_at_end(after)

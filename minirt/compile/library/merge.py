@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.library.loops import smaller, times
+from minirt.compile.library.loops import smaller, times, while_positive
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I64, Register
@@ -63,16 +63,8 @@ def _precedes(e: Emitter, op: ir.Op, xs: list[Register], ys: list[Register]) -> 
 @contextlib.contextmanager
 def _batches(e: Emitter, safe_steps: Callable[[], llvm.Value]) -> Iterator[None]:
     """The body of a loop that asks how many steps need no bounds check, until none does."""
-    builder, head, body, after = e.builder, e.block(), e.block(), e.block()
-    builder.branch(head)
-    builder.position_at_end(head)
-    steps = safe_steps()
-    builder.cbranch(builder.icmp_signed(">", steps, I64(0)), body, after)
-    builder.position_at_end(body)
-    with e.loop(steps):
+    with while_positive(e, safe_steps) as steps, e.loop(steps):
         yield
-    builder.branch(head)
-    builder.position_at_end(after)
 
 
 def _merge(

@@ -1,38 +1,36 @@
-"""`dot_general`: a stack of matrix products, in one of three ways.
+"""`dot_general`: a stack of matrix products.
 
-If the right factor is a small matrix of constant shape, the product is unrolled in place. Other
-products of integers go to `gemm`, and those of floats to NumPy's BLAS.
-
-The BLAS is reached through the loop of `numpy.matmul`, which picks gemm, gemv, syrk or dot from the
-strides, and is already in the process: importing SciPy's takes longer than most compilations.
+If the right factor is a small matrix of constant shape, the product is unrolled in place. Others
+go to `gemm`.
 """
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from minirt.compile import ir
+from minirt.compile.ir.target import target
 from minirt.compile.library import gemm
+from minirt.compile.library.gemm_kernels import DOT_PRODUCTS
 from minirt.compile.library.loops import (
-    VECTOR_BYTES,
-    Index,
     multiply_add,
-    nest,
     offset_of,
+    shared_rows,
     strides_of,
-    times,
     vector_loop,
 )
-from minirt.compile.library.ufuncs import call_loop
 from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
-from minirt.compile.llvm.registers import I64
+from minirt.compile.llvm.numbers import Number
 
 _MOST_THIN_BYTES = 128
-_MOST_THIN_VECTORS = 64
-"""Limits on a row of a small right factor, and on the whole. With more, packing A pays."""
+_MOST_THIN_VECTORS = 32
+"""Limits on a row of a small right factor, and on the whole."""
+_LEAST_PACKED_ROWS = 32
+"""With fewer, putting B into words takes longer than the dot-product instructions save."""
+
+_Axes = Sequence[int]
 
 
 def accumulator_dtype(dtype: ir.DType) -> ir.DType:
@@ -42,105 +40,188 @@ def accumulator_dtype(dtype: ir.DType) -> ir.DType:
     return np.dtype(np.int32 if ir.kind(dtype) in "iu" else np.float32)
 
 
-def _free_axes(x: ir.Value, *others: Sequence[int]) -> list[int]:
-    return [axis for axis in range(x.ndim) if not any(axis in group for group in others)]
+class _Factor:
+    """An operand, with its axes in three groups."""
 
+    def __init__(self, b: ir.Builder, x: ir.Value, batch: _Axes, summed: _Axes) -> None:
+        self._b, self.x, self.batch, self.summed = b, x, batch, summed
+        self.free: _Axes = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
 
-def _is_one_stride(x: ir.Value, axes: Sequence[int]) -> bool:
-    """Whether `axes`, taken as one index, step evenly through memory."""
-    long = [axis for axis, n in enumerate(x.shape) if n != 1]
-    places = [long.index(axis) for axis in axes if axis in long]
-    return places == list(range(places[0], places[0] + len(places))) if places else True
+    def size(self, axes: _Axes) -> ir.Length:
+        return self._b.size_mul(*(self.x.shape[axis] for axis in axes))
+
+    def narrowest(self) -> ir.Value:
+        """The operand, or what it was widened from."""
+        op = self.x.op
+        if op and op.name == "convert" and op.operands[0].dtype.itemsize <= 2:
+            is_exact = np.can_cast(op.operands[0].dtype, self.x.dtype)
+            return op.operands[0] if is_exact and op.operands[0].dtype != ir.BOOL else self.x
+        return self.x
+
+    def is_strided(self) -> bool:
+        """Whether it is a stack of matrices whose rows or columns are contiguous."""
+        long = [axis for axis, n in enumerate(self.x.shape) if n != 1]
+        groups = [[long.index(a) for a in axes if a in long] for axes in (self.free, self.summed)]
+        is_even = all(group == list(range(group[0], group[-1] + 1)) for group in groups if group)
+        return is_even and not (long and long[-1] in self.batch)
+
+    def reorder(self, *groups: _Axes) -> None:
+        order = [axis for group in groups for axis in group]
+        self.x = self._b.transpose(self.x, order)
+        self.batch, self.free, self.summed = (
+            [order.index(axis) for axis in axes] for axes in (self.batch, self.free, self.summed)
+        )
+
+    def dense(self, *groups: _Axes) -> ir.Value:
+        """With one axis for each of `groups`."""
+        x = self._b.transpose(self.x, [axis for group in groups for axis in group])
+        return self._b.reshape(x, map(self.size, groups))
 
 
 def _is_thin(dtype: ir.DType, k: ir.Length, n: ir.Length) -> bool:
     if dtype.kind == "c" or not (isinstance(k, int) and isinstance(n, int)):
         return False
-    vectors = k * math.ceil(n * dtype.itemsize / VECTOR_BYTES)
+    vectors = k * math.ceil(n * dtype.itemsize / target().vector_bytes)
     return n * dtype.itemsize <= _MOST_THIN_BYTES and 0 < vectors <= _MOST_THIN_VECTORS
 
 
+def _is_below(n: ir.Length, limit: int) -> bool:
+    return isinstance(n, int) and n < limit
+
+
 def expand(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value]:
-    """Copies an operand only if it is not a stack of strided matrices."""
-    dtype, right = accumulator_dtype(op.result.dtype), op.operands[1]
     pairs = sorted(zip(*op.attrs["contracting"], strict=True))
-    inner = op.attrs["contracting"][1]
-    outer = _free_axes(right, inner, op.attrs["batch"][1])
-    k, n = (b.size_mul(*(right.shape[axis] for axis in axes)) for axes in (inner, outer))
-    is_thin = _is_thin(dtype, k, n)
-    operands, layouts = [], []
-    for side, x in enumerate(op.operands):
-        summed, batch = [pair[side] for pair in pairs], op.attrs["batch"][side]
-        free = _free_axes(x, summed, batch)
-        groups: Sequence[Sequence[int]] = (batch, summed, free) if side else (batch, free, summed)
-        if (side and is_thin) or not (_is_one_stride(x, free) and _is_one_stride(x, summed)):
-            order = [axis for group in groups for axis in group]
-            x, groups = b.transpose(x, order), [list(map(order.index, group)) for group in groups]
-        operands.append(b.convert(x, dtype))
-        layouts.append(tuple(map(tuple, groups)))
-    target, types = "thin_matmul" if is_thin else "matmul", [ir.Type(dtype, op.result.shape)]
-    (product,) = b.custom_call(target, operands, types, {"layouts": tuple(layouts)})
+    left, right = (
+        _Factor(b, x, op.attrs["batch"][side], [pair[side] for pair in pairs])
+        for side, x in enumerate(op.operands)
+    )
+    dtype = accumulator_dtype(op.result.dtype)
+    m, k, n = left.size(left.free), right.size(right.summed), right.size(right.free)
+    narrow = {factor.narrowest().dtype.name for factor in (left, right)}
+    packed = narrow.pop() if len(narrow) == 1 else ""
+    if _is_thin(dtype, k, n):
+        right.reorder(right.batch, right.summed, right.free)
+        product = _product(b, "thin_matmul", left, right, dtype)
+    elif _has_dot_product(packed, dtype) and not _is_below(m, _LEAST_PACKED_ROWS):
+        product = b.reshape(_packed_product(b, left, right, dtype), op.result.shape)
+    elif _is_below(n, target().lanes(dtype.itemsize) // 4 + 1) and not _is_below(m, 32):
+        # Vectors run along the rows of the result, so its transpose wastes fewer lanes.
+        product = _product(b, "matmul", right, left, dtype)
+        stack, split = len(left.batch), len(left.batch) + len(right.free)
+        order = [*range(stack), *range(split, product.ndim), *range(stack, split)]
+        product = b.transpose(product, order)
+    else:
+        product = _product(b, "matmul", left, right, dtype)
     return [b.convert(product, op.result.dtype)]
 
 
-def _matrix(e: Emitter, x: ir.Value, *groups: Sequence[int]) -> list[tuple[Index, Index]]:
-    """The length and the stride of each group of axes."""
+def _product(b: ir.Builder, name: str, left: _Factor, right: _Factor, dtype: ir.DType) -> ir.Value:
+    """Copies an operand only if it is not a stack of strided matrices."""
+    is_same = left.x is right.x
+    left.x = b.convert(left.x, dtype)
+    converts = name == "matmul" and not gemm.is_borrowed(dtype) and not is_same
+    right.x = right.narrowest() if converts else b.convert(right.x, dtype)
+    if not left.is_strided():
+        left.reorder(left.batch, left.free, left.summed)
+    if not right.is_strided():
+        right.reorder(right.batch, right.summed, right.free)
+    shape = [left.x.shape[axis] for axis in (*left.batch, *left.free)]
+    shape += (right.x.shape[axis] for axis in right.free)
+    groups = (left.batch, left.free, left.summed), (right.batch, right.summed, right.free)
+    config = {"layouts": tuple(tuple(map(tuple, layout)) for layout in groups), "packed": ""}
+    return b.custom_call(name, [left.x, right.x], [ir.Type(dtype, tuple(shape))], config)[0]
+
+
+def _has_dot_product(narrow: str, dtype: ir.DType) -> bool:
+    accumulator = {"bfloat16": np.float32, "int8": np.int32}.get(narrow)
+    return (
+        accumulator is not None and dtype == accumulator and target().has(DOT_PRODUCTS[narrow][0])
+    )
+
+
+def _words(b: ir.Builder, x: ir.Value, axis: int) -> ir.Value:
+    """Each run of elements along `axis` as one uint32, with zeros after the last element."""
+    count, zeros = 4 // x.dtype.itemsize, [0] * x.ndim
+    words = b.size_div(b.size_add(x.shape[axis], count - 1), count)
+    extra = b.size_sub(b.size_mul(words, count), x.shape[axis])
+    x = b.bitcast_convert(x, f"u{x.dtype.itemsize}")
+    x = b.pad(x, b.constant(0, x.dtype), zeros, [*zeros[:axis], extra, *zeros[axis + 1 :]])
+    shape = (*x.shape[:axis], words, *x.shape[axis + 1 :])
+    if axis == x.ndim - 1:
+        return b.bitcast_convert(b.reshape(x, (*shape, count)), np.uint32)
+    word = b.full(shape, 0, np.uint32)
+    for i in range(count):
+        part = b.convert(b.slice(x, (0, i, 0), shape, (1, count, 1)), np.uint32)
+        part = b.elementwise("shift_left", part, b.constant(32 // count * i, np.uint32))
+        word = b.elementwise("or", word, part)
+    return word
+
+
+def _packed_product(b: ir.Builder, left: _Factor, right: _Factor, dtype: ir.DType) -> ir.Value:
+    left.x, right.x = left.narrowest(), right.narrowest()
+    x = left.dense(left.batch, left.free, left.summed)
+    y = right.dense(right.batch, right.summed, right.free)
+    is_integer, shape = dtype.kind == "i", (*x.shape[:2], y.shape[2])
+    # The instruction for int8 takes the left factor as unsigned, so 128 is added to it.
+    shifted = b.elementwise("xor", x, b.constant(-128, x.dtype)) if is_integer else x
+    operands = [_words(b, shifted, 2), _words(b, y, 1)]
+    config = {"layouts": (((0,), (1,), (2,)),) * 2, "packed": x.dtype.name}
+    (product,) = b.custom_call("matmul", operands, [ir.Type(dtype, shape)], config)
+    if not is_integer:
+        return product
+    (sums,) = b.reduce([b.convert(y, dtype)], [b.constant(0, dtype)], [1], "add")
+    excess = b.elementwise("multiply", sums, b.constant(128, dtype))
+    return b.elementwise("subtract", product, b.broadcast_in_dim(excess, shape, (0, 2)))
+
+
+def _matrices(
+    e: Emitter, x: ir.Value, batch: _Axes, *groups: _Axes
+) -> tuple[gemm.Matrices, list[Number]]:
+    """Also the number of rows and of columns."""
     strides = strides_of(e, x.shape)
-    return [
-        (
-            e.product([x.shape[axis] for axis in group]),
-            next((strides[axis] for axis in reversed(group) if x.shape[axis] != 1), 0),
-        )
+    steps = [
+        next((strides[axis] for axis in reversed(group) if x.shape[axis] != 1), 1)
         for group in groups
     ]
+    lengths = [e.product([x.shape[axis] for axis in group]) for group in groups]
+    return gemm.Matrices(x, [strides[axis] for axis in batch], *steps), lengths
 
 
-@contextlib.contextmanager
-def _each_product(e: Emitter, op: ir.Op) -> Iterator[gemm.Problem]:
+def _problem(e: Emitter, op: ir.Op) -> gemm.Problem:
     """`layouts` has each operand's batch axes, those of its rows and those of its columns."""
-    (x, y), z, layouts = op.operands, op.result, op.attrs["config"]["layouts"]
-    stack = z.shape[: len(layouts[0][0])]
-    (m, x_row), (_, x_column) = _matrix(e, x, *layouts[0][1:])
-    (k, y_row), (n, y_column) = _matrix(e, y, *layouts[1][1:])
-    has_elements = e.builder.icmp_signed("!=", e.size(z), I64(0))
-    with e.builder.if_then(has_elements), nest(e, stack) as index:
-        pointers = []
-        for array, axes in ((x, layouts[0][0]), (y, layouts[1][0]), (z, range(len(stack)))):
-            strides = strides_of(e, array.shape)
-            offset = offset_of(e, index, [strides[axis] for axis in axes])
-            pointers.append(e.at(e.pointer(array), offset, z.dtype))
-        a, b, c = pointers
-        yield gemm.Problem(m, n, k, a, x_row, x_column, b, y_row, y_column, c, n)
+    config, z = op.attrs["config"], op.result
+    (a, (m, _)), (b, (k, n)) = (
+        _matrices(e, x, *layout) for x, layout in zip(op.operands, config["layouts"], strict=True)
+    )
+    rank = len(a.stack)
+    c = gemm.Matrices(z, strides_of(e, z.shape)[:rank], n, 1)
+    stack = [e.product([length]) for length in z.shape[:rank]]
+    return gemm.Problem(stack, m, n, k, a, b, c, config["packed"])
 
 
 def emit(e: Emitter, op: ir.Op) -> None:
-    dtype = op.result.dtype
-    if dtype.kind in "iu":
-        (k, _), (n, _) = _matrix(e, op.operands[1], *op.attrs["config"]["layouts"][1][1:])
-        packed = gemm.workspace(e, n, k, dtype)
-        with _each_product(e, op) as problem:
-            gemm.multiply(e, dtype, problem, packed)
-        return
-    with _each_product(e, op) as p:
-        strides = (0, 0, 0, p.a_row, p.a_column, p.b_row, p.b_column, p.c_row, 1)
-        steps = [times(e, stride, dtype.itemsize) for stride in strides]
-        call_loop(e, "numpy.matmul", [dtype] * 3, [p.a, p.b, p.c], [1, p.m, p.k, p.n], steps)
+    gemm.multiply(e, _problem(e, op))
 
 
 def emit_thin(e: Emitter, op: ir.Op) -> None:
     """A row of the result is a sum of multiples of the rows of B, which is dense and row-major."""
-    builder, dtype = e.builder, op.result.dtype
-    with _each_product(e, op) as p:
-        # Several rows at a time make four chains of additions, which hide each other's latency.
-        together = max(4 // math.ceil(p.n * dtype.itemsize / VECTOR_BYTES), 1)
-        for first, count in vector_loop(e, p.m, together):
-            rows = [builder.add(first, I64(i)) for i in range(count)]
-            starts = [e.at(p.a, times(e, i, p.a_row), dtype) for i in rows]
+    builder, dtype, p = e.builder, op.result.dtype, _problem(e, op)
+    assert isinstance(p.n, int) and isinstance(p.k, int)
+    vectors = math.ceil(p.n * dtype.itemsize / target().vector_bytes)
+    # Several rows at a time make four chains of additions, which hide each other's latency.
+    together = p.m if isinstance(p.m, int) and 0 < p.m * vectors <= 8 else max(4 // vectors, 1)
+    with shared_rows(e, [*p.stack, p.m], vectors * (p.k / 2 + 2)) as (index, start, stop):
+        a, b, c = (
+            e.at(e.pointer(x.array), offset_of(e, index, x.stack), dtype) for x in (p.a, p.b, p.c)
+        )
+        for first, count in vector_loop(e, e.subtract(stop, start), together):
+            rows = [e.add(e.add(start, first), i) for i in range(count)]
+            starts = [e.at(a, e.multiply(i, p.a.row), dtype) for i in rows]
             totals = [registers.splat(builder, registers.zero(dtype), p.n)] * count
             for t in range(p.k):
-                row, column = e.load(p.b, t * p.n, dtype, p.n), times(e, t, p.a_column)
-                for i, start in enumerate(starts):
-                    factor = registers.splat(builder, e.load(start, column, dtype), p.n)
+                row, column = e.load(b, t * p.n, dtype, p.n), e.multiply(t, p.a.column)
+                for i, source in enumerate(starts):
+                    factor = registers.splat(builder, e.load(source, column, dtype), p.n)
                     totals[i] = multiply_add(e, dtype, factor, row, totals[i])
-            for index, total in zip(rows, totals, strict=True):
-                e.store(total, p.c, times(e, index, p.n), dtype)
+            for i, total in zip(rows, totals, strict=True):
+                e.store(total, c, e.multiply(i, p.n), dtype)

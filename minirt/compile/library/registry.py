@@ -59,6 +59,7 @@ _CUSTOM_CALLS: dict[str, Callable[[Emitter, ir.Op], None]] = {
     "matmul": products.emit,
     "smallest": top_k.emit,
     "thin_matmul": products.emit_thin,
+    "wide_convolution": convolution.emit_wide,
 }
 
 

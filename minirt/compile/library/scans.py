@@ -3,20 +3,23 @@
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
+from minirt.compile.ir import costs
 from minirt.compile.library.accumulators import Accumulator
-from minirt.compile.library.loops import lanes_for, offset_of, smaller, times, vector_loop
+from minirt.compile.library.loops import lanes_for, offset_of, vector_loop
+from minirt.compile.llvm import parallel
 from minirt.compile.llvm.emitter import Emitter
-from minirt.compile.llvm.instructions import Variable, as_i64
+from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I64
 
-_STRIP = 1024
+_STRIP = 512
 """So many columns are scanned together. Their totals stay in the first-level cache."""
 
 
 def emit(e: Emitter, op: ir.Op) -> None:
     shape, axis, builder = op.results[0].shape, op.attrs["axis"], e.builder
     outer, n, inner = e.product(shape[:axis]), e.length(shape[axis]), e.product(shape[axis + 1 :])
-    accumulator, plane = Accumulator(e, op), times(e, n, inner)
+    accumulator, plane = Accumulator(e, op), e.multiply(n, inner)
+    strips = e.maximum(e.ceil_divide(inner, _STRIP), 1)
 
     def row(index: llvm.Value, step: llvm.Value) -> llvm.Value:
         along = builder.sub(builder.sub(n, I64(1)), step) if op.attrs["reverse"] else step
@@ -35,16 +38,16 @@ def emit(e: Emitter, op: ir.Op) -> None:
 
     def scan_strip(index: llvm.Value, start: llvm.Value) -> None:
         count = inner if isinstance(inner, int) and inner <= _STRIP else None
-        columns = count or smaller(e, builder.sub(as_i64(inner), start), _STRIP)
+        columns = count or e.minimum(e.subtract(inner, start), _STRIP)
         memory = [
             e.shared_stack(f"totals {i}", _STRIP * dtype.itemsize)
             for i, dtype in enumerate(accumulator.dtypes)
         ]
 
         def advance(step: llvm.Value, is_first: bool) -> None:
-            corner = builder.add(row(index, step), start)
+            corner = e.add(row(index, step), start)
             for column, width in vector_loop(e, columns, lanes_for(op.results)):
-                totals = accumulator.load(op.operands, at := builder.add(corner, column), width)
+                totals = accumulator.load(op.operands, at := e.add(corner, column), width)
                 if not is_first:
                     before = accumulator.load_wide(memory, column, width)
                     totals = accumulator.combine(before, totals)
@@ -55,10 +58,15 @@ def emit(e: Emitter, op: ir.Op) -> None:
         with e.loop(n, 1) as step:
             advance(step, False)
 
-    has_elements = builder.icmp_signed("!=", e.size(op.results[0]), I64(0))
-    with builder.if_then(has_elements), e.loop(outer) as index:
+    steps = 2 * sum(map(costs.instructions, accumulator.arithmetic))
+    with builder.if_then(builder.icmp_signed("!=", e.size(op.results[0]), I64(0))):
         if isinstance(inner, int) and inner == 1:
-            scan_line(index)
-        else:
-            with e.loop(inner, 0, _STRIP) as start:
-                scan_strip(index, start)
+            cycles = e.multiply(n, steps)
+            with parallel.ranges(e, outer, cycles) as (first, last), e.loop(last, first) as index:
+                scan_line(index)
+            return
+        count = e.multiply(outer, strips)
+        cycles = e.divide(e.multiply(n, e.multiply(e.minimum(inner, _STRIP), steps)), 4)
+        with parallel.ranges(e, count, cycles) as (first, last), e.loop(last, first) as item:
+            index = e.divide(item, strips)
+            scan_strip(index, e.multiply(e.subtract(item, e.multiply(index, strips)), _STRIP))

@@ -1,20 +1,24 @@
 """The few extreme elements of each row, without sorting the row."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.library.loops import lanes_for, times, vector_loop
+from minirt.compile.library.loops import lanes_for, vector_loop, while_positive
 from minirt.compile.library.sort import take_in_rows
 from minirt.compile.library.sort_keys import unsigned_key
-from minirt.compile.llvm import registers
+from minirt.compile.library.vectors import first_lanes
+from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.emitter import Emitter
-from minirt.compile.llvm.registers import I32, I64
+from minirt.compile.llvm.instructions import Variable
+from minirt.compile.llvm.numbers import Number
+from minirt.compile.llvm.registers import I1, I32, I64
 
 _MOST_SELECTED = 64
-"""An insertion takes `k` steps, and in a row that is already sorted every element is inserted."""
+"""An insertion moves `k` keys, and in a row that is already sorted every element is inserted."""
 _POSITION = np.dtype(np.int32)
 
 
@@ -32,39 +36,43 @@ def top_k(b: ir.Builder, x: ir.Value, k: int, *, largest: bool = True) -> list[i
 
 
 def emit(e: Emitter, op: ir.Op) -> None:
-    """Keeps the smallest keys so far in order. Most vectors hold no key below the last of them."""
+    """Keeps the smallest keys so far in order, in a vector. Most of a row's vectors hold no key
+    below the last of them."""
     (keys,), result, builder = op.operands, op.result, e.builder
-    dtype, n, k = keys.dtype, e.length(keys.shape[-1]), e.length(result.shape[-1])
-    best, last = e.stack(I64, _MOST_SELECTED), builder.sub(k, I64(1))
-    with e.loop(e.product(keys.shape[:-1])) as r:
-        row = e.at(e.pointer(keys), times(e, r, n), dtype)
-        positions = e.at(e.pointer(result), times(e, r, k), _POSITION)
+    dtype, n, k = keys.dtype, e.length(keys.shape[-1]), cast(int, result.shape[-1])
+    width = max(registers.padded_width(k), 2)
+    rows, cycles = e.product(keys.shape[:-1]), e.add(e.divide(n, 4), 60 * k)
+    with parallel.ranges(e, rows, cycles) as (first, last), e.loop(last, first) as r:
+        row = e.at(e.pointer(keys), e.multiply(r, n), dtype)
+        best, positions = (
+            Variable(e, registers.splat(builder, registers.zero(kind), width))
+            for kind in (dtype, _POSITION)
+        )
 
-        def insert(position: llvm.Value, slot: llvm.Value) -> None:
-            e.store(e.load(row, position, dtype), best, slot, dtype)
-            e.store(builder.trunc(position, I32), positions, slot, _POSITION)
-            with e.loop(slot) as step:
-                upper = builder.sub(slot, step)
-                pair = builder.sub(upper, I64(1)), upper
-                is_inverted = builder.icmp_unsigned(">", *(e.load(best, i, dtype) for i in pair))
-                with builder.if_then(is_inverted):
-                    for array, kind in ((best, dtype), (positions, _POSITION)):
-                        for i, item in [(i, e.load(array, j, kind)) for i, j in (pair, pair[::-1])]:
-                            e.store(item, array, i, kind)
-
-        def qualifies(position: llvm.Value, width: int) -> llvm.Value:
-            limit = registers.splat(builder, e.load(best, last, dtype), width)
-            is_below = builder.icmp_unsigned("<", e.load(row, position, dtype, width), limit)
-            return registers.any_lane(builder, is_below)
+        def insert(position: llvm.Value, used: Number = width) -> None:
+            """The keys that are greater move up by one lane. Only the first `used` lanes count."""
+            key = registers.splat(builder, e.load(row, position, dtype), width)
+            is_unused = builder.not_(first_lanes(e, used, width))
+            moves = builder.or_(builder.icmp_unsigned(">", best.get(), key), is_unused)
+            below = [width, *range(width - 1)]
+            arrives = registers.shuffle(builder, moves, below, registers.filled(moves.type, 0))
+            place = registers.splat(builder, builder.trunc(position, I32), width)
+            for variable, new in ((best, key), (positions, place)):
+                old = variable.get()
+                moved = builder.select(arrives, registers.shuffle(builder, old, below), new)
+                variable.set(builder.select(moves, moved, old))
 
         with e.loop(k) as i:
             insert(i, i)
-        for i, width in vector_loop(e, builder.sub(n, k), 2 * lanes_for([keys])):
-            start = builder.add(i, k)
-            with builder.if_then(qualifies(start, width), likely=False), e.loop(width) as lane:
-                position = builder.add(start, lane)
-                with builder.if_then(qualifies(position, 1)):
-                    insert(position, last)
+        for i, count in vector_loop(e, e.subtract(n, k), lanes_for([keys])):
+            limit = registers.splat(builder, builder.extract_element(best.get(), I32(k - 1)), count)
+            is_below = builder.icmp_unsigned("<", e.load(row, e.add(i, k), dtype, count), limit)
+            lanes = Variable(e, builder.zext(builder.bitcast(is_below, llvm.IntType(count)), I64))
+            with while_positive(e, lanes.get):
+                insert(e.add(e.add(i, k), builder.cttz(left := lanes.get(), I1(1))))
+                lanes.set(builder.and_(left, builder.sub(left, I64(1))))
+        chosen = registers.shuffle(builder, positions.get(), range(k))
+        e.store(chosen, e.pointer(result), e.multiply(r, k), _POSITION)
 
 
 def interpret(

@@ -1,5 +1,6 @@
 """The operation `ufunc`, and the functions of complex numbers, which become it."""
 
+import functools
 import pkgutil
 import re
 from collections.abc import Sequence
@@ -7,10 +8,9 @@ from collections.abc import Sequence
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.library.loops import Index, strides_of, times
-from minirt.compile.llvm import ufunc_loops
+from minirt.compile.library.loops import Index, strides_of
+from minirt.compile.llvm import parallel, ufunc_loops
 from minirt.compile.llvm.emitter import Emitter
-from minirt.compile.llvm.registers import I64
 from minirt.errors import ResourceExhaustedError
 
 
@@ -43,13 +43,25 @@ def emit(e: Emitter, op: ir.Op) -> None:
         shape = x.shape[x.ndim - len(core) :]
         lengths.update(zip(core, map(e.length, shape), strict=True))
         steps.append(e.product([*shape, x.dtype.itemsize]) if x.ndim > len(core) else 0)
-        core_steps += (times(e, stride, x.dtype.itemsize) for stride in strides_of(e, shape))
+        core_steps += (e.multiply(stride, x.dtype.itemsize) for stride in strides_of(e, shape))
     count = e.product(arrays[-1].shape[:outer])
     dtypes, pointers = [x.dtype for x in arrays], [e.pointer(x) for x in arrays]
-    is_empty = e.builder.icmp_signed("==", I64(count) if isinstance(count, int) else count, I64(0))
-    with e.builder.if_then(e.builder.not_(is_empty)):
-        dimensions = [count, *lengths.values()]
-        call_loop(e, op.attrs["name"], dtypes, pointers, dimensions, steps + core_steps)
+    cycles = _cycles(e, arrays, list(lengths.values()))
+    with parallel.ranges(e, count, cycles) as (start, stop):
+        own = [
+            e.offset(p, e.multiply(start, step)) for p, step in zip(pointers, steps, strict=True)
+        ]
+        dimensions = [e.subtract(stop, start), *lengths.values()]
+        call_loop(e, op.attrs["name"], dtypes, own, dimensions, steps + core_steps)
+
+
+def _cycles(e: Emitter, arrays: Sequence[ir.Value], core: Sequence[Index]) -> Index:
+    """A guess for one call of a function of the C library, or for one factorisation."""
+    if not core:
+        return 50 if any(x.dtype.kind == "c" for x in arrays) else 10
+    longest = functools.reduce(e.maximum, core)
+    area = e.multiply(longest, functools.reduce(e.minimum, core))
+    return e.add(e.multiply(area, e.add(e.divide(longest, 8), 20)), 300)
 
 
 COMPLEX_FUNCTIONS = {

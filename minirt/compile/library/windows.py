@@ -8,7 +8,15 @@ from llvmlite import ir as llvm
 
 from minirt.compile import ir
 from minirt.compile.library import accumulators
-from minirt.compile.library.loops import lanes_for, nest, offset_of, strides_of, vector_loop
+from minirt.compile.library.loops import (
+    Index,
+    lanes_for,
+    nest,
+    offset_of,
+    shared_rows,
+    strides_of,
+    vector_loop,
+)
 from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
@@ -39,28 +47,45 @@ class Sliding:
     strides: Sequence[int]
     dilations: Sequence[int]
 
-    def results(self, lanes: int) -> Iterator[tuple[list[llvm.Value], int]]:
-        """As `vector_loop`, over all places."""
-        if not self.counts:
+    def results(self, lanes: int, shared: int | None = None) -> Iterator[tuple[list[Index], int]]:
+        """As `vector_loop`, over all places. Cores share all axes, or only the first `shared`."""
+        e, rank = self.e, len(self.counts)
+        if not rank:
             yield [], 1
             return
-        with nest(self.e, self.counts[:-1]) as outer:
-            count = self.e.product(self.counts[-1:])
-            for last, width in vector_loop(self.e, count, lanes if self.strides[-1] == 1 else 1):
-                yield [*outer, last], width
+        shared, lanes = rank if shared is None else shared, lanes if self.strides[-1] <= 2 else 1
+        work = e.product([*self.counts[shared:], *self.window])
+        cycles = work / min(lanes, 8) if isinstance(work, int) else work
+        lengths = [e.product([n]) for n in self.counts[:shared] or (1,)]
+        with shared_rows(e, lengths, cycles) as (outer, start, stop):
+            if shared == rank:
+                for last, width in vector_loop(e, e.subtract(stop, start), lanes):
+                    yield [*outer, e.add(start, last)], width
+                return
+            with e.loop(stop, start) as index, nest(e, self.counts[shared:-1]) as inner:
+                for last, width in vector_loop(e, e.product(self.counts[-1:]), lanes):
+                    yield [*[*outer, index][:shared], *inner, last], width
 
-    def coordinates(
-        self, index: Sequence[llvm.Value], tap: Sequence[llvm.Value]
-    ) -> list[llvm.Value]:
+    def load(self, x: ir.Value, place: Index, width: int) -> Register:
+        """One tap of `width` neighbouring windows."""
+        e = self.e
+        if width == 1 or self.strides[-1] == 1:
+            return e.load(e.pointer(x), place, x.dtype, width)
+        # The two vectors overlap, so that nothing after the last tap is read.
+        halves = (e.load(e.pointer(x), e.add(place, i), x.dtype, width) for i in (0, width - 1))
+        lanes = [2 * lane + (2 * lane >= width) for lane in range(width)]
+        return registers.each_part(lambda a, b: registers.shuffle(e.builder, a, lanes, b), *halves)
+
+    def coordinates(self, index: Sequence[Index], tap: Sequence[Index]) -> list[llvm.Value]:
         factors = zip(self.strides, self.dilations, strict=True)
         return [
             offset_of(self.e, pair, steps) for *pair, steps in zip(index, tap, factors, strict=True)
         ]
 
-    def source(self, index: Sequence[llvm.Value], tap: Sequence[llvm.Value]) -> llvm.Value:
+    def source(self, index: Sequence[Index], tap: Sequence[Index]) -> llvm.Value:
         return offset_of(self.e, self.coordinates(index, tap), strides_of(self.e, self.shape))
 
-    def target(self, index: Sequence[llvm.Value]) -> llvm.Value:
+    def target(self, index: Sequence[Index]) -> llvm.Value:
         return offset_of(self.e, index, strides_of(self.e, self.counts))
 
 
@@ -131,7 +156,7 @@ def _unpadded_window(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value]:
 
 
 def _splat(e: Emitter, scalar: ir.Value, width: int) -> Register:
-    return registers.splat(e.builder, e.load(e.pointer(scalar), 0, scalar.dtype), width)
+    return registers.splat(e.builder, e.scalars[scalar], width)
 
 
 def emit_reduce_window(e: Emitter, op: ir.Op) -> None:
@@ -144,7 +169,7 @@ def emit_reduce_window(e: Emitter, op: ir.Op) -> None:
         totals = [Variable(e, _splat(e, init, width)) for init in inits]
         with nest(e, sliding.window) as tap:
             place = sliding.source(index, tap)
-            elements = [e.load(e.pointer(x), place, x.dtype, width) for x in operands]
+            elements = [sliding.load(x, place, width) for x in operands]
             values = e.apply(op.regions[0], [*(total.get() for total in totals), *elements])
             for total, value in zip(totals, values, strict=True):
                 total.set(value)
@@ -156,11 +181,12 @@ def emit_select_and_scatter(e: Emitter, op: ir.Op) -> None:
     """One pass over a window finds the winning tap of each lane, and a second one updates it."""
     (x, source, init), y, attrs, builder = op.operands, op.result, op.attrs, e.builder
     select, scatter = op.regions
-    for place, width in vector_loop(e, e.product(y.shape), lanes_for([y])):
-        e.store(_splat(e, init, width), e.pointer(y), place, y.dtype)
+    with shared_rows(e, [e.product(y.shape)], 0.2) as (_, start, stop):
+        for place, width in vector_loop(e, e.subtract(stop, start), lanes_for([y])):
+            e.store(_splat(e, init, width), e.pointer(y), e.add(start, place), y.dtype)
     sliding = Sliding(e, x.shape, source.shape, attrs["window"], attrs["strides"], (1,) * x.ndim)
 
-    def taps(index: Sequence[llvm.Value], width: int) -> Iterator[tuple[llvm.Value, Register]]:
+    def taps(index: Sequence[Index], width: int) -> Iterator[tuple[llvm.Value, Register]]:
         """The place and the number of each tap that is not in the padding."""
         with nest(e, sliding.window) as tap:
             coordinates = [
@@ -184,8 +210,16 @@ def emit_select_and_scatter(e: Emitter, op: ir.Op) -> None:
     def choose(condition: llvm.Value, first: Register, second: Register) -> Register:
         return registers.each_part(functools.partial(builder.select, condition), first, second)
 
-    is_lanewise = attrs["window"][-1:] == (1,) and attrs["padding"][-1] == (0, 0)
-    for index, width in sliding.results(lanes_for([x, y]) if is_lanewise else 1):
+    is_lanewise = attrs["window"][-1:] == attrs["strides"][-1:] == (1,)
+    is_lanewise = is_lanewise and attrs["padding"][-1] == (0, 0)
+    # Windows that overlap update the same elements, so one core takes them all, in order.
+    overlaps = [
+        *(n > step for n, step in zip(attrs["window"], attrs["strides"], strict=True)),
+        True,
+    ]
+    for index, width in sliding.results(
+        lanes_for([x, y]) if is_lanewise else 1, overlaps.index(True)
+    ):
         nobody = registers.splat(builder, I32(-1), width)
         winner = Variable(e, nobody)
         best = Variable(e, registers.splat(builder, registers.zero(x.dtype), width))
