@@ -30,6 +30,16 @@ def is_library(value: object) -> bool:
     return package_of(value) in LIBRARY_PACKAGES
 
 
+def numpys_own(value: object) -> object:
+    """NumPy's namesake of `minirt.numpy`, or of a module or function in it. Else `value` itself."""
+    is_module = inspect.ismodule(value)
+    home = getattr(value, "__name__" if is_module else "__module__", None)
+    if not isinstance(home, str) or home.split(".")[:2] != ["minirt", "numpy"]:
+        return value
+    module = sys.modules.get(home.removeprefix("minirt."))
+    return module or value if is_module else getattr(module, getattr(value, "__name__", ""), value)
+
+
 def names_in(code: CodeType) -> Iterator[str]:
     """The globals and attributes that the code, or code inside it, uses."""
     yield from code.co_names

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numba.core.registry import CPUDispatcher
 
-from minirt.core.python_code import Wrapper, is_device_array, is_library, with_captures
+from minirt.core.python_code import Wrapper, is_device_array, is_library, numpys_own, with_captures
 from minirt.core.tree_util import rebuild
 
 _DATA = (int, float, str, np.ndarray)
@@ -57,6 +57,7 @@ class Unjit:
         self._open: set[int] = set()
 
     def __call__(self, value: Any) -> Any:
+        value = numpys_own(value)
         if isinstance(value, Wrapper):
             return self(value.as_helper()[0])
         if is_device_array(value):
