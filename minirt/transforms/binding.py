@@ -39,11 +39,14 @@ class Selection:
         option: str,
         numbers: int | Sequence[int],
         names: str | Sequence[str] = (),
+        *,
+        follow_wrapped: bool = True,
     ) -> None:
         self._option = option
         self._numbers, names = argument_numbers(numbers, f"{option}_argnums"), as_names(names)
         self.labels: set[int | str] = {*self._numbers, *names}
-        parameters = inspect.signature(function).parameters.values() if self.labels else ()
+        signature = self.labels and inspect.signature(function, follow_wrapped=follow_wrapped)
+        parameters = signature.parameters.values() if signature else ()
         kinds = {each.kind for each in parameters}
         self._names = [p.name for p in parameters if p.kind in (*_POSITIONAL, p.KEYWORD_ONLY)]
         if Parameter.VAR_KEYWORD not in kinds and (unknown := {*names} - {*self._names}):
@@ -100,8 +103,9 @@ class Binder:
     ) -> None:
         self._source = source
         unbound = functools.partial(source.function, *source.bound)
-        self._static = Selection(unbound, "static", static_argnums, static_argnames)
-        self._donated = Selection(unbound, "donate", donate_argnums)
+        select = functools.partial(Selection, unbound, follow_wrapped=False)
+        self._static = select("static", static_argnums, static_argnames)
+        self._donated = select("donate", donate_argnums)
         self.has_statics = bool(self._static.labels)
         self._signature = inspect.signature(source.function, follow_wrapped=False)
         parameters = list(self._signature.parameters.values())

@@ -5,12 +5,10 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NoReturn, overload
+from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 import numpy as np
 
-from minirt.compile import ir
-from minirt.compile.passes.code_motion import remove_dead_code
 from minirt.core.config import logger
 from minirt.core.python_code import Wrapper
 from minirt.core.tree_util import Tree, tree_map
@@ -34,22 +32,14 @@ from minirt.transforms.dispatch import SpmdFunction
 from minirt.transforms.transformed import Transformed, transform
 from minirt.transforms.written_arguments import TracedArguments, write_back
 
+if TYPE_CHECKING:
+    from minirt.transforms.lowered import Lowered
+
 _MOST_TRACES = 256
 _RETRACES_BEFORE_HINT = 8
 
 _Args = tuple[object, ...]
 _Kwargs = dict[str, object]
-
-
-@dataclasses.dataclass(frozen=True)
-class Lowered:
-    """A function traced for some arguments."""
-
-    _function: ir.Function
-
-    def as_text(self) -> str:
-        """The program of one device, with its collectives, before fusion."""
-        return ir.to_text(self._function)
 
 
 @dataclasses.dataclass(slots=True)
@@ -104,15 +94,15 @@ class Jitted(Transformed, Wrapper):
         write_back(self._name, self._dynamic(args, kwargs), written, operands, host.captures.arrays)
         return result
 
-    def lower(self, *args: object, **kwargs: object) -> Lowered:
+    def lower(self, *args: object, **kwargs: object) -> "Lowered":
         """Trace the function for these arguments, and neither compile nor run it.
 
         A `ShapeSpec` stands for a replicated array.
         """
+        from minirt.transforms.lowered import Lowered  # The compiler is slow to import.
+
         args, kwargs = tree_map(_without_data, (args, kwargs))
-        function = self._trace(args, kwargs, self._key(args, kwargs)[1])[0].function
-        remove_dead_code(function)
-        return Lowered(function)
+        return Lowered(self._trace(args, kwargs, self._key(args, kwargs)[1])[0])
 
     def launch(self, *args: object, **options: object) -> NoReturn:
         """Only a kernel has this."""

@@ -318,3 +318,15 @@ def test_cached_traces_keep_no_client_alive():
     del client, sharding
     gc.collect()
     assert gone() is None
+
+
+def test_a_lowered_function_has_the_costs_of_its_first_device():
+    x, w = rows(np.ones((1000, 40))), np.ones((40, 50))  # That device has 334 rows.
+    lowered = mrt.jit(lambda x, w: mnp.tanh(x @ w) @ w.T).lower(x, w)
+    costs, memory = lowered.cost_analysis(), lowered.memory_analysis()
+    assert (costs["flops"], costs["transcendentals"]) == (4 * 334 * 40 * 50, 334 * 50)
+    assert memory.output_size_in_bytes == 334 * 40 * 8
+    assert 0 <= memory.argument_size_in_bytes - (334 + 50) * 40 * 8 < 100
+    assert costs["bytes accessed"] > memory.argument_size_in_bytes + memory.output_size_in_bytes
+    donating = mrt.jit(lambda x: x + 1, donate_argnums=0).lower(x).memory_analysis()
+    assert (donating.alias_size_in_bytes, donating.temp_size_in_bytes) == (334 * 40 * 8, 0)

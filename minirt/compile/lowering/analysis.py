@@ -84,7 +84,8 @@ def _sizes(
             shape = item if isinstance(item, tuple) else item.shape
             known[op.result] = np.array(shape[op.attrs["axis"]])
         elif _may_give_lengths(op) and all(x in known for x in op.inputs()):
-            inputs = list(dict.fromkeys(op.inputs()))
+            lengths = [n for x in op.inputs() for n in x.shape if isinstance(n, ir.Value)]
+            inputs = list(dict.fromkeys([*op.inputs(), *lengths]))
             alone = ir.Function(inputs, [op], op.results)
             (known[op.result],) = interpret(alone, [known[x] for x in inputs], position=position)
     return lambda shape: math.prod(n if isinstance(n, int) else int(known.get(n, 1)) for n in shape)
