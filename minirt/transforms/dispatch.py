@@ -256,7 +256,7 @@ class SpmdFunction(Transformed):
         return cache.lookup(key, make), given, placed
 
     def _flatten(self, args: tuple[object, ...]) -> tuple[list[Leaf], list[object]]:
-        """The leaves as arrays, and a key with two items for each and then the nesting."""
+        """The leaves as arrays, and a key with two items for each and then any nesting."""
         leaves, nesting = tree_util.flatten(args)
         types: list[object] = []
         for index, leaf in enumerate(leaves):
@@ -273,7 +273,8 @@ class SpmdFunction(Transformed):
             else:
                 origin = leaf.device if kind is Buffer else kind if kind is complex else np.ndarray
                 types += origin, (leaf.dtype, leaf.ndim)
-        return leaves, [*types, nesting]
+        is_flat = type(args) is tuple and len(nesting) == len(leaves) + 1
+        return leaves, types if is_flat else [*types, nesting]
 
     def _launch(
         self,

@@ -98,6 +98,14 @@ def test_a_dropped_kernel_is_unloaded_once_its_launches_are_over():
         wait_until(is_unloaded)
 
 
+def test_a_repeated_call_takes_the_fast_path(mesh, monkeypatch):
+    kernel = mrt.shard_map(lambda x, a: a * x, mesh=mesh, out_specs=P("x"))
+    x = mrt.device_put(X, mrt.NamedSharding(mesh, P("x")))
+    kernel(x, 2.0)
+    monkeypatch.setattr(kernel, "_call", None)
+    np.testing.assert_array_equal(kernel(x, 3.0), 3 * X)
+
+
 def test_jit_adds_its_options_to_a_shard_maps_own(mesh):
     pair = mrt.shard_map(
         lambda x, y, n: x + y[:n].sum(), mesh=mesh, out_specs=P(), donate_argnums=0, interpret=True
