@@ -22,7 +22,7 @@ import numpy as np
 
 from minirt.arrays.array import Array
 from minirt.core.python_code import Wrapper, is_library
-from minirt.errors import InvalidArgumentError
+from minirt.errors import FailedPreconditionError, InvalidArgumentError
 from minirt.tracing.call_keys import static_key
 from minirt.tracing.trace import Tracer
 from minirt.transforms.written_arguments import nodes
@@ -33,6 +33,7 @@ _LARGEST_COMPARED = 8192
 _SAMPLES = 256
 _VALUES = (bool, int, float, complex, str, bytes, np.generic)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_ARGUMENTS = ("argument ", "self.")
 _RANDOM_MODULES = ("numpy.random", "minirt.numpy.random")
 
 
@@ -40,12 +41,16 @@ class _Watch(NamedTuple):
     name: str
     read: Callable[[], object]
     value: object
+    write: Callable[[object], object] | None = None
+
+    def now(self) -> object:
+        try:
+            return self.read()
+        except (LookupError, ValueError, AttributeError):  # It was deleted.
+            return self
 
     def holds(self) -> bool:
-        try:
-            now = self.read()
-        except (LookupError, ValueError, AttributeError):  # It was deleted.
-            return False
+        now = self.now()
         if now is self.value:
             return True
         if type(now) is bytes:
@@ -70,7 +75,7 @@ class Captures:
         self._owners: list[tuple[str, Any, set[str]]] = []
         """What has attributes or string keys, with the names that were tried on it."""
         self._seen: dict[int, object] = {}
-        self._pending = collections.deque[tuple[str, Any]]([("itself", function)])
+        self._pending = collections.deque[tuple[str, Any]]([("self", function)])
         for label, value in arguments:
             is_dynamic = any(value is each for each in dynamic)
             roots = filter(callable, nodes([value])) if is_dynamic else [value]
@@ -90,6 +95,15 @@ class Captures:
                     "every call would get the same ones. Draw them outside and pass them in, use "
                     "minirt.random with a key, or use minirt.kernel."
                 )
+        state = [w for w in self._watches if w.write and isinstance(w.value, Array | np.ndarray)]
+        if replaced := [w for w in state if not w.holds() and isinstance(w.now(), Tracer)]:
+            for watch in replaced:
+                watch.write(watch.value)  # type: ignore[misc]
+            raise FailedPreconditionError(
+                f"{function} assigns to {replaced[0].name}, which it has captured, and jit runs it "
+                "only once. Return the new value, or keep it in a dict or a dataclass that is "
+                "passed as an argument."
+            )
         for name, owner, tried in self._owners:
             if isinstance(owner, dict) and not tried.isdisjoint(owner):
                 keys = [key for key, item in owner.items() if id(item) in read]
@@ -97,8 +111,9 @@ class Captures:
         self.arrays += read.values()
         self._pending += (("an array", x) for x in read.values())
         self._search()
-        # What the function changes itself, such as a count of its traces, is no input.
-        self._watches = [watch for watch in self._watches if watch.holds()]
+        # What the function changes itself, such as a count of its traces, is no input. But if that
+        # is part of a static argument, each call must change it, and so must run the function.
+        self._watches = [w for w in self._watches if w.holds() or w.name.startswith(_ARGUMENTS)]
         self._seen, self._owners, self._generators = {}, [], []
 
     def changed(self) -> str | None:
@@ -124,19 +139,28 @@ class Captures:
                     for attribute in names:
                         self._visit_attribute(f"{name}.{attribute}", owner, attribute)
 
-    def _watch(self, name: str, read: Callable[[], object]) -> None:
+    def _watch(
+        self, name: str, read: Callable[[], object], write: Callable[[object], object] | None = None
+    ) -> None:
         if len(self._watches) < _MOST_WATCHES:
             with contextlib.suppress(ValueError, AttributeError):  # It has no value yet.
                 value = read()
                 if not (inspect.ismodule(value) and is_library(value)):
-                    self._watches.append(_Watch(name, read, value))
+                    self._watches.append(_Watch(name, read, value, write))
                 self._pending.append((name, value))
+
+    def _watch_attribute(self, name: str, owner: object, attribute: str) -> None:
+        self._watch(name, *(functools.partial(f, owner, attribute) for f in (getattr, setattr)))
 
     def _watch_items(self, name: str, container: Any, keys: Sequence[object]) -> None:
         for key in keys[:_MOST_WATCHES]:
             # Not `container[key]`, with which a defaultdict would make an item that was deleted.
             get = container.get if isinstance(container, dict) else container.__getitem__
-            self._watch(f"{name}[{key!r}]", functools.partial(get, key))
+            self._watch(
+                f"{name}[{key!r}]",
+                functools.partial(get, key),
+                functools.partial(container.__setitem__, key),
+            )
 
     def _visit(self, name: str, value: Any) -> None:
         if isinstance(value, Array):
@@ -183,9 +207,11 @@ class Captures:
                 strings = argument if type(argument) is tuple else [argument]
                 self._names.update(each for each in strings if isinstance(each, str))
         for each in sorted(used & scope.keys()):
-            self._watch(each, functools.partial(scope.get, each))
+            self._watch(
+                each, functools.partial(scope.get, each), functools.partial(scope.__setitem__, each)
+            )
         for each, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._watch(each, functools.partial(getattr, cell, "cell_contents"))
+            self._watch_attribute(each, cell, "cell_contents")
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         self._pending.append((f"a default of {name}", defaults))
 
@@ -198,7 +224,7 @@ class Captures:
         is_own = not isinstance(owner, type) and attribute in getattr(owner, "__dict__", ())
         if is_own or inspect.ismemberdescriptor(found) or not hasattr(found, "__get__"):
             if found is not self:
-                self._watch(name, functools.partial(getattr, owner, attribute))
+                self._watch_attribute(name, owner, attribute)
         else:  # A method or a property, whose code must not be run from here.
             parts = (getattr(found, part, None) for part in ("fget", "__func__", "func"))
             self._pending.append((name, (found, *parts)))

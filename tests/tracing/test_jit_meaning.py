@@ -138,6 +138,27 @@ def test_a_static_or_captured_object_is_never_stale():
         assert_array_equal(run(1), 6 * X + 1)
 
 
+def test_a_static_object_that_keeps_state_goes_on_or_is_refused():
+    class Stepper:
+        def __init__(self):
+            self.steps, self.total = 0, X
+
+        @mrt.jit(static_argnums=0)
+        def scale(self, x):
+            self.steps += 1
+            return x * self.steps
+
+        @mrt.jit(static_argnums=0)
+        def add(self, x):
+            self.total = self.total + x
+
+    stepper = Stepper()
+    assert [float(stepper.scale(2.0)) for _ in range(3)] == [2, 4, 6]
+    with pytest.raises(RuntimeError, match=r"argument 0\.total.*Return"):
+        stepper.add(X)
+    assert stepper.total is X
+
+
 def test_captured_values_are_current_and_others_cost_no_trace():
     w, table, rate, traces = sharded(), X.copy(), 1.0, []
     state, options = {"used": 1, "unused": 0}, types.SimpleNamespace(shift=0, other=0)
