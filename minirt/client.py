@@ -313,6 +313,10 @@ def default_client() -> Client:
         return _default
 
 
+def has_default_client() -> bool:
+    return _default is not None
+
+
 def set_default_client(client: Client | None) -> None:
     """Meshes and arrays that exist keep their client. None brings back the automatic one."""
     global _default

@@ -42,8 +42,15 @@ _SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
     "DebugOptions": {
         "xla_disable_hlo_passes": (30, "string[]"),
         "xla_disable_all_hlo_passes": (104, "int32"),  # a bool, which is encoded alike
+        "xla_enable_hlo_passes_only": (124, "string[]"),
     },
-    "HloModuleProto": {"computations": (3, "HloComputationProto[]")},
+    "HloModuleProto": {
+        "name": (1, "string"),
+        "computations": (3, "HloComputationProto[]"),
+        "spmd_output_sharding": (12, "OpSharding"),
+        "spmd_parameters_shardings": (14, "OpSharding[]"),
+    },
+    "OpSharding": {"type": (1, "int32"), "tuple_shardings": (5, "OpSharding[]")},
     "HloComputationProto": {"instructions": (2, "HloInstructionProto[]")},
     "HloInstructionProto": {
         "replica_groups": (49, "ReplicaGroup[]"),  # older XLA only

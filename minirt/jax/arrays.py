@@ -37,7 +37,7 @@ def to_jax(x: Array) -> jax.Array:
         )
     by_id = {device.id: device for device in jax.devices()}
     devices = [by_id[device_id] for device_id in mesh.flat_ids]
-    sharding: jax.sharding.Sharding = jax.sharding.SingleDeviceSharding(devices[0])
+    sharding: jax.sharding.Sharding = jax.sharding.make_single_device_sharding(devices[0])
     if mesh.axis_names:
         grid = np.reshape(devices, tuple(mesh.shape.values()))
         sharding = jax.NamedSharding(

@@ -7,7 +7,8 @@ results. Its first `recv` runs the function, and a call without results receives
 import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,9 @@ from minirt.compile import ir
 from minirt.compile.stablehlo import CustomCall
 from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.devices.execution.launcher import Callbacks
-from minirt.errors import CompileError
-from minirt.jax.internals import HostCallback
+from minirt.errors import FailedPreconditionError
+from minirt.native.handles import python_object_at
+from minirt.native.language.structs import U32, Struct, Words
 
 TARGETS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
 
@@ -25,9 +27,16 @@ def _sent_as(dtype: ir.DType) -> ir.DType:
     return dtype if dtype in KERNEL_DTYPES else np.dtype(f"u{dtype.itemsize}")
 
 
+class _HostCallbacks(Struct):
+    """The user data of each launch by jaxlib: the program's Python functions."""
+
+    functions: Words
+    count: U32
+
+
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    function: HostCallback
+    index: int
     operand_dtypes: Sequence[ir.DType]
     result_dtypes: Sequence[ir.DType]
 
@@ -35,19 +44,13 @@ class _Call:
 class ProgramCallbacks:
     """The callbacks of one program, by channel."""
 
-    def __init__(self, functions: Sequence[HostCallback]) -> None:
-        self._functions = functions
+    def __init__(self) -> None:
         self.calls: list[_Call] = []
 
     def emit(self, b: ir.Builder, call: CustomCall) -> list[ir.Value]:
-        if (index := call.attributes["index"]) >= len(self._functions):
-            raise CompileError(
-                "The program has Python callbacks, which cannot be serialized. Compile it from "
-                "its function in this process."
-            )
         channel, results = len(self.calls), call.result_types
         dtypes = [x.dtype for x in call.operands], [dtype for dtype, _ in results]
-        self.calls.append(_Call(self._functions[index], *dtypes))
+        self.calls.append(_Call(call.attributes["index"], *dtypes))
         for x in call.operands:
             b.send(b.bitcast_convert(x, _sent_as(x.dtype)), channel)
         if not results:
@@ -57,8 +60,10 @@ class ProgramCallbacks:
             for dtype, shape in results
         ]
 
-    def for_launch(self, devices: Sequence[object]) -> Callbacks:
-        exchange = _Exchange()
+    def for_launch(self, devices: Sequence[object], user_data: int) -> Callbacks:
+        given = _HostCallbacks(user_data)
+        addresses = given.functions.read(given.count) if user_data else ()
+        exchange = _Exchange(list(map(python_object_at, addresses)))
         receivers = {
             channel: functools.partial(exchange.give_result, call)
             for channel, call in enumerate(self.calls)
@@ -69,7 +74,8 @@ class ProgramCallbacks:
 class _Exchange:
     """The values on their way, by device. A device is in one call at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, functions: Sequence[Callable[..., Sequence[Any]]]) -> None:
+        self._functions = functions
         self._operands: dict[object, list[np.ndarray]] = collections.defaultdict(list)
         self._results: dict[object, list[np.ndarray]] = {}
 
@@ -77,9 +83,14 @@ class _Exchange:
         self._operands[device].append(value)
 
     def give_result(self, call: _Call, device: object) -> np.ndarray:
+        if call.index >= len(self._functions):
+            raise FailedPreconditionError(
+                "The program has Python callbacks, which cannot be serialized. Compile it from "
+                "its function in this process."
+            )
         if not self._results.get(device):
             operands = zip(self._operands.pop(device, ()), call.operand_dtypes, strict=True)
-            returned = call.function(*(x.view(dtype) for x, dtype in operands))
+            returned = self._functions[call.index](*(x.view(dtype) for x, dtype in operands))
             results = zip(returned, call.result_dtypes, strict=True)
             self._results[device] = [np.asarray(x).view(_sent_as(dtype)) for x, dtype in results]
         return self._results[device].pop(0) if call.result_dtypes else np.array(True)

@@ -14,7 +14,8 @@ from minirt.compile.lowering.compiler import compile_function
 from minirt.devices.device import MEMORY_KINDS
 from minirt.devices.placement.assignment import DeviceAssignment
 from minirt.errors import UnimplementedError
-from minirt.jax import callbacks, internals, kernels
+from minirt.jax import callbacks, kernels, partitioner
+from minirt.jax.partitioner import CompileOptions
 from minirt.pjrt.executables import ArrayType, Compiled
 
 # A `shard_map` on one device needs the partitioner too. These are its names in the bytecode.
@@ -23,21 +24,21 @@ _PARAMETERS_AND_RESULTS = ("arg_attrs", "res_attrs")
 
 
 def compile_program(code: bytes, serialized_options: bytes) -> Compiled:
-    options = internals.parse_options(serialized_options)
-    internals.check_option_overrides(options)
+    options = CompileOptions.ParseFromString(serialized_options)
+    partitioner.check_option_overrides(options)
     with stablehlo.temporary_module(code) as module:
         return _compile_module(module, options, code, serialized_options)
 
 
 def _compile_module(
-    module: mlir.Module, options: internals.CompileOptions, code: bytes, serialized_options: bytes
+    module: mlir.Module, options: CompileOptions, code: bytes, serialized_options: bytes
 ) -> Compiled:
     _check_layouts(module)
     replicas, partitions = options.num_replicas, options.num_partitions
     assignment = DeviceAssignment([[0]])
     if options.device_assignment is not None:
         assignment = DeviceAssignment.deserialize(options.device_assignment.serialize())
-    program_callbacks = callbacks.ProgramCallbacks(internals.callbacks_for(options))
+    program_callbacks = callbacks.ProgramCallbacks()
 
     # The partitioner drops these.
     name = mlir.StringAttr(module.operation.attributes["sym_name"]).value
@@ -73,18 +74,18 @@ def _compile_module(
 
 
 def _for_one_device(
-    code: bytes, module: mlir.Module, options: internals.CompileOptions
+    code: bytes, module: mlir.Module, options: CompileOptions
 ) -> tuple[mlir.Module, list[bytes] | None, list[bytes] | None]:
     if options.num_partitions > 1:
-        return internals.partition(module, options)
+        return partitioner.partition(module, options)
     if any(marker in code for marker in _MANUAL_SHARDING):
-        module = internals.partition(module, options).module
+        module = partitioner.partition(module, options).module
     return module, None, None
 
 
 def _per_device_bytecode(code: bytes, serialized_options: bytes) -> bytes:
     """Few callers ask, so this is done again rather than kept."""
-    options, file = internals.parse_options(serialized_options), io.BytesIO()
+    options, file = CompileOptions.ParseFromString(serialized_options), io.BytesIO()
     module, _, _ = _for_one_device(code, stablehlo.parse_module(code), options)
     module.operation.write_bytecode(file)
     return file.getvalue()

@@ -255,6 +255,16 @@ class CompiledMemoryStatsArgs(HandleArgs):
     temporary_bytes: int
 
 
+class ExecuteContext(Struct):
+    user_data: int
+    """What the caller added last, or 0. jaxlib adds just one thing."""
+
+
+class UserDataArgs(HandleArgs):
+    type_id: int
+    data: int
+
+
 class ExecuteOptions(Extensible):
     send_callbacks: int
     recv_callbacks: int
@@ -263,6 +273,7 @@ class ExecuteOptions(Extensible):
     launch_id: I32
     non_donatable: Words
     non_donatable_count: int
+    context: ExecuteContext
 
 
 class ExecuteArgs(HandleArgs):

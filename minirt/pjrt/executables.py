@@ -53,8 +53,8 @@ class Compiled:
     parameter_shardings: Sequence[bytes] | None = None
     """Serialized `OpSharding`s, if the program was partitioned."""
     output_shardings: Sequence[bytes] | None = None
-    make_callbacks: Callable[[Sequence[object]], Callbacks] | None = None
-    """What answers one launch's `send` and `recv` on these devices, if it has any."""
+    make_callbacks: Callable[[Sequence[object], int], Callbacks] | None = None
+    """What answers one launch's `send` and `recv`, given its devices and its user data."""
 
 
 Compiler = Callable[[bytes, bytes], Compiled]

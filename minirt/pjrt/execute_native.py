@@ -281,10 +281,33 @@ def _execute(args: abi.ExecuteArgs) -> Error:
     _donate(executable, args)
     _hand_out(executable, args, launch)
     if executable.has_callbacks:  # without them, the launch fails at its first call
-        destroy_error(call_python(Upcall.ATTACH_CALLBACKS, executable.address, launch.address))
+        context, words = args.options.context, Words(stack(2 * WORD))
+        words[0], words[1] = launch.address, context.user_data if context.address else 0
+        destroy_error(call_python(Upcall.ATTACH_CALLBACKS, executable.address, words.address))
     if executable.is_synchronous:
         return _run_to_the_end(executable, args, submission)
     enqueue(submission)
+    return Error(0)
+
+
+@native_slot("ExecuteContext_Create")
+def _create_context(args: abi.HandleArgs) -> Error:
+    args.handle = libc.malloc(abi.ExecuteContext.SIZE)
+    if args.handle == 0:
+        return refuse(Refusal.NO_MEMORY, abi.ExecuteContext.SIZE)
+    abi.ExecuteContext(args.handle).user_data = 0
+    return Error(0)
+
+
+@native_slot("FFI_UserData_Add")
+def _add_user_data(args: abi.UserDataArgs) -> Error:
+    abi.ExecuteContext(args.handle).user_data = args.data
+    return Error(0)
+
+
+@native_slot("ExecuteContext_Destroy")
+def _destroy_context(args: abi.HandleArgs) -> Error:
+    libc.free(args.handle)
     return Error(0)
 
 

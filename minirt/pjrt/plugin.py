@@ -61,13 +61,29 @@ class Plugin(Handle):
 
         @slot("Client_Create")
         def create_client(args: abi.ClientCreateArgs) -> None:
-            if args.option_count:
-                name = ctypes.string_at(args.options.name, args.options.name_size).decode()
-                raise errors.InvalidArgumentError(
-                    f"The client exists already, so it cannot take the option {name!r}. Give "
-                    "options to minirt.Client, and span processes with minirt.distributed."
-                )
+            options = (args.options[index] for index in range(args.option_count))
+            self._check_options(
+                {ctypes.string_at(x.name, x.name_size).decode(): x.value for x in options}
+            )
             args.client = self._client_handle.address
+
+    def _check_options(self, options: dict[str, int]) -> None:
+        """The client exists already, so the caller can only confirm its place in the job."""
+        if unknown := options.keys() - {"node_id", "num_nodes", "partition_index"}:
+            raise errors.InvalidArgumentError(
+                f"The client exists already, so it cannot take the option {min(unknown)!r}. Give "
+                "options to minirt.Client."
+            )
+        index = self.client.process_index
+        count = len({device.process_index for device in self.client.devices()})
+        given = options.get("node_id", index), options.get("num_nodes", count)
+        if given != (index, count):
+            raise errors.FailedPreconditionError(
+                f"jax.distributed.initialize made this process number {given[0]} of {given[1]}, "
+                f"but for MPI and minirt it is number {index} of {count}. Start all processes with "
+                "one mpiexec, and call jax.distributed.initialize() with no arguments, before "
+                "minirt.jax.install() or any other use of minirt."
+            )
 
     def _set_up_state(self) -> None:
         state, in_flight = plugin_state(), self.client.scheduler.in_flight

@@ -62,6 +62,7 @@ EXTENSIONS = {
         Layouts_Buffer_MemoryLayout Layouts_Topology_GetDefaultLayout
         Layouts_Executable_GetOutputLayouts Layouts_Executable_GetParameterLayouts
     """),
+    5: _names("FFI_Type_Register FFI_UserData_Add FFI_Register_Handler"),
     6: _names("DeviceDescription_MemoryDescriptions MemoryDescription_Kind"),
     19: _names("Shardings_Executable_ParameterShardings Shardings_Executable_OutputShardings"),
 }

@@ -44,7 +44,7 @@ class Upcall(enum.IntEnum):
     """An executable, and two words to write: its plan for a launch that follows a callback, and the
     address of `Claim.is_launching`."""
     ATTACH_CALLBACKS = 4
-    """An executable, and its launch that is about to be queued."""
+    """An executable, and two words: its launch that is about to be queued, and its user data."""
 
 
 class Refusal(enum.IntEnum):
@@ -175,6 +175,7 @@ NATIVE_SLOTS.update(
         ("Client_Destroy", "TopologyDescription_Destroy", "Layouts_MemoryLayout_Destroy"),
         do_nothing,
     ),
+    Client_UpdateGlobalProcessInfo=do_nothing,  # a job notices a lost process by itself
     Error_ForEachPayload=do_nothing,
     Plugin_Initialize=do_nothing,
 )

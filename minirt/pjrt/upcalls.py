@@ -77,9 +77,11 @@ def answer(owner: ClientHandle, upcall: int, first: int, second: int) -> None:
         case Upcall.ATTACH_CALLBACKS:
             handle = ExecutableHandle.at(first)
             assert handle.compiled.make_callbacks is not None
-            attachment = Attachment(in_flight, None, handle.compiled.make_callbacks(handle.devices))
+            launch, user_data = Words(second).read(2)
+            callbacks = handle.compiled.make_callbacks(handle.devices, user_data)
+            attachment = Attachment(in_flight, None, callbacks)
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(attachment))  # the launch's reference
-            Launch(second).attachment = id(attachment)
+            Launch(launch).attachment = id(attachment)
 
 
 def _await(in_flight: InFlight, event: Event) -> None:

@@ -51,7 +51,7 @@ def test_the_header_and_the_chain_of_extensions():
     while extension:
         _, kind, extension = _read("NiP", extension)
         types.append(kind)
-    assert sorted(types) == [1, 4, 6, 19]
+    assert sorted(types) == [1, 4, 5, 6, 19]
 
 
 @on_minirt

@@ -22,6 +22,7 @@ class _Format(NamedTuple):
     rebias: int
     """What turns the code of a normal number into the leading bits of a float32."""
     sign: int
+    """The bit after the largest code, which is past the byte if the type has no sign."""
     largest: int
     overflow: int
     """Infinity if there is one, else NaN, else the largest number."""
@@ -37,7 +38,7 @@ def _format(dtype: ir.DType) -> _Format:
     info = ml_dtypes.finfo(dtype)
     samples = np.array([info.max, np.inf, np.nan, -0.0], np.float32).astype(dtype)
     largest, overflow, nan, negative_zero = samples.view(np.uint8).tolist()
-    sign = 1 << info.bits - 1
+    sign = 1 << info.bits - bool(info.min < 0)
     return _Format(
         info.nmant,
         float(info.smallest_normal),
@@ -116,4 +117,6 @@ def encode(builder: llvm.IRBuilder, x: llvm.Value, dtype: ir.DType) -> llvm.Valu
     if not f.has_negative_zero:
         sign = op.select(op("==", code, 0), 0, sign)
     code = op("or_", op.select(op(">", size, _INFINITY), nan, code), sign)
+    if f.sign > 0xFF:  # Negative numbers become NaN, however small they are.
+        code = op.select(op(">", bits, _SIGN), f.nan, code)
     return builder.trunc(code, shaped_like(I8, x))

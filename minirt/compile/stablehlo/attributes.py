@@ -25,6 +25,7 @@ _SMALL = [
     "8e4m3b11fnuz",
     "8e5m2",
     "8e5m2fnuz",
+    "8e5m3fnu",
     "8e8m0fnu",
 ]
 _DTYPES: dict[str, ir.DType] = {
@@ -36,7 +37,11 @@ _DTYPES: dict[str, ir.DType] = {
     **{f"complex<f{bits}>": np.dtype(f"complex{2 * bits}") for bits in (32, 64)},
     **{f"i{bits}": np.dtype(f"int{bits}") for bits in (2, 4)},
     **{f"ui{bits}": np.dtype(f"uint{bits}") for bits in (2, 4)},
-    **{f"f{name[0]}{name[1:].upper()}": np.dtype(f"float{name[0]}_{name[1:]}") for name in _SMALL},
+    **{
+        f"f{name[0]}{name[1:].upper()}": np.dtype(known)
+        for name in _SMALL
+        if (known := getattr(ml_dtypes, f"float{name[0]}_{name[1:]}", None))
+    },
 }
 _LITERAL = re.compile(r"dense<([^>]*)>")
 _NUMBER = re.compile(r"[^\s\[\](),]+")

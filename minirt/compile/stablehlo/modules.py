@@ -38,7 +38,7 @@ def parse_module(program: mlir.Module | str | bytes) -> mlir.Module:
 @contextlib.contextmanager
 def temporary_module(program: bytes) -> Iterator[mlir.Module]:
     """`parse_module` in a borrowed context, since making one takes ten times as long as parsing a
-    small program. No other thread uses the context until the block ends."""
+    small program. JAX's contexts are safe to share between threads."""
     try:
         context, size = _idle_contexts.pop()
     except IndexError:

@@ -1,0 +1,15 @@
+"""The package in which JAX looks for plugins. minirt shares it with all others.
+
+JAX imports the package as it is itself imported, and the plugins in it only when it starts a
+backend. That is too late for `jax.distributed.initialize`, which is why this file exists.
+"""
+
+import os
+import pkgutil
+
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+if "minirt" in os.environ.get("JAX_PLATFORMS", "").split(","):
+    from jax_plugins.minirt import detect_mpiexec
+
+    detect_mpiexec()
