@@ -33,7 +33,7 @@ def run_python(*arguments, timeout=120, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
-def run_job(processes, *arguments, timeout=200):
+def run_job(processes, *arguments, timeout=200, **variables):
     """Run a new interpreter in each process of an MPI job on this machine."""
     mpiexec = Path(sys.executable).with_name("mpiexec")
     command = [mpiexec, "-n", processes, "-iface", LOOPBACK, sys.executable, *arguments]
@@ -41,6 +41,7 @@ def run_job(processes, *arguments, timeout=200):
     environment = os.environ | {
         "MPIEXEC_TIMEOUT": str(timeout),
         "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT}/tests",
+        **variables,
     }
     return subprocess.run(
         list(map(str, command)),

@@ -13,14 +13,16 @@ from typing import Any
 import numpy as np
 
 from minirt.compile import ir
+from minirt.compile.library.ffi import calls as ffi
 from minirt.compile.stablehlo import CustomCall
 from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.devices.execution.launcher import Callbacks
 from minirt.errors import FailedPreconditionError
 from minirt.native.handles import python_object_at
-from minirt.native.language.structs import U32, Struct, Words
+from minirt.native.language.structs import U32, Arena, Struct, Words
 
-TARGETS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
+_ON_BUFFERS = "xla_buffer_python_cpu_callback"
+TARGETS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback", _ON_BUFFERS)
 
 
 def _sent_as(dtype: ir.DType) -> ir.DType:
@@ -38,7 +40,9 @@ class _HostCallbacks(Struct):
 class _Call:
     index: int
     operand_dtypes: Sequence[ir.DType]
-    result_dtypes: Sequence[ir.DType]
+    result_types: Sequence[ir.Type]
+    on_buffers: ffi.Call | None
+    """For a `buffer_callback`, whose arguments only jaxlib's handler can make."""
 
 
 class ProgramCallbacks:
@@ -49,8 +53,9 @@ class ProgramCallbacks:
 
     def emit(self, b: ir.Builder, call: CustomCall) -> list[ir.Value]:
         channel, results = len(self.calls), call.result_types
-        dtypes = [x.dtype for x in call.operands], [dtype for dtype, _ in results]
-        self.calls.append(_Call(call.attributes["index"], *dtypes))
+        dtypes = [x.dtype for x in call.operands]
+        on_buffers = call.as_ffi_call() if call.target == _ON_BUFFERS else None
+        self.calls.append(_Call(call.attributes["index"], dtypes, results, on_buffers))
         for x in call.operands:
             b.send(b.bitcast_convert(x, _sent_as(x.dtype)), channel)
         if not results:
@@ -90,7 +95,18 @@ class _Exchange:
             )
         if not self._results.get(device):
             operands = zip(self._operands.pop(device, ()), call.operand_dtypes, strict=True)
-            returned = self._functions[call.index](*(x.view(dtype) for x, dtype in operands))
-            results = zip(returned, call.result_dtypes, strict=True)
-            self._results[device] = [np.asarray(x).view(_sent_as(dtype)) for x, dtype in results]
-        return self._results[device].pop(0) if call.result_dtypes else np.array(True)
+            returned = self._run(call, [x.view(dtype) for x, dtype in operands])
+            self._results[device] = [
+                np.asarray(x).view(_sent_as(dtype))
+                for x, (dtype, _) in zip(returned, call.result_types, strict=True)
+            ]
+        return self._results[device].pop(0) if call.result_types else np.array(True)
+
+    def _run(self, call: _Call, operands: Sequence[np.ndarray]) -> Sequence[Any]:
+        if call.on_buffers is None:
+            return self._functions[call.index](*operands)
+        arena = Arena()
+        user_data = _HostCallbacks(arena.allocate(_HostCallbacks.SIZE))
+        user_data.functions = arena.words(map(id, self._functions))
+        user_data.count = len(self._functions)
+        return ffi.call_from_host(call.on_buffers, operands, call.result_types, user_data.address)

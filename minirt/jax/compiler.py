@@ -10,13 +10,14 @@ from typing import Any
 from jaxlib.mlir import ir as mlir
 
 from minirt.compile import ir, stablehlo
+from minirt.compile.lowering.analysis import Analysis, analyze
 from minirt.compile.lowering.compiler import compile_function
 from minirt.devices.device import MEMORY_KINDS
 from minirt.devices.placement.assignment import DeviceAssignment
 from minirt.errors import UnimplementedError
 from minirt.jax import callbacks, kernels, partitioner
 from minirt.jax.partitioner import CompileOptions
-from minirt.pjrt.executables import ArrayType, Compiled
+from minirt.pjrt.executables import ArrayType, Compiled, costs_by_name
 
 # A `shard_map` on one device needs the partitioner too. These are its names in the bytecode.
 _MANUAL_SHARDING = (b"manual_computation", b"SPMDFullToShardShape")
@@ -34,7 +35,6 @@ def _compile_module(
     module: mlir.Module, options: CompileOptions, code: bytes, serialized_options: bytes
 ) -> Compiled:
     _check_layouts(module)
-    replicas, partitions = options.num_replicas, options.num_partitions
     assignment = DeviceAssignment([[0]])
     if options.device_assignment is not None:
         assignment = DeviceAssignment.deserialize(options.device_assignment.serialize())
@@ -48,14 +48,7 @@ def _compile_module(
     )
 
     module, parameter_shardings, output_shardings = _for_one_device(code, module, options)
-    handlers: dict[str, stablehlo.Handler] = {kernels.TARGET: kernels.emit}
-    handlers |= dict.fromkeys(callbacks.TARGETS, program_callbacks.emit)
-    function = stablehlo.read_module(
-        module,
-        num_replicas=replicas,
-        num_partitions=partitions,
-        custom_calls=handlers,
-    )
+    function = _read(module, program_callbacks, options.num_replicas, options.num_partitions)
     parameters = _types(function.parameters, parameter_kinds)
     outputs = _types(function.results, output_kinds)
     donated = _with_a_use(donors, parameters, outputs)
@@ -66,10 +59,24 @@ def _compile_module(
         parameters,
         outputs,
         functools.cache(functools.partial(_per_device_bytecode, code, serialized_options)),
+        functools.cache(functools.partial(_analysis, code, serialized_options, donated)),
         donated,
         parameter_shardings,
         output_shardings,
         program_callbacks.for_launch if program_callbacks.calls else None,
+    )
+
+
+def _read(
+    module: mlir.Module,
+    program_callbacks: callbacks.ProgramCallbacks,
+    replicas: int | None = None,
+    partitions: int | None = None,
+) -> ir.Function:
+    handlers: dict[str, stablehlo.Handler] = {kernels.TARGET: kernels.emit}
+    handlers |= dict.fromkeys(callbacks.TARGETS, program_callbacks.emit)
+    return stablehlo.read_module(
+        module, num_replicas=replicas, num_partitions=partitions, custom_calls=handlers
     )
 
 
@@ -83,8 +90,22 @@ def _for_one_device(
     return module, None, None
 
 
+# Few callers ask for these, so the work is done again rather than kept.
+
+
+def costs_of_whole(module: mlir.Module) -> dict[str, float]:
+    """Of a program that is not partitioned, which must have no `shard_map`."""
+    return costs_by_name(analyze(_read(module, callbacks.ProgramCallbacks())))
+
+
+def _analysis(code: bytes, serialized_options: bytes, donated: Sequence[int]) -> Analysis:
+    options = CompileOptions.ParseFromString(serialized_options)
+    module, _, _ = _for_one_device(code, stablehlo.parse_module(code), options)
+    grid = options.num_replicas, options.num_partitions
+    return analyze(_read(module, callbacks.ProgramCallbacks(), *grid), donated)
+
+
 def _per_device_bytecode(code: bytes, serialized_options: bytes) -> bytes:
-    """Few callers ask, so this is done again rather than kept."""
     options, file = CompileOptions.ParseFromString(serialized_options), io.BytesIO()
     module, _, _ = _for_one_device(code, stablehlo.parse_module(code), options)
     module.operation.write_bytecode(file)

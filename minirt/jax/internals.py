@@ -4,15 +4,15 @@ import ctypes
 import functools
 from typing import Any
 
-from minirt.errors import FailedPreconditionError
-from minirt.jax import versions
+import jax
+from jax._src import distributed, xla_bridge
+from jax._src.interpreters import pxla
+from jax.extend.backend import register_backend_factory
+from jaxlib import _jax, _profiler, xla_client  # type: ignore[attr-defined]
 
-versions.check()
-
-import jax  # noqa: E402
-from jax._src import distributed, xla_bridge  # noqa: E402
-from jax.extend.backend import register_backend_factory  # noqa: E402
-from jaxlib import _jax, _profiler, xla_client  # type: ignore[attr-defined]  # noqa: E402
+from minirt.compile.library.ffi import targets
+from minirt.errors import CompileError, FailedPreconditionError
+from minirt.jax.compiler import costs_of_whole
 
 PLATFORM = "minirt"
 _ABOVE_ALL = 1000
@@ -42,6 +42,7 @@ def register_backend(api: int) -> None:
     )(("PyCapsule_New", ctypes.pythonapi))
     capsule = new_capsule(api, _CAPSULE_NAME, None)
     xla_client.load_pjrt_plugin_with_c_api(PLATFORM, capsule)
+    targets.listen()
     _profiler.register_plugin_profiler(capsule)
     register_backend_factory(PLATFORM, _client, priority=_ABOVE_ALL, fail_quietly=False)
     register_backend_factory("cpu", _client, fail_quietly=False)
@@ -50,6 +51,7 @@ def register_backend(api: int) -> None:
         kept = names if names[0] in own else []
         jax.config.update("jax_platforms", ",".join(dict.fromkeys(own + kept)))
     setattr(_jax, _from_dlpack.__name__, _from_dlpack_then_copy)
+    setattr(pxla.MeshComputation, _cost_analysis.__name__, _cost_before_compiling)
 
 
 @functools.cache
@@ -60,12 +62,22 @@ def _client() -> Any:
     return client
 
 
-# What jaxlib refuses for any plugin, before the plugin is asked.
+# Two calls that JAX refuses for every plugin, without asking it.
 
 _from_dlpack = _jax.dlpack_managed_tensor_to_buffer
+_cost_analysis = pxla.MeshComputation.cost_analysis
 
 
 def _from_dlpack_then_copy(capsule: Any, device: Any, stream: Any, copy: Any, *rest: Any) -> Any:
     """For `copy=True` jaxlib would use a kind of transfer that it does not pass to plugins."""
     shared = _from_dlpack(capsule, device, stream, None if copy else copy, *rest)
     return shared.copy().block_until_ready() if copy else shared
+
+
+def _cost_before_compiling(lowered: Any) -> dict[str, float]:
+    if lowered.compile_args["backend"] is not _client():
+        return _cost_analysis(lowered)
+    try:
+        return costs_of_whole(lowered.stablehlo())
+    except CompileError:  # it has parts that only the partitioner can read
+        return lowered.compile().cost_analysis()

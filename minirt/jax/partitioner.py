@@ -12,6 +12,7 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from minirt.collectives.groups import MeshAxesReplicaGroups
+from minirt.compile.library.ffi import targets
 from minirt.core import xla_protos
 from minirt.errors import CompileError, InvalidArgumentError
 
@@ -52,6 +53,7 @@ class Partitioned(NamedTuple):
 @functools.lru_cache(maxsize=8)
 def xla_cpu_client(num_devices: int) -> Any:
     """XLA's own CPU backend, which JAX does not know of."""
+    targets.listen()
     return xla_client.make_cpu_client(num_devices=num_devices)
 
 

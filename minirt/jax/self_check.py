@@ -43,7 +43,7 @@ def custom_calls() -> None:
 
 
 def dlpack() -> None:
-    _expect(np.from_dlpack(jnp.from_dlpack(_HOST, copy=True)), _HOST)
+    _expect(jnp.from_dlpack(_HOST, copy=True), _HOST)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """Which versions of JAX may run on minirt. One that is newer than the tested ones proves itself."""
 
+import contextlib
 import importlib.metadata
 import os
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 
 from minirt.native.loader import disk_cache
 
@@ -16,8 +18,9 @@ _UNDER_TEST = "minirt_self_check"
 _LONGEST_CHECK_SECONDS = 300
 
 
-def check() -> None:
-    """Raise `ImportError` unless the installed jax and jaxlib work with minirt."""
+@contextlib.contextmanager
+def checked() -> Iterator[None]:
+    """For the imports of JAX: raise `ImportError` unless this JAX works with minirt."""
     found = {package: _version(package) for package in ("jax", "jaxlib")}
     described = " and ".join(
         f"{package} {version}" if version else f"no {package}" for package, version in found.items()
@@ -29,14 +32,17 @@ def check() -> None:
             f"{described}. {_ADVICE}"
         )
     if max(releases) <= _release(NEWEST) or _UNDER_TEST in sys._xoptions:
+        yield
         return
+    refusal = f"minirt is tested with JAX up to {NEWEST}, and does not work with {described}."
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise ImportError(f"{refusal} {_ADVICE}\nThe cause: {error}") from error
     key = disk_cache.key_for("JAX self-check", described)
     if not disk_cache.read(key):
         if cause := _failure_of_self_check():
-            raise ImportError(
-                f"minirt is tested with JAX up to {NEWEST}, and its self-check fails with "
-                f"{described}. {_ADVICE}\nThe self-check says:\n{cause}"
-            )
+            raise ImportError(f"{refusal} {_ADVICE}\nThe self-check says:\n{cause}")
         disk_cache.write(key, True)
 
 

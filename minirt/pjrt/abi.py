@@ -45,7 +45,7 @@ class NamedValue(Extensible):
     value_size: int
 
 
-STRING, INT64, INT64_LIST = range(3)
+STRING, INT64, INT64_LIST, FLOAT = range(4)
 
 
 # A handle, and what is asked about it
@@ -246,13 +246,14 @@ class DeserializeArgs(ArrayQuery):
 
 
 class CompiledMemoryStatsArgs(HandleArgs):
-    """More sizes follow, which are all zero on a CPU."""
-
     code_bytes: int
     argument_bytes: int
     output_bytes: int
     alias_bytes: int
     temporary_bytes: int
+    host_sizes: Words = inline(40)
+    """The same five for a GPU's host."""
+    peak_bytes: int
 
 
 class ExecuteContext(Struct):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minirt.compile.lowering.analysis import Analysis
 from minirt.compile.program import Program
 from minirt.devices.device import MEMORY_KINDS
 from minirt.devices.execution.launch_native import LaunchPlan
@@ -49,6 +50,7 @@ class Compiled:
     outputs: Sequence[ArrayType]
     per_device_module: Callable[[], bytes]
     """Gives one device's program as MLIR bytecode, for people to read."""
+    analysis: Callable[[], Analysis]
     donated: Sequence[int] = ()
     parameter_shardings: Sequence[bytes] | None = None
     """Serialized `OpSharding`s, if the program was partitioned."""
@@ -186,6 +188,15 @@ def _logical_ids(handle: ExecutableHandle) -> list[int]:
     return [struct.unpack("q", pair)[0] for pair in pairs]
 
 
+def costs_by_name(analysis: Analysis) -> dict[str, float]:
+    """Under XLA's names."""
+    return {
+        "flops": float(analysis.flops),
+        "transcendentals": float(analysis.transcendentals),
+        "bytes accessed": float(analysis.bytes_accessed),
+    }
+
+
 def _layouts(types: Sequence[ArrayType]) -> list[int]:
     return [layout_handle(len(each.shape)) for each in types]
 
@@ -221,6 +232,11 @@ _get.number(
     abi.WordQuery,
     lambda h: len(h.compiled.program.machine_code()),
 )
+_get.attributes(
+    "Executable_GetCostAnalysis",
+    abi.CountFirstQuery,
+    lambda h: costs_by_name(h.compiled.analysis()),
+)
 _get.texts("Executable_ParameterMemoryKinds", lambda h: _memory_kinds(h.compiled.parameters))
 _get.texts("Executable_OutputMemoryKinds", lambda h: _memory_kinds(h.compiled.outputs))
 _get.texts("Shardings_Executable_ParameterShardings", lambda h: h.compiled.parameter_shardings)
@@ -251,3 +267,6 @@ def _memory_stats(args: abi.CompiledMemoryStatsArgs) -> None:
     args.argument_bytes = sum(each.nbytes for each in compiled.parameters)
     args.output_bytes = sum(each.nbytes for each in compiled.outputs)
     args.alias_bytes = sum(compiled.parameters[index].nbytes for index in compiled.donated)
+    args.temporary_bytes = compiled.analysis().temporary_bytes
+    held = args.argument_bytes + args.output_bytes - args.alias_bytes
+    args.peak_bytes = held + args.temporary_bytes

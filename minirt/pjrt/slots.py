@@ -1,6 +1,7 @@
 """How a slot is written in Python, and the objects that handles stand for."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from minirt.pjrt.state_native import do_nothing
 
 _Args = TypeVar("_Args", bound=Struct)
 _Handle = TypeVar("_Handle", bound="Handle")
-Attributes = Mapping[str, str | int | Sequence[int]]
+Attributes = Mapping[str, str | int | float | Sequence[int]]
 
 PYTHON_SLOTS: dict[str, Callable[[int], None]] = {}
 """Each takes the address of its struct, and raises its error. If interrupted, it runs again."""
@@ -57,6 +58,9 @@ class Handle:
             item.name, item.name_size = self.keep(name.encode()), len(name.encode())
             if isinstance(value, int):
                 item.type, item.value, item.value_size = abi.INT64, value, 1
+            elif isinstance(value, float):
+                item.type, item.value_size = abi.FLOAT, 1
+                item.value = int.from_bytes(ctypes.c_float(value), sys.byteorder)
             elif isinstance(value, str):
                 text = value.encode()
                 item.type, item.value, item.value_size = abi.STRING, self.keep(text), len(text)

@@ -40,11 +40,11 @@ def test_the_variable_selects_minirt_and_a_second_run_compiles_nothing():
     assert _output(source, COUNT_COMPILATIONS, **settings) == "True 3 15.0\n0 compiled, 1"
 
 
-def test_an_untested_version_and_a_late_install_are_explained():
+def test_an_old_version_and_a_late_install_are_explained():
     source = """
         import importlib.metadata, jax, pytest, unittest.mock
         with unittest.mock.patch.object(importlib.metadata, "version", lambda _: "0.9.0"):
-            with pytest.raises(ImportError, match=r"has jax 0.9.0. Run: pip install 'minirt.jax.'"):
+            with pytest.raises(ImportError, match=r"0.10.2 or later.*has jax 0.9.0.*pip install"):
                 import minirt.jax
         import minirt.jax
         jax.devices()
@@ -52,6 +52,25 @@ def test_an_untested_version_and_a_late_install_are_explained():
             minirt.jax.install(2)
     """
     _output(source)
+
+
+def test_a_newer_version_runs_only_if_it_passes_the_self_check(tmp_path):
+    source = """
+        import importlib.metadata, os, sys
+        version = importlib.metadata.version
+        importlib.metadata.version = lambda name: os.environ.get(name) or version(name)
+        import jax
+        try:
+            print(jax.numpy.arange(4).sum())
+        except RuntimeError as error:
+            print(error)
+    """
+    settings = {"JAX_PLATFORMS": "minirt", "jaxlib": "9.0.0"}
+    assert _output(source, jax="9.0.0", **settings) == "6"
+    changed = "import jax.extend.xla as x; x.register_hlo_module_transformation = lambda *a, **k: 0"
+    (tmp_path / "sitecustomize.py").write_text(changed)
+    refusal = _output(source, jax="9.0.1", PYTHONPATH=f"{ROOT}{os.pathsep}{tmp_path}", **settings)
+    assert re.search(r"(?s)not work with jax 9.0.1.*sharded_programs.*did not hand over", refusal)
 
 
 def test_ctrl_c_and_exit_end_an_endless_loop():

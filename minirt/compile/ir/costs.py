@@ -82,7 +82,8 @@ def fft(op: Op, size: Size) -> float:
 
 def routine(op: Op, size: Size) -> float:
     """A factorisation does about a row's worth of work for each element. Others are unknown."""
-    is_factorisation = op.attrs.get("target") == "lapack" or ".linalg." in op.attrs.get("name", "")
+    target = op.attrs.get("config", {}).get("target", op.attrs.get("target", ""))
+    is_factorisation = target.startswith("lapack") or ".linalg." in op.attrs.get("name", "")
     if not is_factorisation:
         return sum(size(x.shape) for x in op.results[:1])
     shape = max((x.shape for x in op.operands), key=size)

@@ -19,6 +19,7 @@ from minirt.compile.library import (
     ufuncs,
     windows,
 )
+from minirt.compile.library.ffi import calls as ffi
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.registers import I32
 from minirt.compile.llvm.symbols import resolve
@@ -54,6 +55,7 @@ _CUSTOM_CALLS: dict[str, Callable[[Emitter, ir.Op], None]] = {
     "convolution": convolution.emit,
     "depthwise_convolution": convolution.emit_depthwise,
     "entropy": _emit_entropy,
+    "ffi": ffi.emit,
     "fft": fft.emit,
     "lapack": lapack.emit,
     "matmul": products.emit,
@@ -89,6 +91,8 @@ def interpret_custom_call(
     op: ir.Op, operands: Sequence[np.ndarray], types: Sequence[ir.Type], position: int = 0
 ) -> Sequence[np.ndarray]:
     """The interpreter's `call`, for the targets that a program has before it is expanded."""
+    if op.attrs["target"] == "ffi":
+        return ffi.interpret(op, operands, types)
     if op.attrs["target"] == "lapack":
         return lapack.interpret(op, operands, types)
     if op.attrs["target"] == "smallest":

@@ -1,7 +1,7 @@
 """What the code of every operation is written with: its values, memory, and ways to fail."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir as llvm
 
@@ -13,7 +13,7 @@ from minirt.compile.llvm.registers import I1, I8, I64, POINTER, VOID, Register
 from minirt.devices.execution import parallel_native, slots_native
 from minirt.devices.execution.launch_native import Launch, Task
 from minirt.errors import ResourceExhaustedError
-from minirt.native.language.structs import WORD
+from minirt.native.language.structs import WORD, Words
 
 _LARGEST = 2**63 - 1
 ABORTED = -1
@@ -26,6 +26,10 @@ class Check(NamedTuple):
     error: type[Exception]
     message: str
     arity: int
+
+
+Cause: TypeAlias = Check | int | Callable[[Words, str], Callable[[], BaseException]]
+"""A check, the number of a kernel that raised, or what makes the error from details and place."""
 
 
 class Evaluator(Instructions):
@@ -61,8 +65,7 @@ class Emitter(Evaluator):
         super().__init__(function)
         self.pointers: dict[ir.Value, llvm.Value] = {}
         """The dense, row-major memory of each array that has any."""
-        self.causes: list[Check | int] = []
-        """For each way to fail: its check, or the number of the kernel that raised."""
+        self.causes: list[Cause] = []
         self.slots: list[llvm.Value] = []
         self.scratch_slots: list[llvm.Value] = []
         self.worker: llvm.Value | None = None
@@ -163,7 +166,7 @@ class Emitter(Evaluator):
         with self.builder.if_then(condition, likely=False):
             self.fail(Check(error, message, len(details)), details)
 
-    def fail(self, cause: Check | int, details: Sequence[llvm.Value], discard: Number = 0) -> None:
+    def fail(self, cause: Cause, details: Sequence[llvm.Value], discard: Number = 0) -> None:
         """Return with a failure. `kernel_calls_native.discard_error` describes its record."""
         self.exits += 1
         self.causes.append(cause)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.llvm.emitter import ABORTED, Check, Emitter
+from minirt.compile.llvm.emitter import ABORTED, Cause, Emitter
 from minirt.compile.llvm.registers import I64, POINTER, VOID
 from minirt.compile.lowering.kernel_calls import KernelCall
 from minirt.compile.lowering.runtime_calls import new_view
@@ -21,7 +21,7 @@ class Interface(NamedTuple):
     """What the numbers in a function's code stand for."""
 
     group_keys: tuple[str, ...]
-    causes: tuple[Check | int, ...]
+    causes: tuple[Cause, ...]
 
 
 def _item(emitter: Emitter, pointers: llvm.Value, index: int) -> llvm.Value:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minirt.compile.library.ffi import targets as ffi_targets
 from minirt.compile.llvm import symbols
 from minirt.compile.lowering import kernel_calls_native
 from minirt.compile.lowering.entry_points import Interface
@@ -36,7 +37,12 @@ def load(code: ObjectCode) -> LoadedCode:
     for symbol in code.imports:
         if not object_code.is_provided(symbol) and (address := symbols.resolve(symbol)):
             _provide(symbol, address)
-    return object_code.load_owned(code)
+    sites = ffi_targets.load_sites(code.imports)
+    for symbol, site in sites.items():
+        _provide(symbol, site.address)
+    loaded = object_code.load_owned(code)
+    loaded.resources.append(sites)
+    return loaded
 
 
 def link(compiled: Compiled) -> LoadedCode:
@@ -70,6 +76,8 @@ class _Errors:
             kernel = self._kernels[cause]
             assert kernel.errors is not None
             return kernel.errors.decode_error(details[1], details[0], f"{where}, in {kernel.name}")
+        if callable(cause):
+            return cause(details, where)
         kind, message, arity = cause
         text = message.format(*details.read(arity)) if arity else message
 
@@ -95,9 +103,8 @@ class ArrayProgram(Program):
         self.arguments, self.argument_count = arguments, len(arguments)
         self.result_tree = results
         self.group_keys = compiled.interface.group_keys
-        self.needs = (
-            Needs.BLAS if any(map(symbols.is_blas, compiled.code.imports)) else Needs.NOTHING
-        )
+        uses_blas = any(symbols.is_blas(x) or ffi_targets.is_blas(x) for x in compiled.code.imports)
+        self.needs = Needs.BLAS if uses_blas else Needs.NOTHING
         for kernel in kernels:
             self.needs |= kernel.needs
         if Needs.BLAS in self.needs:

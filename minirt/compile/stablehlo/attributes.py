@@ -47,6 +47,10 @@ _LITERAL = re.compile(r"dense<([^>]*)>")
 _NUMBER = re.compile(r"[^\s\[\](),]+")
 
 
+def element_dtype(type: mlir.Type) -> ir.DType | None:
+    return _DTYPES.get(str(type))
+
+
 def flat_types(type: mlir.Type) -> list[ir.Type]:
     """One type for a tensor or a token, and one for each leaf of a tuple."""
     if isinstance(type, mlir.RankedTensorType):
@@ -54,7 +58,7 @@ def flat_types(type: mlir.Type) -> list[ir.Type]:
             raise CompileError(
                 f"The type {type} has a dynamic shape. Refine the program's shapes first."
             )
-        if dtype := _DTYPES.get(str(type.element_type)):
+        if dtype := element_dtype(type.element_type):
             return [ir.Type(dtype, tuple(type.shape))]
     elif isinstance(type, mlir.TupleType):
         return [leaf for i in range(type.num_types) for leaf in flat_types(type.get_type(i))]

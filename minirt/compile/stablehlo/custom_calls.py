@@ -1,16 +1,18 @@
-"""The rule for `custom_call`: annotations, top-k, linear algebra, and the caller's own targets."""
+"""The rule for `custom_call`: annotations, top-k, linear algebra, and others' targets."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from minirt.compile import ir
+from minirt.compile.library.ffi.calls import Call
 from minirt.compile.library.top_k import top_k
-from minirt.compile.stablehlo import collectives, linalg
+from minirt.compile.stablehlo import collectives, ffi, linalg
 from minirt.compile.stablehlo.nodes import Node, Rule
 from minirt.compile.stablehlo.structured import first_along
-from minirt.errors import CompileError, InvalidArgumentError
+from minirt.errors import InvalidArgumentError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +24,7 @@ class CustomCall:
     result_types: Sequence[ir.Type]
     attributes: Any
     """Its `backend_config`: a dict of plain values, or text."""
-    has_side_effect: bool
+    as_ffi_call: Callable[[], Call]
 
 
 Handler: TypeAlias = Callable[[ir.Builder, CustomCall], Sequence[ir.Value]]
@@ -70,6 +72,12 @@ def _shape_assertion(node: Node) -> Sequence[ir.Value]:
     return []
 
 
+def _has_lapacks_layout(node: Node) -> bool:
+    """Only then does the call mean what its name says, of the matrix and not of its transpose."""
+    order, last = ffi.orders(node, "operand_layouts", 1)[0], node.operands[0].ndim - 1
+    return order in (None, (*range(last - 1), last, last - 1))
+
+
 _ANNOTATIONS = (
     "Sharding",
     "LayoutConstraint",
@@ -97,13 +105,13 @@ def custom_call_rule(handlers: Mapping[str, Handler]) -> Rule:
     def rule(node: Node) -> ir.Value | Sequence[ir.Value]:
         target = node["call_target_name"]
         if target in handlers:
-            effect = node.get("has_side_effect", False)
-            call = CustomCall(target, node.operands, node.types, _config(node), effect)
+            describe = functools.partial(ffi.describe, node)
+            call = CustomCall(target, node.operands, node.types, _config(node), describe)
             return handlers[target](node.b, call)
         if target in _BUILT_IN:
             return _BUILT_IN[target](node)
-        if target in linalg.TARGETS:
+        if target in linalg.TARGETS and _has_lapacks_layout(node):
             return linalg.TARGETS[target](node, _config(node))
-        raise CompileError(f"The operation stablehlo.custom_call @{target} is not supported.")
+        return ffi.rule(node)
 
     return rule

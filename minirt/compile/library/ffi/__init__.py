@@ -1,0 +1,1 @@
+"""Calls of handlers that were written for XLA's foreign function interface, as by `jax.ffi`."""
