@@ -128,6 +128,9 @@ def _upload(buffer: Buffer, args: abi.FromHostArgs) -> bool:
     storage = Storage(storages_of(event, 1, 0)[0])
     advance(event.state, OVER)
     release_event(event, 1, Atomic(state().host_queue))
+    if args.data == state().placeholder:
+        buffer.storage = storage
+        return True
     if not reserve_data(storage, set_shape(storage, args.dims)):
         release_storage(storage)
         return False
@@ -156,7 +159,7 @@ def _from_host(args: abi.FromHostArgs) -> Error:
     buffer = new_buffer(memory, element_type, args.dims, args.ndim)
     if buffer.address == 0:
         return refuse(Refusal.NO_MEMORY, Buffer.SIZE)
-    if args.data != state().placeholder and not _upload(buffer, args):
+    if not _upload(buffer, args):
         nbytes = buffer.nbytes
         libc.free(buffer.address)
         return refuse(Refusal.NO_MEMORY, nbytes)

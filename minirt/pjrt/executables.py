@@ -8,6 +8,7 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from minirt.pjrt import abi, execute_native
 from minirt.pjrt.buffers import layout_handle
 from minirt.pjrt.devices import ClientHandle
 from minirt.pjrt.element_types import element_type_of
+from minirt.pjrt.python_calls import Failed
 from minirt.pjrt.slots import Getters, Handle, packed, slot
 
 
@@ -128,24 +130,35 @@ _HEADER = struct.Struct("<16sq")
 _MAGIC = b"minirt.pjrt.1".ljust(16, b"\0")
 
 
-_compilations: set[threading.Event] = set()
+COMPILING_SLOTS = ("Client_Compile", "Executable_DeserializeAndLoad")
+_compilations: set[Future[ExecutableHandle]] = set()
 os.register_at_fork(after_in_child=_compilations.clear)
 
 
 def finish_compilations() -> None:
     """For the exit. After Ctrl-C a compilation goes on, on a thread that Python does not join."""
-    for is_over in _compilations.copy():
-        is_over.wait()
+    wait(_compilations.copy())
 
 
 def _new_executable(client: int, code: bytes, options: bytes) -> int:
-    is_over = threading.Event()
-    try:
-        _compilations.add(is_over)
-        return ExecutableHandle(ClientHandle.at(client), code, options).publish()
-    finally:
-        is_over.set()
-        _compilations.discard(is_over)
+    """The main thread only waits, so that a signal handler never raises inside the compiler."""
+    outcome = Future[ExecutableHandle]()
+
+    def compile() -> None:
+        _compilations.add(outcome)
+        try:
+            outcome.set_result(ExecutableHandle(ClientHandle.at(client), code, options))
+        except BaseException as error:
+            outcome.set_exception(error)
+        _compilations.discard(outcome)
+
+    if threading.current_thread() is threading.main_thread():
+        threading.Thread(target=compile, name="minirt compiler", daemon=True).start()
+    else:
+        compile()
+    if error := outcome.exception():
+        raise Failed(error)
+    return outcome.result().publish()
 
 
 @slot("Client_Compile")

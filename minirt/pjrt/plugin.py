@@ -17,7 +17,7 @@ from minirt.native.language.structs import WORD, Words
 from minirt.native.loader import object_code
 from minirt.pjrt import abi, element_types, slot_order, state_native, upcalls
 from minirt.pjrt.devices import ClientHandle
-from minirt.pjrt.executables import Compiler, finish_compilations
+from minirt.pjrt.executables import COMPILING_SLOTS, Compiler, finish_compilations
 from minirt.pjrt.python_calls import c_function, new_error
 from minirt.pjrt.slots import PYTHON_SLOTS, Attributes, Handle, slot
 from minirt.pjrt.state_native import NATIVE_SLOTS, PJRT, Error, UpcallFunction, plugin_state
@@ -112,7 +112,8 @@ class Plugin(Handle):
     def _slot_address(self, name: str) -> int:
         if name in NATIVE_SLOTS:
             return NATIVE_SLOTS[name].address
-        return c_function(PYTHON_SLOTS.get(name) or functools.partial(_missing, name), 1)
+        function = PYTHON_SLOTS.get(name) or functools.partial(_missing, name)
+        return c_function(function, 1, lambda _: name in COMPILING_SLOTS)
 
     def _table(self, header_bytes: int, entries: Sequence[int]) -> int:
         """A struct that starts with its size, and ends with `entries`."""

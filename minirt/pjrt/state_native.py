@@ -86,7 +86,7 @@ class PluginState(Struct):
     item_sizes: Words
     """By element type, with 0 for those that devices cannot hold."""
     placeholder: int = inline(16)
-    """A host array at this address makes a buffer with no storage, which is given one later."""
+    """A host array at this address makes a buffer whose storage is empty, and replaced later."""
     ready: Event = inline(starts_line=True)
     """An event that has succeeded, and that keeps a reference to itself."""
     deleted: Event = inline(starts_line=True)

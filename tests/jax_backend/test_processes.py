@@ -188,7 +188,7 @@ def test_a_handler_ends_the_wait_for_a_stream_and_the_exit_outlasts_a_compilatio
         go.set()
 
         def interrupted(*arguments, compile=compiler.compile_function):
-            signal.raise_signal(signal.SIGINT)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             exiting.wait()
             threading.Event().wait(0.3)  # a long compilation
             print("compiling")
