@@ -18,10 +18,9 @@ from minirt.errors import CompileError, InvalidArgumentError
 
 CompileOptions: TypeAlias = xla_client.CompileOptions
 
-# All that would run between the partitioner and the hook, and a pipeline before both. The passes
-# that are wanted cannot be listed instead, as the hook's has another name in each compilation.
+# All that would run between the partitioner and the hook. The passes that are wanted
+# cannot be listed instead, as the hook's has another name in each compilation.
 _SKIPPED_PASSES = (
-    "async-collective",
     "SubbytePacker pipeline",
     "HLO passes through layout assignment",
     "hlo normalization",

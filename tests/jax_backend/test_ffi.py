@@ -112,12 +112,6 @@ def test_results_and_errors_at_once_or_later(is_later):
 
 
 @on_minirt
-def test_an_unknown_target_is_refused():
-    with pytest.raises(jax.errors.JaxRuntimeError, match="No FFI handler registered for missing"):
-        jax.ffi.ffi_call("missing", X)(X)
-
-
-@on_minirt
 def test_effects_run_on_each_device_of_a_shard_map():
     calls = []
 

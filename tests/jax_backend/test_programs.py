@@ -97,7 +97,7 @@ COLLECTIVES = {
     "scatter": lambda x: lax.psum_scatter(x, "x", scatter_dimension=1, tiled=True),
     "all to all": lambda x: lax.all_to_all(x, "y", 0, 1, tiled=True),
     "loop": lambda x: lax.fori_loop(0, 20, lambda _, v: v / 2 + lax.pmean(v, "y") / 2, x),
-    "asynchronous": lambda x: parallel.psum_start(x, "x").done(),
+    "asynchronous": lambda x: parallel.all_gather_start(x, "x", tiled=True).done(),
     "float8": lambda x: lax.pmax(lax.all_gather(x.astype(jnp.float8_e5m2), "x"), "y").astype(
         x.dtype
     )[1],

@@ -73,7 +73,7 @@ def test_donation_reuses_memory_but_spares_a_view():
     assert x.is_deleted() and y.unsafe_buffer_pointer() == address
     view = np.asarray(y)
     assert np.all(np.asarray(step(y)) == 2) and np.all(view == 1)
-    with pytest.raises(ValueError, match="deleted"):
+    with pytest.raises((ValueError, RuntimeError), match="deleted"):  # as the version has it
         step(x)
 
 
@@ -294,7 +294,7 @@ def test_a_result_is_pending_while_more_than_the_limit_is_queued():
 
 @on_minirt
 def test_an_unknown_operation_is_named():
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"INVALID_ARGUMENT.*@elsewhere"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"INVALID_ARGUMENT.* for elsewhere"):
         jax.ffi.ffi_call("elsewhere", jax.ShapeDtypeStruct((), np.float32))(1.0)
 
 

@@ -81,7 +81,7 @@ def complex_edges(z):
 
 @program(normal(3, dtype=np.complex64), normal(3, dtype=jnp.bfloat16))
 def constants(z, h):
-    many = np.arange(300) * (1 + 0.1j)
+    many = np.arange(120) * (1 + 0.1j)  # printed as bytes, but not yet made an argument
     return (
         z + np.complex64([1e-3 + 2j, np.inf, -1j]),
         h * np.array([1.5, np.nan, -3e30], jnp.bfloat16),

@@ -134,14 +134,13 @@ def test_rng_draws_anew_within_its_limits(client):
     assert not np.array_equal(first, second)
 
 
-def test_a_context_has_one_borrower_and_retires_before_it_holds_much():
+def test_a_context_is_reused_but_retires_before_it_holds_much():
     text = module(f"%y = stablehlo.not %x : {ONE}").encode()
-    with temporary_module(text) as first, temporary_module(text) as second:
-        assert first.context is not second.context
-    with temporary_module(text + b" " * 2**20) as large:
-        assert large.context is first.context
-    with temporary_module(text) as later:
-        assert later.context is not large.context
+    contexts = []
+    for program in [text] * 2 + [text + b" " * 2**20] * 25:
+        with temporary_module(program) as parsed:
+            contexts.append(parsed.context)
+    assert contexts[0] is contexts[1] and contexts[-1] is not contexts[0]
 
 
 def test_text_bytecode_and_portable_artifact_with_donation(client):
@@ -164,7 +163,7 @@ def test_text_bytecode_and_portable_artifact_with_donation(client):
         ("func.func @main(", "not valid StableHLO"),
         (b"ML\xefR\x00garbage", "not valid StableHLO"),
         ("module {}", "function named main"),
-        (module(f"%y = stablehlo.custom_call @mine(%x) : ({ONE}) -> {ONE}"), "custom_call @mine"),
+        (module(f"%y = stablehlo.custom_call @mine(%x) : ({ONE}) -> {ONE}"), "registered for mine"),
         (module(f"%y = call @main(%x) : ({ONE}) -> {ONE}"), "recursive"),
         (module("%y = stablehlo.not %x : tensor<?xi1>", *["tensor<?xi1>"] * 2), "dynamic shape"),
         (module("%y = stablehlo.not %x : tensor<i7>", *["tensor<i7>"] * 2), "tensor<i7>"),
