@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from minirt.compile.library.ffi import api_native
 from minirt.compile.library.ffi.api_native import Handler, Site
 from minirt.core.numpy_internals import capsule_pointer
@@ -63,7 +65,7 @@ def handler_of(target: str) -> int:
             "typed FFI can be called."
         )
     if target.startswith(_LAPACK):
-        lapack.prepare_lapack_call("", "float32")  # JAX does so only when it lowers such a call
+        lapack.prepare_lapack_call("", np.dtype("f4"))  # JAX does so only as it lowers such a call
     return capsule_pointer(stages["execute"])
 
 
