@@ -49,10 +49,15 @@ def _is_ready(event: Event) -> bool:
 
 
 @native
-def await_event(event: Event) -> Error:
+def await_launch(event: Event, has_donated: int) -> Error:
     if wait_plainly(event.state, FAILING, BRIEF_WAIT_NS) and event.failure.address == 0:
         return Error(0)
-    return call_python(Upcall.AWAIT, event.address, 0)
+    return call_python(Upcall.AWAIT, event.address, has_donated)
+
+
+@native
+def await_event(event: Event) -> Error:
+    return await_launch(event, 0)
 
 
 @PJRT.blocking

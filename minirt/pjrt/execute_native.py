@@ -31,7 +31,7 @@ from minirt.pjrt.buffers_native import (
     replace_storage,
     retain_storage_of,
 )
-from minirt.pjrt.events_native import await_event, share_event
+from minirt.pjrt.events_native import await_launch, share_event
 from minirt.pjrt.state_native import (
     Chore,
     Error,
@@ -256,7 +256,7 @@ def _run_to_the_end(executable: Executable, args: abi.ExecuteArgs, submission: S
     """A caller that gets an error takes no outputs or events."""
     event = Event(share_event(submission.pending.event))
     enqueue(submission)
-    error, references = await_event(event), 1
+    error, references = await_launch(event, submission.has_donated), 1
     if error.address:
         for row in range(args.device_count):
             for index in range(executable.output_count):

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import functools
 import importlib
+import os
 import threading
 from collections.abc import Sequence
 
@@ -46,12 +47,18 @@ class Plugin(Handle):
         self.api = self._make_api()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # callers outlive this module
         atexit.register(finish_compilations)
-        threading.Thread(
-            target=upcalls.do_chores,
-            args=[client.scheduler.in_flight],
-            name="minirt pjrt",
-            daemon=True,
-        ).start()
+        self._start_chores()
+        os.register_at_fork(after_in_child=self._in_forked_child)
+
+    def _start_chores(self) -> None:
+        arguments = [self.client.scheduler.in_flight]
+        threading.Thread(None, upcalls.do_chores, "minirt pjrt", arguments, daemon=True).start()
+
+    def _in_forked_child(self) -> None:
+        """The pending results have failed here, which their subscribers must still be told."""
+        state_native.initialize()
+        if plugin_state().chores.value > 1:
+            self._start_chores()
 
     def _declare_slots(self) -> None:
         @slot("Plugin_Attributes")

@@ -37,7 +37,7 @@ class Upcall(enum.IntEnum):
     REFUSE = 0
     """A `Refusal`, and a number for its message."""
     AWAIT = 1
-    """An event: wait for it, and give its error."""
+    """An event to wait for, and whether a call that has donated waits. Gives the event's error."""
     AWAIT_ROOM = 2
     """A plan, and its `Submission` that was refused: wait for a while, or lift the limit."""
     LOAD_ON_SIDE_STREAM = 3

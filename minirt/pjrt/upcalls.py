@@ -10,6 +10,7 @@ from minirt.core.dtypes import MAX_RANK
 from minirt.devices.execution.in_flight import InFlight
 from minirt.devices.execution.launch_native import Launch, LaunchPlan
 from minirt.devices.execution.launcher import Attachment
+from minirt.devices.execution.signal_handlers import await_donation
 from minirt.devices.execution.submit_native import Submission
 from minirt.devices.memory import host_messages_native as host_messages
 from minirt.devices.memory.storage_native import FAILING, Event
@@ -67,6 +68,8 @@ def answer(owner: ClientHandle, upcall: int, first: int, second: int) -> None:
         case Upcall.REFUSE:
             raise _REFUSALS[first](second)
         case Upcall.AWAIT:
+            if second:
+                await_donation(in_flight, first)
             _await(in_flight, Event(first))
         case Upcall.AWAIT_ROOM:
             _await_room(owner, LaunchPlan(first), Submission(second))
@@ -85,7 +88,7 @@ def answer(owner: ClientHandle, upcall: int, first: int, second: int) -> None:
 
 
 def _await(in_flight: InFlight, event: Event) -> None:
-    # `outcome` would cancel the launch at Ctrl-C, but that is for the plugin's caller to decide.
+    # `outcome` would stop a long launch at Ctrl-C, but that is for the plugin's caller to decide.
     if threading.current_thread() is threading.main_thread():
         while not in_flight.is_stale_after_fork:
             if in_flight.wait_briefly(event.state, FAILING, math.inf):
