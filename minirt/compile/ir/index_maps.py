@@ -62,6 +62,82 @@ def reshaped(op: Op, index: Index) -> Index:
     )
 
 
+class Windows(NamedTuple):
+    """How the dimensions of a gather's result, or of a scatter's updates, lie in the operand."""
+
+    axes: dict[int, int]
+    """For each dimension within a window, the operand's axis."""
+    batching: dict[int, int]
+    """Likewise, for each dimension that the operand shares with the indices."""
+    dropped_axes: tuple[int, ...]
+    """Those along which a window has one element, and no dimension."""
+    indexed_axes: tuple[int, ...]
+    vector_dim: int
+
+    @staticmethod
+    def of(op: Op) -> "Windows":
+        dims, dropped, indexed, own, paired = (op.attrs[name] for name in _WINDOW_NAMES[op.name])
+        part, vector_dim = (
+            op.results[0] if op.name == "gather" else op.operands[-1],
+            op.attrs["index_vector_dim"],
+        )
+        spanned = [axis for axis in range(op.operands[0].ndim) if axis not in (*dropped, *own)]
+        batch = [dim for dim in range(part.ndim) if dim not in dims]
+        batching = {batch[k - (k > vector_dim)]: axis for k, axis in zip(paired, own, strict=True)}
+        return Windows(
+            dict(zip(dims, spanned, strict=True)), batching, dropped, indexed, vector_dim
+        )
+
+
+_WINDOW_NAMES = {
+    "gather": (
+        "offset_dims",
+        "collapsed_slice_dims",
+        "start_index_map",
+        "operand_batching_dims",
+        "start_indices_batching_dims",
+    ),
+    "scatter": (
+        "update_window_dims",
+        "inserted_window_dims",
+        "scatter_dims_to_operand_dims",
+        "input_batching_dims",
+        "scatter_indices_batching_dims",
+    ),
+}
+
+
+def kept_axes(op: Op, operand: int) -> int:
+    """Along how many of the first axes an element of the result has the index of what it reads
+    in that operand. `op` is a view, a piecewise operation or a gather."""
+    x, attrs = op.operands[operand], op.attrs
+    for axis, (n, length) in enumerate(zip(x.shape, op.result.shape, strict=False)):
+        match op.name:
+            case "broadcast_in_dim":
+                moves = attrs["axes"][axis] != axis
+            case "transpose":
+                moves = attrs["permutation"][axis] != axis
+            case "reverse":
+                moves = axis in attrs["axes"]
+            case "slice" | "update_slice":
+                moves = (attrs["starts"][axis], attrs["strides"][axis]) != (0, 1)
+            case "pad":
+                moves = attrs["low"][axis] != 0
+            case "concatenate":
+                moves = axis == attrs["axis"]
+            case "gather" if operand == 0:
+                windows = Windows.of(op)
+                moves = axis in windows.indexed_axes
+                moves |= (windows.axes | windows.batching).get(axis) != axis
+            case "gather":
+                moves = axis in (*attrs["offset_dims"], attrs["index_vector_dim"])
+            case _:
+                moves = False
+        if moves or n != length:
+            return axis
+    return min(x.ndim, op.result.ndim)
+
+
 def long_axes(x: Value) -> list[int]:
     return [axis for axis, n in enumerate(x.shape) if n != 1]
 

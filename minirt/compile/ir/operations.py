@@ -17,6 +17,7 @@ class Form(enum.Enum):
     ELEMENTWISE = "computes each element from the operands' elements at the same index"
     VIEW = "gives each element from its index, or from one place in its operand"
     PIECEWISE = "takes each element from one of its operands, chosen by the index"
+    INDIRECT = "takes each element from the place that an element of another array gives"
     ROUTINE = "has loops of its own"
     CONTROL = "runs regions of whole arrays"
     COLLECTIVE = "meets other devices"
@@ -74,7 +75,7 @@ OPERATIONS: dict[str, Operation] = {
         Form.PIECEWISE, checks.window, movement.update_slice, nbytes=costs.updated_bytes
     ),
     "gather": Operation(
-        Form.ROUTINE, checks.gather, structured.gather, nbytes=costs.selected_bytes
+        Form.INDIRECT, checks.gather, structured.gather, nbytes=costs.selected_bytes
     ),
     "scatter": Operation(
         Form.ROUTINE,
@@ -87,6 +88,7 @@ OPERATIONS: dict[str, Operation] = {
     "sort": Operation(Form.ROUTINE, checks.sort, structured.sort, flops=costs.sort, consumes=True),
     "reinterpret": _routine(checks.unconstrained, movement.reinterpret, costs.nothing),
     "reduce": _routine(checks.combining, structured.reduce, costs.fold),
+    "reduce_segments": _routine(checks.segments, structured.reduce_segments, costs.fold),
     "cumulative": _routine(checks.combining, structured.cumulative, costs.fold),
     "reduce_window": _routine(checks.combining, structured.reduce_window, costs.window),
     "select_and_scatter": _routine(checks.combining, structured.select_and_scatter, costs.window),

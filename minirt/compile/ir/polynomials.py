@@ -64,6 +64,9 @@ class Polynomial:
         """For a stride, which is a product of positive lengths and a constant."""
         return any(factor < 0 for factor in self.terms.values())
 
+    def counters(self) -> set[Counter]:
+        return {atom for term in self.terms for atom in term if isinstance(atom, Counter)}
+
     def stride(self, counter: Counter) -> Polynomial:
         """How much one step of `counter` adds."""
         terms = self.terms.items()
@@ -77,7 +80,7 @@ class Polynomial:
     def least(self) -> int | None:
         """The least value over the ranges of the counters, if that is a constant."""
         result = self
-        for counter in {a for term in self.terms for a in term if isinstance(a, Counter)}:
+        for counter in self.counters():
             stride, result = result.stride(counter), result.at_start(counter)
             if stride.is_decreasing:
                 result += stride * (counter.length - 1)

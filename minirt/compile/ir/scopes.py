@@ -65,6 +65,10 @@ class ScopedBuilder:
         )
         return value
 
+    @property
+    def is_in_region(self) -> bool:
+        return len(self._scopes) > 1
+
     def finish(self, results: Iterable[Value]) -> Function:
         self._function.results = tuple(results)
         return self._function

@@ -10,7 +10,6 @@ from minirt.compile.library import (
     accumulators,
     convolution,
     fft,
-    indexing,
     lapack,
     products,
     scans,
@@ -30,7 +29,8 @@ __all__ = ["EMITTERS", "expand", "interpret_custom_call", "resolve"]
 _EXPANSIONS: dict[str, Callable[[ir.Builder, ir.Op], Sequence[ir.Value] | None]] = {
     **dict.fromkeys(ufuncs.COMPLEX_FUNCTIONS, ufuncs.expand_complex),
     **dict.fromkeys(
-        ("reduce", "select_and_scatter", "all_reduce", "reduce_scatter"), accumulators.expand
+        ("reduce", "reduce_segments", "select_and_scatter", "all_reduce", "reduce_scatter"),
+        accumulators.expand,
     ),
     "convolution": convolution.expand,
     "dot_general": products.expand,
@@ -78,9 +78,7 @@ def _emit_custom_call(e: Emitter, op: ir.Op) -> None:
 EMITTERS: dict[str, Callable[[Emitter, ir.Op], None]] = {
     "cumulative": scans.emit,
     "custom_call": _emit_custom_call,
-    "gather": indexing.emit_gather,
     "reduce_window": windows.emit_reduce_window,
-    "scatter": indexing.emit_scatter,
     "select_and_scatter": windows.emit_select_and_scatter,
     "sort": sort.emit,
     "ufunc": ufuncs.emit,

@@ -113,18 +113,40 @@ class Instructions(Numbers):
             return self.offset(pointer, index * dtype.itemsize)
         return self.builder.gep(pointer, [index], source_etype=llvm.ArrayType(I8, dtype.itemsize))
 
-    def load(self, pointer: llvm.Value, index: Number, dtype: ir.DType, width: int = 1) -> Register:
-        """`width` consecutive elements."""
+    def load(
+        self,
+        pointer: llvm.Value,
+        index: Number,
+        dtype: ir.DType,
+        width: int = 1,
+        mask: llvm.Value | None = None,
+    ) -> Register:
+        """`width` consecutive elements. Those outside a `mask` are not read, and have no bits."""
         builder, address = self.builder, self.at(pointer, index, dtype)
         element, part = registers.memory_type(dtype), registers.part_dtype(dtype)
         count = width * dtype.itemsize // part.itemsize
-        bits = builder.load(address, typ=registers.vector_of(element, count), align=part.itemsize)
+        kind = registers.vector_of(element, count)
+        if mask is None:
+            bits = builder.load(address, typ=kind, align=part.itemsize)
+        else:
+            bits = self._masked_read("load", address, kind, self._for_parts(mask, dtype))
         if dtype.kind == "c":
             return Complex(*(registers.shuffle(builder, bits, range(i, count, 2)) for i in (0, 1)))
         return conversions.from_memory(builder, bits, dtype)
 
-    def store(self, x: Register, pointer: llvm.Value, index: Number, dtype: ir.DType) -> None:
-        builder, width = self.builder, registers.width_of(x)
+    def store(
+        self,
+        x: Register,
+        pointer: llvm.Value,
+        index: Number,
+        dtype: ir.DType,
+        mask: llvm.Value | None = None,
+    ) -> None:
+        builder, width, address = (
+            self.builder,
+            registers.width_of(x),
+            self.at(pointer, index, dtype),
+        )
         if not isinstance(x, Complex):
             bits = conversions.to_memory(builder, x, dtype)
         elif width == 1:
@@ -132,8 +154,60 @@ class Instructions(Numbers):
         else:
             lanes = [lane + half for lane in range(width) for half in (0, width)]
             bits = registers.shuffle(builder, x.real, lanes, x.imag)
-        alignment = registers.part_dtype(dtype).itemsize
-        builder.store(bits, self.at(pointer, index, dtype), align=alignment)
+        if mask is None:
+            builder.store(bits, address, align=registers.part_dtype(dtype).itemsize)
+        else:
+            self._masked_write("store", bits, address, self._for_parts(mask, dtype))
+
+    def gather(
+        self, pointer: llvm.Value, indices: llvm.Value, dtype: ir.DType, mask: llvm.Value
+    ) -> Register:
+        """An element for each lane of `indices` that is in the `mask`."""
+        kind = registers.shaped_like(registers.memory_type(dtype), indices)
+        parts = [
+            self._masked_read("gather", addresses, kind, mask)
+            for addresses in self._addresses(pointer, indices, dtype)
+        ]
+        if dtype.kind == "c":
+            return Complex(*parts)
+        return conversions.from_memory(self.builder, parts[0], dtype)
+
+    def scatter(
+        self,
+        x: Register,
+        pointer: llvm.Value,
+        indices: llvm.Value,
+        dtype: ir.DType,
+        mask: llvm.Value,
+    ) -> None:
+        parts = x if isinstance(x, Complex) else [conversions.to_memory(self.builder, x, dtype)]
+        for bits, addresses in zip(parts, self._addresses(pointer, indices, dtype), strict=True):
+            self._masked_write("scatter", bits, addresses, mask)
+
+    def _addresses(
+        self, pointer: llvm.Value, indices: llvm.Value, dtype: ir.DType
+    ) -> Iterator[llvm.Value]:
+        """A vector of pointers for each part of the elements."""
+        for start in range(0, dtype.itemsize, registers.part_dtype(dtype).itemsize):
+            addresses = self.at(self.offset(pointer, start), indices, dtype)
+            addresses.type = registers.shaped_like(POINTER, indices)
+            yield addresses
+
+    def _for_parts(self, mask: llvm.Value, dtype: ir.DType) -> llvm.Value:
+        doubled = [lane // 2 for lane in range(2 * registers.width_of(mask))]
+        return registers.shuffle(self.builder, mask, doubled) if dtype.kind == "c" else mask
+
+    def _masked_read(
+        self, action: str, address: llvm.Value, kind: llvm.Type, mask: llvm.Value
+    ) -> llvm.Value:
+        name = f"llvm.masked.{action}.{registers.suffix(kind)}.{registers.suffix(address.type)}"
+        return self.call(name, kind, [address, I32(1), mask, registers.filled(kind, 0)])
+
+    def _masked_write(
+        self, action: str, bits: llvm.Value, address: llvm.Value, mask: llvm.Value
+    ) -> None:
+        kinds = ".".join(registers.suffix(x.type) for x in (bits, address))
+        self.call(f"llvm.masked.{action}.{kinds}", VOID, [bits, address, I32(1), mask])
 
     def copy(self, target: llvm.Value, source: llvm.Value, nbytes: Number) -> None:
         self.call("llvm.memcpy.p0.p0.i64", VOID, [target, source, as_i64(nbytes), I1(0)])

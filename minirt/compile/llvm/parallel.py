@@ -9,7 +9,8 @@ from llvmlite import ir as llvm
 from minirt.compile.ir.target import target
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, as_i64
-from minirt.compile.llvm.registers import I64
+from minirt.compile.llvm.registers import I64, POINTER
+from minirt.compile.llvm.shared_code import shared_function
 from minirt.devices.execution import parallel_native
 
 MOST_CHUNKS = 512
@@ -59,18 +60,21 @@ def chunk_items(e: Emitter, total: Number, cycles: float) -> Number:
     return e.choose(total, "<=", int(target().sharing_cycles / cycles), e.maximum(total, 1), shared)
 
 
+def chunk_length(e: Emitter, length: Number, cycles: Number | float) -> Number:
+    """As `chunk_items`, where the cycles may be known only when the program runs."""
+    if not isinstance(cycles, llvm.Value):
+        return chunk_items(e, length, cycles)
+    cycles = e.maximum(cycles, 1)
+    return e.ceil_divide(chunk_items(e, e.multiply(length, cycles), 1), cycles)
+
+
 @contextlib.contextmanager
 def ranges(
     e: Emitter, length: Number, cycles: Number | float, multiple: int = 1
 ) -> Iterator[tuple[Number, Number]]:
     """As `chunks`, over the starts and stops of runs of `length` items, which take about `cycles`
     each. Every start is a multiple of `multiple`."""
-    if isinstance(cycles, llvm.Value):
-        cycles = e.maximum(cycles, 1)
-        size = e.ceil_divide(chunk_items(e, e.multiply(length, cycles), 1), cycles)
-    else:
-        size = chunk_items(e, length, cycles)
-    size = e.round_up(size, multiple)
+    size = e.round_up(chunk_length(e, length, cycles), multiple)
     count = e.ceil_divide(length, size)
     if isinstance(count, int) and count == 1:
         yield 0, length
@@ -78,3 +82,20 @@ def ranges(
     with chunks(e, count) as index:
         start = e.multiply(index, size)
         yield start, e.minimum(e.add(start, size), length)
+
+
+def copy(e: Emitter, target_memory: llvm.Value, source: llvm.Value, nbytes: Number) -> None:
+    known = nbytes.constant if isinstance(nbytes, llvm.Constant) else nbytes
+    cycles = 2 / target().bytes_per_cycle
+    if isinstance(known, int) and known * cycles <= target().sharing_cycles:
+        e.copy(target_memory, source, nbytes)
+    else:
+        e.call(_copy_on_all_cores(), I64, [target_memory, source, as_i64(nbytes)])
+
+
+@shared_function(I64, POINTER, POINTER, I64)
+def _copy_on_all_cores(e: Emitter) -> None:
+    target_memory, source, nbytes = e.builder.function.args
+    with ranges(e, nbytes, 2 / target().bytes_per_cycle, 64) as (start, stop):
+        e.copy(e.offset(target_memory, start), e.offset(source, start), e.subtract(stop, start))
+    e.builder.ret(I64(0))

@@ -175,11 +175,12 @@ def declare(
 def intrinsic(builder: llvm.IRBuilder, name: str, *operands: llvm.Value) -> llvm.Value:
     """Call an intrinsic whose result has the type of its first operand."""
     kinds = [x.type for x in operands]
-    function = declare(builder.module, f"llvm.{name}.{_suffix(kinds[0])}", kinds[0], kinds)
+    function = declare(builder.module, f"llvm.{name}.{suffix(kinds[0])}", kinds[0], kinds)
     return builder.call(function, operands)
 
 
-def _suffix(kind: llvm.Type) -> str:
+def suffix(kind: llvm.Type) -> str:
+    """The type, as the names of intrinsics have it."""
     if isinstance(kind, llvm.VectorType):
         return f"v{kind.count}{kind.element.intrinsic_name}"
     return str(kind.intrinsic_name)

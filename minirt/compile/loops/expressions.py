@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from minirt.compile import ir
-from minirt.compile.ir.index_maps import Index, Position, offset_of
-from minirt.compile.ir.polynomials import ZERO, Polynomial
+from minirt.compile.ir.index_maps import Index, Position, Windows, offset_of
+from minirt.compile.ir.polynomials import ZERO, Counter, Polynomial, product
 
 
 @dataclass(eq=False)
@@ -17,10 +17,22 @@ class Scalar:
     value: ir.Value
 
 
+class Jump(NamedTuple):
+    """An index that is an element of an array. It fits if it is between 0 and `room`."""
+
+    start: Node
+    dtype: ir.DType
+    room: Polynomial
+    stride: Polynomial
+
+
 @dataclass(eq=False)
 class Load:
+    """The element at `offset`, moved by each jump once that has been made to fit."""
+
     array: ir.Value
     offset: Polynomial
+    jumps: Sequence[Jump] = ()
 
 
 @dataclass(eq=False)
@@ -31,11 +43,10 @@ class Iota:
 
 @dataclass(eq=False)
 class Apply:
-    """An elementwise operation, or result `index` of the body of `op`."""
+    """An elementwise operation."""
 
     op: ir.Op
     operands: Sequence[Node]
-    index: int = 0
 
 
 @dataclass(eq=False)
@@ -50,18 +61,41 @@ class Choice:
 Node: TypeAlias = Scalar | Load | Iota | Apply | Choice
 
 
-def all_nodes(roots: Iterable[Node]) -> list[Node]:
+def operands_of(node: Node) -> Sequence[Node]:
+    if isinstance(node, Apply):
+        return node.operands
+    if isinstance(node, Load):
+        return [jump.start for jump in node.jumps]
+    return (node.inside, node.outside) if isinstance(node, Choice) else ()
+
+
+def all_nodes(roots: Iterable[Node], *, is_certain: bool = False) -> list[Node]:
+    """Each after its operands. The certain ones are evaluated whichever way the choices go."""
     found: dict[Node, None] = {}
-    pending = list(roots)
-    while pending:
-        node = pending.pop()
+
+    def visit(node: Node) -> None:
         if node not in found:
+            for operand in () if is_certain and isinstance(node, Choice) else operands_of(node):
+                visit(operand)
             found[node] = None
-            if isinstance(node, Apply):
-                pending += node.operands
-            elif isinstance(node, Choice):
-                pending += (node.inside, node.outside)
+
+    for root in roots:
+        visit(root)
     return list(found)
+
+
+def counters_for(
+    shape: ir.Shape, origin: Sequence[ir.Length] = (), lengths: Sequence[ir.Length] = ()
+) -> tuple[list[Counter], Index]:
+    """A counter for each axis, and the index that they make. Along the first axes they may cover
+    only so many `lengths` from an `origin`."""
+    counters, index = [], []
+    for axis, n in enumerate(shape):
+        start, length = (origin[axis], lengths[axis]) if axis < len(origin) else (0, n)
+        counters.append(Counter(Polynomial.of(length)))
+        at = ZERO if length == 1 else Polynomial.of(counters[-1])
+        index.append(Position(ZERO if n == 1 else at + start, n))
+    return counters, tuple(index)
 
 
 def choice(bounds: Iterable[Polynomial], inside: Node, outside: Node) -> Node:
@@ -104,6 +138,11 @@ class Expressions:
                 return Iota(op.result.dtype, index[op.attrs["axis"]].at)
             case "concatenate":
                 return self._concatenated(op, index)
+            case "gather":
+                (x, indices), zero = op.operands, Iota(op.result.dtype, ZERO)
+                windows = Windows.of(op)
+                sizes = [Polynomial.of(x.shape[axis]) - 1 for axis in windows.dropped_axes]
+                return choice(sizes, self.in_window(x, indices, op.result, windows, index), zero)
             case "pad":
                 return self._placed(op.operands[0], op.attrs["low"], op.operands[1], index, ())
             case "update_slice":
@@ -113,6 +152,28 @@ class Expressions:
         index_map = ir.OPERATIONS[op.name].index_map
         assert index_map is not None
         return self.element(op.operands[0], index_map(op, index))
+
+    def in_window(
+        self, whole: ir.Value, indices: ir.Value, part: ir.Value, windows: Windows, index: Index
+    ) -> Load:
+        """Where an element of `part`, a gather's result or a scatter's update, is in the whole."""
+        batch = [position for dim, position in enumerate(index) if dim not in windows.axes]
+        place = [Position(ZERO, n) for n in whole.shape]
+        sizes: dict[int, ir.Length] = {}
+        for dim, axis in windows.axes.items():
+            sizes[axis] = part.shape[dim]
+            n = index[dim].length if sizes[axis] == whole.shape[axis] else whole.shape[axis]
+            place[axis] = Position(index[dim].at, n)
+        for dim, axis in windows.batching.items():
+            place[axis] = Position(index[dim].at, whole.shape[axis])
+        jumps, dim = [], windows.vector_dim
+        for component, axis in enumerate(windows.indexed_axes):
+            vector = [Position(Polynomial.of(component), n) for n in indices.shape[dim : dim + 1]]
+            start = self.element(indices, (*batch[:dim], *vector, *batch[dim:]))
+            room = Polynomial.of(whole.shape[axis]) - sizes.get(axis, 1)
+            stride = product(Polynomial.of(n) for _, n in place[axis + 1 :])
+            jumps.append(Jump(start, indices.dtype, room, stride))
+        return Load(whole, offset_of(place), jumps)
 
     def _placed(
         self, part: ir.Value, starts: ir.Shape, rest: ir.Value, index: Index, rest_index: Index

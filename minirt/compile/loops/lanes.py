@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Mapping
-from typing import Any
+import functools
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
@@ -13,14 +15,25 @@ from minirt.compile.ir.polynomials import ZERO, Counter, Polynomial
 from minirt.compile.llvm import conversions, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, as_i64
-from minirt.compile.llvm.registers import I64, Register, each_part
-from minirt.compile.loops.expressions import Apply, Choice, Iota, Load, Node, Scalar
+from minirt.compile.llvm.registers import I1, I32, I64, Register, each_part
+from minirt.compile.loops.expressions import Choice, Iota, Jump, Load, Node, Scalar
+from minirt.compile.loops.plan import LONGEST_SHUFFLED_STRIDE
 
-LONGEST_SHUFFLED_STRIDE = 4
+_LARGEST_I32 = 2**31 - 1
+
+
+class Lanes(NamedTuple):
+    """`used` values of `counter`, or those of them that are in `mask`: at least the first."""
+
+    counter: Counter | None = None
+    used: int = 1
+    mask: llvm.Value | None = None
+    segment_start: int | None = None
+    """A value of `counter` for which every choice goes as it does here, if one is known."""
 
 
 class Point:
-    """The values of the counters so far. `counter`, if any, has `count` values from its own.
+    """The values of the counters so far.
 
     LLVM takes vectors of other widths apart, so they have `width` lanes, a power of two.
     """
@@ -29,27 +42,27 @@ class Point:
         self,
         emitter: Emitter,
         values: Mapping[Hashable, Number],
-        counter: Counter | None = None,
-        count: int = 1,
-        segment_start: int | None = None,
+        lanes: Lanes,
+        hoisted: Mapping[Node, Register],
     ) -> None:
         self._emitter, self._builder = emitter, emitter.builder
         self._values: Any = values
-        self._counter, self.count, self.width = counter, count, registers.padded_width(count)
-        self._segment_start = segment_start
-        """A value of `counter` for which every choice goes as it does here, if one is known."""
-        self._known: collections.ChainMap[Node, Register] = collections.ChainMap()
+        self.lanes, self.width = lanes, registers.padded_width(lanes.used)
+        self._hoisted = hoisted
+        self._known = collections.ChainMap(dict(hoisted))
 
     @staticmethod
     def outside_loops(emitter: Emitter) -> Point:
-        return Point(emitter, collections.ChainMap({}, emitter.scalars))  # type: ignore[arg-type]
+        values: Any = collections.ChainMap({}, emitter.scalars)
+        return Point(emitter, values, Lanes(), {})
 
-    def at(self, counter: Counter, value: Number) -> Point:
+    def at(self, counter: Counter, value: Number, lanes: Lanes | None = None) -> Point:
         values = self._values.new_child({counter: value})
-        return Point(self._emitter, values, self._counter, self.count, self._segment_start)
+        return Point(self._emitter, values, lanes or self.lanes, self._hoisted)
 
-    def lanes(self, counter: Counter, first: Number, count: int, start: int | None) -> Point:
-        return Point(self._emitter, self._values.new_child({counter: first}), counter, count, start)
+    def hoisting(self, nodes: Iterable[Node]) -> Point:
+        """This point, from which those within take the values of `nodes`."""
+        return Point(self._emitter, self._values, self.lanes, {n: self.value(n) for n in nodes})
 
     def number(self, polynomial: Polynomial) -> Number:
         """The polynomial's value in the first lane."""
@@ -64,39 +77,66 @@ class Point:
     def vector(self, node: Node) -> Register:
         return registers.splat(self._builder, self.value(node), self.width)
 
+    def active(self) -> llvm.Value:
+        """Which lanes stand for elements."""
+        if self.lanes.mask is not None:
+            return self.lanes.mask
+        if self.lanes.used == self.width:
+            return registers.splat(self._builder, I1(1), self.width)
+        return registers.integers(I1, [int(k < self.lanes.used) for k in range(self.width)])
+
     def _evaluate(self, node: Node) -> Register:
         match node:
             case Scalar():
                 return self._emitter.scalars[node.value]
+            case Load() if node.jumps:
+                return self._gather(node)
             case Load():
                 return self.load(node.array, node.offset)
             case Iota():
-                return self._iota(node)
+                number = self.numbers(node.number)
+                return conversions.convert(self._builder, number, ir.INDEX, node.dtype)
             case Choice():
                 return self._choose(node)
-            case Apply() if node.op.regions:
-                operands = [self.value(operand) for operand in node.operands]
-                return self._emitter.apply(node.op.regions[0], operands)[node.index]
         return self._emitter.compute(node.op, [self.value(operand) for operand in node.operands])
 
     def _stride(self, polynomial: Polynomial) -> Polynomial:
-        return polynomial.stride(self._counter) if self._counter and self.width > 1 else ZERO
+        counter = self.lanes.counter
+        return polynomial.stride(counter) if counter and self.width > 1 else ZERO
 
-    def load(self, array: ir.Value, offset: Polynomial) -> Register:
+    def _steps(self, stride: Polynomial, kind: llvm.Type = I64) -> llvm.Value:
+        """For each lane, how far it is from the first."""
+        step = self._builder.trunc(as_i64(self.number(stride)), kind)
+        step = registers.splat(self._builder, step, self.width)
+        return self._builder.mul(step, registers.integers(kind, range(self.width)))
+
+    def numbers(self, polynomial: Polynomial) -> llvm.Value:
+        """The polynomial's value in each lane, or a scalar if that is the same in all."""
+        number, stride = as_i64(self.number(polynomial)), self._stride(polynomial)
+        if stride == ZERO:
+            return number
+        first = registers.splat(self._builder, number, self.width)
+        return self._builder.add(first, self._steps(stride))
+
+    def load(self, array: ir.Value, offset: Polynomial, memory: llvm.Value = None) -> Register:
         emitter, builder, dtype = self._emitter, self._builder, array.dtype
-        memory, stride = emitter.pointers[array], self._stride(offset)
-        step = stride.constant
+        memory, stride = memory or emitter.pointers[array], self._stride(offset)
+        step, count, mask = stride.constant, self.lanes.used, self.lanes.mask
         if step == 0:
             return emitter.load(memory, self.number(offset), dtype)
+        if mask is not None and step not in (1, -1):
+            first = emitter.at(memory, self.number(offset), dtype)
+            return emitter.gather(first, self._steps(stride, _index_type(array)), dtype, mask)
         if step is not None and abs(step) <= LONGEST_SHUFFLED_STRIDE:
-            span = (self.count - 1) * step
-            x = emitter.load(memory, self.number(offset + min(span, 0)), dtype, abs(span) + 1)
-            lanes = [lane * step - min(span, 0) for lane in range(self.count)]
+            span = (count - 1) * step
+            lanes = [lane * step - min(span, 0) for lane in range(count)]
+            mask = mask and self._select_lanes(mask, lanes)
+            x = emitter.load(memory, self.number(offset + min(span, 0)), dtype, abs(span) + 1, mask)
         else:
-            first, lanes = emitter.at(memory, self.number(offset), dtype), list(range(self.count))
+            first, lanes = emitter.at(memory, self.number(offset), dtype), list(range(count))
             elements = [emitter.load(first, self.number(stride * lane), dtype) for lane in lanes]
             x = each_part(lambda *scalars: registers.pack_lanes(builder, scalars), *elements)
-        lanes += [registers.width_of(x)] * (self.width - self.count)
+        lanes += [registers.width_of(x)] * (self.width - count)
         return self._select_lanes(x, lanes)
 
     def _select_lanes(self, x: Register, lanes: list[int]) -> Register:
@@ -112,34 +152,62 @@ class Point:
 
     def store(self, x: Register, array: ir.Value, offset: Polynomial) -> None:
         emitter, dtype, stride = self._emitter, array.dtype, self._stride(offset)
-        first = emitter.at(emitter.pointers[array], self.number(offset), dtype)
-        x = self._select_lanes(
-            registers.splat(self._builder, x, self.width), list(range(self.count))
+        first, mask = (
+            emitter.at(emitter.pointers[array], self.number(offset), dtype),
+            self.lanes.mask,
         )
+        x = registers.splat(self._builder, x, self.width)
+        x = self._select_lanes(x, list(range(self.lanes.used)))
         if self.width == 1 or stride.constant == 1:
-            emitter.store(x, first, 0, dtype)
-            return
-        columns = [registers.lanes_of(self._builder, part) for part in registers.parts(x)]
-        for lane, parts in enumerate(zip(*columns, strict=True)):
-            emitter.store(registers.from_parts(parts), first, self.number(stride * lane), dtype)
+            emitter.store(x, first, 0, dtype, mask)
+        elif mask is not None:
+            emitter.scatter(x, first, self._steps(stride, _index_type(array)), dtype, mask)
+        else:
+            columns = [registers.lanes_of(self._builder, part) for part in registers.parts(x)]
+            for lane, parts in enumerate(zip(*columns, strict=True)):
+                emitter.store(registers.from_parts(parts), first, self.number(stride * lane), dtype)
 
-    def _iota(self, node: Iota) -> Register:
-        builder, stride = self._builder, self._stride(node.number)
-        number = as_i64(self.number(node.number))
-        if stride != ZERO:
-            first, step = (
-                registers.splat(builder, x, self.width)
-                for x in (number, as_i64(self.number(stride)))
-            )
-            number = builder.add(
-                first, builder.mul(step, registers.integers(I64, range(self.width)))
-            )
-        return conversions.convert(builder, number, ir.INDEX, node.dtype)
+    def start_and_room(self, jump: Jump) -> tuple[llvm.Value, llvm.Value]:
+        """In one type of 32 or 64 bits, whose sign bit is clear in the room."""
+        builder, room = self._builder, self.number(jump.room)
+        is_narrow = jump.dtype.itemsize < 4 or jump.dtype == np.int32
+        dtype = np.dtype(np.int32) if is_narrow else ir.INDEX
+        start: llvm.Value = conversions.convert(builder, self.value(jump.start), jump.dtype, dtype)
+        room = as_i64(self._emitter.minimum(room, _LARGEST_I32) if is_narrow else room)
+        room = builder.trunc(room, registers.element_of(start.type))
+        return start, registers.splat(builder, room, registers.width_of(start))
+
+    def distance(self, jump: Jump, start: llvm.Value, kind: llvm.Type = I64) -> llvm.Value:
+        """How many elements a jump to `start`, which fits, moves."""
+        builder, wide = self._builder, registers.shaped_like(kind, start)
+        is_longer = registers.element_of(start.type).width > kind.width
+        start = builder.trunc(start, wide) if is_longer else builder.sext(start, wide)
+        stride = builder.trunc(as_i64(self.number(jump.stride)), kind)
+        return builder.mul(start, registers.splat(builder, stride, registers.width_of(start)))
+
+    def _gather(self, node: Load) -> Register:
+        emitter, builder, dtype = self._emitter, self._builder, node.array.dtype
+        memory, kind, varying = emitter.pointers[node.array], _index_type(node.array), []
+        for jump in node.jumps:
+            start, room = self.start_and_room(jump)
+            if ir.kind(jump.dtype) == "i":
+                start = registers.intrinsic(builder, "smax", start, registers.filled(start.type, 0))
+            start = registers.intrinsic(builder, "umin", start, room)
+            if registers.width_of(start) == 1:
+                memory = emitter.at(memory, self.distance(jump, start), dtype)
+            else:
+                varying.append(self.distance(jump, start, kind))
+        if not varying:
+            return self.load(node.array, node.offset, memory)
+        if (stride := self._stride(node.offset)) != ZERO:
+            varying.append(self._steps(stride, kind))
+        first = emitter.at(memory, self.number(node.offset), dtype)
+        return emitter.gather(first, functools.reduce(builder.add, varying), dtype, self.active())
 
     def _choose(self, node: Choice) -> Register:
         builder, condition = self._builder, None
-        is_fixed = self._counter is not None and self._segment_start is not None
-        point = self.at(self._counter, self._segment_start) if is_fixed else self  # type: ignore[arg-type]
+        counter, _, _, start = self.lanes
+        point = self if counter is None or start is None else self.at(counter, start)
         for bound in map(point.number, node.bounds):
             if isinstance(bound, llvm.Value):
                 holds = builder.icmp_signed(">=", bound, I64(0))
@@ -163,6 +231,12 @@ class Point:
             return phi
 
         return each_part(join, *(value for value, _ in arms))
+
+
+def _index_type(array: ir.Value) -> llvm.Type:
+    """A register holds twice as many 32-bit indices."""
+    size = functools.reduce(Polynomial.__mul__, array.shape, ZERO + 1).constant
+    return I32 if size is not None and size <= _LARGEST_I32 else I64
 
 
 def _evaluate(

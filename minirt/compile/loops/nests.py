@@ -1,26 +1,36 @@
-"""The code of each kind of step whose operands may be fused into it."""
+"""The code of nests that store, reduce and update, with their operands fused into them."""
 
-from collections.abc import Collection, Sequence
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from minirt.compile import ir
 from minirt.compile.ir.index_maps import offset_of, sliced
 from minirt.compile.ir.polynomials import Counter
 from minirt.compile.llvm.emitter import Emitter
-from minirt.compile.loops.expressions import (
-    Expressions,
-    Load,
-    Node,
-)
+from minirt.compile.llvm.numbers import is_number
+from minirt.compile.loops import transposes
+from minirt.compile.loops.chunks import Chunks
+from minirt.compile.loops.expressions import Expressions, Load, Node, counters_for
 from minirt.compile.loops.lanes import Point
+from minirt.compile.loops.partials import Partials
+from minirt.compile.loops.plan import LoopPlan, Role, plan_loops
 from minirt.compile.loops.reductions import Reduction, run_reductions
-from minirt.compile.loops.space import Space, counters_for
+from minirt.compile.loops.space import Space
 from minirt.compile.passes.schedule import Step
 
-_TILE_ROWS = 16
-"""A transposing loop takes this many rows at a time, to use whole cache lines of its source."""
-
-_Store = tuple[Load, Node]
+_Store: TypeAlias = tuple[Load, Node]
 """A place in memory, and what goes there."""
+
+
+class Nest(NamedTuple):
+    """What each pass of a nest does, and how its loops run."""
+
+    plan: LoopPlan
+    roots: Sequence[Node]
+    stores: Sequence[_Store]
+    folds: Mapping[ir.Op, tuple[Sequence[Node], Load]]
+    """For each reduction, its elements and the place of its first result."""
 
 
 def emit_scalar(emitter: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:
@@ -31,77 +41,79 @@ def emit_scalar(emitter: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> Non
     emitter.scalars[op.result] = result
 
 
-def emit_nest(emitter: Emitter, step: Step, fused: Collection[ir.Value]) -> None:
-    counters, index = counters_for(step.shape)
+def plan_nest(
+    step: Step,
+    fused: Collection[ir.Value],
+    origin: Sequence[ir.Length] = (),
+    lengths: Sequence[ir.Length] = (),
+) -> Nest:
+    """For all its elements, or for a tile with this `origin` and `lengths` on the first axes."""
+    counters, index = counters_for(step.shape, origin, lengths)
     expressions, axes = Expressions(fused), step.reduced_axes or ()
     offset = offset_of(index)
     kept_offset = offset_of(position for axis, position in enumerate(index) if axis not in axes)
     stores: list[_Store] = []
-    reductions: list[Reduction] = []
     roots: list[Node] = []
     places: list[Load] = []
+    folds = {}
     for op in step.ops:
         if op.name == "reduce":
             elements = [expressions.element(x, index) for x in op.operands[: len(op.results)]]
-            reductions.append(Reduction(emitter, op, elements, kept_offset))
             roots += elements
             places += (Load(result, kept_offset) for result in op.results)
+            folds[op] = (elements, places[-1])
         else:
             roots.append(expressions.define(op.result, index))
             if op.result not in step.unstored:
                 stores.append((Load(op.result, offset), roots[-1]))
-    if not reductions:
-        _run_stores(emitter, counters, stores, roots)
-        return
-
-    def visit(point: Point) -> None:
-        for node in roots:
-            point.value(node)
-        for reduction in reductions:
-            reduction.add(point)
-        for place, node in stores:
-            point.store(point.value(node), place.array, place.offset)
-
-    reduced = [counters[axis] for axis in axes]
     places += (place for place, _ in stores)
-    bodies = [body for op in step.ops for body in op.regions]
-    space = Space(emitter, counters, roots, places, reduced, bodies=bodies)
-    run_reductions(emitter, space, reduced, reductions, visit)
+    roles: dict[Counter, Role] = {counters[axis]: Role.REDUCED for axis in axes}
+    plan = plan_loops(counters, roots, places, roles, [op.regions[0] for op in folds])
+    if origin:  # The tiles are what cores share.
+        plan = dataclasses.replace(plan, parallel={})
+    return Nest(plan, roots, stores, folds)
 
 
-def _run_stores(
-    emitter: Emitter,
-    counters: Sequence[Counter],
-    stores: Sequence[_Store],
-    roots: Sequence[Node],
-) -> None:
-    def visit(point: Point) -> None:
-        # All is read before anything is written, as a result may replace an operand.
-        for node in roots:
-            point.value(node)
-        for place, node in stores:
-            point.store(point.value(node), place.array, place.offset)
-
-    space = Space(emitter, counters, roots, [place for place, _ in stores], ())
-    if not space.is_transposing:
-        with space.nest(space.start, space.outer) as row:
-            space.run_vectors(row, lambda lanes: space.repeat(lanes, space.inner, visit))
-        return
-    *planes, rows = space.outer
-
-    def tile(lanes: Point) -> None:
-        with emitter.loop(last, first) as index:
-            space.repeat(lanes.at(rows, index), space.inner, visit)
-
-    with (
-        space.nest(space.start, planes) as plane,
-        space.blocks(plane, rows, _TILE_ROWS) as (first, last),
-    ):
-        space.run_vectors(plane, tile)
-
-
-def emit_update(emitter: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:
+def plan_update(op: ir.Op, fused: Collection[ir.Value]) -> Nest:
     """An `update_slice` whose result already holds the old array."""
     counters, index = counters_for(op.operands[1].shape)
     node = Expressions(fused).element(op.operands[1], index)
-    _run_stores(emitter, counters, [(Load(op.result, offset_of(sliced(op, index))), node)], [node])
+    place = Load(op.result, offset_of(sliced(op, index)))
+    return Nest(plan_loops(counters, [node], [place]), [node], [(place, node)], {})
+
+
+def emit_nest(
+    e: Emitter, nest: Nest, totals: Mapping[ir.Op, Sequence[ir.Value]] | None = None
+) -> None:
+    """`totals` has, for some reductions, the arrays to which their results are to be added."""
+    chunks = Chunks(e, nest.plan)
+    is_whole = is_number(chunks.pieces, 1)
+    partials = {} if is_whole else {op: Partials(e, op, chunks.pieces) for op in nest.folds}
+    with chunks.each() as chunk:
+        reductions = []
+        for op, (elements, place) in nest.folds.items():
+            reductions.append(reduction := Reduction(e, op, elements, place.offset))
+            if op in partials:
+                reduction.targets = partials[op].targets(chunk.piece)
+                reduction.inits = partials[op].inits(chunk.piece)
+            elif totals and op in totals:
+                reduction.targets, reduction.adds_to_stored = totals[op], True
+
+        def visit(point: Point) -> None:
+            # All is read before anything is written, as a result may replace an operand.
+            for node in nest.roots:
+                point.value(node)
+            for reduction in reductions:
+                reduction.add(point)
+            for place, node in nest.stores:
+                point.store(point.value(node), place.array, place.offset)
+
+        space = Space(e, nest.plan, chunk.spans)
+        if reductions:
+            run_reductions(e, space, reductions, visit)
+        elif nest.plan.transposition:
+            transposes.run_tiles(e, space, nest.plan.transposition, visit)
+        else:
+            space.run(visit)
+    for each in partials.values():
+        each.fold()

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir as llvm
 
@@ -14,12 +14,12 @@ from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I32, Register, each_part
 from minirt.compile.loops.expressions import Node
 from minirt.compile.loops.lanes import Point
-from minirt.compile.loops.space import Body, Space, static_size
+from minirt.compile.loops.plan import MOST_INNER_ELEMENTS, static_size
+from minirt.compile.loops.space import Body, Space
 
 _PASSES_IN_BLOCK = 32
 _MOST_PLAIN_PASSES = {4: 128, 8: 1024}
 """By a float's bytes: a sum of so few terms in each lane needs no compensation."""
-_MOST_INNER_ROWS = 32
 
 
 class Reduction:
@@ -29,8 +29,11 @@ class Reduction:
         self, emitter: Emitter, op: ir.Op, elements: Sequence[Node], offset: Polynomial
     ) -> None:
         self._emitter, self._builder = emitter, emitter.builder
-        self._op, self._offset = op, offset
-        self.elements = elements
+        self.op, self._offset, self.elements = op, offset, elements
+        self.targets: Sequence[ir.Value] = op.results
+        """Where it writes: the results, or memory for a part of them."""
+        self.adds_to_stored = False
+        """Whether the targets hold the fold of other elements already, and so need no inits."""
         self.inits = [emitter.scalars[x] for x in op.operands[len(op.results) :]]
         dtype = op.results[0].dtype
         is_sum = ir.binary_name(op.regions[0]) == "add"
@@ -39,15 +42,15 @@ class Reduction:
         self._float_bytes = max(registers.part_dtype(dtype).itemsize, 4)
         nothing = -0.0 if self._is_float_sum else 0  # Unlike 0.0, it changes no float.
         zero = each_part(lambda part: registers.filled(part.type, nothing), self.inits[0])
-        self._neutral = [zero] if is_sum else self.inits
+        self.neutral = [zero] if is_sum else self.inits
         self._partial: list[Variable] = []
         self._compensated: list[Variable] = []
 
     def _combine(self, left: Sequence[Register], right: Sequence[Register]) -> list[Register]:
-        return self._emitter.apply(self._op.regions[0], [*left, *right])
+        return self._emitter.apply(self.op.regions[0], [*left, *right])
 
     def _neutral_lanes(self, width: int) -> list[Register]:
-        return [registers.splat(self._builder, x, width) for x in self._neutral]
+        return [registers.splat(self._builder, x, width) for x in self.neutral]
 
     def _current(self) -> list[Register]:
         return [variable.get() for variable in self._partial]
@@ -65,14 +68,16 @@ class Reduction:
         """Fold in one pass's elements. Lanes that have none get neutral ones."""
         current = self._current()
         neutral = self._neutral_lanes(registers.width_of(current[0]))
-        widen = functools.partial(self._widened, point.count)
+        widen = functools.partial(self._widened, point)
         pairs = zip(self.elements, neutral, strict=True)
         elements = [each_part(widen, point.vector(node), filler) for node, filler in pairs]
         for variable, x in zip(self._partial, self._combine(current, elements), strict=True):
             variable.set(x)
 
-    def _widened(self, used: int, x: llvm.Value, neutral: llvm.Value) -> llvm.Value:
-        builder, width = self._builder, registers.width_of(neutral)
+    def _widened(self, point: Point, x: llvm.Value, neutral: llvm.Value) -> llvm.Value:
+        builder, width, used = self._builder, registers.width_of(neutral), point.lanes.used
+        if point.lanes.mask is not None:
+            return builder.select(point.lanes.mask, x, neutral)
         if used == width:
             return x
         if used == 1:
@@ -104,113 +109,113 @@ class Reduction:
         is_finite = self._builder.fcmp_ordered("<", size, registers.filled(size.type, math.inf))
         return self._builder.select(is_finite, self._builder.fadd(total, error), total)
 
-    def fold_lanes(self) -> list[Register]:
-        current = self._current()
+    def total(self) -> list[Register]:
         if self._compensated:
-            current = [each_part(self._corrected, *(x.get() for x in self._compensated))]
+            return [each_part(self._corrected, *(x.get() for x in self._compensated))]
+        return self._current()
+
+    def fold_lanes(self) -> list[Register]:
+        current = self.total()
         while (half := registers.width_of(current[0]) // 2) > 0:
             halves = (range(half), range(half, 2 * half))
             current = self._combine(*([self._lanes(x, lanes) for x in current] for lanes in halves))
-        return self._with_init(current)
+        return current
 
     def _lanes(self, x: Register, lanes: range) -> Register:
         return each_part(lambda part: registers.shuffle(self._builder, part, lanes), x)
 
-    def _with_init(self, current: list[Register]) -> list[Register]:
-        return self._combine(self.inits, current) if self._is_sum else current
-
-    def write(self, point: Point, values: Sequence[Register]) -> None:
-        for result, x in zip(self._op.results, values, strict=True):
-            if result.ndim:
-                point.store(x, result, self._offset)
+    def _store(self, point: Point, values: Sequence[Register]) -> None:
+        for target, x in zip(self.targets, values, strict=True):
+            if target.ndim:
+                point.store(x, target, self._offset)
             else:
-                self._emitter.scalars[result] = x
+                self._emitter.scalars[target] = x
 
-    def write_lanes(self, point: Point, *, adds_to_stored: bool) -> None:
-        if adds_to_stored:
-            stored = [point.load(result, self._offset) for result in self._op.results]
-            self.write(point, self._combine(stored, self._current()))
-        else:
-            self.write(point, self._with_init(self._current()))
+    def initialize(self, point: Point) -> None:
+        if not self.adds_to_stored:
+            self._store(point, self.inits)
+
+    def write(self, point: Point, values: list[Register], *, is_initialized: bool = False) -> None:
+        if is_initialized or self.adds_to_stored:
+            values = self._combine([point.load(x, self._offset) for x in self.targets], values)
+        elif self._is_sum:  # Any other has begun with its inits.
+            values = self._combine(self.inits, values)
+        self._store(point, values)
 
 
 def run_reductions(
-    emitter: Emitter,
-    space: Space,
-    reduced: Collection[Counter],
-    reductions: Sequence[Reduction],
-    visit: Body,
+    emitter: Emitter, space: Space, reductions: Sequence[Reduction], visit: Body
 ) -> None:
     """`visit` does one pass's work, and gives its elements to the reductions."""
-    kept = [counter for counter in space.loops if counter not in reduced]
-    rows = [counter for counter in space.outer if counter in reduced]
-    if space.vector_loop in reduced or all(c.length.constant == 1 for c in space.loops):
-        _along_vectors(space, kept, rows, reductions, visit)
-    else:
-        with space.nest(space.start, [c for c in space.outer if c in kept]) as point:
-            _across_vectors(emitter, space, point, kept, rows, reductions, visit)
+    plan = space.plan
+    rows = [counter for counter in plan.outer if counter in plan.reduced]
+    with space.nest(space.start, [c for c in plan.outer if c not in rows]) as point:
+        if plan.vector in plan.reduced or plan.vector.length.constant == 1:
+            _along_vectors(space, point, rows, reductions, visit)
+        else:
+            _across_vectors(emitter, space, point, rows, reductions, visit)
 
 
 def _along_vectors(
     space: Space,
-    kept: Sequence[Counter],
+    point: Point,
     rows: Sequence[Counter],
     reductions: Sequence[Reduction],
     visit: Body,
 ) -> None:
     """Each lane has a partial result, and the lanes are folded at the end."""
-    passes = static_size([*rows, space.vector_loop, *space.inner]) / space.width
+    plan = space.plan
+    passes = static_size([*rows, plan.vector, *plan.inner]) / plan.width
     is_blocked = any(reduction.needs_blocks(passes) for reduction in reductions)
 
     def end_block() -> None:
         for reduction in reductions:
             reduction.end_block()
 
-    with space.nest(space.start, kept) as point:
-        for reduction in reductions:
-            reduction.begin(space.width, is_compensated=is_blocked)
-        with space.nest(point, rows) as row:
-            block = (_PASSES_IN_BLOCK, end_block) if is_blocked else None
-            space.run_vectors(row, lambda lanes: space.repeat(lanes, space.inner, visit), block)
-            end_block()
-        for reduction in reductions:
-            reduction.write(point, reduction.fold_lanes())
+    for reduction in reductions:
+        reduction.begin(plan.width, is_compensated=is_blocked)
+    with space.nest(point, rows) as row:
+        blocks = (_PASSES_IN_BLOCK, end_block) if is_blocked else None
+        space.run_vectors(row, lambda lanes: space.repeat(lanes, plan.inner, visit), blocks)
+        end_block()
+    for reduction in reductions:
+        reduction.write(point, reduction.fold_lanes())
 
 
 def _across_vectors(
     emitter: Emitter,
     space: Space,
     point: Point,
-    kept: Sequence[Counter],
     rows: Sequence[Counter],
     reductions: Sequence[Reduction],
     visit: Body,
 ) -> None:
     """Each lane is a result. Many rows are taken a few at a time, and added to it in memory."""
-    inner_kept = [counter for counter in space.inner if counter in kept]
-    inner_reduced = [counter for counter in space.inner if counter not in kept]
+    plan = space.plan
+    inner_reduced = [counter for counter in plan.inner if counter in plan.reduced]
+    inner_kept = [counter for counter in plan.inner if counter not in inner_reduced]
 
     def each_result(start: Point, body: Body) -> None:
         space.run_vectors(start, lambda lanes: space.repeat(lanes, inner_kept, body))
 
-    def fold(run: Callable[[Point], None], adds_to_stored: bool) -> Body:
+    def fold(run: Callable[[Point], None], is_initialized: bool) -> Body:
         def body(lanes: Point) -> None:
             for reduction in reductions:
                 reduction.begin(lanes.width)
             run(lanes)
             for reduction in reductions:
-                reduction.write_lanes(lanes, adds_to_stored=adds_to_stored)
+                reduction.write(lanes, reduction.total(), is_initialized=is_initialized)
 
         return body
 
-    if static_size(rows) <= _MOST_INNER_ROWS:
+    if static_size(rows) <= MOST_INNER_ELEMENTS:
         everything = [*rows, *inner_reduced]
         each_result(point, fold(lambda lanes: space.repeat(lanes, everything, visit), False))
         return
 
     def initialize(lanes: Point) -> None:
         for reduction in reductions:
-            reduction.write(lanes, reduction.inits)
+            reduction.initialize(lanes)
 
     def some_rows(lanes: Point) -> None:
         with emitter.loop(last, first) as index:
@@ -218,9 +223,6 @@ def _across_vectors(
 
     each_result(point, initialize)
     # Each row of a block is a stream for the prefetcher, unless the rows are short.
-    count = _MOST_INNER_ROWS if static_size([space.vector_loop]) <= 64 else 8
-    with (
-        space.nest(point, rows[:-1]) as outer,
-        space.blocks(outer, rows[-1], count) as (first, last),
-    ):
+    count = MOST_INNER_ELEMENTS if static_size([plan.vector]) <= 64 else 8
+    with space.nest(point, rows[:-1]) as outer, space.blocks(rows[-1], count) as (first, last):
         each_result(outer, fold(some_rows, True))

@@ -1,180 +1,64 @@
-"""The iteration space of a loop nest: which loops there are, and which one runs in vectors."""
+"""Writes the loops that a plan describes, over all of their passes or those of one chunk."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from llvmlite import ir as llvm
 
-from minirt.compile import ir
-from minirt.compile.ir.index_maps import Index, Position
-from minirt.compile.ir.polynomials import ZERO, Counter, Polynomial, product
-from minirt.compile.ir.target import target
+from minirt.compile.ir.polynomials import Counter, Polynomial
 from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, Variable, as_i64
-from minirt.compile.llvm.registers import I64
-from minirt.compile.loops.expressions import (
-    Apply,
-    Choice,
-    Iota,
-    Load,
-    Node,
-    all_nodes,
-)
-from minirt.compile.loops.lanes import LONGEST_SHUFFLED_STRIDE, Point
+from minirt.compile.llvm.registers import I1, I64
+from minirt.compile.loops.chunks import Span
+from minirt.compile.loops.lanes import Lanes, Point
+from minirt.compile.loops.plan import LoopPlan, static_size
 
-Body = Callable[[Point], None]
+Body: TypeAlias = Callable[[Point], None]
+Blocks: TypeAlias = tuple[int, Callable[[], None]]
+"""A number of passes of the vector loop, and what to do after each so many."""
 
-_MOST_LANES = 32
 _MOST_SPECIALISED_SEGMENTS = 5
 _MOST_UNROLLED_NODES = 64
-_MOST_INNER_ELEMENTS = 32
-"""A loop that is not the last runs in vectors only if those after it are this short together."""
-_LONG_OPERATIONS = frozenset(
-    {"exponential", "exponential_minus_one", "log", "log_plus_one", "tanh", "logistic", "erf"}
-)
-
-
-def counters_for(shape: ir.Shape) -> tuple[list[Counter], Index]:
-    """A counter for each axis, and the index that they make."""
-    counters = [Counter(Polynomial.of(n)) for n in shape]
-    pairs = zip(counters, shape, strict=True)
-    return counters, tuple(Position(ZERO if n == 1 else Polynomial.of(c), n) for c, n in pairs)
-
-
-def static_size(counters: Collection[Counter]) -> float:
-    """How often these loops run together, or infinity if that is not known."""
-    size = product(counter.length for counter in counters).constant
-    return math.inf if size is None else size
 
 
 class Space:
-    """`roots` are what each pass computes, and `stores` where it writes. The elements of `reduced`
-    loops are combined by `bodies`, and a `sequential` loop needs the previous pass's result."""
-
-    def __init__(
-        self,
-        emitter: Emitter,
-        counters: Sequence[Counter],
-        roots: Sequence[Node],
-        stores: Sequence[Load],
-        reduced: Collection[Counter] = (),
-        sequential: Counter | None = None,
-        bodies: Sequence[ir.Region] = (),
-    ) -> None:
+    def __init__(self, emitter: Emitter, plan: LoopPlan, spans: Mapping[Counter, Span]) -> None:
         self._emitter, self._builder = emitter, emitter.builder
-        self._nodes = all_nodes(roots)
-        self._accesses = [*stores, *(node for node in self._nodes if isinstance(node, Load))]
-        self._bounds = [b for node in self._nodes if isinstance(node, Choice) for b in node.bounds]
-        self._reduced, self._sequential = reduced, sequential
-        self._fold_work = sum(len(body.ops) for body in bodies)
+        self.plan, self._spans = plan, spans
         self.start = Point.outside_loops(emitter)
-        self.loops = self._merged(counters)
-        self._lanes = self._register_lanes()
-        self.vector_loop = min(self._vector_candidates(), key=self._cost)
-        self.width = self._width()
-        position = self.loops.index(self.vector_loop)
-        self.outer, self.inner = self.loops[:position], self.loops[position + 1 :]
+        for counter in plan.absorbed:
+            self.start = self.start.at(counter, 0)
 
-    def _merged(self, counters: Sequence[Counter]) -> list[Counter]:
-        """Neighbouring loops become one if every index just continues from one row to the next."""
-        indices = [access.offset for access in self._accesses] + self._bounds
-        indices += (node.number for node in self._nodes if isinstance(node, Iota))
-        loops: list[Counter] = []
-        for counter in counters:
-            if counter.length.constant == 1:
-                continue
-            if loops and self._may_merge(loops[-1], counter, set(indices)):
-                self.start = self.start.at(loops[-1], 0)
-                counter.length *= loops.pop().length
-            loops.append(counter)
-        return loops or [Counter(Polynomial.of(1))]
-
-    def _may_merge(self, outer: Counter, inner: Counter, indices: set[Polynomial]) -> bool:
-        if (outer in self._reduced) != (inner in self._reduced) or self._sequential in (
-            outer,
-            inner,
-        ):
-            return False
-        return all(index.stride(outer) == index.stride(inner) * inner.length for index in indices)
-
-    def _register_lanes(self) -> int:
-        dtypes = [access.array.dtype for access in self._accesses]
-        dtypes += (node.op.results[0].dtype for node in self._nodes if isinstance(node, Apply))
-        sizes = [registers.part_dtype(ir.widened(dtype)).itemsize for dtype in dtypes]
-        return min(target().vector_bytes // max(sizes), _MOST_LANES)
-
-    def _work(self) -> int:
-        """Roughly the number of arithmetic instructions in a pass."""
-        ops = [node.op for node in self._nodes if isinstance(node, Apply)]
-        return self._fold_work + sum(20 if op.name in _LONG_OPERATIONS else 1 for op in ops)
-
-    def _vector_candidates(self) -> Iterator[Counter]:
-        for position in reversed(range(len(self.loops))):
-            counter, inner = self.loops[position], self.loops[position + 1 :]
-            if static_size(inner) > _MOST_INNER_ELEMENTS:
-                return
-            if counter not in self._reduced or all(loop in self._reduced for loop in inner):
-                yield counter
-
-    def _cost(self, counter: Counter) -> float:
-        """An estimate of the instructions for each element, if `counter` runs in vectors."""
-        length = max(min(static_size([counter]), 2**20), 1)
-        lanes = 1 if counter is self._sequential else length / math.ceil(length / self._lanes)
-        cost = self._work() + 1.0
-        for access in self._accesses:
-            step = access.offset.stride(counter).constant
-            is_near = step is not None and abs(step) <= LONGEST_SHUFFLED_STRIDE
-            cost += 1 if step in (0, 1) else 2 * abs(step or 0) if is_near else 2 * lanes
-        if counter in self._reduced:
-            # The lanes are folded at the end of a row, in steps that wait for each other.
-            cost += 3 * self._fold_work * (math.log2(self._lanes) + 2) * lanes / length
-        return cost / lanes
-
-    def _width(self) -> int:
-        """Several registers at once hide latency, and spread the cost of the loop and its tail."""
-        counter, length = self.vector_loop, self.vector_loop.length.constant
-        if counter is self._sequential:
-            return 1
-        is_dense = all(a.offset.stride(counter).constant in (0, 1) for a in self._accesses)
-        count = 4 if self._reduced and self._work() + len(self._accesses) <= 7 else 2
-        if length is None:
-            count = 2 if len(self.loops) == 1 and self._work() <= 8 else 1
-        width = min(self._lanes * (count if is_dense else 1), _MOST_LANES)
-        return width if length is None else min(width, registers.padded_width(length))
-
-    @property
-    def is_transposing(self) -> bool:
-        """Whether an array is read across its rows, which the innermost outer loop runs along."""
-        return bool(self.outer) and any(
-            access.offset.stride(self.outer[-1]).constant == 1
-            and access.offset.stride(self.vector_loop) != ZERO
-            for access in self._accesses
-        )
+    def span(self, counter: Counter) -> Span:
+        return self._spans.get(counter) or (0, self.start.number(counter.length))
 
     @contextlib.contextmanager
-    def blocks(self, point: Point, counter: Counter, size: int) -> Iterator[tuple[Number, Number]]:
-        """A loop over the starts and stops of blocks of `size` passes of `counter`."""
-        length = as_i64(point.number(counter.length))
-        with self._emitter.loop(length, 0, size) as start:
-            stop = self._builder.add(start, I64(size))
-            yield start, registers.intrinsic(self._builder, "smin", stop, length)
+    def blocks(self, counter: Counter, size: int) -> Iterator[Span]:
+        """A loop over blocks of `size` passes of `counter`."""
+        e, (start, stop) = self._emitter, self.span(counter)
+        if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= size:
+            yield start, stop
+            return
+        with e.loop(stop, start, size) as first:
+            yield first, e.minimum(e.add(first, size), stop)
 
     @contextlib.contextmanager
     def nest(self, point: Point, counters: Sequence[Counter]) -> Iterator[Point]:
         with contextlib.ExitStack() as stack:
             for counter in counters:
-                index = stack.enter_context(self._emitter.loop(point.number(counter.length)))
-                point = point.at(counter, index)
+                start, stop = self.span(counter)
+                point = point.at(counter, stack.enter_context(self._emitter.loop(stop, start)))
             yield point
 
     def repeat(self, point: Point, counters: Sequence[Counter], body: Body) -> None:
         """Like `nest`, but unrolled if the loops are short."""
-        if static_size(counters) * len(self._nodes) > _MOST_UNROLLED_NODES and counters:
+        is_long = static_size(counters) * self.plan.size > _MOST_UNROLLED_NODES
+        if counters and (is_long or any(counter in self._spans for counter in counters)):
             with self.nest(point, counters) as inner:
                 body(inner)
             return
@@ -184,43 +68,44 @@ class Space:
                 inner = inner.at(counter, value)
             body(inner)
 
-    def run_vectors(
-        self, point: Point, body: Body, block: tuple[int, Callable[[], None]] | None = None
-    ) -> None:
-        """The vector loop, cut into segments within which every choice goes one way.
+    def run(self, body: Body) -> None:
+        """All loops, in the plan's order."""
+        with self.nest(self.start, self.plan.outer) as row:
+            self.run_vectors(row, lambda lanes: self.repeat(lanes, self.plan.inner, body))
 
-        `block` is a number of passes, and what to do after each so many.
-        """
-        counter = self.vector_loop
+    def run_vectors(
+        self, point: Point, body: Body, blocks: Blocks | None = None, span: Span | None = None
+    ) -> None:
+        """The vector loop or a `span` of it, in segments within which each choice goes one way."""
+        e, builder, counter = self._emitter, self._builder, self.plan.vector
+        point = point.hoisting(self.plan.invariants)
+        cuts = [self._cut(point, bound) for bound in self.plan.bounds]
         length = point.number(counter.length)
-        bounds = dict.fromkeys(b for b in self._bounds if b.stride(counter) != ZERO)
-        cuts = [self._cut(point, bound) for bound in bounds]
-        if not cuts:
-            self._run_segment(point, 0, length, body, block)
-            return
-        if isinstance(length, int) and all(isinstance(cut, int) for cut in cuts):
+        if span is None and isinstance(length, int) and all(isinstance(c, int) for c in cuts):
             cuts = sorted({cut for cut in cuts if 0 < cut < length})
             if len(cuts) < _MOST_SPECIALISED_SEGMENTS:
-                for start, stop in itertools.pairwise([0, *cuts, length]):
-                    self._run_segment(point, start, stop, body, block)
+                for segment in itertools.pairwise([0, *cuts, length]):
+                    self._run_segment(point, segment, body, blocks, self._spans.get(counter))
                 return
-        builder, position = self._builder, Variable(self._emitter, I64(0))
-        head, done = self._emitter.block(), self._emitter.block()
+        first, last = span or self.span(counter)
+        if not cuts:
+            self._run_segment(point, (first, last), body, blocks)
+            return
+        position, head, done = Variable(e, as_i64(first)), e.block(), e.block()
         builder.branch(head)
         builder.position_at_end(head)
-        start, stop = position.get(), as_i64(length)
-        for cut in map(as_i64, cuts):
-            is_ahead = builder.icmp_signed(">", cut, start)
-            stop = builder.select(is_ahead, registers.intrinsic(builder, "smin", cut, stop), stop)
-        self._run_segment(point, start, stop, body, block)
+        start, stop = position.get(), last
+        for cut in cuts:
+            stop = e.choose(cut, ">", start, e.minimum(cut, stop), stop)
+        self._run_segment(point, (start, stop), body, blocks)
         position.set(stop)
-        builder.cbranch(builder.icmp_signed("<", stop, as_i64(length)), head, done)
+        builder.cbranch(builder.icmp_signed("<", stop, as_i64(last)), head, done)
         builder.position_at_end(done)
 
     def _cut(self, point: Point, bound: Polynomial) -> Number:
         """The first value of the vector loop's counter at which `bound >= 0` has changed. It may
         be too low by one if it is not positive, which is harmless."""
-        stride, start = bound.stride(self.vector_loop), bound.at_start(self.vector_loop)
+        stride, start = bound.stride(self.plan.vector), bound.at_start(self.plan.vector)
         if stride.is_decreasing:
             stride, start = stride * -1, start * -1 - 1
         distance, step = point.number(stride - 1 - start), point.number(stride)
@@ -232,36 +117,59 @@ class Space:
     def _run_segment(
         self,
         point: Point,
-        start: Number,
-        stop: Number,
+        segment: Span,
         body: Body,
-        block: tuple[int, Callable[[], None]] | None,
+        blocks: Blocks | None,
+        own: Span | None = None,
     ) -> None:
-        emitter, builder, width = self._emitter, self._builder, self.width
+        """Of a constant segment, a chunk runs the vectors that start in its `own` span. So the
+        tail's length stays a constant."""
+        e, plan, width, (start, stop) = self._emitter, self.plan, self.plan.width, segment
         known = start if isinstance(start, int) else None
-
-        def run(first: Number, last: Number, lanes: int) -> None:
-            if not (isinstance(first, int) and isinstance(last, int) and first >= last):
-                with emitter.loop(last, first, lanes) as index:
-                    body(point.lanes(self.vector_loop, index, lanes, known))
-
-        rest: Number
-        if isinstance(start, int) and isinstance(stop, int):
-            rest = (stop - start) % width
-            middle = stop - rest
-        elif width == 1:
-            rest, middle = 0, stop
+        length = e.subtract(stop, start)
+        rest = length % width if isinstance(length, int) else None
+        masks_all = plan.masks_all and width > 1 and rest != 0 and rest != length
+        if masks_all or width == 1:
+            middle, rest = stop, 0
         else:
-            rest = builder.and_(builder.sub(as_i64(stop), as_i64(start)), I64(width - 1))
-            middle = builder.sub(as_i64(stop), rest)
-        is_short = isinstance(middle, int) and block and middle - start <= block[0] * width
-        if block is None or is_short:
-            run(start, middle, width)
-        else:
-            with emitter.loop(middle, start, block[0] * width) as first:
-                last = builder.add(first, I64(block[0] * width))
-                run(first, registers.intrinsic(builder, "smin", last, as_i64(middle)), width)
-                block[1]()
-        # A tail of known length is one shorter vector.
-        if isinstance(rest, llvm.Value) or rest:
-            run(middle, stop, rest if isinstance(rest, int) else 1)
+            middle = e.subtract(
+                stop, rest if rest is not None else self._builder.and_(length, I64(width - 1))
+            )
+
+        def visit(index: Number, count: int, *, is_masked: bool = False) -> None:
+            mask = self._mask(e.subtract(stop, index)) if is_masked else None
+            body(point.at(plan.vector, index, Lanes(plan.vector, count, mask, known)))
+
+        def run(first: Number, last: Number) -> None:
+            with e.loop(last, first, width) as index:
+                visit(index, width, is_masked=masks_all)
+
+        first, last = start, middle
+        if own:
+            first = e.add(start, e.round_up(e.maximum(e.subtract(own[0], start), 0), width))
+            last = e.minimum(middle, own[1])
+        whole = e.subtract(middle, start) if isinstance(middle, int) else None
+        if blocks and not (isinstance(whole, int) and whole <= blocks[0] * width):
+            with e.loop(last, first, blocks[0] * width) as block:
+                run(block, e.minimum(e.add(block, blocks[0] * width), last))
+                blocks[1]()
+        elif not (isinstance(whole, int) and whole == 0):
+            run(first, last)
+        if rest is None and not plan.masks_tail:
+            with e.loop(stop, middle) as index:
+                visit(index, 1)
+        elif rest is None:
+            with self._builder.if_then(self._builder.icmp_signed("<", middle, as_i64(stop))):
+                visit(middle, width, is_masked=True)
+        elif rest and own:
+            offset, size = (as_i64(e.subtract(n, own[0])) for n in (middle, own[1]))
+            with self._builder.if_then(self._builder.icmp_unsigned("<", offset, size)):
+                visit(middle, rest)
+        elif rest:
+            visit(middle, rest)
+
+    def _mask(self, remaining: Number) -> llvm.Value:
+        builder, width = self._builder, self.plan.width
+        count = as_i64(self._emitter.minimum(remaining, width))
+        bits = builder.sub(builder.shl(I64(1), count), I64(1))
+        return builder.bitcast(builder.trunc(bits, llvm.IntType(width)), llvm.VectorType(I1, width))

@@ -8,15 +8,15 @@ from minirt.compile import ir
 from minirt.compile.ir.index_maps import Position, offset_of
 from minirt.compile.ir.polynomials import Polynomial
 from minirt.compile.library import registry
-from minirt.compile.llvm import registers
+from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I8, I64
-from minirt.compile.loops import nests
+from minirt.compile.loops import nests, scatters, segments, tiles
 from minirt.compile.loops.lanes import Point
-from minirt.compile.loops.outlining import Outliner
-from minirt.compile.lowering import kernel_calls
+from minirt.compile.lowering import kernel_calls, pieces
 from minirt.compile.lowering.runtime_calls import RuntimeCalls
+from minirt.compile.lowering.sharing import Sharing
 from minirt.compile.passes import ScheduledFunction
 from minirt.compile.passes.buffers import Move, Slot
 from minirt.compile.passes.schedule import Kind, ScheduledRegion, Step
@@ -39,9 +39,12 @@ class Lowering:
     ) -> None:
         self._emitter, self._builder = emitter, emitter.builder
         self._buffers, self._fusion = plan.buffers, plan.fusion
-        self._variables: dict[Slot, llvm.Value] = {}
+        self._variables = {
+            slot: emitter.stack(I8, slot.size[0]) if slot.is_on_stack else emitter.new_slot()
+            for slot in plan.buffers.all_slots
+        }
         self._loops = 0
-        self._outliner = Outliner(emitter, plan.block, plan.fusion.fused)
+        self._sharing = Sharing(emitter, plan.block, plan.fusion.fused, self._write)
         self._kernels = kernels
         self.runtime_calls = RuntimeCalls(
             emitter, [key for each in kernels for key in each.group_keys]
@@ -51,10 +54,6 @@ class Lowering:
 
     def variable(self, slot: Slot) -> llvm.Value:
         """A slot's `slots_native.Slot`, or its very memory if that is on the stack."""
-        if slot not in self._variables:
-            emitter = self._emitter
-            memory = emitter.stack(I8, slot.size[0]) if slot.is_on_stack else emitter.new_slot()
-            self._variables[slot] = memory
         return self._variables[slot]
 
     def _reserve(self, slot: Slot, x: ir.Value) -> llvm.Value:
@@ -79,12 +78,16 @@ class Lowering:
         if not move.is_copy:
             return source
         target = self._reserve(move.slot, move.value)
-        self._emitter.copy(target, source, self._emitter.nbytes(move.value))
+        parallel.copy(self._emitter, target, source, self._emitter.nbytes(move.value))
         return target
 
     def block(self, block: ScheduledRegion) -> None:
+        last = block.steps[-1] if block.steps else None
+        pieces.write_block(self._emitter, block, lambda steps: self._steps(steps, last))
+
+    def _steps(self, steps: Sequence[Step], last: Step | None) -> None:
         emitter = self._emitter
-        for step in block.steps:
+        for step in steps:
             op, scratch_count = step.ops[0], len(emitter.scratch_slots)
             if step.kind is Kind.SCALAR:
                 self._scalar(op)
@@ -99,7 +102,7 @@ class Lowering:
             # In a loop, scratch memory is kept for the next pass.
             for variable in () if self._loops else emitter.scratch_slots[scratch_count:]:
                 emitter.release(variable)
-            for slot in self._buffers.releases[step] if step is not block.steps[-1] else ():
+            for slot in self._buffers.releases[step] if step is not last else ():
                 emitter.release(self.variable(slot))
 
     def _scalar(self, op: ir.Op) -> None:
@@ -128,7 +131,7 @@ class Lowering:
 
     def _with_memory(self, step: Step) -> None:
         """Give the results memory, and compute them."""
-        emitter, buffers, op = self._emitter, self._buffers, step.ops[0]
+        emitter, buffers = self._emitter, self._buffers
         moved = iter(buffers.moves.get(step, ()))
         spilled = []
         for index, x in enumerate(step.results):
@@ -146,17 +149,22 @@ class Lowering:
                     emitter.store(
                         emitter.scalars[step.consumed[index]], emitter.pointers[x], 0, x.dtype
                     )
-        if step.kind is Kind.NEST:
-            self._outliner.emit(step)
-        else:
-            self._operation(op)
+        self._sharing.emit(step)
         for x in spilled:
             emitter.scalars[x] = emitter.load(emitter.pointers.pop(x), 0, x.dtype)
 
-    def _operation(self, op: ir.Op) -> None:
-        emitter = self._emitter
-        if op.name == "update_slice":
-            nests.emit_update(emitter, op, self._fusion.fused)
+    def _write(self, emitter: Emitter, step: Step) -> None:
+        op, fused = step.ops[0], self._fusion.fused
+        if step.kind is Kind.NEST:
+            nests.emit_nest(emitter, nests.plan_nest(step, fused))
+        elif step.kind is Kind.TILES:
+            tiles.emit_tiles(emitter, step, fused)
+        elif op.name == "update_slice":
+            nests.emit_nest(emitter, nests.plan_update(op, fused))
+        elif op.name == "scatter":
+            scatters.emit_scatter(emitter, op, fused)
+        elif op.name == "reduce_segments":
+            segments.emit_segments(emitter, op, fused)
         elif op.name == "reinterpret":
             target, source = emitter.pointer(op.result), emitter.pointer(op.operands[0])
             emitter.copy(target, source, emitter.nbytes(op.result))

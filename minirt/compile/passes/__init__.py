@@ -4,12 +4,13 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from minirt.compile import ir
-from minirt.compile.passes import code_motion
+from minirt.compile.passes import code_motion, updates
 from minirt.compile.passes.buffers import Buffers
 from minirt.compile.passes.fusion import Fusion
 from minirt.compile.passes.rewriting import Rule, rewrite
 from minirt.compile.passes.schedule import ScheduledRegion, schedule
 from minirt.compile.passes.simplify import simplify
+from minirt.compile.passes.tiling import share_outer_loops
 
 
 class ScheduledFunction(NamedTuple):
@@ -30,6 +31,7 @@ def optimize(function: ir.Function, expand: Rule) -> ir.Function:
     code_motion.remove_dead_code(function)
     code_motion.hoist_invariants(function)
     code_motion.combine_collectives(function)
+    updates.read_before_updating(function)
     return function
 
 
@@ -37,4 +39,5 @@ def plan(function: ir.Function, donated: Collection[int] = ()) -> ScheduledFunct
     """Fuse, schedule and assign memory. The function may overwrite the `donated` parameters."""
     fusion = Fusion(function)
     block = schedule(function, fusion)
+    share_outer_loops(block)
     return ScheduledFunction(function, fusion, block, Buffers(block, donated))

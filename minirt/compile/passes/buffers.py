@@ -50,9 +50,11 @@ class Buffers:
         self.releases: dict[Step, list[Slot]] = collections.defaultdict(list)
         self._base: dict[ir.Value, ir.Value] = {}
         self._partial: set[ir.Value] = set()
-        self._all: list[Slot] = []
+        self.all_slots: list[Slot] = []
         self._free: dict[Slot, Step | None] = {}
         """Each with the step of the outermost block in which it became free."""
+        self._given_back: dict[Hashable, list[Slot]] = collections.defaultdict(list)
+        """By size, the latest last. Some may have been taken again."""
         self._outer_step: Step | None = None
 
         parameters = [block.region.parameters[index] for index in donated]
@@ -63,7 +65,7 @@ class Buffers:
 
     def _place(self) -> None:
         room = _STACK_BYTES
-        for slot in self._all:
+        for slot in self.all_slots:
             nbytes, factors = slot.size
             if not slot.is_swapped and not factors and nbytes <= min(room, _LARGEST_ON_STACK):
                 slot.is_on_stack = True
@@ -72,19 +74,21 @@ class Buffers:
                 self.releases[step].append(slot)
 
     def _new(self, x: ir.Value, *, is_swapped: bool = False) -> Slot:
-        self._all.append(Slot(_size(x), is_swapped))
-        return self._all[-1]
+        self.all_slots.append(Slot(_size(x), is_swapped))
+        return self.all_slots[-1]
 
     def _take(self, x: ir.Value) -> Slot:
-        size = _size(x)
-        slot = next((slot for slot in reversed(self._free) if slot.size == size), None)
-        if slot is None:
-            return self._new(x)
-        del self._free[slot]
-        return slot
+        candidates = self._given_back[_size(x)]
+        while candidates:
+            if (slot := candidates.pop()) in self._free:
+                del self._free[slot]
+                return slot
+        return self._new(x)
 
     def _give_back(self, slots: Collection[Slot]) -> None:
-        self._free.update(dict.fromkeys(slots, self._outer_step))
+        for slot in slots:
+            self._free[slot] = self._outer_step
+            self._given_back[slot.size].append(slot)
 
     def _base_of(self, x: ir.Value) -> ir.Value:
         return self._base.get(x, x)
@@ -113,7 +117,7 @@ class Buffers:
                 self._outer_step = step
             used = dict.fromkeys(map(self._base_of, (*step.reads, *step.consumed)))
             dying = {x: owned.pop(x) for x in used if x in owned and last_use[x] is step}
-            if step.kind in (Kind.NEST, Kind.OTHER):
+            if step.kind not in (Kind.SCALAR, Kind.ALIAS):
                 self._step(step, dying)
             for x in step.results:
                 if x in self.slots:
@@ -146,11 +150,9 @@ class Buffers:
                 self._leave(branch, self._block(branch, dict(dying)), targets)
 
     def _in_place(self, step: Step, x: ir.Value, dying: dict[ir.Value, Slot]) -> Slot | None:
-        if step.kind is not Kind.NEST or (x.op and x.op.name == "reduce"):
-            return None
-        for old, is_aligned in step.reads.items():
+        for old in step.replaceable(x) if dying else ():
             base = self._base_of(old)
-            if is_aligned and base in dying and old.dtype.itemsize == x.dtype.itemsize:
+            if base in dying and old.dtype.itemsize == x.dtype.itemsize:
                 is_alone = sum(self._base_of(other) is base for other in step.reads) == 1
                 if is_alone and old not in self._partial:
                     self.overwrites[x] = old

@@ -1,16 +1,17 @@
 """Passes that delete and reorder operations in place: dead code, loop invariants, collectives."""
 
+import collections
 from collections.abc import Hashable, Iterator
 
 from minirt.compile import ir
 from minirt.core.dtypes import KERNEL_DTYPES
 
 
-def _regions(region: ir.Region) -> Iterator[ir.Region]:
+def control_regions(region: ir.Region) -> Iterator[ir.Region]:
     """The regions of control flow, innermost first."""
     for op in region.ops:
         for inner in op.regions if op.name in ir.CONTROL else ():
-            yield from _regions(inner)
+            yield from control_regions(inner)
     yield region
 
 
@@ -30,7 +31,7 @@ def capture_constant_state(function: ir.Function) -> None:
     """Loop state that the body returns unchanged is replaced by its initial value, so that it is
     not copied and what depends on it can be hoisted. Only a rewrite may follow this pass: it
     removes the identities that are left in the state's place."""
-    for region in _regions(function):
+    for region in control_regions(function):
         ops = []
         for op in region.ops:
             ops.append(op)
@@ -59,7 +60,7 @@ def _identity(source: ir.Value, target: ir.Value) -> ir.Op:
 
 def hoist_invariants(function: ir.Function) -> None:
     """Move what is the same in every pass of a loop to before the loop."""
-    for region in _regions(function):
+    for region in control_regions(function):
         ops = []
         for op in region.ops:
             for inner in op.regions if op.name == "while" else ():
@@ -96,38 +97,39 @@ def builtin_reduction(op: ir.Op) -> str | None:
 def combine_collectives(function: ir.Function) -> None:
     """Delay all-reduces and permutes until nothing else can run, and let those with the same
     partners share one rendezvous. The first operand's body stands for those of the others."""
-    for region in _regions(function):
-        ordered: list[ir.Op] = []
-        remaining = region.ops
-        while remaining:
-            remaining = _schedule_round(remaining, ordered)
-        region.ops = ordered
+    for region in control_regions(function):
+        if any(op.name in ir.COLLECTIVES for op in region.ops):
+            region.ops = _in_rounds(region.ops)
 
 
-def _schedule_round(ops: list[ir.Op], ordered: list[ir.Op]) -> list[ir.Op]:
-    """Append what needs no delayed collective, then those collectives. Returns the rest."""
-    delayed: dict[Hashable, list[ir.Op]] = {}
-    unavailable: set[ir.Value] = set()
-    rest: list[ir.Op] = []
-    for index, op in enumerate(ops):
-        if delayed and op.has_effect:
-            rest += ops[index:]
-            break
-        if unavailable and not unavailable.isdisjoint(op.inputs()):
-            rest.append(op)
-        elif op.name == "collective_permute":
-            delayed.setdefault(op.attrs["pairs"], []).append(op)
-        elif op.name == "all_reduce" and (name := builtin_reduction(op)):
-            delayed.setdefault((name, op.attrs["groups"]), []).append(op)
+def _partners(op: ir.Op) -> Hashable | None:
+    """Equal for collectives that can share a rendezvous, and None for any other operation."""
+    if op.name == "collective_permute":
+        return op.attrs["pairs"]
+    if op.name == "all_reduce" and (name := builtin_reduction(op)):
+        return name, op.attrs["groups"]
+    return None
+
+
+def _in_rounds(ops: list[ir.Op]) -> list[ir.Op]:
+    """A round has what needs only the collectives of earlier ones, and then its own."""
+    local: dict[int, list[ir.Op]] = collections.defaultdict(list)
+    delayed: dict[int, dict[Hashable, ir.Op]] = collections.defaultdict(dict)
+    ready: dict[ir.Value, int] = {}
+    first = last = 0
+    for op in ops:
+        first = last if op.has_effect else first  # Nothing passes an effect.
+        number = max([first, *(ready.get(x, 0) for x in op.inputs())])
+        if (partners := _partners(op)) is None:
+            local[number].append(op)
         else:
-            ordered.append(op)
-            continue
-        unavailable.update(op.results)
-    for first, *others in delayed.values():
-        for other in others:
-            first.operands += other.operands
-            first.results += other.results
-        for index, result in enumerate(first.results):
-            result.op, result.index = first, index
-        ordered.append(first)
-    return rest
+            leader = delayed[number].setdefault(partners, op)
+            if leader is not op:
+                for index, result in enumerate(op.results, len(leader.results)):
+                    result.op, result.index = leader, index
+                leader.operands += op.operands
+                leader.results += op.results
+            number += 1
+        ready.update(dict.fromkeys(op.results, number))
+        last = max(last, number)
+    return [op for k in range(last + 1) for op in (*local[k], *delayed[k].values())]

@@ -10,13 +10,16 @@ from typing import NamedTuple
 
 from minirt.compile import ir
 from minirt.compile.ir.index_maps import long_axes, reshape_groups
+from minirt.compile.passes.updates import is_same_window, source_of, updates_most
 
+_FUSIBLE = (ir.Form.ELEMENTWISE, ir.Form.VIEW, ir.Form.PIECEWISE, ir.Form.INDIRECT)
 _CHEAP = frozenset({"add", "subtract", "multiply", "negate", "convert", "compare", "real", "imag"})
 
 _MOST_PIECEWISE_COPIES = 9  # A nine-point stencil of a padded array is still one loop.
 _MOST_CHEAP_COPIES = 3
 _MOST_EDGE_COPIES = 2
 _DEEPEST = 60  # Code generation recurses along a fused chain.
+_FURTHEST_SEARCH = 500
 
 
 class _Access(NamedTuple):
@@ -32,29 +35,59 @@ class Fusion:
         self.fused: set[ir.Value] = set()
         self.updates_in_place: set[ir.Op] = set()
         """The `update_slice`s that write only their slice. The others are loops over the whole."""
-        self._overwritten: set[ir.Value] = set()
+        self.replaced: set[ir.Value] = set()
+        """Slices that are fused into the update in place that replaces just their elements."""
+        self._overwritten: dict[ir.Value, int] = {}
+        """Arrays that are updated in place, each with the number of the operation that does it."""
         self._needs_memory: set[ir.Value] = set()
         self._accesses: dict[ir.Value, set[_Access]] = collections.defaultdict(set)
         self._depth: dict[ir.Value, int] = collections.defaultdict(int)
-        for op in function.walk():
-            if op.name == "update_slice" and not _rewrites_most(op):
-                self.updates_in_place.add(op)
-            if op in self.updates_in_place or op.name == "scatter":
-                self._overwritten.update(op.operands[: len(op.results)])
+        self._numbers = {op: number for number, op in enumerate(function.walk())}
+        for op in self._numbers:
+            if op.name == "update_slice" or op.name == "scatter":
+                self._note_update(op)
         self._region(function, 0)
+
+    def _note_update(self, op: ir.Op) -> None:
+        """An update that reads other elements of its array must be computed before it is written.
+        If it is large, as in a stencil, a new array takes one pass instead of two."""
+        targets, others = op.operands[: len(op.results)], op.operands[len(op.results) :]
+        reading = [x for x in others if any(self._reads_elsewhere(op, x, t) for t in targets)]
+        if op.name == "update_slice":
+            if op.result.ndim == 0 or (reading and updates_most(op)):
+                return
+            self.updates_in_place.add(op)
+        self._needs_memory.update(reading)
+        self._overwritten.update(dict.fromkeys(map(source_of, targets), self._numbers[op]))
+
+    def _reads_elsewhere(self, update: ir.Op, x: ir.Value, target: ir.Value) -> bool:
+        """Whether an element of `x` may come from one of `target` that it does not replace."""
+        source = source_of(target)
+        born = self._numbers[source.op] if source.op else -1
+        seen: set[tuple[ir.Value, bool]] = set()
+        pending = [(x, update.name == "update_slice")]
+        while pending and len(seen) < _FURTHEST_SEARCH:
+            value, is_aligned = item = pending.pop()
+            if value is source and value.ndim:
+                return True
+            op = value.op
+            if item in seen or op is None or value.ndim == 0 or self._numbers[op] < born:
+                continue
+            seen.add(item)
+            if self.is_fusible(op) and not (is_aligned and is_same_window(op, update)):
+                pending += ((y, is_aligned and op.name in ir.ELEMENTWISE) for y in op.operands)
+        return False
 
     def is_fusible(self, op: ir.Op) -> bool:
         """Whether any one element of the result can be computed by itself."""
-        if op.name in ir.PIECEWISE:
-            return op not in self.updates_in_place
-        return op.name in ir.VIEWS or op.name in ir.ELEMENTWISE
+        return ir.OPERATIONS[op.name].form in _FUSIBLE and op not in self.updates_in_place
 
     def is_alias(self, op: ir.Op) -> bool:
         """Whether the stored result is a run of its operand's memory."""
         if op.name not in ("reshape", "reinterpret", "slice") or op.operands[0] in self.fused:
             return False
         if op.name == "slice":
-            return op.operands[0] not in self._overwritten and _is_contiguous(op)
+            return source_of(op.result) not in self._overwritten and _is_contiguous(op)
         return op.operands[0].ndim > 0 and op.result.ndim > 0
 
     def _region(self, region: ir.Region, nesting: int) -> None:
@@ -63,16 +96,21 @@ class Fusion:
             own = {_Access(op, nesting)}
             if self.is_fusible(op):
                 self._fusible(op, own, nesting)
-            elif op.name == "reduce":
-                for x in op.operands:
+                continue
+            for index, x in enumerate(op.operands):
+                if not self._takes_fused(op, index):
+                    self._needs_memory.add(x)
+                elif op.name == "scatter":
+                    self._accesses[x].add(_Access(op, nesting, ((op, index),)))
+                else:
                     self._accesses[x] |= own
-            elif op in self.updates_in_place:
-                self._needs_memory.add(op.operands[0])
-                self._accesses[op.operands[1]] |= own
-            else:
-                self._needs_memory.update(op.operands)
-                for inner in op.regions if op.name in ir.CONTROL else ():
-                    self._region(inner, nesting + 1)
+            for inner in op.regions if op.name in ir.CONTROL else ():
+                self._region(inner, nesting + 1)
+
+    def _takes_fused(self, op: ir.Op, operand: int) -> bool:
+        if op.name == "scatter" or op in self.updates_in_place:
+            return operand >= len(op.results)
+        return op.name == "reduce" or (op.name, operand) == ("reduce_segments", 0)
 
     def _fusible(self, op: ir.Op, own: set[_Access], nesting: int) -> None:
         result = op.result
@@ -89,27 +127,43 @@ class Fusion:
             self._depth[x] = max(self._depth[x], depth)
             if x.ndim == 0:
                 continue
-            if op.name in ir.ELEMENTWISE:
+            if (op.name, index) == ("gather", 0):
+                self._needs_memory.add(x)
+            elif op.name in ir.ELEMENTWISE:
                 self._accesses[x] |= accesses
             else:
                 self._accesses[x] |= {a._replace(path=(*a.path, (op, index))) for a in accesses}
 
     def _is_worth_fusing(self, op: ir.Op, accesses: set[_Access], nesting: int) -> bool:
+        if op.name in ("slice", "gather") and not self._is_read_in_time(op, accesses):
+            return False
         if op.name in ir.VIEWS:
-            # Reading a part later would keep the old whole alive, and so force a copy of it.
-            return op.name != "slice" or op.operands[0] not in self._overwritten
+            return True
         is_repeated = any(access.nesting > nesting for access in accesses)
-        steps = [step for access in accesses for step, _ in access.path]
+        steps = [step for access in accesses for step in access.path]
         if op.name in ir.PIECEWISE:
             # A loop is cut where the piece changes, which must depend on that loop alone.
-            is_split = any(step.name == "reshape" and _splits(step) for step in steps)
+            is_split = any(step.name == "reshape" and _splits(step) for step, _ in steps)
             return len(accesses) <= _MOST_PIECEWISE_COPIES and not is_split and not is_repeated
-        if any(step.name == "broadcast_in_dim" and _stretches(step) for step in steps):
+        if any(_repeats(*step) for step in steps):
             return False
         edges = sum(_is_edge(access.sink, op.result) for access in accesses)
         if len(accesses) - min(edges, _MOST_EDGE_COPIES) <= 1 and not is_repeated:
             return True
         return _is_cheap(op) and len(accesses) <= _MOST_CHEAP_COPIES
+
+    def _is_read_in_time(self, op: ir.Op, accesses: set[_Access]) -> bool:
+        """Reading a part after an update would keep the old whole alive, and so force a copy."""
+        updated = self._overwritten.get(source_of(op.operands[0]))
+        if updated is None or self._numbers[op] > updated:
+            return True
+        late = [access for access in accesses if self._numbers[access.sink] >= updated]
+        if len(accesses) == len(late) == 1 and not late[0].path:
+            sink = late[0].sink
+            if sink in self.updates_in_place and is_same_window(op, sink):
+                self.replaced.add(op.result)
+                return True
+        return not late
 
 
 def _is_edge(sink: ir.Op, x: ir.Value) -> bool:
@@ -126,8 +180,15 @@ def _is_cheap(op: ir.Op) -> bool:
     return op.name in _CHEAP and sum(x.dtype.itemsize for x in arrays) <= op.result.dtype.itemsize
 
 
-def _stretches(broadcast: ir.Op) -> bool:
-    return len(long_axes(broadcast.result)) > len(long_axes(broadcast.operands[0]))
+def _repeats(op: ir.Op, operand: int) -> bool:
+    """Whether it reads each element of that operand several times."""
+    if op.name == "broadcast_in_dim":
+        return len(long_axes(op.result)) > len(long_axes(op.operands[0]))
+    if op.name == "gather":
+        return any(op.result.shape[dim] != 1 for dim in op.attrs["offset_dims"])
+    if (op.name, operand) == ("scatter", len(op.results)):
+        return any(op.operands[-1].shape[dim] != 1 for dim in op.attrs["update_window_dims"])
+    return False
 
 
 def _splits(reshape: ir.Op) -> bool:
@@ -139,30 +200,3 @@ def _is_contiguous(op: ir.Op) -> bool:
     if op.result.ndim == 0 or any(op.attrs["strides"][axis] != 1 for axis in long):
         return False
     return not long or op.result.shape[long[0] + 1 :] == x.shape[long[0] + 1 :]
-
-
-def updates_most(op: ir.Op) -> bool:
-    """Whether an `update_slice` is dense, and not known to be small."""
-    x, update = op.operands
-    for n, part, stride in zip(x.shape, update.shape, op.attrs["strides"], strict=True):
-        is_small = isinstance(part, int) and (2 * part <= n if isinstance(n, int) else part < 8)
-        if stride != 1 or is_small:
-            return False
-    return True
-
-
-def _rewrites_most(op: ir.Op) -> bool:
-    """Whether a large update is computed from the array that it goes into, as in a stencil. In
-    place, that would take a temporary and a second pass."""
-    x, update = op.operands
-    if x.ndim == 0 or not updates_most(op):
-        return x.ndim == 0
-    seen, pending = set(), [update]
-    while pending and x not in seen:
-        value = pending.pop()
-        if value not in seen and value.ndim:
-            seen.add(value)
-            name = value.op.name if value.op else None
-            if value.op and (name in ir.VIEWS or name in ir.PIECEWISE or name in ir.ELEMENTWISE):
-                pending += value.op.operands
-    return x in seen

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Iterable, Iterator
+import sys
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from minirt.compile import ir
+from minirt.compile.ir import costs
+from minirt.compile.ir.index_maps import kept_axes
 from minirt.compile.passes.fusion import Fusion
 
-_MOST_SINKS = 256
+MOST_INSTRUCTIONS = 600
+"""Nests are joined only up to this size. Smaller ones compile faster, and are more often equal."""
 _FURTHEST_MOVE = 32
 
-Reads = dict[ir.Value, bool]
-"""Stored arrays and scalars, each with whether only the loop's own element of it is read."""
+ALIGNED = sys.maxsize
+Reads = dict[ir.Value, int]
+"""Stored arrays and scalars, each with the number of first axes along which it is read at the
+loop's own index. That is `ALIGNED` if only the loop's own element is read."""
 
 
 class Kind(enum.Enum):
     SCALAR = "a scalar that is computed in registers"
     ALIAS = "a name for memory that exists already"
     NEST = "a loop nest that stores or reduces the results of one or more operations"
+    TILES = "nests that take turns on one tile of rows at a time"
     OTHER = "one operation with code of its own"
 
 
@@ -32,11 +39,27 @@ class Step:
     """Operands whose memory, or a copy of it, becomes the results'. They are not among `reads`."""
     blocks: list[ScheduledRegion] = field(default_factory=list)
     unstored: set[ir.Value] = field(default_factory=set)
-    """Results of a nest that only the nest itself uses."""
+    """Results that only the step itself uses."""
+    size: int = 0
+    """Roughly the number of instructions in a pass of its loops."""
+    members: list[Step] = field(default_factory=list)
+    tiled_axes: int = 0
+    """How many of their first axes the members have in common."""
 
     @property
     def results(self) -> list[ir.Value]:
         return [x for op in self.ops for x in op.results if x not in self.unstored]
+
+    def replaceable(self, x: ir.Value) -> list[ir.Value]:
+        """The arrays that the result `x` can be written over, as far as this step goes."""
+        if self.kind is Kind.NEST and not (x.op and x.op.name == "reduce"):
+            return [old for old, axes in self.reads.items() if axes == ALIGNED]
+        for position, member in enumerate(self.members):
+            if x.op in member.ops:
+                later = {old for each in self.members[position + 1 :] for old in each.reads}
+                olds = (old for old in member.replaceable(x) if old not in later)
+                return [old for old in olds if self.reads.get(old, 0) >= self.tiled_axes]
+        return []
 
     def all_ops(self, fused: Collection[ir.Value]) -> list[ir.Op]:
         """Its own operations and those that are fused into them, in no particular order."""
@@ -85,14 +108,14 @@ def schedule(function: ir.Function, fusion: Fusion) -> ScheduledRegion:
     return _Scheduler(fusion).block(function)
 
 
-def _add_reads(reads: Reads, more: Reads, is_aligned: bool = True) -> None:
-    for x, aligned in more.items():
-        reads[x] = reads.get(x, True) and aligned and is_aligned
+def add_reads(reads: Reads, more: Reads, most_axes: int = ALIGNED) -> None:
+    for x, axes in more.items():
+        reads[x] = min(reads.get(x, ALIGNED), axes, most_axes)
 
 
 def _is_streaming(nest: Step) -> bool:
     """Whether it reads a few arrays in order, so that sharing a loop with another costs nothing."""
-    arrays = [is_aligned for x, is_aligned in nest.reads.items() if x.ndim]
+    arrays = [axes == ALIGNED for x, axes in nest.reads.items() if x.ndim]
     return all(arrays) and len(arrays) <= 4
 
 
@@ -102,10 +125,12 @@ class _Scheduler:
         self._fused_reads: dict[ir.Value, Reads] = {}
 
     def block(self, region: ir.Region) -> ScheduledRegion:
-        order = _Order()
+        order = _NestOrder()
         for op in region.ops:
             if op.results and op.results[0] in self._fusion.fused:
-                self._fused_reads[op.result] = self._reads(op, op.operands)
+                reads = self._fused_reads[op.result] = self._reads(op, 0)
+                if op.result in self._fusion.replaced:
+                    del reads[op.operands[0]]  # The update consumes it.
             else:
                 order.add(self._step(op))
         steps = order.steps()
@@ -115,26 +140,33 @@ class _Scheduler:
                 step.unstored = {op.result for op in step.ops if op.name != "reduce"} - used
         return ScheduledRegion(region, steps)
 
-    def _reads(self, op: ir.Op, operands: Iterable[ir.Value]) -> Reads:
-        reads = dict.fromkeys(op.lengths(), False)
-        for index, x in enumerate(operands):
-            keeps_index = op.name in ir.ELEMENTWISE or op.name == "reduce"
-            keeps_index |= (op.name, index) == ("update_slice", 0)
-            _add_reads(reads, self._fused_reads.get(x, {x: True}), keeps_index)
+    def _reads(self, op: ir.Op, first: int) -> Reads:
+        """Of its operands from the `first` on."""
+        reads = dict.fromkeys(op.lengths(), 0)
+        for index, x in enumerate(op.operands[first:], first):
+            if (
+                op.name in ir.ELEMENTWISE
+                or op.name == "reduce"
+                or (op.name, index) == ("update_slice", 0)
+            ):
+                axes = ALIGNED
+            else:
+                axes = kept_axes(op, index) if self._fusion.is_fusible(op) else 0
+            add_reads(reads, self._fused_reads.get(x, {x: ALIGNED}), axes)
             if op.name != "dimension":
-                reads.update((n, False) for n in x.shape if isinstance(n, ir.Value))
+                reads.update((n, 0) for n in x.shape if isinstance(n, ir.Value))
         return reads
 
     def _step(self, op: ir.Op) -> Step:
         fusion = self._fusion
         consumes = ir.OPERATIONS[op.name].consumes or op in fusion.updates_in_place
         count = len(op.results) if consumes else 0
-        step = Step(Kind.OTHER, [op], self._reads(op, op.operands[count:]), op.operands[:count])
+        step = Step(Kind.OTHER, [op], self._reads(op, count), op.operands[:count])
         for region in op.regions:
             if op.name in ir.CONTROL:
                 step.blocks.append(self.block(region))
             captured = step.blocks[-1].free_values() if step.blocks else region.captures()
-            step.reads.update(dict.fromkeys(captured, False))
+            step.reads.update(dict.fromkeys(captured, 0))
         is_source = ir.OPERATIONS[op.name].form is ir.Form.SOURCE
         if fusion.is_alias(op) or (is_source and op.result.ndim):
             step.kind = Kind.ALIAS
@@ -142,49 +174,60 @@ class _Scheduler:
             step.kind = Kind.NEST if op.result.ndim else Kind.SCALAR
         elif op.name == "reduce":
             step.kind = Kind.NEST
+        if step.kind is Kind.NEST:
+            ops = step.all_ops(fusion.fused)
+            step.size = sum(costs.instructions(x) if x.name in ir.ELEMENTWISE else 1 for x in ops)
         return step
 
 
-class _Order:
+class Order:
     """Stages of one step each. Scalars and aliases follow the earliest stage that they can, so
     that they do not stand between two nests that could be joined."""
 
     def __init__(self) -> None:
-        self._stages: list[list[Step]] = [[]]
-        self._ready_after: dict[ir.Value, int] = {}
+        self.stages: list[list[Step]] = [[]]
+        self.ready_after: dict[ir.Value, int] = {}
         self._barrier = 0
 
     def steps(self) -> list[Step]:
-        return [step for stage in self._stages for step in stage]
+        return [step for stage in self.stages for step in stage]
 
     def add(self, step: Step) -> None:
-        position = max([self._barrier, *(self._ready_after.get(x, 0) for x in step.reads)])
+        position = max([self._barrier, *(self.ready_after.get(x, 0) for x in step.reads)])
         if step.kind in (Kind.SCALAR, Kind.ALIAS):
-            self._stages[position].append(step)
-        elif step.kind is Kind.NEST and (found := self._nest_to_join(step, position)):
-            position, nest = found, self._stages[found][0]
-            own = {op.result for op in nest.ops if op.name != "reduce"}
-            _add_reads(nest.reads, {x: a for x, a in step.reads.items() if x not in own})
-            nest.ops += step.ops
+            self.stages[position].append(step)
+        elif found := self.join(step, position):
+            position = found
         else:
-            position = len(self._stages)
-            self._stages.append([step])
+            position = len(self.stages)
+            self.stages.append([step])
             if step.ops[0].has_effect:
                 self._barrier = position
-        self._ready_after.update(dict.fromkeys(step.results, position))
+        self.ready_after.update(dict.fromkeys(step.results, position))
 
-    def _nest_to_join(self, step: Step, earliest: int) -> int | None:
-        last = len(self._stages) - 1
+    def join(self, step: Step, earliest: int) -> int | None:
+        """Make `step` a part of some stage from `earliest` on, and return that stage's number."""
+        raise NotImplementedError
+
+
+class _NestOrder(Order):
+    def join(self, step: Step, earliest: int) -> int | None:
+        last = len(self.stages) - 1 if step.kind is Kind.NEST else 0
         for position in range(last, max(earliest - 1, 0, last - _FURTHEST_MOVE), -1):
-            nest = self._stages[position][0]
+            nest = self.stages[position][0]
             if nest.kind is not Kind.NEST or nest.shape != step.shape:
+                continue
+            if nest.size + step.size > MOST_INSTRUCTIONS:
                 continue
             if len({nest.reduced_axes, step.reduced_axes} - {None}) > 1:
                 continue
             stored = {op.result for op in nest.ops if op.name != "reduce"}
-            needed = [x for x in step.reads if self._ready_after.get(x) == position]
-            if len(nest.ops) < _MOST_SINKS and all(x in stored and step.reads[x] for x in needed):
+            needed = [x for x in step.reads if self.ready_after.get(x) == position]
+            if all(x in stored and step.reads[x] == ALIGNED for x in needed):
                 shared = (x for x in step.reads if x in nest.reads and x.shape == step.shape)
                 if needed or any(shared) or (_is_streaming(nest) and _is_streaming(step)):
+                    add_reads(nest.reads, {x: a for x, a in step.reads.items() if x not in stored})
+                    nest.ops += step.ops
+                    nest.size += step.size
                     return position
         return None

@@ -8,7 +8,7 @@ import numpy as np
 
 from minirt.compile import ir
 from minirt.compile.ir.constants import is_uniform
-from minirt.compile.passes.fusion import updates_most
+from minirt.compile.passes import updates
 
 _Replacement: TypeAlias = Sequence[ir.Value] | None
 
@@ -31,8 +31,8 @@ _FOLDS = {
 
 
 def simplify(b: ir.Builder, op: ir.Op) -> _Replacement:
-    if op.name in ir.ELEMENTWISE:
-        return _fold(b, op) or _before_broadcast(b, op)
+    if op.name in ir.ELEMENTWISE and (found := _fold(b, op) or _before_broadcast(b, op)):
+        return found
     return _RULES[op.name](b, op) if op.name in _RULES else None
 
 
@@ -120,9 +120,10 @@ def _update_slice(b: ir.Builder, op: ir.Op) -> _Replacement:
     if x.dtype.itemsize == 1 and ir.kind(x.dtype) == "f":  # Not all of these have a zero.
         return None
     old, change = update.op.operands
-    part = _made_by(old, "slice")
-    if part is None or part.operands[0] is not x or part.attrs != op.attrs or not updates_most(op):
+    if old.op is None or not updates.is_same_window(old.op, op) or not updates.updates_most(op):
         return None
+    if x.op is None or not (x.op.name in ir.ELEMENTWISE or x.op.name in ir.VIEWS):
+        return None  # It is in memory anyway, where the update costs only what it changes.
     columns = zip(x.shape, starts, change.shape, strict=True)
     high = [b.size_sub(n, b.size_add(start, length)) for n, start, length in columns]
     padded = b.pad(change, b.constant(_NEUTRAL[update.op.name], x.dtype), starts, high)
@@ -144,6 +145,8 @@ def _concatenate(b: ir.Builder, op: ir.Op) -> _Replacement:
 def _reduce(b: ir.Builder, op: ir.Op) -> _Replacement:
     count, name = len(op.results), ir.binary_name(op.regions[0])
     axes = op.attrs["axes"]
+    if axes and name and all(op.operands[0].shape[axis] == 1 for axis in axes):
+        return [b.elementwise(name, op.operands[1], b.reshape(op.operands[0], op.result.shape))]
     if not axes and name:
         return [b.elementwise(name, *reversed(op.operands))]
     if not axes:
@@ -220,6 +223,8 @@ def _collective(b: ir.Builder, op: ir.Op) -> _Replacement:
 _RULES: dict[str, Callable[[ir.Builder, ir.Op], _Replacement]] = {
     **dict.fromkeys(("reshape", "transpose", "slice", "reverse"), _rearranged),
     **dict.fromkeys(ir.COLLECTIVES - {"collective_permute"}, _collective),
+    "add": updates.add_in_place,
+    "select": updates.select_in_place,
     "constant": _constant,
     "broadcast_in_dim": _broadcast,
     "pad": _pad,

@@ -9,7 +9,11 @@ import numpy as np
 import pytest
 from ir_running import assert_matches_interpreter
 
+import minirt as mrt
 from minirt.compile import ir
+from minirt.compile.ir.target import target
+from minirt.compile.loops import plan
+from minirt.compile.lowering import pieces
 
 SEEDS = range(*map(int, os.environ.get("MINIRT_TEST_SEEDS", "120").split(",")))
 LENGTHS = [0, 1, 1, 2, 3, 3, 4, 5, 8, 9, 16, 17, 35, 70]
@@ -18,9 +22,9 @@ LENGTHS = [0, 1, 1, 2, 3, 3, 4, 5, 8, 9, 16, 17, 35, 70]
 class Generator:
     """Keeps each value's true shape beside it, as the IR may know it only at run time."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, name):
         self.rng = np.random.default_rng(seed)
-        self.b = ir.Builder()
+        self.b = ir.Builder(name)
         self.dtype = np.dtype(self.pick(["i1", "u2", "i4", "i4", "i8", "i8"]))
         self.hidden_share = self.pick([0, 0, 0.3, 1])
         self.arguments, self.pool, self.hidden, self.depth = [], [], {}, 0
@@ -66,6 +70,8 @@ class Generator:
                 rules += [self.slice, self.pad, self.concatenate, self.roll, self.update]
                 rules += [self.transpose, self.reverse, self.reduce, self.reduce, self.argmax]
                 rules += [self.cumulative, self.iota, self.stencil, self.matvec]
+                rules += [self.gather, self.scatter, self.segments, self.rows, self.rows]
+                rules += [self.accumulate, self.layers]
             if self.depth < 2:
                 rules += [self.loop, self.case]
             result, shape = self.pick(rules)(x, list(shape))
@@ -192,6 +198,91 @@ class Generator:
         is_reversed = bool(self.integer(0, 1))
         return self.b.cumulative([x], self.axis(shape), "add", reverse=is_reversed)[0], shape
 
+    def indices(self, shape, n):
+        """Some are out of bounds."""
+        dtype = np.dtype(self.pick(["i1", "u1", "i4", "i4", "u4", "i8", "u8"]))
+        lengths = self.lengths(shape)
+        self.arguments.append(self.rng.integers(-1, n + 2, shape).astype(dtype))
+        found = self.b.parameter(dtype, lengths)
+        return (
+            self.b.elementwise("xor", found, self.b.constant(1, dtype))
+            if self.integer(0, 1)
+            else found
+        )
+
+    def windows(self, shape):
+        """The indices, the shape of the windows, their sizes, and the attributes of their axes."""
+        kinds = [self.pick(["dropped", "dropped", "window", "whole", "batch"]) for _ in shape]
+        kinds = [kind if n else "whole" for kind, n in zip(kinds, shape, strict=True)]
+        axes = lambda *wanted: [axis for axis, kind in enumerate(kinds) if kind in wanted]  # noqa: E731
+        sizes = [
+            n if kind == "whole" else self.integer(1, min(n, 3)) if kind == "window" else 1
+            for kind, n in zip(kinds, shape, strict=True)
+        ]
+        batch = [shape[axis] for axis in axes("batch")] + [self.pick(LENGTHS)][: self.integer(0, 3)]
+        indexed, spanned = axes("dropped", "window"), axes("window", "whole")
+        indices = self.indices([*batch, len(indexed)], max(shape))
+        rank = len(batch) + len(spanned)
+        dims = sorted(self.rng.permutation(rank)[: len(spanned)].tolist())
+        dims = self.pick([dims, list(range(len(batch), rank))])
+        rest = [batch[::-1], [sizes[axis] for axis in spanned[::-1]]]
+        part = [rest[dim in dims].pop() for dim in range(rank)]
+        paired = range(len(axes("batch")))
+        return (
+            indices,
+            part,
+            sizes,
+            (dims, axes("dropped"), indexed, len(batch), axes("batch"), paired),
+        )
+
+    def gather(self, x, shape):
+        indices, part, sizes, axes = self.windows(shape)
+        names = "offset_dims collapsed_slice_dims start_index_map index_vector_dim "
+        names += "operand_batching_dims start_indices_batching_dims"
+        sizes = [1 if n == 1 else self.length(n) for n in sizes]
+        named = dict(zip(names.split(), axes, strict=True))
+        return self.b.gather(x, indices, slice_sizes=sizes, **named), part
+
+    def scatter(self, x, shape, body=None):
+        indices, part, _, axes = self.windows(shape)
+        if math.prod(part) > 30_000:
+            return x, shape
+        names = "update_window_dims inserted_window_dims scatter_dims_to_operand_dims "
+        names += "index_vector_dim input_batching_dims scatter_indices_batching_dims"
+        body = body or self.pick(["add", "maximum", lambda old, new: new])
+        updates = self.arithmetic(self.like(part), part)[0]
+        named = dict(zip(names.split(), axes, strict=True))
+        return self.b.scatter([x], indices, [updates], body, **named)[0], shape
+
+    def segments(self, x, shape):
+        count = self.pick(LENGTHS)
+        offsets = self.indices([count + 1], shape[0])
+        return self.b.reduce_segments(x, offsets, self.scalar(), "subtract"), [count, *shape[1:]]
+
+    def rows(self, x, shape):
+        """As in a softmax, a row's elements need a reduction of that row."""
+        b, kept = self.b, range(self.integer(min(1, len(shape) - 1), len(shape) - 1))
+        y = b.elementwise("multiply", x, self.like(shape))
+        (total,) = b.reduce([y], [b.constant(0, x.dtype)], range(len(kept), len(shape)), "add")
+        total = b.broadcast_in_dim(b.elementwise("xor", total, self.scalar()), x.shape, kept)
+        return b.elementwise("subtract", y, total), shape
+
+    def layers(self, x, shape):
+        state = self.rng.bit_generator.state
+        for k in range(3):
+            self.rng.bit_generator.state = state
+            x = self.b.elementwise("add", self.rows(x, shape)[0], self.b.constant(k, x.dtype))
+            x = self.b.reverse(x, [0])
+        return x, shape
+
+    def accumulate(self, x, shape):
+        """What the gradient of a lookup does."""
+        zeros = self.b.full(x.shape, 0, x.dtype)
+        change = (
+            self.scatter(zeros, shape, "add") if self.integer(0, 1) else self.update(zeros, shape)
+        )
+        return self.b.elementwise("add", x, change[0]), shape
+
     def nested(self, given, shapes):
         """The results of a region whose parameters are `given`."""
         outer, self.pool, self.depth = self.pool, self.pool + given, self.depth + 1
@@ -221,11 +312,30 @@ class Generator:
         return results[1], shape
 
 
+@pytest.fixture(scope="module")
+def many_workers():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MINIRT_NUM_THREADS", "5")
+        client = mrt.Client(num_devices=1)
+    with client:
+        yield client
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_program_matches_the_interpreter(client, seed):
-    generator = Generator(seed)
+def test_a_random_program_matches_the_interpreter(many_workers, monkeypatch, seed):
+    """Two of three are compiled for a CPU so small that they have tiles, chunks and pieces, and
+    one of those for a CPU without masks."""
+    if seed % 3:
+        small = {"l1_bytes": 256, "l2_bytes": 4096, "chunk_cycles": 20, "sharing_cycles": 40}
+        small |= {"features": frozenset()} if seed % 3 == 2 else {}
+        for name, figure in small.items():
+            monkeypatch.setitem(vars(target()), name, figure)
+        monkeypatch.setattr(plan, "_LEAST_RUN_BYTES", 8)
+        monkeypatch.setattr(plan, "_LEAST_ROWS_IN_PIECE", 32)
+        monkeypatch.setattr(pieces, "_LARGEST", 400 if seed % 2 else 9)
+    generator = Generator(seed, f"random{seed}")
     generator.grow(generator.integer(2, 9))
     results = [generator.pool[-1], generator.pick(generator.pool), generator.pick(generator.pool)]
     function = generator.b.finish(x for x, _ in results)
     donate = [x.index for x in function.parameters if x.ndim and generator.integer(0, 1)]
-    assert_matches_interpreter(client, function, [generator.arguments], donate=donate)
+    assert_matches_interpreter(many_workers, function, [generator.arguments], donate=donate)

@@ -48,6 +48,17 @@ def reduce(step: Step) -> list[Array]:
     return [x[0] for x in rows]
 
 
+def reduce_segments(step: Step) -> Array:
+    x, offsets, init = step.operands
+    offsets = np.array([min(max(offset, 0), len(x)) for offset in offsets.tolist()], np.int64)
+    starts, counts = offsets[:-1], np.diff(offsets)
+    result = np.full(step.shapes[0], init)
+    for k in range(counts.max(initial=0)):
+        (rows,) = np.nonzero(counts > k)
+        (result[rows],) = step.bodies[0](result[rows], x[starts[rows] + k])
+    return result
+
+
 def cumulative(step: Step) -> list[Array]:
     axis, direction = step.attrs["axis"], -1 if step.attrs["reverse"] else 1
     results = [x.copy() for x in step.operands]

@@ -1,0 +1,275 @@
+"""Decides how a nest's loops run: their order, vectors, tiles and chunks. It writes no code."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from minirt.compile import ir
+from minirt.compile.ir import costs
+from minirt.compile.ir.polynomials import ONE, ZERO, Counter, Polynomial, product
+from minirt.compile.ir.target import target
+from minirt.compile.llvm.registers import padded_width, part_dtype
+from minirt.compile.llvm.transposition import TILE
+from minirt.compile.loops.expressions import (
+    Apply,
+    Choice,
+    Iota,
+    Load,
+    Node,
+    all_nodes,
+    operands_of,
+)
+
+LONGEST_SHUFFLED_STRIDE = 4
+MOST_INNER_ELEMENTS = 32
+"""Loops run inside the vector loop only if they are this short together."""
+_MOST_LANES = 32
+_MANY_RESULTS = 64
+"""So many results of a reduction keep all cores busy, and none needs to be computed in pieces."""
+_LEAST_ROWS_IN_PIECE = 128
+"""Joining the pieces of a reduction across rows must be a small part of its work."""
+_LEAST_RUN_BYTES = 1024
+"""A chunk that takes less of each row gains nothing from the prefetcher."""
+
+
+class Role(enum.Enum):
+    FREE = "its passes are independent"
+    REDUCED = "its elements are combined, in any order"
+    ORDERED = "its passes may write where those of another loop do, and must keep their order"
+    SCATTERED = "its passes may write where others of its own do"
+
+
+class Transposition(NamedTuple):
+    """Loads that run along `rows`, across the vectors. A tile of each is turned over first."""
+
+    rows: Counter
+    loads: list[Load]
+
+
+@dataclass(frozen=True)
+class LoopPlan:
+    outer: list[Counter]
+    vector: Counter
+    inner: list[Counter]
+    absorbed: list[Counter]
+    """Counters that stay at 0, as the next loop runs on through their rows."""
+    reduced: frozenset[Counter]
+    width: int
+    masks_tail: bool
+    """Whether a tail of unknown length is one vector under a mask, or else a scalar loop."""
+    masks_all: bool
+    """Whether every vector has a mask, which spares a long body its second copy."""
+    bounds: list[Polynomial]
+    """Where a choice changes along the vector loop."""
+    invariants: list[Node]
+    """What is computed before the vector loop, as it does not change in it."""
+    size: int
+    """The number of nodes in a pass."""
+    transposition: Transposition | None
+    parallel: dict[Counter, int]
+    """The loops that chunks may split, outermost first, each with the least that a chunk takes."""
+    cycles: float
+    """For each element."""
+
+    @property
+    def loops(self) -> list[Counter]:
+        return [*self.outer, self.vector, *self.inner]
+
+
+def static_size(counters: Collection[Counter]) -> float:
+    """How often these loops run together, or infinity if that is not known."""
+    size = product(counter.length for counter in counters).constant
+    return math.inf if size is None else size
+
+
+def plan_loops(
+    counters: Sequence[Counter],
+    roots: Sequence[Node],
+    places: Sequence[Load],
+    roles: Mapping[Counter, Role] | None = None,
+    bodies: Sequence[ir.Region] = (),
+) -> LoopPlan:
+    """`roots` are what each pass computes, `places` where it writes, and `bodies` combine
+    elements. The lengths of counters that absorb others are changed."""
+    return _Planner(counters, roots, places, roles or {}, bodies).plan()
+
+
+class _Planner:
+    def __init__(
+        self,
+        counters: Sequence[Counter],
+        roots: Sequence[Node],
+        places: Sequence[Load],
+        roles: Mapping[Counter, Role],
+        bodies: Sequence[ir.Region],
+    ) -> None:
+        self._roots = [*roots, *(jump.start for place in places for jump in place.jumps)]
+        self._nodes, self._places, self._roles = all_nodes(self._roots), places, roles
+        self._loads = [node for node in self._nodes if isinstance(node, Load)]
+        self._accesses = [*places, *self._loads]
+        self._bounds = [b for node in self._nodes if isinstance(node, Choice) for b in node.bounds]
+        self._fold_work = sum(len(body.ops) for body in bodies)
+        ops = [node.op for node in self._nodes if isinstance(node, Apply)]
+        self._work = self._fold_work + sum(map(costs.instructions, ops))
+        dtypes = [*(a.array.dtype for a in self._accesses), *(op.result.dtype for op in ops)]
+        widest = max(part_dtype(ir.widened(dtype)).itemsize for dtype in dtypes)
+        self._lanes = min(target().lanes(widest), _MOST_LANES)
+        self._absorbed: list[Counter] = []
+        self._loops = self._merged(counters)
+        self._reduced = frozenset(c for c in self._loops if self._role(c) is Role.REDUCED)
+        self._varies_with: dict[Node, set[Counter]] = {}
+        for node in self._nodes:
+            self._varies_with[node] = set().union(
+                *(index.counters() for index in _indices(node)),
+                *(self._varies_with[operand] for operand in operands_of(node)),
+            )
+
+    def _role(self, counter: Counter) -> Role:
+        return self._roles.get(counter, Role.FREE)
+
+    def _merged(self, counters: Sequence[Counter]) -> list[Counter]:
+        """Neighbouring loops become one if every index just continues from one row to the next."""
+        indices = {index for node in (*self._places, *self._nodes) for index in _indices(node)}
+        loops: list[Counter] = []
+        for counter in counters:
+            if counter.length.constant == 1:
+                continue
+            if (
+                loops
+                and self._role(loops[-1]) is self._role(counter)
+                and all(i.stride(loops[-1]) == i.stride(counter) * counter.length for i in indices)
+            ):
+                self._absorbed.append(loops[-1])
+                counter.length *= loops.pop().length
+            loops.append(counter)
+        return loops or [Counter(ONE)]
+
+    def plan(self) -> LoopPlan:
+        loops, vector = min(self._orders(), key=lambda order: self._cost(order[1]))
+        outer, inner = loops[: loops.index(vector)], loops[loops.index(vector) + 1 :]
+        transposition = None if inner else self._transposition(outer, vector)
+        turned = transposition.loads if transposition else []
+        if transposition:
+            outer = [*(c for c in outer if c is not transposition.rows), transposition.rows]
+        moving = [a for a in self._accesses if self._step(a, vector) != 0]
+        strided = [a for a in moving if self._step(a, vector) not in (1, -1) and a not in turned]
+        width = self._width(vector, is_dense=not strided)
+        masks_tail = target().has_masks and all(a.array.dtype.itemsize >= 4 for a in strided)
+        nbytes = sum(a.array.dtype.itemsize for a in moving)
+        return LoopPlan(
+            outer,
+            vector,
+            inner,
+            self._absorbed,
+            self._reduced,
+            width,
+            masks_tail,
+            masks_tail and not strided and self._work >= 2 * self._lanes,
+            list(dict.fromkeys(b for b in self._bounds if b.stride(vector) != ZERO)),
+            self._invariants(outer, vector),
+            len(self._nodes),
+            transposition,
+            self._parallel(outer, vector, inner)
+            | ({transposition.rows: TILE} if transposition else {}),
+            target().cycles(self._cost(vector), 1, nbytes),
+        )
+
+    def _step(self, access: Load, counter: Counter) -> int | None:
+        """How far apart the elements of neighbouring lanes are, if that is a constant."""
+        if any(counter in self._varies_with[jump.start] for jump in access.jumps):
+            return None
+        return access.offset.stride(counter).constant
+
+    def _orders(self) -> Iterator[tuple[list[Counter], Counter]]:
+        """The loops in each order that may be best, and the one that would run in vectors."""
+        loops = self._loops
+        yield loops, loops[-1]
+        if any(self._role(c) in (Role.ORDERED, Role.SCATTERED) for c in loops):
+            return
+        for position, counter in reversed(list(enumerate(loops[:-1]))):
+            inner = loops[position + 1 :]
+            is_short = static_size(inner) <= MOST_INNER_ELEMENTS
+            if is_short and (counter not in self._reduced or self._reduced.issuperset(inner)):
+                yield loops, counter
+            elif self._reduced and any(self._step(x, counter) == 1 for x in self._loads):
+                yield [*loops[:position], *inner, counter], counter
+
+    def _cost(self, counter: Counter) -> float:
+        """An estimate of the instructions for each element, if `counter` runs in vectors."""
+        length = max(min(static_size([counter]), 2**20), 1)
+        lanes = length / math.ceil(length / self._lanes)
+        cost = self._work + 1.0
+        for access in self._accesses:
+            step = self._step(access, counter)
+            is_near = step is not None and abs(step) <= LONGEST_SHUFFLED_STRIDE
+            cost += 1 if step in (0, 1) else 2 * abs(step or 0) if is_near else 2 * lanes
+        if counter in self._reduced:
+            # The lanes are folded at the end of a row, in steps that wait for each other.
+            cost += 3 * self._fold_work * (math.log2(self._lanes) + 2) * lanes / length
+        return cost / lanes
+
+    def _width(self, counter: Counter, *, is_dense: bool) -> int:
+        """Several registers at once hide latency, and spread the cost of the loop and its tail."""
+        length = counter.length.constant
+        count = 4 if self._reduced and self._work + len(self._accesses) <= 7 else 2
+        if length is None:
+            is_long = len(self._loops) == 1 or target().has_masks
+            count = 2 if is_long and self._work <= 8 else 1
+        width = min(self._lanes * (count if is_dense else 1), _MOST_LANES)
+        return width if length is None else min(width, padded_width(length))
+
+    def _transposition(self, outer: list[Counter], vector: Counter) -> Transposition | None:
+        if not outer or any(self._role(c) is not Role.FREE for c in self._loops):
+            return None
+        certain = all_nodes(self._roots, is_certain=True)
+        for rows in reversed(outer):
+            loads = [
+                x
+                for x in certain
+                if isinstance(x, Load) and not x.jumps and self._step(x, rows) == 1
+                if abs(self._step(x, vector) or math.inf) > LONGEST_SHUFFLED_STRIDE
+                if x.offset.stride(vector) != ZERO
+            ]
+            if loads and min(static_size([rows]), static_size([vector])) >= 8:
+                return Transposition(rows, loads)
+        return None
+
+    def _invariants(self, outer: list[Counter], vector: Counter) -> list[Node]:
+        fixed = {*outer, *self._absorbed}
+        if static_size([vector]) <= self._lanes or (self._reduced and vector not in self._reduced):
+            return []
+        certain = all_nodes(self._roots, is_certain=True)
+        return [node for node in certain if self._varies_with[node] <= fixed]
+
+    def _parallel(
+        self, outer: list[Counter], vector: Counter, inner: list[Counter]
+    ) -> dict[Counter, int]:
+        kept = [c for c in outer if self._role(c) is Role.FREE]
+        rows = [c for c in outer if c in self._reduced]
+        parallel = dict.fromkeys(kept, 1)
+        if vector in self._reduced:
+            has_few = static_size(kept) < _MANY_RESULTS
+            return parallel | dict.fromkeys([*rows, vector] if has_few else [], 1)
+        if (
+            rows
+            and static_size(rows) > _LEAST_ROWS_IN_PIECE
+            and not _MANY_RESULTS <= static_size(kept) < math.inf
+        ):
+            others = min(static_size(rows[1:]), _LEAST_ROWS_IN_PIECE)
+            parallel[rows[0]] = math.ceil(_LEAST_ROWS_IN_PIECE / max(others, 1))
+        if self._role(vector) is Role.FREE:
+            run = self._places[0].array.dtype.itemsize * max(static_size(inner), 1)
+            parallel[vector] = math.ceil(_LEAST_RUN_BYTES / run)
+        return parallel
+
+
+def _indices(node: Node) -> Sequence[Polynomial]:
+    if isinstance(node, Load):
+        return [node.offset]
+    if isinstance(node, Iota):
+        return [node.number]
+    return node.bounds if isinstance(node, Choice) else ()

@@ -1,0 +1,50 @@
+"""`reduce_segments`: a loop over the rows of each segment, with the operand fused into it."""
+
+from collections.abc import Collection
+
+from minirt.compile import ir
+from minirt.compile.ir.index_maps import Position, offset_of
+from minirt.compile.ir.polynomials import ZERO, Counter, Polynomial
+from minirt.compile.llvm import conversions, parallel, registers
+from minirt.compile.llvm.emitter import Emitter
+from minirt.compile.llvm.instructions import Number, Variable
+from minirt.compile.loops.expressions import Expressions, Load, counters_for
+from minirt.compile.loops.lanes import Point
+from minirt.compile.loops.plan import plan_loops
+from minirt.compile.loops.space import Space
+
+_CYCLES_PER_SEGMENT = 10
+
+
+def emit_segments(e: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:
+    """Vectors run along the other axes, if there are any."""
+    (x, offsets, init), result, n = op.operands, op.result, op.operands[0].shape[0]
+    segment, row = Counter(Polynomial.of(result.shape[0])), Counter(Polynomial.of(n))
+    counters, index = counters_for(x.shape[1:])
+    node = Expressions(fused).element(
+        x, (Position(ZERO if n == 1 else Polynomial.of(row), n), *index)
+    )
+    place = offset_of((Position(Polynomial.of(segment), result.shape[0]), *index))
+    plan = plan_loops(counters, [node], [Load(result, place)], bodies=op.regions)
+    count = e.product(result.shape[:1])
+
+    def offset(k: Number) -> Number:
+        found = e.load(e.pointers[offsets], k, offsets.dtype)
+        found = conversions.convert(e.builder, found, offsets.dtype, ir.INDEX)
+        if ir.kind(offsets.dtype) == "i":
+            found = e.maximum(found, 0)
+        return registers.intrinsic(e.builder, "umin", found, e.length(n))
+
+    def fold(point: Point) -> None:
+        total = Variable(e, registers.splat(e.builder, e.scalars[init], point.width))
+        with e.loop(stop, start) as k:
+            total.set(*e.apply(op.regions[0], [total.get(), point.at(row, k).vector(node)]))
+        point.store(total.get(), result, place)
+
+    work = e.divide(e.multiply(e.product(x.shape), round(16 * plan.cycles)), 16)
+    cycles = e.add(e.divide(work, e.maximum(count, 1)), _CYCLES_PER_SEGMENT)
+    with parallel.ranges(e, count, cycles) as (first, last), e.loop(last, first) as k:
+        start, stop = offset(k), offset(e.add(k, 1))
+        space = Space(e, plan, {})
+        space.start = space.start.at(segment, k)
+        space.run(fold)

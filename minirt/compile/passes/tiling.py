@@ -1,0 +1,163 @@
+"""Lets nests share their outer loops, where each needs only the same rows of those before it.
+
+They then take turns on one tile of rows at a time. A softmax is one pass over memory, and what only
+they use is never stored whole.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from minirt.compile import ir
+from minirt.compile.ir.target import target
+from minirt.compile.passes.schedule import (
+    MOST_INSTRUCTIONS,
+    Kind,
+    Order,
+    Reads,
+    ScheduledRegion,
+    Step,
+    add_reads,
+)
+
+_MOST_MEMBERS = 24
+_FURTHEST_MOVE = 32
+_MANY_ROWS = 64
+"""So many keep all cores busy, however long each is."""
+
+
+def share_outer_loops(block: ScheduledRegion) -> None:
+    order = _TileOrder()
+    for step in block.steps:
+        for inner in step.blocks:
+            share_outer_loops(inner)
+        order.add(step)
+    block.steps = order.steps()
+    used = {*block.region.results, *(x for s in block.steps for x in (*s.reads, *s.consumed))}
+    for step in block.steps:
+        for member in step.members:
+            step.unstored |= {
+                x for x in member.results if x not in used and not is_total(member, x)
+            }
+
+
+def is_total(nest: Step, x: ir.Value) -> bool:
+    """Whether the result `x` is reduced over the rows, so that every tile has a share in it."""
+    return (
+        x.op is not None and x.op.name == "reduce" and _first_long_axis(nest) in x.op.attrs["axes"]
+    )
+
+
+def _first_long_axis(nest: Step) -> int:
+    return next((axis for axis, n in enumerate(nest.shape) if n != 1), 0)
+
+
+def row_bytes(members: Iterable[Step], axes: int) -> list[tuple[int, ir.Shape]]:
+    """For each array that is used row by row: the size of its elements, and the shape of a row."""
+    arrays: dict[ir.Value, None] = {}
+    for member in members:
+        arrays |= {x: None for x, count in member.reads.items() if min(count, x.ndim) >= axes}
+        arrays |= {x: None for x in member.results if not is_total(member, x)}
+    return [(x.dtype.itemsize, x.shape[axes:]) for x in arrays]
+
+
+def _static(shape: ir.Shape) -> float:
+    return math.prod(n if isinstance(n, int) else math.inf for n in shape) if 0 not in shape else 0
+
+
+def _most_axes(nest: Step) -> int:
+    """The first axes must be all kept or all reduced."""
+    reduced, first = nest.reduced_axes or (), _first_long_axis(nest)
+    for axis, n in enumerate(nest.shape):
+        if (axis in reduced) != (first in reduced) and (n != 1 or axis in reduced):
+            return axis
+    return len(nest.shape)
+
+
+def _common_axes(members: Sequence[Step]) -> int:
+    """Along how many of their first axes these can be tiled together."""
+    axes, first = min(map(_most_axes, members)), members[0].shape
+    made: dict[ir.Value, bool] = {}
+    for member in members:
+        axes = next((a for a in range(axes) if member.shape[a] != first[a]), axes)
+        for x, count in member.reads.items():
+            if x in made:
+                axes = 0 if made[x] else min(axes, count)
+        made |= {x: is_total(member, x) for x in member.results}
+    return axes
+
+
+def _pays(members: Sequence[Step], axes: int) -> bool:
+    rows = _static(members[0].shape[:axes])
+    row = sum(itemsize * _static(shape) for itemsize, shape in row_bytes(members, axes))
+    is_large = rows * row > 2 * target().l1_bytes
+    return rows > 1 and is_large and (rows >= _MANY_ROWS or row <= target().l2_bytes // 2)
+
+
+def _joined(steps: Sequence[Step]) -> Step | None:
+    members = [member for step in steps for member in step.members or [step]]
+    size = sum(member.size for member in members)
+    if len(members) > _MOST_MEMBERS or size > 3 * MOST_INSTRUCTIONS:
+        return None
+    axes = _common_axes(members)
+    if not _pays(members, axes):
+        return None
+    made = {x for member in members for x in member.results}
+    reads: Reads = {}
+    for member in members:
+        add_reads(reads, {x: count for x, count in member.reads.items() if x not in made})
+    ops = [op for member in members for op in member.ops]
+    unstored = {x for member in members for x in member.unstored}
+    return Step(Kind.TILES, ops, reads, unstored=unstored, members=members, tiled_axes=axes)
+
+
+class _TileOrder(Order):
+    """A nest joins the stages that it reads from. Those move to the end if they have to."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pinned = {0}
+        """Stages whose results a later one uses."""
+        self._last_fixed = 0
+        """Nothing moves past a step that is no nest: it may overwrite what the nest reads."""
+
+    def add(self, step: Step) -> None:
+        super().add(step)
+        own = self.ready_after[step.results[0]] if step.results else len(self.stages) - 1
+        self._pinned |= {self.ready_after.get(x, 0) for x in (*step.reads, *step.consumed)} - {own}
+        if step.kind is Kind.OTHER:
+            self._last_fixed = own
+
+    def join(self, step: Step, earliest: int) -> int | None:
+        if step.kind is not Kind.NEST:
+            return None
+        joined, sources = step, []
+        for position in sorted({self.ready_after.get(x, 0) for x in step.reads}, reverse=True):
+            is_free = position == earliest or self._can_move(position)
+            if not is_free or not self._is_direct(step, position):
+                continue
+            if both := _joined([self.stages[position][0], joined]):
+                joined = both
+                sources.append(position)
+        if not sources:
+            return None
+        target_position = earliest if sources[0] == earliest else len(self.stages)
+        if target_position == len(self.stages):
+            self.stages.append([])
+        followers = [each for position in reversed(sources) for each in self.stages[position][1:]]
+        for position in sources:
+            self.stages[position] = []
+        self.stages[target_position] = [joined, *followers]
+        for each in self.stages[target_position]:
+            self.ready_after.update(dict.fromkeys(each.results, target_position))
+        return target_position
+
+    def _can_move(self, position: int) -> bool:
+        is_near = position >= len(self.stages) - _FURTHEST_MOVE
+        return is_near and position > self._last_fixed and position not in self._pinned
+
+    def _is_direct(self, step: Step, position: int) -> bool:
+        """Whether the stage is a nest, and `step` needs nothing that only follows it."""
+        if position == 0 or self.stages[position][0].kind not in (Kind.NEST, Kind.TILES):
+            return False
+        followers = (x for each in self.stages[position][1:] for x in each.results)
+        return not any(x in step.reads for x in followers)
