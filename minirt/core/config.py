@@ -45,10 +45,6 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MINIRT_CACHE_DIR") or platformdirs.user_cache_dir("minirt"))
 
 
-def checks_bounds() -> bool:
-    return _is_on("MINIRT_CHECK")
-
-
 def interprets_kernels() -> bool:
     return _is_on("MINIRT_INTERPRET")
 

@@ -19,8 +19,8 @@ from minirt.compile.kernels.exceptions.decoding import PICKLE_PREFIX
 from minirt.compile.kernels.options import numba_flags
 from minirt.compile.kernels.pipeline import (
     Attempt,
-    KernelCompiler,
     KernelLibrary,
+    compiler_for,
     compiling,
     patched,
 )
@@ -102,9 +102,10 @@ def _compile(
     library = KernelLibrary(context.codegen(), source.name)
     kinds = _argument_types(source, arguments)
     function, typing = with_own_parameters(source.function), cpu_target.typing_context
+    pipeline = compiler_for(source.checks_bounds)
     with event.trigger_event("numba:compile", data={"dispatcher": source.function, "args": kinds}):
         compiled = compiler.compile_extra(
-            typing, context, function, kinds, None, flags, source.locals, library, KernelCompiler
+            typing, context, function, kinds, None, flags, source.locals, library, pipeline
         )
     results = result_tree(compiled.signature.return_type, source)
     with targetconfig.ConfigStack().enter(flags):
@@ -133,9 +134,7 @@ def _compile(
 def _attempt(
     source: KernelSource, arguments: tuple[object, ...], keep_result: str, attempt: Attempt
 ) -> KernelCode:
-    helpers = Specializations(
-        attempt, bool(source.options.get("boundscheck")), source.follows_numpy
-    )
+    helpers = Specializations(attempt, source.checks_bounds, source.follows_numpy)
     try:
         with (
             contextlib.closing(helpers),

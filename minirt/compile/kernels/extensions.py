@@ -39,8 +39,13 @@ class Copier:
     """Copies jitclasses, ufuncs and stencils, and the numba types that refer to a jitclass."""
 
     def __init__(
-        self, attempt: Attempt, replace: Callable[[object], object], helper: MakeHelper
+        self,
+        attempt: Attempt,
+        replace: Callable[[object], object],
+        helper: MakeHelper,
+        checks_bounds: bool,
     ) -> None:
+        self._checks_bounds = checks_bounds
         self._attempt, self._replace, self._helper = attempt, replace, helper
         self._types: dict[types.Type, types.Type] = {}
 
@@ -54,7 +59,7 @@ class Copier:
             return self._ufunc(value)
         if isinstance(value, GUFunc):
             function = self._function(value.gufunc_builder.py_func)
-            return numba_internals.gufunc_with(value, function)
+            return numba_internals.gufunc_with(value, function, boundscheck=self._checks_bounds)
         if isinstance(value, StencilFunc):
             function = self._function(value.kernel_ir.func_id.func)
             return StencilFunc(compiler.run_frontend(function), value.mode, value.options)

@@ -13,7 +13,7 @@ from numba.core.registry import CPUDispatcher
 
 from minirt.compile.kernels.numba_internals import can_compile
 from minirt.compile.kernels.options import numba_options
-from minirt.compile.kernels.pipeline import Compilation, KernelCompiler, compiling
+from minirt.compile.kernels.pipeline import Compilation, compiler_for, compiling
 from minirt.compile.kernels.signatures import PythonSignature, with_own_parameters
 
 
@@ -37,7 +37,8 @@ class Helper(CPUDispatcher):
     ) -> None:
         self._compilation = compilation
         function = with_own_parameters(function)
-        super().__init__(function, dict(declared_locals), numba_options(options), KernelCompiler)
+        pipeline = compiler_for(bool(options["boundscheck"]))
+        super().__init__(function, dict(declared_locals), numba_options(options), pipeline)
         self._signature = PythonSignature(function)
 
     @property

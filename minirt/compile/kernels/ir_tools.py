@@ -25,18 +25,22 @@ def temporary(value: ir.Inst, scope: ir.Scope) -> ir.Assign:
     return ir.Assign(value, scope.make_temp(value.loc), value.loc)
 
 
+def _reader(statement: ir.Stmt) -> ir.Inst:
+    return statement.value if isinstance(statement, ir.Assign) else statement
+
+
+def read_by(statement: ir.Stmt) -> list[str]:
+    if isinstance(reader := _reader(statement), ir.Var):
+        return [reader.name]
+    return [each.name for each in reader.list_vars()] if isinstance(reader, ir.Inst) else []
+
+
 def reads(function_ir: ir.FunctionIR) -> Iterator[tuple[str, ir.Inst, ir.Var | None]]:
     """Each read of a variable: its name, the reader, and the variable that the reader defines."""
     for block in function_ir.blocks.values():
         for statement in block.body:
-            is_assignment = isinstance(statement, ir.Assign)
-            reader = statement.value if is_assignment else statement
-            if isinstance(reader, ir.Var):
-                used = [reader]
-            else:
-                used = reader.list_vars() if isinstance(reader, ir.Inst) else []
-            for variable in used:
-                yield variable.name, reader, statement.target if is_assignment else None
+            target = statement.target if isinstance(statement, ir.Assign) else None
+            yield from ((name, _reader(statement), target) for name in read_by(statement))
 
 
 def field(node: ir.Inst | None, name: str) -> object:

@@ -27,6 +27,7 @@ from numba.core import (
 )
 from numba.core.base import BaseContext
 from numba.core.cpu_options import InlineOptions
+from numba.core.errors import TypingError
 from numba.core.registry import CPUDispatcher, cpu_target
 from numba.np import ufunc_db
 from numba.np.ufunc.gufunc import GUFunc
@@ -98,6 +99,10 @@ def intrinsic_definition(template: object) -> Any:
 
 def refresh_definitions(function_ir: ir.FunctionIR) -> None:
     function_ir._definitions = ir_utils.build_definitions(function_ir.blocks)
+
+
+def is_in_try_block(builder: llvm_ir.IRBuilder) -> bool:
+    return hasattr(builder, "_in_try_block")
 
 
 def is_known_to_numba(function: object) -> bool:
@@ -276,6 +281,20 @@ def _call_with_any_dict(
         _call_with_stars(self, inst, func, vararg, varkwarg, res)
 
 
+def _call_ufunc_body(self: Any, *values: llvm_ir.Value) -> llvm_ir.Value:
+    """numba drops what a function under `@vectorize` or `@guvectorize` raises."""
+    inner, outer = self.inner_sig, self.outer_sig
+    if self.cres.objectmode:
+        raise TypingError("A ufunc in object mode cannot be used, as devices run without the GIL.")
+    self.context.add_linking_libs([self.cres.library])
+    self.context.declare_function(self.builder.module, self.cres.fndesc).attributes.add(
+        "alwaysinline"
+    )
+    values = tuple(map(self.cast, values, outer.args, inner.args))
+    found = self.context.call_internal(self.builder, self.cres.fndesc, inner, values)
+    return self.cast(found, inner.return_type, outer.return_type)
+
+
 def _exact_key(value: object) -> Hashable:
     """Equal constants share an `Omitted` type, but 0.0 equals -0.0, and (1,) equals (1.0,)."""
     key = utils.get_hashable_key(value)
@@ -294,6 +313,7 @@ def patched(
 ) -> Iterator[None]:
     """The arguments stand in for parts of numba that have no hook for a subclass."""
     from numba.cpython import numbers  # slow to import
+    from numba.np import npyimpl
 
     loops = {ufunc: ufunc_db.get_ufunc_info(ufunc) for ufunc in ufunc_db.get_ufuncs()}
     for ufunc, loop in signed_loops.items():
@@ -312,6 +332,7 @@ def patched(
         _replaced(BaseContext, cast=cast),
         _replaced(typeinfer, TypeInferer=inferer),
         _replaced(types.misc, get_hashable_key=_exact_key),
+        _replaced(npyimpl._Kernel, generate=_call_ufunc_body),
         _replaced(ufunc_db, _ufunc_db=loops),
         _replaced(numbers, int_divmod_signed=signed_divmod),
     ):

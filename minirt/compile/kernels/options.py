@@ -8,9 +8,9 @@ from numba.core.registry import cpu_target
 
 from minirt.errors import CompileError
 
-_OWN = ("interpret", "semantics", "cache", "locals")
+_OWN = ("interpret", "semantics", "cache", "locals", "boundscheck")
 _NUMBA = (
-    *("boundscheck", "fastmath", "error_model", "debug", "inline", "forceinline", "no_rewrites"),
+    *("fastmath", "error_model", "debug", "inline", "forceinline", "no_rewrites"),
     *("looplift", "no_cpython_wrapper", "no_cfunc_wrapper"),
     *("_nrt", "_dbg_extend_lifetimes", "_dbg_optnone"),
 )
@@ -63,7 +63,7 @@ def numba_options(options: Mapping[str, object]) -> dict[str, object]:
     kept = {name: value for name, value in options.items() if name in _NUMBA}
     if kept.pop("inline", None) == "always":
         kept["forceinline"] = True
-    return kept | {"nopython": True, "no_cpython_wrapper": True}
+    return kept | {"nopython": True, "no_cpython_wrapper": True, "boundscheck": False}
 
 
 def numba_flags(options: Mapping[str, object]) -> compiler.Flags:

@@ -16,6 +16,7 @@ from numba.core.compiler_machinery import FunctionPass, PassManager, register_pa
 from numba.core.errors import TypingError
 
 from minirt.compile.kernels import numba_internals
+from minirt.compile.kernels.bounds.lowering import CheckedLowering
 from minirt.compile.kernels.boxed_tuples import codegen as boxes
 from minirt.compile.kernels.containers import (
     aliasing,
@@ -28,8 +29,15 @@ from minirt.compile.kernels.containers.lift_closures import lift_tree_map_closur
 from minirt.compile.kernels.inference.context import KernelTyping
 from minirt.compile.kernels.inference.numpy_context import NumpyTyping
 from minirt.compile.kernels.ir_tools import assignments, is_constant
-from minirt.compile.kernels.library import arrays, fft, integer_division, reductions, ufuncs  # noqa: F401
-from minirt.compile.kernels.passes import fusion, lowering, read_only, recursion
+from minirt.compile.kernels.library import (  # noqa: F401
+    arrays,
+    fft,
+    indexing,
+    integer_division,
+    reductions,
+    ufuncs,
+)
+from minirt.compile.kernels.passes import fusion, lowering, read_only, recursion, unbound
 from minirt.compile.kernels.passes.fold_constants import CaptureRewriter
 from minirt.compile.kernels.passes.inferer import Inferer
 
@@ -133,6 +141,11 @@ def _unroll_and_make_nodes(state: StateDict, compilation: Compilation) -> None:
         compilation.attempt.may_retry |= rewriter.run()
 
 
+@_pass
+def _check_unbound_variables(state: StateDict, _: Compilation) -> None:
+    unbound.check_reads(state.func_ir)
+
+
 def _is_function_pointer(kind: types.Type) -> bool:
     if isinstance(kind, types.BaseTuple):
         return any(map(_is_function_pointer, kind))
@@ -157,7 +170,9 @@ def _after_inference(state: StateDict, compilation: Compilation) -> None:
     fusion.fuse(state)
 
 
-class KernelCompiler(CompilerBase):
+class _Compiler(CompilerBase):
+    lowering = typed_passes.NativeLowering
+
     def compile_extra(self, func: FunctionType) -> CompileResult:
         state = self.state
         state.is_kernel, state.loops_to_unroll = state.library is not None, {}
@@ -182,6 +197,20 @@ class KernelCompiler(CompilerBase):
         passes.add_pass_after(_convert_inner_functions, untyped_passes.InlineClosureLikes)
         passes.add_pass_after(_rewrite_captures, untyped_passes.MakeFunctionToJitFunction)
         passes.add_pass_after(_unroll_and_make_nodes, _rewrite_captures)
+        passes.add_pass_after(_check_unbound_variables, _unroll_and_make_nodes)
         passes.add_pass_after(_after_inference, typed_passes.NopythonTypeInference)
+        passes.passes = [
+            (self.lowering if each is typed_passes.NativeLowering else each, text)
+            for each, text in passes.passes
+        ]
         passes.finalize()
         return [passes]
+
+
+class _CheckingCompiler(_Compiler):
+    lowering = CheckedLowering
+
+
+def compiler_for(checks_bounds: bool) -> type[CompilerBase]:
+    """As one of numba's flags, it would make numba compile its library once for each setting."""
+    return _CheckingCompiler if checks_bounds else _Compiler

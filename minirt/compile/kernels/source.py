@@ -12,7 +12,7 @@ from numba.core import config
 from numba.core.registry import CPUDispatcher
 
 from minirt.compile.kernels.options import check_options
-from minirt.core.config import checks_bounds, interprets_kernels
+from minirt.core.config import interprets_kernels
 from minirt.core.python_code import Wrapper, package_of
 from minirt.core.tree_util import Tree
 from minirt.errors import ArgumentTypeError
@@ -53,8 +53,6 @@ class KernelSource:
                 "Wrap it in a def or a lambda."
             )
         options = dict(options)
-        if checks_bounds():
-            options["boundscheck"] = True
         is_asked_for = interprets_kernels() and package_of(kernel) != "minirt"
         is_interpreted = options.pop("interpret", False) or is_asked_for or config.DISABLE_JIT
         declared = options.pop("locals", {})
@@ -63,6 +61,10 @@ class KernelSource:
     @property
     def follows_numpy(self) -> bool:
         return self.options.get("semantics") != "numba"
+
+    @property
+    def checks_bounds(self) -> bool:
+        return self.options.get("boundscheck") in (None, True)
 
     @property
     def name(self) -> str:

@@ -27,7 +27,13 @@ from minirt.compile.kernels.library.emitted import RULES
 from minirt.compile.kernels.passes import read_only
 from minirt.compile.kernels.pipeline import Attempt
 from minirt.core.python_code import Wrapper, is_device_array, is_library, package_of
-from minirt.core.tree_nodes import dataclass_node, dict_class, is_dataclass_instance
+from minirt.core.tree_nodes import (
+    ListNode,
+    dataclass_node,
+    dict_class,
+    is_dataclass_instance,
+    node_class,
+)
 from minirt.core.tree_util import rebuild
 
 # numba unrolls tuples, so a longer captured list compiles far faster as an array.
@@ -60,13 +66,13 @@ class Specializations:
         self.typing = (NumpyTyping if follows_numpy else KernelTyping)(self.replace)
         self.for_numba = Specializations(attempt, checks_bounds, False) if follows_numpy else self
         """For code that has numba's semantics in any kernel, as it has in interpret mode."""
-        self._forced = {"boundscheck": True} if checks_bounds else {}
+        self._checks_bounds = checks_bounds
         self.helpers: list[Helper] = self.for_numba.helpers if follows_numpy else []
         self.replacements: dict[int, tuple[object, object]] = {}
         self.extensions: extensions.Copier = (
             self.for_numba.extensions
             if follows_numpy
-            else extensions.Copier(attempt, self.replace, self.helper)
+            else extensions.Copier(attempt, self.replace, self.helper, checks_bounds)
         )
 
     def replace(self, value: object) -> object:
@@ -119,7 +125,7 @@ class Specializations:
                 table = np.array(items)
                 if table.dtype.kind in "biufc":
                     return table
-        return tuple(map(self.replace, items))
+        return node_class(ListNode, len(items))._make(map(self.replace, items))
 
     def helper(
         self,
@@ -128,7 +134,10 @@ class Specializations:
         declared_locals: Mapping[str, types.Type] | None = None,
     ) -> Helper:
         kinds = {name: self.extensions.type_of(k) for name, k in (declared_locals or {}).items()}
-        self.helpers.append(Helper(function, {**options, **self._forced}, kinds, self))
+        if options.get("boundscheck") is None:  # minirt's own functions check what they are given
+            is_checked = self._checks_bounds and package_of(function) != "minirt"
+            options = {**options, "boundscheck": is_checked}
+        self.helpers.append(Helper(function, options, kinds, self))
         return self.helpers[-1]
 
     def _of_dispatcher(self, original: CPUDispatcher) -> Helper:

@@ -138,17 +138,6 @@ def test_an_exception_in_prange_is_not_lost():
         np.asarray(on_line(lambda x: check(x), 2)(X))
 
 
-@njit
-def _past_the_end(x):
-    return x[len(x)]
-
-
-def test_checked_mode_reaches_helpers(monkeypatch):
-    monkeypatch.setenv("MINIRT_CHECK", "1")
-    with pytest.raises(IndexError):
-        np.asarray(on_line(lambda x: x + _past_the_end(x), 2)(X))
-
-
 def _blas_threads():
     return {
         each["num_threads"]

@@ -117,6 +117,20 @@ def test_numba_still_freezes_overloads_and_intrinsics():
     assert mrt.device_get(mrt.kernel(lambda: (overloaded(), emitted()))()) == (2, 2)
 
 
+def test_numba_still_drops_what_a_ufunc_raises():
+    """`_call_ufunc_body`"""
+
+    @numba.vectorize
+    def refuse(x):
+        if x:
+            raise KeyError("refused")
+        return x
+
+    with pytest.raises(KeyError, match="refused"):
+        np.asarray(mrt.kernel(lambda x: refuse(x))(np.ones(1)))
+    assert njit(lambda x: refuse(x))(np.ones(1)).shape == (1,)
+
+
 def test_patches_are_gone_after_a_compilation():
     before = inline_closurecall.InlineClosureCallPass
     with pytest.raises(mrt.CompileError):

@@ -23,10 +23,10 @@ from minirt.compile.kernels.containers.dicts import (
     with_item,
 )
 from minirt.compile.kernels.containers.partials import CapturedPartial, PartialNode
-from minirt.compile.kernels.containers.rewriting import is_rebinding, read_by
+from minirt.compile.kernels.containers.rewriting import is_rebinding
 from minirt.compile.kernels.containers.trees import loop_items
 from minirt.compile.kernels.inference.context import rule_key
-from minirt.compile.kernels.ir_tools import assignments, operation
+from minirt.compile.kernels.ir_tools import assignments, operation, read_by
 from minirt.compile.kernels.numba_internals import call_unpacked, merged_keywords
 from minirt.core.python_code import package_of
 from minirt.core.tree_nodes import DataclassNode, DictNode, ListNode

@@ -15,10 +15,9 @@ from numba.core.errors import TypingError
 
 from minirt.compile.kernels.containers import aliasing
 from minirt.compile.kernels.containers.dicts import with_item
-from minirt.compile.kernels.containers.rewriting import read_by
 from minirt.compile.kernels.containers.trees import loop_items
 from minirt.compile.kernels.inference.context import rule_key
-from minirt.compile.kernels.ir_tools import assignments, operation
+from minirt.compile.kernels.ir_tools import assignments, operation, read_by
 from minirt.compile.kernels.numba_internals import call_unpacked
 from minirt.core.tree_nodes import DictNode, keys_of
 
@@ -81,7 +80,7 @@ class _Views:
                 yield from self._from_helper(self._types[source.func.name], operands, kind)
 
     def _from_helper(
-        self, callee: types.Type, operands: set[str], kind: types.Type
+        self, callee: types.Type, operands: list[str], kind: types.Type
     ) -> Iterator[_View]:
         returned = set[Hashable]()
         if isinstance(callee, types.Dispatcher):

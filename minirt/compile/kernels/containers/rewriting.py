@@ -24,6 +24,7 @@ from minirt.compile.kernels.ir_tools import (
     field,
     is_constant,
     operation,
+    read_by,
     reads,
     temporary,
 )
@@ -260,13 +261,6 @@ class ContainerRewriter:
                 ir.Assign(ir.Const(None, lookup.loc), statement.target, lookup.loc),
             ],
         }
-
-
-def read_by(statement: ir.Stmt) -> set[str]:
-    reader = statement.value if isinstance(statement, ir.Assign) else statement
-    if isinstance(reader, ir.Var):
-        return {reader.name}
-    return {each.name for each in reader.list_vars()} if isinstance(reader, ir.Inst) else set()
 
 
 def is_rebinding(function_ir: ir.FunctionIR, statement: ir.Stmt) -> bool:

@@ -20,18 +20,21 @@ PICKLE_PREFIX = ".const.pickledata."
 """How numba names the constant part of an exception in an object file."""
 
 
-class _ExceptionRecord(Struct):
+class ExceptionRecord(Struct):
     pickled: int
     pickled_bytes: I32
     run_time_arguments: int
     box_arguments: int
     run_time_argument_count: I32  # if not 0, the record and its arguments are on the heap
+    # Only `bounds/checks.py` adds these numbers for the message. It then sets `box_arguments`.
+    first: int
+    second: int
 
 
 @exported
 def _discard(address: int) -> None:
     """Free a record that nobody will decode."""
-    record = _ExceptionRecord(address)
+    record = ExceptionRecord(address)
     if address != 0 and record.run_time_argument_count:
         libc.NRT_Free(record.run_time_arguments)
         libc.NRT_Free(address)
@@ -79,7 +82,7 @@ def _decode(status: int, address: int, source_map: SourceMap) -> Raised:
         return Raised(StopIteration, ())
     if address == 0:
         return Raised(RuntimeError, ("A call from the kernel into Python failed.",))
-    record = _ExceptionRecord(address)
+    record = ExceptionRecord(address)
     pickled = ctypes.string_at(record.pickled, record.pickled_bytes)
     kind, arguments, location = source_map.loads(pickled)
     if record.run_time_argument_count:
@@ -89,6 +92,8 @@ def _decode(status: int, address: int, source_map: SourceMap) -> Raised:
         record.run_time_arguments = 0  # boxing freed them
         _discard(address)
         arguments = [next(boxed) if isinstance(each, ir.Value) else each for each in arguments]
+    elif record.box_arguments:
+        arguments = [arguments[0].format(record.first, record.second)]
     if kind is None:
         return Raised(RuntimeError, ("A bare `raise` found no exception to raise again.",))
     return Raised(kind, tuple(arguments), location and source_map.location(location))

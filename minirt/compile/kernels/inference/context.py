@@ -17,6 +17,7 @@ from numba.core.typing.templates import AbstractTemplate, Signature
 from numba.np.numpy_support import as_dtype
 
 from minirt.compile.kernels.boxed_tuples.kinds import boxing
+from minirt.compile.kernels.inference.list_indices import index_type
 from minirt.compile.kernels.library.emitted import (
     RULES,
     Emitted,
@@ -105,6 +106,8 @@ def _list_as_tuple(kind: types.Type) -> types.Type:
 
 def lists_as_tuples(callee: object, kinds: Sequence[types.Type]) -> Sequence[types.Type]:
     """numba's NumPy functions take tuples where NumPy's take any sequence."""
+    if rule_key(callee) is operator.getitem:
+        return kinds[0], index_type(*kinds)
     keeps = RuntimeFunctionType | types.NamedTupleClass | types.Dispatcher | types.RecursiveCall
     is_kept = isinstance(callee, keeps) or rule_key(callee) in STRUCTURAL
     return kinds if is_kept else list(map(_list_as_tuple, kinds))
@@ -179,7 +182,9 @@ class KernelTyping:
     ) -> Signature | None:
         if issubclass(_container(target), DictNode | ListNode):
             return NODE_STORE
-        return self.numba.resolve_setitem(strong(target), strong(index), strong(value))
+        return self.numba.resolve_setitem(
+            strong(target), strong(index_type(target, index)), strong(value)
+        )
 
     def resolve_delitem(self, target: types.Type, index: types.Type) -> Signature | None:
         if issubclass(_container(target), DictNode | ListNode):

@@ -14,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.errors import TypingError
+from numba.core.ir import Loc
 from numba.core.typing.templates import Signature, fold_arguments
 
 from minirt.compile.kernels.boxed_tuples.codegen import make_tuple
@@ -29,6 +30,7 @@ class CallSite:
     context: BaseContext
     builder: ir.IRBuilder
     values: Sequence[ir.Value]
+    loc: Loc | None = None
 
     def value(self, argument: Argument, kind: types.Type | None = None) -> ir.Value:
         """The argument's value, converted to `kind` if that is given."""
@@ -51,10 +53,10 @@ class CallSite:
 
     def raise_if(self, condition: ir.Value, error: type[Exception], message: str) -> None:
         with cgutils.if_unlikely(self.builder, condition):
-            self.context.call_conv.return_user_exc(self.builder, error, (message,))
+            self.context.call_conv.return_user_exc(self.builder, error, (message,), self.loc)
 
     def call(self, callee: "Emitted", values: Sequence[ir.Value]) -> ir.Value:
-        return callee.emit(CallSite(self.context, self.builder, values))
+        return callee.emit(CallSite(self.context, self.builder, values, self.loc))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -44,6 +44,8 @@ _ARITHMETIC = {
     "xor": np.bitwise_xor,
 }
 _UNARY = {"neg": np.negative, "pos": np.positive, "invert": np.invert, "abs": np.absolute}
+# numba tells LLVM that these never overflow. NumPy's wrap.
+_WRAPPING = {np.add: "add", np.subtract: "sub", np.multiply: "mul"}
 
 
 def _dtype(kind: types.Type) -> np.dtype | type:
@@ -88,6 +90,8 @@ def _operation(
         if ufunc is np.power and output.kind == "i":
             message = "Integers to negative integer powers are not allowed."
             code.raise_if(cgutils.is_neg_int(builder, values[1]), ValueError, message)
+        if ufunc in _WRAPPING and output.kind == "i":
+            return getattr(builder, _WRAPPING[ufunc])(*values)
         result = implementation(code.context, builder, signature, values)
         if ufunc in (np.left_shift, np.right_shift):  # LLVM leaves a shift by the width undefined
             x, width = values[0], values[0].type(8 * output.itemsize - 1)

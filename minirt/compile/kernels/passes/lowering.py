@@ -1,5 +1,6 @@
 """Carries emitted calls from type inference through numba's lowering."""
 
+import operator
 from collections.abc import Mapping, Sequence
 
 from llvmlite import ir as llvm_ir
@@ -11,7 +12,7 @@ from numba.core.extending import lower_cast
 from numba.core.lowering import Lower
 from numba.core.registry import cpu_target
 
-from minirt.compile.kernels.ir_tools import assignments, operation
+from minirt.compile.kernels.ir_tools import assignments, field, operation
 from minirt.compile.kernels.library.emitted import CallSite, EmittedSignature
 from minirt.compile.kernels.numba_internals import refresh_definitions
 from minirt.core.tree_nodes import keys_of
@@ -21,9 +22,14 @@ EMITTED = "minirt_emitted"
 
 
 def emitted_expression(
-    signature: EmittedSignature, operands: list[list[ir.Var | int]], kind: types.Type, loc: ir.Loc
+    signature: EmittedSignature,
+    operands: list[list[ir.Var | int]],
+    kind: types.Type,
+    loc: ir.Loc,
+    fn: object = None,
 ) -> ir.Expr:
-    return ir.Expr(EMITTED, loc, operands=operands, signature=signature, kind=kind)
+    """`fn` is the operator that it stands for, if any."""
+    return ir.Expr(EMITTED, loc, operands=operands, signature=signature, kind=kind, fn=fn)
 
 
 def mark_emitted_calls(state: StateDict, types_before_erasing: Mapping[str, types.Type]) -> None:
@@ -37,7 +43,8 @@ def mark_emitted_calls(state: StateDict, types_before_erasing: Mapping[str, type
             signature = attribute and EmittedSignature(attribute, [owner])
         if isinstance(signature, EmittedSignature):
             operands, kind = _operands(expression, state), state.typemap[assignment.target.name]
-            assignment.value = emitted_expression(signature, operands, kind, expression.loc)
+            fn = operator.getitem if "getitem" in expression.op else field(expression, "fn")
+            assignment.value = emitted_expression(signature, operands, kind, expression.loc, fn)
     refresh_definitions(state.func_ir)
 
 
@@ -76,7 +83,7 @@ def _lower(lowering: Lower, expression: ir.Expr) -> llvm_ir.Value:
         if isinstance(kind, types.BoundFunction) and kind != wanted:
             kind = kind.this
         values.append(context.cast(builder, value, kind, wanted))
-    result = signature.emitted.emit(CallSite(context, builder, values))
+    result = signature.emitted.emit(CallSite(context, builder, values, expression.loc))
     return context.cast(builder, result, signature.emitted.kind, expression.kind)
 
 

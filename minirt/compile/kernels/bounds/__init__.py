@@ -1,0 +1,1 @@
+"""Bounds checks on a kernel's indices, and their hoisting out of loops."""

@@ -1,0 +1,43 @@
+"""A list in an array's index stands for an array. numba would take it for a tuple of indices."""
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.errors import TypingError
+from numba.core.extending import lower_cast
+from numba.np.arrayobj import populate_array
+
+from minirt.compile.kernels.numba_internals import struct_value
+from minirt.core.tree_nodes import ListNode
+from minirt.native.language.intrinsics import I64
+
+
+def index_type(target: types.Type, index: types.Type) -> types.Type:
+    if not isinstance(target, types.Array) or not isinstance(index, types.BaseTuple):
+        return index
+    if not issubclass(getattr(index, "instance_class", tuple), ListNode):
+        items = [index_type(target, item) for item in index]
+        return index if items == list(index) else types.Tuple(items)
+    if not all(isinstance(item, types.Integer | types.Boolean) for item in index):
+        raise TypingError("A list that indexes an array holds integers or bools. Use np.array.")
+    is_mask = len(index) and all(isinstance(item, types.Boolean) for item in index)
+    return types.Array(types.boolean if is_mask else types.int64, 1, "C")
+
+
+@lower_cast(types.BaseNamedTuple, types.Array)
+def _on_the_stack(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    source: types.BaseNamedTuple,
+    target: types.Array,
+    value: ir.Value,
+) -> ir.Value:
+    element = context.get_data_type(target.dtype)
+    data = cgutils.alloca_once(builder, element, max(1, len(source)))
+    for index, kind in enumerate(source):
+        item = context.cast(builder, builder.extract_value(value, index), kind, target.dtype)
+        context.pack_value(builder, target.dtype, item, builder.gep(data, [I64(index)]))
+    itemsize, array = context.get_abi_sizeof(element), context.make_array(target)(context, builder)
+    populate_array(array, data, [I64(len(source))], [I64(itemsize)], itemsize, None)
+    return struct_value(array)
