@@ -24,8 +24,6 @@ _ADVICE = {
     r"(modify|write to a) readonly|that is read-only|>>> setitem\(readonly": READ_ONLY_ADVICE,
     r"Untyped global name": "A kernel can capture numbers, arrays, functions, and containers of "
     "those. Pass other values as arguments.",
-    r"Module\(<module 'minirt\.numpy'": "A kernel's blocks are NumPy's arrays. Use numpy there, "
-    "not minirt.numpy.",
     r"attribute 'at' of type": "A kernel assigns to a copy: `y = x.copy()`, then `y[i] = value`.",
     r"transforms/control_flow\.py": "fori_loop, while_loop, scan and cond are for traces. A kernel "
     "uses Python's own for, while and if.",

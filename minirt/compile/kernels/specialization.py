@@ -26,7 +26,7 @@ from minirt.compile.kernels.inference.numpy_context import NumpyTyping
 from minirt.compile.kernels.library.emitted import RULES
 from minirt.compile.kernels.passes import read_only
 from minirt.compile.kernels.pipeline import Attempt
-from minirt.core.python_code import Wrapper, is_device_array, is_library, package_of
+from minirt.core.python_code import Wrapper, is_device_array, is_library, numpys_own, package_of
 from minirt.core.tree_nodes import (
     ListNode,
     dataclass_node,
@@ -86,6 +86,7 @@ class Specializations:
             self.replacements[id(each)] = each, replacement
 
     def _replacement(self, value: Any) -> object:
+        value = numpys_own(value)
         if isinstance(value, Helper) or (inspect.isfunction(value) and value in RULES):
             return value
         if isinstance(value, Wrapper):

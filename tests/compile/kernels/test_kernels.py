@@ -72,7 +72,6 @@ def _in_object_mode(x):
         (lambda x: list(range(len(x))), "can return numbers"),
         (_in_object_mode, "objmode cannot be used"),
         (lambda x: x.at[0].set(1), "assigns to a copy"),
-        (lambda x: mrt.numpy.exp(x), "Use numpy there"),
         (lambda x: mrt.fori_loop(0, 3, lambda _, y: y + 1, x), "Python's own for"),
         (lambda x: sum(item for item in x), "generator expression as a list"),
     ],
@@ -80,6 +79,15 @@ def _in_object_mode(x):
 def test_other_refusals_name_their_cure(kernel, text):
     with pytest.raises(mrt.CompileError, match=text):
         on_line(kernel, 2)(X)
+
+
+def test_minirts_numpy_is_numpy_in_a_kernel():
+    mnp, sqrt = mrt.numpy, mrt.numpy.sqrt
+    kernel = mrt.kernel(
+        lambda x: mnp.ones_like(x) + sqrt(x) / mnp.linalg.norm(x) + mrt.numpy.abs(x)
+    )
+    x = np.array([9.0, 0.0])
+    np.testing.assert_allclose(kernel(x), 1 + np.sqrt(x) / 9 + x)
 
 
 def _factorial(n):

@@ -40,6 +40,7 @@ from minirt.core.python_code import (
     Wrapper,
     is_device_array,
     is_library,
+    numpys_own,
     package_of,
 )
 from minirt.core.tree_nodes import Node, dataclass_node, is_dataclass_instance
@@ -150,7 +151,7 @@ class _Walk:
         self.hash.update(repr(facts).encode())
 
     def value(self, value: Any, mode: _Mode) -> None:
-        kind = type(value)
+        kind = type(value := numpys_own(value) if mode is _Mode.COMPILED else value)
         if kind in _PLAIN:
             self._note(pickle.dumps(value))  # unlike a repr, it has a NaN's bits
         elif isinstance(value, Node):
