@@ -11,6 +11,7 @@ from minirt.errors import OutOfRangeError
 from minirt.tracing import Tracer
 from minirt.tracing.diagnostics import data_dependent_shape_error
 from minirt.tracing.eager import stacked
+from minirt.tracing.masked import Masked
 from minirt.tracing.rules.gather_scatter import take_in_bounds
 from minirt.tracing.rules.indexing import (
     Advanced,
@@ -20,6 +21,7 @@ from minirt.tracing.rules.indexing import (
     is_same_for_all_selected,
     set_item,
 )
+from minirt.tracing.rules.masks import get_masked, set_masked
 
 _get = tr.operation("x", "*arrays")(get_item)
 _set = tr.operation("x", "*arrays", "value")(set_item)
@@ -73,6 +75,8 @@ def _is_one_mask(arrays: list[Any]) -> bool:
 def _updated(x: Array, key: Any, value: Any, op: str) -> tuple[Array, bool]:
     """Also whether the devices may yet find an index out of bounds."""
     parts, arrays = _parse(key)
+    if isinstance(value, Masked) and op == "set" and _is_one_mask(arrays):
+        return set_masked(tr.lift(x), parts, tr.lift(arrays[0]), value), False
     value = stacked(value)
     if isinstance(value, list | tuple):
         value = np.asarray(value, x.dtype if op == "set" else None)
@@ -119,6 +123,8 @@ def get(x: Array, key: Any) -> Array:
     parts, arrays = _parse(key)
     if tr.is_tracing():
         if any(isinstance(each, Array) and each.dtype == bool for each in arrays):
+            if _is_one_mask(arrays):
+                return get_masked(tr.lift(x), parts, tr.lift(arrays[0]))
             raise data_dependent_shape_error("what a mask selects")
     elif 0 < len(parts) <= x.ndim and all(type(part) is int for part in parts):
         # As operands, so that a loop over the elements needs only one trace.

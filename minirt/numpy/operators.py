@@ -12,6 +12,7 @@ from minirt.errors import ArgumentTypeError
 from minirt.numpy import products
 from minirt.numpy.arguments import store
 from minirt.tracing import Tracer
+from minirt.tracing.masked import Masked
 from minirt.tracing.python_numbers import is_python_number, python_arithmetic
 from minirt.tracing.rules.alignment import check_broadcasts, fit
 from minirt.tracing.rules.elementwise import SIMPLE_EXPONENTS
@@ -91,7 +92,10 @@ def _updated(ufunc: np.ufunc, x: Tracer, other: Tracer | None, exponent: float |
     if other is not None:
         check_broadcasts(other.shape, x.shape)
         other = fit(other, x.partition) if x.partition.used_axes and not other.weak else other
-    result = tr.elementwise(ufunc, x, exponent if other is None else other)
+    return _cast_in_place(ufunc, tr.elementwise(ufunc, x, exponent if other is None else other), x)
+
+
+def _cast_in_place(ufunc: np.ufunc, result: Tracer, x: Tracer) -> Tracer:
     if result.dtype != x.dtype and not np.can_cast(result.dtype, x.dtype, "same_kind"):
         raise ArgumentTypeError(
             f"The {result.dtype} result of {ufunc.__name__} cannot be stored in place in an array "
@@ -105,6 +109,9 @@ def in_place(ufunc: np.ufunc, x: Array, other: object) -> Any:
         return NotImplemented
     if ufunc is np.matmul:
         return store(x, products.matmul(x, other))
+    if isinstance(x, Masked):
+        x.elements = _cast_in_place(ufunc, tr.elementwise(ufunc, x, other).elements, x.elements)
+        return x
     is_simple = ufunc is np.power and type(other) in (int, float) and other in SIMPLE_EXPONENTS
     x.assign(_updated(ufunc, x, *((None, other) if is_simple else (other, None))))
     return x

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from minirt.compile import ir
 from minirt.core.dtypes import storage_dtype
 from minirt.sharding.partition import Partition
+from minirt.tracing.masked import first_masked
 from minirt.tracing.promotion import loop_dtypes, result_type
 from minirt.tracing.rules.alignment import broadcast_blocks, broadcast_partition
 from minirt.tracing.rules.blocks import reduce_block
@@ -22,6 +23,12 @@ _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.g
 
 def elementwise(ufunc: np.ufunc, *operands: Any, dtype: DTypeLike | None = None) -> Any:
     """`ufunc(*operands, dtype=dtype)`."""
+    if (masked := first_masked(operands)) is not None:
+        xs = [*map(masked.lined_up, operands)]
+        if ufunc is np.power and xs[1].ndim:  # An exponent that is not selected must raise nothing.
+            xs[1] = where(masked.selected, xs[1], xs[1].dtype.type(1))
+        found = elementwise(ufunc, *xs, dtype=dtype)
+        return tuple(map(masked.holding, found)) if ufunc.nout > 1 else masked.holding(found)
     xs = [*map(lift, operands)]
     if ufunc in _COMPARISONS and all(x.dtype.kind in "biu" for x in xs):
         xs = [_as_comparable(x) for x in xs]
