@@ -28,6 +28,7 @@ class Program(abc.ABC):
     spare_group_keys: int = 0
     """How many more it may add while it runs."""
     needs: Needs = Needs.NOTHING
+    always_ends: bool = False
 
     @property
     @abc.abstractmethod
@@ -73,6 +74,7 @@ class Program(abc.ABC):
             self.results,
             CommunicatorSet(group_keys or self.group_keys, axes, device_ids, spare),
             needs=self.needs,
+            always_ends=self.always_ends,
             identity=self.identity + repr(group_keys),
             errors=self.errors,
         )

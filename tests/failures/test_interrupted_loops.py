@@ -116,6 +116,22 @@ def test_a_step_that_is_known_to_be_long_may_end(monkeypatch):
         assert np.asarray(state[0]).tolist() == [3] * 4
 
 
+def test_only_an_array_program_with_a_loop_is_cancelled(monkeypatch):
+    monkeypatch.setattr(stopping, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(stopping, "_GRACE_PER_LONGEST_RUN", 0)
+    monkeypatch.setattr(stopping, "SECOND_PRESS_SECONDS", LONG)
+    straight = mrt.jit(lambda x: mnp.sin(x) + 1)
+    endless = mrt.jit(lambda x: mrt.while_loop(lambda v: v[0] > -1, lambda v: mnp.sin(v) + 1, x))
+    x, expected = mnp.zeros(10**6), 0.0
+    for _ in range(20):
+        x, expected = straight(x), np.sin(expected) + 1
+    stopped = endless(x)
+    interrupt_wait_for(stopped)
+    np.testing.assert_allclose(np.asarray(x), expected)
+    with pytest.raises(mrt.CancelledError, match="Ctrl-C"):
+        stopped.block_until_ready()
+
+
 def test_a_second_ctrl_c_stops_the_launch_at_once(monkeypatch):
     monkeypatch.setattr(stopping, "GRACE_SECONDS", LONG)
     monkeypatch.setattr(stopping, "SECOND_PRESS_SECONDS", 0.005)

@@ -18,10 +18,11 @@ from minirt.native.strided_native import StridedArray
 
 
 class Interface(NamedTuple):
-    """What the numbers in a function's code stand for."""
+    """What the runtime must know of a function, and what the numbers in its code stand for."""
 
     group_keys: tuple[str, ...]
     causes: tuple[Cause, ...]
+    has_while_loop: bool = False
 
 
 def _item(emitter: Emitter, pointers: llvm.Value, index: int) -> llvm.Value:
@@ -56,7 +57,10 @@ def add_launch_entry(
         else:
             emitter.call(slots_native.return_slot.symbol, VOID, [*call, lowering.variable(slot)])
     emitter.builder.ret(I64(0))
-    return Interface(tuple(lowering.runtime_calls.group_keys), tuple(emitter.causes))
+    has_while_loop = any(step.ops[0].name == "while" for step in plan.block.walk())
+    return Interface(
+        tuple(lowering.runtime_calls.group_keys), tuple(emitter.causes), has_while_loop
+    )
 
 
 def add_helper_entry(module: llvm.Module, symbol: str, plan: ScheduledFunction) -> Interface:

@@ -103,6 +103,7 @@ class ArrayProgram(Program):
         self.arguments, self.argument_count = arguments, len(arguments)
         self.result_tree = results
         self.group_keys = compiled.interface.group_keys
+        self.always_ends = not (kernels or compiled.interface.has_while_loop)
         uses_blas = any(symbols.is_blas(x) or ffi_targets.is_blas(x) for x in compiled.code.imports)
         self.needs = Needs.BLAS if uses_blas else Needs.NOTHING
         for kernel in kernels:

@@ -100,6 +100,8 @@ class ProgramSpec:
     result_checks: Sequence[Check] = ()
     unit_dims: Sequence[int] = ()
     needs: Needs = Needs.NOTHING
+    always_ends: bool = False
+    """Whether it has no loop that could go on for good, and be stopped."""
     identity: str = ""
     """Equal in all processes that launch the same kernel."""
     errors: ErrorDecoder | None = None

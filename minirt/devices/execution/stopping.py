@@ -4,6 +4,7 @@ They go on, as the program's arrays are their results. Only one that shows no si
 cancelled, or one that the user interrupts twice.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -61,16 +62,21 @@ class Stopper:
             return "a second Ctrl-C"
         if _ends_by(launch, start + GRACE_SECONDS):
             return ""
-        longest = launch.plan.longest_run_ns / SECOND
-        grace = max(GRACE_SECONDS, _GRACE_PER_LONGEST_RUN * longest)
+        grace = _grace_of(launch)
         if grace > GRACE_SECONDS:
             logger.warning(
-                "%s goes on after Ctrl-C, as it has taken %.0f s before. Press Ctrl-C again to "
-                "stop it and lose its results.",
+                "%s goes on after Ctrl-C, as it is expected to end. Press Ctrl-C again to cancel "
+                "it and lose its results.",
                 program_of(launch).spec.name,
-                longest,
             )
         return "" if _ends_by(launch, start + grace) else f"Ctrl-C, after {grace:.3g} s more"
+
+
+def _grace_of(launch: Launch) -> float:
+    may_wait_for_good = launch.attachment or launch.plan.transport.address  # a callback, a process
+    if program_of(launch).spec.always_ends and not may_wait_for_good:
+        return math.inf
+    return max(GRACE_SECONDS, _GRACE_PER_LONGEST_RUN * launch.plan.longest_run_ns / SECOND)
 
 
 def _ends_by(launch: Launch, deadline: float) -> bool:
