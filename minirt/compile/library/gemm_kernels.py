@@ -97,6 +97,9 @@ class _Tiles:
         e, builder, zero = self._e, self._e.builder, llvm.Constant(self._kind, None)
         starts = [self._start_of(e.add(first, r)) for r in range(height)]
         totals = [[Variable(e, zero) for _ in range(self._width)] for _ in starts]
+        for r in range(height):
+            for line in range(0, self._width * self._bytes, 64):
+                vectors.prefetch(e, e.offset(self._row_of_c(e.add(first, r)), line))
         with e.loop(self._depth) as t:
             column = e.load(self._a_columns, t, ir.INDEX)
             source = e.offset(self._b, e.load(self._b_rows, t, ir.INDEX))

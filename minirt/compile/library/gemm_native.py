@@ -23,7 +23,7 @@ _TABLE_BYTES = _DEPTH * WORD
 _ROW_MULTIPLE = 24  # of every height of a tile
 _FEW_ROWS = 16
 _MOST_BLOCKS, _MOST_CHUNKS = 64, 512
-_MOST_PARTIAL_BYTES = 2**20
+_MOST_PARTIAL_BYTES = 2**22
 _CHUNK_CYCLES, _SHARING_CYCLES = target().chunk_cycles, target().sharing_cycles
 _VECTOR_BYTES, _CACHE_BYTES = target().vector_bytes, target().l2_bytes
 _MOST_ROWS = 384 if _CACHE_BYTES >= 2**20 else 96
@@ -141,11 +141,15 @@ def _refine(plan: _Plan, count: int) -> bool:
     """Halve the blocks in the way that costs least. False if every way costs too much."""
     p, is_streamed = plan.product, plan.depth < _DEPTH
     parts = _pieces(p.k, plan.terms)
-    has_room = plan.matrices == 1 and 2 * parts * p.m * p.n * p.itemsize <= _MOST_PARTIAL_BYTES
-    if min(plan.columns, p.n) > p.strip * (8 if is_streamed else 1):
-        plan.columns = _even_size(p.n, min(plan.columns, p.n) + 1 >> 1, p.strip)
-    elif has_room and p.borrowed.address == 0 and plan.terms >= 4 * plan.depth:
+    can_halve_terms = (
+        plan.matrices == 1 and p.borrowed.address == 0 and plan.terms >= 4 * plan.depth
+    )
+    can_halve_terms = can_halve_terms and 2 * parts * p.m * p.n * p.itemsize <= _MOST_PARTIAL_BYTES
+    can_halve_columns = min(plan.columns, p.n) > p.strip * (8 if is_streamed else 1)
+    if can_halve_terms and (plan.terms >= 8 * plan.depth or not can_halve_columns):
         plan.terms = _even_size(p.k, plan.terms >> 1, plan.depth)
+    elif can_halve_columns:
+        plan.columns = _even_size(p.n, min(plan.columns, p.n) + 1 >> 1, p.strip)
     elif min(plan.rows, p.m) > (24 if _is_b_dense(p) else 48 if count < 4 else 144):
         plan.rows = _even_size(p.m, min(plan.rows, p.m) + 1 >> 1, _ROW_MULTIPLE)
     else:

@@ -59,3 +59,8 @@ def transposed(e: Instructions, rows: Sequence[llvm.Value]) -> list[llvm.Value]:
             rows[i], rows[i + size] = (registers.shuffle(e.builder, x, z, y) for z in (low, high))
         size *= 2
     return rows
+
+
+def prefetch(e: Instructions, address: llvm.Value) -> None:
+    """Start to fetch a cache line. Any address will do."""
+    e.call("llvm.prefetch.p0", VOID, [address, I32(0), I32(3), I32(1)])
