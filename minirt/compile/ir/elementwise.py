@@ -1,5 +1,5 @@
-"""The elementwise operations. Their names and meanings are StableHLO's, but for `erf`, and
-`fma`, which is `x * y + z` with one rounding.
+"""The elementwise operations. Their names and meanings are StableHLO's, but for `erf`, `asin`,
+`acos` and `fma`, which is `x * y + z` with one rounding.
 
 Where StableHLO leaves a result open it is XLA's: an integer `x / 0` is -1 (all ones) and `x % 0`
 is `x`; the least integer over -1 is itself; a shift by the width or more gives 0 (or the sign); a
@@ -22,7 +22,8 @@ _BY_SIGNATURE = {
     (1, "iufc"): "negate abs sign",
     (1, "biu"): "not",
     (1, "iu"): "popcnt count_leading_zeros",
-    (1, "f"): "floor ceil round_nearest_even round_nearest_afz is_finite erf rsqrt cbrt logistic",
+    (1, "f"): "floor ceil round_nearest_even round_nearest_afz is_finite erf rsqrt cbrt logistic "
+    "asin acos",
     (1, "fc"): "sqrt exponential exponential_minus_one log log_plus_one sine cosine tan tanh "
     "real imag",
 }

@@ -1,6 +1,7 @@
 """The operation `ufunc`, and the functions of complex numbers, which become it."""
 
 import functools
+import math
 import pkgutil
 import re
 from collections.abc import Sequence
@@ -79,7 +80,29 @@ COMPLEX_FUNCTIONS = {
 
 
 def expand_complex(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value] | None:
-    """The transcendental functions of complex numbers are NumPy's."""
+    """The transcendental functions of complex numbers are NumPy's, but for the most common."""
     if op.result.dtype.kind != "c":
         return None
+    if op.name == "exponential":
+        return [_complex_exponential(b, *op.operands)]
     return b.ufunc(f"numpy.{COMPLEX_FUNCTIONS[op.name]}", op.operands, [op.result.type])
+
+
+def _complex_exponential(b: ir.Builder, z: ir.Value) -> ir.Value:
+    """With the edge cases of annex G of C99."""
+    op = b.elementwise
+    x, y = op("real", z), op("imag", z)
+    zero, one, half = (b.constant(number, x.dtype) for number in (0, 1, 0.5))
+    # A size that overflows may have parts that do not, so it is applied in two steps.
+    is_huge = b.compare("GT", x, b.constant(80, x.dtype))
+    size = op("exponential", b.select(is_huge, op("multiply", x, half), x))
+    more = b.select(is_huge, size, one)
+    real, imag = (
+        op("multiply", op("multiply", op(name, y), size), more) for name in ("cosine", "sine")
+    )
+    is_infinite = b.compare("EQ", op("abs", x), b.constant(math.inf, x.dtype))
+    has_no_angle = op("and", is_infinite, op("not", op("is_finite", y)))
+    imag = b.select(op("and", has_no_angle, b.compare("LT", x, zero)), zero, imag)
+    return op(
+        "complex", b.select(has_no_angle, size, real), b.select(b.compare("EQ", y, zero), y, imag)
+    )

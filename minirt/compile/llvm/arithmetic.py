@@ -7,6 +7,7 @@ from typing import Any
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
+from minirt.compile.ir.target import target
 from minirt.compile.llvm import conversions, vector_math
 from minirt.compile.llvm.registers import (
     FLOAT,
@@ -41,7 +42,6 @@ _FLOAT_INSTRUCTIONS = {
     "subtract": "fsub",
     "multiply": "fmul",
     "divide": "fdiv",
-    "remainder": "frem",
     "negate": "fneg",
 }
 _FLOAT_INTRINSICS = {
@@ -60,6 +60,7 @@ _C_NAMES = {
     "sine": "sin",
     "cosine": "cos",
     "power": "pow",
+    "remainder": "fmod",
 }
 
 
@@ -239,7 +240,7 @@ def _float(builder: llvm.IRBuilder, name: str, *x: llvm.Value) -> llvm.Value:
         case "imag":
             return filled(kind, 0)
     name = _C_NAMES.get(name, name)
-    if name in vector_math.FUNCTIONS:
+    if name not in vector_math.NEED_FMA or target().has("fma") or target().has("neon"):
         return vector_math.FUNCTIONS[name](builder, *x)
     element = element_of(kind)
     symbol = name + "f" * (element == FLOAT)

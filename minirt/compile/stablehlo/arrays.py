@@ -45,8 +45,10 @@ def _clamp(node: Node) -> ir.Value:
     return _extreme(node, "minimum", _extreme(node, "maximum", x, low), high)
 
 
-def _borrowed(ufunc: str) -> Rule:
+def _borrowed(ufunc: str, if_real: str | None = None) -> Rule:
     def rule(node: Node) -> ir.Value:
+        if if_real and node.dtype.kind != "c":
+            return node.b.elementwise(if_real, *node.operands)
         x = node.b.convert(node.operands[0], ir.widened(node.dtype))
         return node.b.convert(node.b.ufunc(f"numpy.{ufunc}", [x], [x.type])[0], node.dtype)
 
@@ -122,7 +124,8 @@ def _reduce_precision(node: Node) -> ir.Value:
 
 RULES: dict[str, Rule] = {
     **{name: _arithmetic(name) for name in ir.ARITHMETIC},
-    **{f"mhlo.a{name}": _borrowed(f"arc{name}") for name in ("sin", "cos", "sinh", "cosh", "tanh")},
+    **{f"mhlo.a{name}": _borrowed(f"arc{name}") for name in ("sinh", "cosh", "tanh")},
+    **{f"mhlo.a{name}": _borrowed(f"arc{name}", f"a{name}") for name in ("sin", "cos")},
     "mhlo.sinh": _borrowed("sinh"),
     "mhlo.cosh": _borrowed("cosh"),
     "mhlo.erf": _arithmetic("erf"),

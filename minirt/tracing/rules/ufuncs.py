@@ -76,6 +76,27 @@ def _floored(name: str) -> Rule:
     return rule
 
 
+def _in_float32_or_more(rule: Rule) -> Rule:
+    def widened(b: ir.Builder, *xs: ir.Value) -> ir.Value:
+        return b.convert(rule(b, *(b.convert(x, ir.widened(x.dtype)) for x in xs)), xs[0].dtype)
+
+    return widened
+
+
+def _float_remainder(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """With the sign of `y`, also if it is zero."""
+    rest, is_downward = b.elementwise("remainder", x, y), _is(b, y, "LT", 0)
+    is_off = b.compare("NE", _is(b, rest, "LT", 0), is_downward)
+    zero = b.select(is_downward, b.constant(-0.0, x.dtype), b.constant(0, x.dtype))
+    return b.select(
+        _is(b, rest, "EQ", 0), zero, b.select(is_off, b.elementwise("add", rest, y), rest)
+    )
+
+
+def _hypot(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+    return b.elementwise("abs", b.elementwise("complex", x, y))
+
+
 def _integer_power(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
     if y.dtype.kind == "i":
         ok = reduce_block(b, _is(b, y, "GE", 0), range(y.ndim), "and")
@@ -89,8 +110,11 @@ _RULES: dict[str, dict[str, Rule]] = {
     "multiply": {"b": _named("and"), "iufc": _named("multiply")},
     "divide": {"f": _named("divide")},
     "floor_divide": {"iu": _floored("divide")},
-    "remainder": {"iu": _floored("remainder")},
-    "power": {"iu": _integer_power},
+    "remainder": {"iu": _floored("remainder"), "f": _in_float32_or_more(_float_remainder)},
+    "fmod": {"f": _named("remainder")},
+    "power": {"iu": _integer_power, "f": _named("power")},
+    "hypot": {"f": _in_float32_or_more(_hypot)},
+    "cbrt": {"f": _named("cbrt")},
     "negative": {"iufc": _named("negate")},
     "positive": {"iufc": _same},
     "absolute": {"bu": _same, "ifc": _named("abs")},
@@ -104,13 +128,18 @@ _RULES: dict[str, dict[str, Rule]] = {
     "fmax": {"iuf": _ignoring_nan("GE")},
     "fmin": {"iuf": _ignoring_nan("LE")},
     "sqrt": {"f": _named("sqrt")},
-    "exp": {"f": _named("exponential")},
+    "exp": {"fc": _named("exponential")},
     "expm1": {"f": _named("exponential_minus_one")},
     "log": {"f": _named("log")},
     "log1p": {"f": _named("log_plus_one")},
     "tanh": {"f": _named("tanh")},
     "sin": {"f": _named("sine")},
     "cos": {"f": _named("cosine")},
+    "tan": {"f": _named("tan")},
+    "arcsin": {"f": _named("asin")},
+    "arccos": {"f": _named("acos")},
+    "arctan": {"f": lambda b, x: b.elementwise("atan2", x, b.constant(1, x.dtype))},
+    "arctan2": {"f": _named("atan2")},
     "floor": {"biu": _same, "f": _named("floor")},
     "ceil": {"biu": _same, "f": _named("ceil")},
     "trunc": {"biu": _same, "f": _trunc},

@@ -12,6 +12,7 @@ from llvmlite import ir
 from minirt.compile.llvm.vector_math import FUNCTIONS, MAX_ULPS
 
 LANES = 8
+BINARY = ("atan2", "pow", "hypot", "fmod")
 
 
 def long_erf(x):
@@ -32,6 +33,14 @@ EXACT = {
     "tanh": np.tanh,
     "sin": np.sin,
     "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "cbrt": np.cbrt,
+    "atan2": np.arctan2,
+    "pow": np.power,
+    "hypot": np.hypot,
+    "fmod": np.fmod,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "erf": lambda x: long_erf(x) if x.dtype == np.longdouble else scipy.special.erf(x),
 }
@@ -51,7 +60,9 @@ def compiled(name, dtype, features):
     index = builder.phi(word)
     address = builder.gep(function.args[0], [index], source_etype=element)
     x = builder.load(address, typ=vector, align=1)
-    builder.store(FUNCTIONS[name](builder, x), address, align=1)
+    others = builder.gep(address, [function.args[1]], source_etype=element)
+    operands = [x, builder.load(others, typ=vector, align=1)] if name in BINARY else [x]
+    builder.store(FUNCTIONS[name](builder, *operands), address, align=1)
     following = builder.add(index, word(LANES))
     index.add_incoming(word(0), start)
     index.add_incoming(following, builder.block)
@@ -79,6 +90,42 @@ def arguments(dtype, count=16_000):
     return np.concatenate([np.asarray(part, dtype) for part in parts])
 
 
+def pairs(dtype):
+    """Every two edges, unrelated numbers, numbers of one size, and powers near the limits."""
+    rng, x, info = np.random.default_rng(1), arguments(dtype, 8000), np.finfo(dtype)
+    edges = np.concatenate([x[:16], np.array([0.5, -0.5, 2, -2, 3, -3, 1e20, -7.5], dtype)])
+    bases = rng.uniform(0.5, 2, 16_000)
+    with np.errstate(all="ignore"):
+        parts = [
+            np.reshape(np.meshgrid(edges, edges), (2, -1)),
+            [x, rng.permutation(x)],
+            [x, x * rng.uniform(-3, 3, len(x))],
+            [x, rng.integers(-9, 9, len(x))],
+            [bases, np.log(info.max) * rng.uniform(-1, 1, len(bases)) / np.log(bases)],
+        ]
+        return np.concatenate([np.asarray(part, dtype) for part in parts], 1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_results_that_are_floats_are_exact(dtype):
+    def apply(name, *operands):
+        memory = np.array(np.broadcast_arrays(*operands), dtype).reshape(len(operands), -1)
+        features = llvm.get_host_cpu_features().flatten()
+        compiled(name, dtype, features)[0](memory.ctypes.data, memory.shape[1])
+        return memory[0]
+
+    n = np.arange(1.0, 201)
+    for exponent in (1, 2, 3):
+        assert (apply("pow", n, exponent) == n * n ** (exponent - 1)).all()
+    assert (apply("pow", n * n, 0.5) == n).all()
+    assert (apply("pow", 2, n - 100) == np.ldexp(1.0, n.astype(int) - 100)).all()
+    assert (apply("pow", 10, np.arange(8)) == 10 ** np.arange(8)).all()
+    assert (apply("cbrt", n * n * n) == n).all()
+    assert (apply("hypot", 3 * n, 4 * n) == 5 * n).all()
+    assert (apply("atan2", n, n) == dtype(np.pi / 4)).all()
+    assert (apply("acos", -n / n) == dtype(np.pi)).all()
+
+
 @pytest.mark.parametrize("has_fma", [True, False])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -86,16 +133,17 @@ def test_error_is_within_the_stated_ulps(name, dtype, has_fma):
     wide = np.float64 if dtype == np.float32 else np.longdouble
     if np.finfo(wide).nmant <= np.finfo(dtype).nmant:
         pytest.skip("long double is no wider than double here")
-    x = arguments(dtype)
-    found = x.copy()
+    x = pairs(dtype) if name in BINARY else arguments(dtype)[None]
+    memory = x.copy()
+    found = memory[0]
     features = llvm.get_host_cpu_features().flatten() if has_fma else ""
     compiled(name, dtype, features)[0](found.ctypes.data, found.size)
     with np.errstate(all="ignore"):
-        exact = EXACT[name](x.astype(wide))
+        exact = EXACT[name](*x.astype(wide))
         rounded = exact.astype(dtype)
         finite = np.isfinite(rounded)
         spacing = np.spacing(np.minimum(np.abs(rounded[finite]), np.finfo(dtype).max * 0.75))
         ulps = np.abs(found[finite] - exact[finite]) / spacing
     np.testing.assert_array_equal(found[~finite], rounded[~finite])
     np.testing.assert_array_equal(np.signbit(found[finite]), np.signbit(rounded[finite]))
-    assert ulps.max() <= MAX_ULPS[name], x[finite][ulps.argmax()]
+    assert ulps.max() <= MAX_ULPS[name], (ulps.max(), x.T[finite][ulps.argmax()])

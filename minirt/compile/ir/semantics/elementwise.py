@@ -106,6 +106,8 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "shift_right_logical": _shift(np.right_shift, "u"),
     "popcnt": lambda x: np.bitwise_count(_bits(x)),
     "count_leading_zeros": _count_leading_zeros,
+    "asin": np.arcsin,
+    "acos": np.arccos,
     "atan2": np.arctan2,
     "complex": _complex,
     "fma": _fma,
