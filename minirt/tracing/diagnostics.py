@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import re
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -90,6 +91,11 @@ def explaining_foreign_errors() -> Iterator[None]:
             raise ArgumentTypeError(
                 "jit traces this function, but it calls numba code, which cannot take a traced "
                 "value. Use minirt.kernel in place of jit."
+            ) from error
+        if type(error) is TypeError and re.search(r"Traced\(|\bTracer\b", str(error)):
+            raise ArgumentTypeError(
+                f"A traced value is used where Python or NumPy needs a real one: {error}. Name the "
+                f"argument that it depends on in jit's static_argnums. {_OR_A_KERNEL}"
             ) from error
         if type(error) is ValueError and isinstance(error.__cause__, ArgumentTypeError):
             how, cure = _CURES["store"]

@@ -15,25 +15,36 @@ from minirt.tracing.trace import Source, Target, Trace, Tracer
 
 _OPERATIONS_BEFORE_HINT = 2_500
 _MOST_OPERATIONS = 300_000
+_MOST_ELEMENTS = 5_000
 
 
 class _CountingBuilder(ir.Builder):
     """A Python loop is unrolled as it is traced, and a long one takes long to compile."""
 
-    _count = 0
+    _operations = _elements = 0
 
-    def emit(self, *args: Any, **kwargs: Any) -> tuple[ir.Value, ...]:
-        self._count += 1
-        if self._count in (_OPERATIONS_BEFORE_HINT, _MOST_OPERATIONS):
-            message = (
-                f"jit has traced {self._count:,} operations, which are slow to compile. It unrolls "
-                f"each Python loop, and is now here:\n  {users_line()}\nUse minirt.fori_loop or "
-                "minirt.scan for a loop over steps, and minirt.kernel for a loop over elements."
-            )
-            if self._count == _MOST_OPERATIONS:
-                raise InvalidArgumentError(message)
+    def emit(self, name: str, *args: Any, **kwargs: Any) -> tuple[ir.Value, ...]:
+        results = super().emit(name, *args, **kwargs)
+        self._operations += 1
+        if name in ("slice", "update_slice") and (op := results[0].op):
+            part = op.result if name == "slice" else op.operands[1]
+            self._elements += set(part.shape) == {1} and "depth" not in kwargs  # not a length
+        if self._elements > _MOST_ELEMENTS:
+            raise InvalidArgumentError(_unrolled(f"{_MOST_ELEMENTS:,} uses of single elements"))
+        if self._operations > _MOST_OPERATIONS:
+            raise InvalidArgumentError(_unrolled(f"{_MOST_OPERATIONS:,} operations"))
+        if self._operations == _OPERATIONS_BEFORE_HINT:
+            message = _unrolled(f"{self._operations:,} operations")
             warnings.warn(message, stacklevel=users_stack_level())
-        return super().emit(*args, **kwargs)
+        return results
+
+
+def _unrolled(what: str) -> str:
+    return (
+        f"jit has traced {what}, which are slow to compile. It unrolls each Python loop, and is "
+        f"now here:\n  {users_line()}\nUse minirt.fori_loop or minirt.scan for a loop over steps, "
+        "and minirt.kernel for a loop over elements."
+    )
 
 
 class NumberStep(NamedTuple):

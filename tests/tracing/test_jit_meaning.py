@@ -64,6 +64,8 @@ def _adds_in_place(x):
         lambda x: numba.njit(lambda y: y)(x),
         lambda x: x + np.random.rand(),
         lambda x: x + random.random(),
+        lambda x: np.zeros(x.argmax()),
+        lambda x: {4: x}[x.argmax()],
         _fills,
         _fills_a_slice,
         _adds_in_place,
@@ -104,6 +106,19 @@ def test_a_long_python_loop_gets_a_hint():
 
     with pytest.warns(UserWarning, match=r"(?s)x = x \+ 1.*fori_loop"):
         mrt.jit(f).lower(X)
+
+
+@pytest.mark.filterwarnings("ignore:jit has traced")
+def test_a_long_loop_over_elements_is_refused(monkeypatch):
+    monkeypatch.setattr("minirt.tracing.function_trace._MOST_ELEMENTS", 100)
+
+    def fill(x):
+        for i in range(len(x)):
+            x[i] = i
+
+    for f in fill, lambda x: sum(x[i] for i in range(len(x))):
+        with pytest.raises(ValueError, match=r"(?s)single elements.*minirt\.kernel"):
+            mrt.jit(f)(np.ones(1000))
 
 
 class Model:
