@@ -24,6 +24,11 @@ def take(index: int, nbytes: int) -> int:
     return obtain(cache_at(index), nbytes, NO_LIMIT)
 
 
+@exported
+def give(address: int) -> None:
+    give_back(address)
+
+
 @pytest.fixture
 def fresh():
     """A started client, and empty caches."""
@@ -67,14 +72,14 @@ def test_kept_memory_counts_against_the_limit(fresh):
 
 def test_ever_new_sizes_keep_little_more_than_the_largest(fresh):
     for nbytes in range(MIB, 20 * MIB, MIB // 4):
-        give_back(take(40, nbytes))
+        give(take(40, nbytes))
     assert 20 * MIB <= kept_bytes() <= 48 * MIB
 
 
 def test_all_caches_together_keep_to_the_bound(fresh):
     caches.set_bound(10 * MIB)
     for index in range(30):
-        give_back(take(index, MIB))
+        give(take(index, MIB))
     assert 0 < kept_bytes() <= 10 * MIB
 
 
@@ -91,9 +96,9 @@ def test_blocks_are_large_enough_and_never_shared(fresh):
             if len(held) > 6:
                 address, nbytes, value = held.pop(chance.randrange(len(held)))
                 assert ctypes.string_at(address, nbytes).count(value) == nbytes
-                give_back(address)
+                give(address)
         for address, _, _ in held:
-            give_back(address)
+            give(address)
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         list(pool.map(churn, range(3)))

@@ -100,7 +100,7 @@ def test_an_interpreted_kernel_may_free_what_a_failed_reduction_was_sending():
         import signal, time
         from minirt.devices.execution import stopping
 
-        stopping.GRACE_SECONDS = 0
+        stopping.GRACE_SECONDS = stopping._GRACE_PER_LONGEST_RUN = 0
 
         def kernel(x, count):
             try:

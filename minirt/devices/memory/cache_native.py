@@ -60,6 +60,9 @@ class _Header(Struct):
     size_class: int
 
 
+_MOST_SMALL_BYTES = (1 << _SMALLEST_LOG) + _EXTRA_BYTES - _Header.SIZE
+
+
 class _Kept(_Header):
     newer: "_Kept"
     older: "_Kept"
@@ -275,41 +278,55 @@ def _take_or_make_room(cache: Cache, size_class: int, room: int) -> _Header:
 
 
 @CORE.function
-def obtain(cache: Cache, nbytes: int, room: int) -> int:
-    """Memory as from `malloc`, or 0. If it is large, at most `room` bytes stay in the cache."""
-    total = size_sum(nbytes, _Header.SIZE)
-    size_class, block = -1, _Header(0)
-    if 1 << _SMALLEST_LOG < total - _EXTRA_BYTES <= min(1 << _LARGEST_LOG, _caches().bound):
-        size_class = _class_of(total - _EXTRA_BYTES)
-        block = _take_or_make_room(cache, size_class, room)
-        total = _bytes_of(size_class) + _EXTRA_BYTES
-    elif total - _EXTRA_BYTES > 1 << _SMALLEST_LOG:
+def _obtain_large(cache: Cache, nbytes: int, room: int) -> _Header:
+    if nbytes - _EXTRA_BYTES > min(1 << _LARGEST_LOG, _caches().bound):
         _sweep(0)  # it is a large part of the machine's memory
+        if (block := _from_system(nbytes)).address:
+            block.cache = Cache(0)
+        return block
+    size_class = _class_of(nbytes - _EXTRA_BYTES)
+    block = _take_or_make_room(cache, size_class, room)
     if block.address == 0:
-        block = _from_system(total)
-    if block.address == 0:
-        if size_class >= 0:
-            libc.pthread_mutex_lock(cache.mutex)
-            cache.most_used = cache.used = cache.used - _bytes_of(size_class)
-            libc.pthread_mutex_unlock(cache.mutex)
-        return 0
-    block.cache, block.size_class = cache if size_class >= 0 else Cache(0), size_class
-    return block.address + _Header.SIZE
+        block = _from_system(_bytes_of(size_class) + _EXTRA_BYTES)
+    if block.address:
+        block.cache, block.size_class = cache, size_class
+    else:
+        libc.pthread_mutex_lock(cache.mutex)
+        cache.most_used = cache.used = cache.used - _bytes_of(size_class)
+        libc.pthread_mutex_unlock(cache.mutex)
+    return block
 
 
 @CORE.function
-def give_back(address: int) -> None:
-    """As `free`, for what `obtain` gave."""
-    if address == 0:
-        return
-    block = _Kept(address - _Header.SIZE)
+def _keep(block: _Kept) -> None:
     cache = block.cache
-    if cache.address == 0:
-        libc.free(block.address)
-        return
     libc.pthread_mutex_lock(cache.mutex)
     cache.used = max(0, cache.used - _bytes_of(block.size_class))  # a fork forgets the count
     _insert(cache, block)
     if cache.kept > cache.quota:
         _raise_quota(cache, cache.kept)
     _unlock_and_trim(cache, cache.quota, False)
+
+
+@native
+def obtain(cache: Cache, nbytes: int, room: int) -> int:
+    """Memory as from `malloc`, or 0. If it is large, at most `room` bytes stay in the cache."""
+    block = _Header(libc.malloc(nbytes + _Header.SIZE) if nbytes <= _MOST_SMALL_BYTES else 0)
+    if block.address:
+        block.cache = Cache(0)
+    else:  # also if `malloc` has failed, as giving the kept blocks back may help
+        block = _obtain_large(
+            cache, size_sum(max(nbytes, _MOST_SMALL_BYTES + 1), _Header.SIZE), room
+        )
+    return block.address + _Header.SIZE if block.address else 0
+
+
+@native
+def give_back(address: int) -> None:
+    """As `free`, for what `obtain` gave."""
+    if address:
+        block = _Kept(address - _Header.SIZE)
+        if block.cache.address:
+            _keep(block)
+        else:
+            libc.free(block.address)
