@@ -83,7 +83,11 @@ class FunctionTrace(Trace):
 
 def _apply(operator: Callable[..., object], sources: Sequence[Source], values: list[Any]) -> object:
     try:
-        return operator(*[x.value if x.index is None else values[x.index] for x in sources])
+        x, y = sources[0], sources[-1]
+        first = x.value if x.index is None else values[x.index]
+        if len(sources) == 1:
+            return operator(first)
+        return operator(first, y.value if y.index is None else values[y.index])
     except (ArithmeticError, ValueError) as error:
         return error
 

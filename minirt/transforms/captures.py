@@ -7,6 +7,7 @@ attributes and items that the user's code names, and stops at libraries.
 import argparse
 import collections
 import contextlib
+import dataclasses
 import dis
 import functools
 import inspect
@@ -16,7 +17,7 @@ import pickle
 import random
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -33,11 +34,13 @@ _LARGEST_COMPARED = 8192
 _SAMPLES = 256
 _VALUES = (bool, int, float, complex, str, bytes, np.generic)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_DELETED = (LookupError, ValueError, AttributeError)
 _ARGUMENTS = ("argument ", "self.")
 _RANDOM_MODULES = ("numpy.random", "minirt.numpy.random")
 
 
-class _Watch(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Watch:
     name: str
     read: Callable[[], object]
     value: object
@@ -46,7 +49,7 @@ class _Watch(NamedTuple):
     def now(self) -> object:
         try:
             return self.read()
-        except (LookupError, ValueError, AttributeError):  # It was deleted.
+        except _DELETED:
             return self
 
     def holds(self) -> bool:
@@ -118,9 +121,12 @@ class Captures:
 
     def changed(self) -> str | None:
         """The name of something that is no longer as it was traced."""
-        for watch in self._watches:
-            if not watch.holds():
-                return watch.name
+        try:
+            for watch in self._watches:
+                if watch.read() is not watch.value and not watch.holds():
+                    return watch.name
+        except _DELETED:
+            return watch.name
         return None
 
     def _search(self) -> None:

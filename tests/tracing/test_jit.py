@@ -6,6 +6,7 @@ import enum
 import gc
 import inspect
 import logging
+import pickle
 import weakref
 
 import numpy as np
@@ -330,3 +331,11 @@ def test_a_lowered_function_has_the_costs_of_its_first_device():
     assert costs["bytes accessed"] > memory.argument_size_in_bytes + memory.output_size_in_bytes
     donating = mrt.jit(lambda x: x + 1, donate_argnums=0).lower(x).memory_analysis()
     assert (donating.alias_size_in_bytes, donating.temp_size_in_bytes) == (334 * 40 * 8, 0)
+
+
+def test_a_jit_function_pickles_with_its_options():
+    head = mrt.jit(lambda x, n: x[:n], static_argnames="n")
+    head_of_kernel = mrt.jit(mrt.kernel(lambda x, n: x[:n], interpret=True), static_argnums=1)
+    for f in head, head_of_kernel:
+        assert_array_equal(f(DATA, 2), DATA[:2])
+        assert_array_equal(pickle.loads(pickle.dumps(f))(DATA, 3), DATA[:3])
