@@ -1,4 +1,4 @@
-"""Sorting and searching a vector that is cut over devices, written in the per-device IR."""
+"""Sorting and searching a vector that is sharded over devices, written in the per-device IR."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ def _is_nan(b: ir.Builder, x: ir.Value) -> ir.Value:
     return b.compare("NE", x, x)
 
 
-def _precedes(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+def precedes(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
     """Whether `x` comes strictly before `y` in NumPy's order, which puts NaNs last."""
     kind = kind_of(x.dtype)
     if kind in "biu":
@@ -32,8 +32,8 @@ def _precedes(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
 
     result = b.constant(False)
     for left, right in reversed(list(zip(keys(x), keys(y), strict=True))):
-        unless_later = b.elementwise("and", result, b.elementwise("not", _precedes(b, right, left)))
-        result = b.elementwise("or", _precedes(b, left, right), unless_later)
+        unless_later = b.elementwise("and", result, b.elementwise("not", precedes(b, right, left)))
+        result = b.elementwise("or", precedes(b, left, right), unless_later)
     return result
 
 
@@ -50,9 +50,9 @@ def _bisect(
         middle = b.elementwise("add", low, half)
         met = b.take(ordered, b.elementwise("subtract", middle, b.size_value(1)), 0)
         if side == "left":
-            low = b.select(_precedes(b, met, wanted), middle, low)
+            low = b.select(precedes(b, met, wanted), middle, low)
         else:
-            low = b.select(_precedes(b, wanted, met), low, middle)
+            low = b.select(precedes(b, wanted, met), low, middle)
         return [low, b.elementwise("subtract", choices, half)]
 
     def is_open(low: ir.Value, choices: ir.Value) -> ir.Value:
@@ -61,14 +61,14 @@ def _bisect(
     return b.while_loop(is_open, step, [zeros, b.size_value(b.size_add(n, 1))])[0]
 
 
-def _counts(b: ir.Builder, cuts: ir.Value, n: ir.Length) -> ir.Value:
-    """The lengths of the pieces when `n` rows are cut at `cuts`."""
+def piece_lengths(b: ir.Builder, cuts: ir.Value, n: ir.Length) -> ir.Value:
+    """The lengths of the pieces when `n` rows are split at `cuts`."""
     starts = b.pad(cuts, b.size_value(0), [1], [0])
     return b.elementwise("subtract", b.pad(cuts, b.size_value(n), [0], [1]), starts)
 
 
 def sort_vectors(key: Tracer, *others: Tracer, stable: bool) -> tuple[Tracer, ...]:
-    """Sort by `key` with regular sampling (Shi and Schaeffer), keeping the cut.
+    """Sort by `key` with regular sampling (Shi and Schaeffer), keeping the block lengths.
 
     Each device sorts its block; samples of the blocks give each device a range of keys; it receives
     and merges that range; and a second exchange restores the blocks' lengths.
@@ -92,13 +92,13 @@ def sort_vectors(key: Tracer, *others: Tracer, stable: bool) -> tuple[Tracer, ..
         chosen = trace.vector(np.arange(1, members) * total_samples // members)
         splitters, places = (b.take(x, chosen, 0) for x in b.sort(samples, 0))
         low, high = (_bisect(b, blocks[0], n, splitters, side) for side in ("left", "right"))
-        counts = _counts(b, b.clamp(low, b.elementwise("subtract", places, start), high), n)
+        counts = piece_lengths(b, b.clamp(low, b.elementwise("subtract", places, start), high), n)
 
         keys, _ = tr.exchange_rows(trace, blocks[0], counts, axes)
         held = keys.shape[0]
         runs = [keys, *(b.ragged_all_to_all(x, counts, group, held) for x in blocks[1:])]
         if others or members <= _MERGED_RUNS:
-            merged = b.merge(runs, 0, lambda x, y, *_: _precedes(b, x, y), members)
+            merged = b.merge(runs, 0, lambda x, y, *_: precedes(b, x, y), members)
         else:
             merged = b.sort(runs, 0, stable=stable)
 
@@ -107,7 +107,7 @@ def sort_vectors(key: Tracer, *others: Tracer, stable: bool) -> tuple[Tracer, ..
         first = b.size_sub(b.element(stops, trace.integer(partition.block_index(0))), held)
         edges = trace.vector(np.cumsum(lengths)[:-1])
         edges = b.elementwise("subtract", edges, b.size_value(first))
-        counts = _counts(b, b.clamp(b.size_value(0), edges, b.size_value(held)), held)
+        counts = piece_lengths(b, b.clamp(b.size_value(0), edges, b.size_value(held)), held)
         return tuple(b.ragged_all_to_all(x, counts, group, n) for x in merged)
 
     partitions = (partition,) * (1 + len(others))
@@ -115,7 +115,7 @@ def sort_vectors(key: Tracer, *others: Tracer, stable: bool) -> tuple[Tracer, ..
 
 
 def search_vector(ordered: Tracer, wanted: Tracer, side: str) -> Tracer:
-    """`searchsorted`, cut as `wanted` is. A position is the sum of those in the blocks."""
+    """`searchsorted`, sharded as `wanted` is. A position is the sum of those in the blocks."""
     if ordered.size * len(ordered.partition.lengths[0]) <= wanted.size:
         ordered = tr.replicate(ordered)  # It is no larger than a block of `wanted`.
     partition, (axes,), (lengths,) = (

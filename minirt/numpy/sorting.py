@@ -11,11 +11,12 @@ from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.compile import ir
 from minirt.errors import InvalidArgumentError
-from minirt.numpy.arguments import Operand, choice, one_axis
+from minirt.numpy.arguments import Operand, ShapeLike, choice, integers, one_axis
 from minirt.numpy.conversion import asarray
 from minirt.numpy.dispatch import public
 from minirt.numpy.fallback import NotBuiltError
 from minirt.numpy.joining import append
+from minirt.numpy.ranks import is_long_vector, partitioned
 from minirt.numpy.reductions import cumsum
 from minirt.numpy.sample_sort import search_vector, sort_vectors
 from minirt.numpy.shapes import along, ravel, reshape
@@ -29,7 +30,7 @@ __all__ = [
 
 
 def sort_together(operands: Sequence[Tracer], axis: int, stable: bool) -> tuple[Tracer, ...]:
-    """Sort arrays of one shape along `axis` by the first. They keep its cut."""
+    """Sort arrays of one shape along `axis` by the first. They keep its block lengths."""
     key = operands[0]
     if not key.size:
         return tuple(operands)
@@ -87,17 +88,35 @@ def argsort(
     return sort_together(operands, axis, True)[1]
 
 
+@tr.operation("x", "ranks")
+def _partitioned(x: Tracer, ranks: Tracer, gives_order: bool) -> Tracer:
+    return partitioned(x, ranks, *[tr.iota(x.partition, 0)] * gives_order)[-1]
+
+
+def _partition(a: Operand, kth: ShapeLike, axis: int | None, gives_order: bool) -> Array:
+    x, axis = along(asarray(a), axis if np.ndim(a) else None)
+    n, wanted = x.shape[axis], np.asarray(kth)
+    if wanted.dtype.kind == "b":
+        raise InvalidArgumentError("kth holds bools. Give the places of elements.")
+    ranks = [k + n * (k < 0) for k in integers(kth)]
+    if x.size and not all(0 <= k < n for k in ranks):
+        raise InvalidArgumentError(f"kth is {kth}, which is out of bounds for a length of {n}.")
+    if is_long_vector(x) and ranks and max(ranks) - min(ranks) <= n // 64:
+        return _partitioned(x, np.array([min(ranks), max(ranks)]), gives_order)
+    return argsort(x, axis) if gives_order else sort(x, axis)
+
+
 @public()
-def partition(a: Operand, kth: Any, axis: int | None = -1) -> Array:
+def partition(a: Operand, kth: ShapeLike, axis: int | None = -1) -> Array:
     """A copy in which element `kth` is where a sort would put it, with no greater one before it and
     no smaller one after. The order of the others may differ from NumPy's."""
-    return sort(a, axis)
+    return _partition(a, kth, axis, False)
 
 
 @public()
-def argpartition(a: Operand, kth: Any, axis: int | None = -1) -> Array:
+def argpartition(a: Operand, kth: ShapeLike, axis: int | None = -1) -> Array:
     """The indices that `partition` the array. Their order may differ from NumPy's."""
-    return argsort(a, axis)
+    return _partition(a, kth, axis, True)
 
 
 @public("*keys")

@@ -29,6 +29,7 @@ from minirt.numpy.dispatch import public
 from minirt.numpy.elementwise import clip, conjugate
 from minirt.numpy.fallback import NotBuiltError
 from minirt.numpy.joining import concatenate
+from minirt.numpy.ranks import is_long_vector, of_ranks
 from minirt.numpy.selection import diagonal
 from minirt.numpy.shapes import moveaxis, ravel, squeeze, with_rank
 from minirt.numpy.sorting import searchsorted, sort
@@ -48,13 +49,19 @@ _PLOTTING_POSITIONS = {
 }
 """Hyndman and Fan's alpha and beta."""
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
-_HOW = [f"{nans}. It moves what `sort` does." for nans in ("", ", passing over NaNs")]
+_HOW = [
+    f"{nans}. It moves what `sort` does, or for one value of a vector, far less."
+    for nans in ("", ", passing over NaNs")
+]
 
 
 class _Ranked:
     """The elements that are reduced together, sorted along a last axis."""
 
-    def __init__(self, x: Tracer, axis: Axes, keepdims: bool, skips_nan: bool) -> None:
+    def __init__(
+        self, x: Tracer, axis: Axes, keepdims: bool, skips_nan: bool, is_one: bool
+    ) -> None:
+        """`is_one` says that only one rank is wanted, or two neighbours."""
         axes = sorted(some_axes(axis, x.ndim))
         kept = tuple(n for dim, n in enumerate(x.shape) if dim not in axes)
         self.shape = (
@@ -62,9 +69,10 @@ class _Ranked:
         )
         n = math.prod(x.shape[dim] for dim in axes)
         lines = tr.reshape(moveaxis(x, axes, list(range(len(kept), x.ndim))), (*kept, n))
-        self.lines = (
-            sort(lines) if n else tr.pad(inexact(lines), [(0, 0)] * len(kept) + [(0, 1)], np.nan)
-        )
+        self.is_sorted = not (is_one and is_long_vector(lines))
+        if not n:
+            lines = tr.pad(inexact(lines), [(0, 0)] * len(kept) + [(0, 1)], np.nan)
+        self.lines = sort(lines) if self.is_sorted and n else lines
         self.skips_nan = skips_nan or kind_of(self.lines.dtype) not in "fc"
         if skips_nan:
             self.count = reductions.sum(lines == lines, -1, keepdims=True)
@@ -76,6 +84,12 @@ class _Ranked:
         axis = self.lines.ndim - 1
         parts = [with_rank(tr.convert(rank, np.int64), axis + 1) for rank in ranks]
         width, last = parts[0].shape[axis], with_rank(self.count - 1, axis + 1)
+        if not self.is_sorted:
+            pair = clip(clip(tr.concatenate([parts[0], parts[-1]], 0), None, last), 0)
+            found = of_ranks(self.lines, pair)
+            if not self.skips_nan:
+                found = tr.where(reductions.any(self.lines != self.lines), np.nan, found)
+            return [found[:1], found[1:]][: len(ranks)]
         wanted = clip(tr.concatenate([*parts, last], axis), None, last)
         found = tr.take_along_axis(self.lines, clip(wanted, 0), axis)
         if not self.skips_nan:
@@ -91,7 +105,7 @@ def _median(skips_nan: bool) -> Callable[..., Any]:
         overwrite_input: bool = False,
         keepdims: bool = False,
     ) -> Tracer:
-        ranked = _Ranked(a, axis, keepdims, skips_nan)
+        ranked = _Ranked(a, axis, keepdims, skips_nan, True)
         low, high = map(widened, ranked.at((ranked.count - 1) // 2, ranked.count // 2))
         middle = tr.where(ranked.count % 2 == 1, low, (low + high) / 2)
         return tr.reshape(tr.convert(middle, inexact(a).dtype), ranked.shape)
@@ -138,7 +152,10 @@ def _quantile(name: str, whole: int, skips_nan: bool) -> Callable[..., Any]:
         if a.dtype.kind == "c":
             raise ArgumentTypeError(f"{name} needs real numbers, not {a.dtype}.")
         tr.check((q >= 0) & (q <= whole), InvalidArgumentError, f"q must be from 0 to {whole}.")
-        ranked, dtype = _Ranked(a, axis, keepdims, skips_nan), tr.result_type(inexact(a), q)
+        ranked, dtype = (
+            _Ranked(a, axis, keepdims, skips_nan, q.size == 1),
+            tr.result_type(inexact(a), q),
+        )
         shares = tr.replicate(ravel(tr.convert(q, np.float64))) / whole
         found = moveaxis(_quantiles(ranked, shares, method, dtype), -1, 0)
         return tr.reshape(found, q.shape + ranked.shape)

@@ -87,6 +87,42 @@ def test_sorts_merge_runs_of_any_lengths(devices):
             assert_same(mnp.argsort(placed), np.argsort(x, stable=True))
 
 
+def long_vectors():
+    rng, n = np.random.default_rng(0), 40_001
+    misleading = np.where(np.arange(n) % 35, rng.normal(size=n), 9)  # The sample has only nines.
+    gaps = np.where(rng.random(n) < 0.3, np.nan, rng.normal(size=n))
+    return [rng.normal(size=n), misleading, -misleading, gaps, rng.integers(0, 3, n).astype("i2")]
+
+
+@pytest.mark.parametrize("x", long_vectors())
+def test_ranks_in_a_long_vector_are_found_without_sorting_it(x, mesh):
+    placed, ordered = uneven(x, mesh), np.sort(x)
+    for kth in (0, 10, [20_000, 20_003], -2):
+        order = np.asarray(mnp.argpartition(placed, kth))
+        np.testing.assert_array_equal(np.sort(order), np.arange(len(x)))
+        for found in (np.asarray(mnp.partition(placed, kth)), x[order]):
+            parts = np.split(found, np.sort(np.add.outer(np.mod(kth, len(x)), [0, 1]), None))
+            np.testing.assert_array_equal(np.concatenate([*map(np.sort, parts)]), ordered)
+    for name, *q in ("median",), ("nanmedian",), ("nanpercentile", 99.9):
+        assert_same(getattr(mnp, name)(placed, *q), getattr(np, name)(x, *q))
+
+
+@pytest.mark.parametrize("dtype", ["?", "i2", "f4", "f8", "c16"])
+def test_a_mask_selects_from_long_blocks(dtype, mesh):
+    x = np.random.default_rng(0).integers(0, 9, 300_007).astype(dtype)
+    placed = uneven(x, mesh)
+    assert_same((placed[placed != 1], mnp.flatnonzero(placed)), (x[x != 1], np.flatnonzero(x)))
+
+
+def test_many_indices_into_a_short_array(mesh):
+    index, total = np.random.default_rng(0).integers(-11, 11, 5000), VALUES["v"].copy()
+    placed = uneven(total, mesh)
+    for xp, x, at in (mnp, placed, uneven(index, mesh)), (np, total, index):
+        xp.add.at(x, at, x[at])
+    assert_same(placed, total)
+    assert placed.block_sizes(0) == uneven(total, mesh).block_sizes(0)
+
+
 def test_descending_sorts_are_stable(mesh):
     ties = VALUES["ties"]
     assert_same(mnp.argsort(uneven(ties, mesh), descending=True), np.argsort(-ties, stable=True))

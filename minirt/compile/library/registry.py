@@ -11,6 +11,7 @@ from minirt.compile.library import (
     convolution,
     fft,
     lapack,
+    packing,
     products,
     scans,
     sort,
@@ -59,6 +60,7 @@ _CUSTOM_CALLS: dict[str, Callable[[Emitter, ir.Op], None]] = {
     "fft": fft.emit,
     "lapack": lapack.emit,
     "matmul": products.emit,
+    "pack": packing.emit,
     "smallest": top_k.emit,
     "thin_matmul": products.emit_thin,
     "wide_convolution": convolution.emit_wide,
@@ -93,6 +95,8 @@ def interpret_custom_call(
         return ffi.interpret(op, operands, types)
     if op.attrs["target"] == "lapack":
         return lapack.interpret(op, operands, types)
+    if op.attrs["target"] == "pack":
+        return packing.interpret(operands)
     if op.attrs["target"] == "smallest":
         return top_k.interpret(op, operands, types)
     if op.attrs["target"] == "entropy":

@@ -103,6 +103,12 @@ def exchange_rows(
     return b.ragged_all_to_all(rows, counts, groups, total), received
 
 
+def pack_block(b: ir.Builder, x: ir.Value | None, mask: ir.Value, count: ir.Length) -> ir.Value:
+    """`x[mask]`, which must have `count` elements. Without `x`, the positions where it holds."""
+    operands, dtype = ([mask], ir.INDEX) if x is None else ([mask, x], x.dtype)
+    return b.custom_call("pack", operands, [ir.Type(dtype, (count,))])[0]
+
+
 def scatter_block(
     b: ir.Builder, block: ir.Value, indices: ir.Value, updates: ir.Value, dim: int, op: str
 ) -> ir.Value:

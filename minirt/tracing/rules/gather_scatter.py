@@ -1,7 +1,7 @@
 """Reading and writing at integer arrays, and keeping the elements that a mask selects.
 
 Where the indexed dimension and the indices are both cut, each index travels to the device that
-owns it. No device holds the whole array.
+owns it. No device holds the whole array, unless that is small beside its share of the indices.
 """
 
 import dataclasses
@@ -21,6 +21,7 @@ from minirt.tracing.rules.blocks import (
     identity,
     move_dims,
     owners,
+    pack_block,
     reduce_block,
     replaced,
     scatter_block,
@@ -77,7 +78,15 @@ def take(x: Any, indices: Any, axis: int, mode: str = "raise") -> Tracer:
     return take_in_bounds(x, checked_indices(indices, x.shape[axis], axis, mode), axis)
 
 
+def _is_small_beside(x: Tracer, dim: int, indices: Tracer) -> bool:
+    """Whether each device had better hold all of `dim` than route its share of the indices."""
+    is_spread = x.partition.is_sharded(dim) and indices.partition.used_axes and indices.size > _FEW
+    return bool(is_spread) and x.shape[dim] * len(x.partition.lengths[dim]) <= 2 * indices.size
+
+
 def take_in_bounds(x: Tracer, indices: Tracer, dim: int) -> Tracer:
+    if _is_small_beside(x, dim, indices):
+        x = replicate(x, [dim])
     trace, partition = current_trace(), x.partition
     axes = partition.axes[dim]
     indices = _avoiding(indices, partition.used_axes - set(axes))
@@ -197,6 +206,10 @@ def scatter(
 
 
 def scatter_in_bounds(x: Tracer, indices: Tracer, updates: Any, dim: int, op: str) -> Tracer:
+    if op != "set" and _is_small_beside(x, dim, indices):
+        return reshard(
+            scatter_in_bounds(replicate(x, [dim]), indices, updates, dim, op), x.partition
+        )
     trace, op, updates = current_trace(), _SCATTER_OPS[op], convert(updates, x.dtype)
     shape = (*x.shape[:dim], *indices.shape, *x.shape[dim + 1 :])
     check_broadcasts(updates.shape, shape)
@@ -250,9 +263,14 @@ def compact(x: Tracer, mask: Tracer, dim: int) -> Tracer:
         )
     b = current_trace().builder
     (x, mask), _ = align([x, convert(mask, ir.BOOL)], [range(x.ndim), [dim]])
-    kept = b.convert(mask.value, ir.INDEX)
-    [ends] = b.cumulative([kept], 0, "add")
-    targets = b.elementwise("subtract", b.elementwise("multiply", ends, kept), b.size_value(1))
-    empty = b.full(replaced(x.value.shape, dim, reduce_block(b, kept, [0], "sum")), 0, x.dtype)
+    count = reduce_block(b, b.convert(mask.value, ir.INDEX), [0], "sum")
+    if x.is_iota and x.dtype == ir.INDEX:
+        start = current_trace().scalar(x.partition.starts(0))
+        block = pack_block(b, None, mask.value, count)
+        block = b.elementwise("add", block, start) if x.partition.is_sharded(0) else block
+    elif x.ndim == 1:
+        block = pack_block(b, x.value, mask.value, count)
+    else:
+        block = b.take(x.value, pack_block(b, None, mask.value, count), dim)
     partition = x.partition.with_lengths(dim, [RAGGED] * len(x.partition.lengths[dim]))
-    return Tracer(scatter_block(b, empty, targets, x.value, dim, "set"), partition)
+    return Tracer(block, partition)

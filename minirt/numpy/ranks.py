@@ -1,0 +1,121 @@
+"""Find the elements of given ranks in a long vector, without sorting it, in the per-device IR.
+
+As in Floyd and Rivest's algorithm, a sample gives two values that lie on either side of those
+ranks. Only the few elements between them are gathered and sorted.
+"""
+
+import math
+
+import numpy as np
+
+from minirt import tracing as tr
+from minirt.arrays.array import Array
+from minirt.compile import ir
+from minirt.numpy.sample_sort import piece_lengths, precedes
+from minirt.tracing import Tracer
+from minirt.tracing.rules.blocks import all_reduce, pack_block, reduce_block
+
+_LEAST = 2**15
+"""A shorter vector is sorted."""
+
+
+def is_long_vector(x: Array) -> bool:
+    return x.ndim == 1 and x.size >= _LEAST
+
+
+class _Split:
+    """A block's elements as below, between and above the two values."""
+
+    def __init__(self, trace: tr.Trace, x: Tracer, ranks: Tracer) -> None:
+        """`ranks` holds the lowest and the highest that are wanted."""
+        self._trace, self._axes, b = trace, x.partition.axes[0], trace.builder
+        stride = round(x.size ** (1 / 3)) | 1
+        sample, ranks = tr.replicate(x[::stride]), tr.replicate(ranks)
+        sample = Tracer(b.sort([sample.value], 0, stable=False)[0], sample.partition)
+        margin = 2 * math.isqrt(sample.size)  # four standard deviations
+        bounds = tr.take(sample, ranks // stride + np.array([-margin, margin]), 0, "clip")
+        below = precedes(b, x.value, b.element(bounds.value, 0))
+        above = precedes(b, b.element(bounds.value, 1), x.value)
+        # A sample that misleads costs time, as that side then has no bound.
+        room = (
+            b.element(ranks.value, 0),
+            b.size_sub(trace.integer(x.size - 1), b.element(ranks.value, 1)),
+        )
+        below, above = (
+            b.elementwise(
+                "and", mask, b.compare("LE", self.total(self.count(mask)), b.size_value(most))
+            )
+            for mask, most in zip((below, above), room, strict=True)
+        )
+        self.masks = below, b.elementwise("not", b.elementwise("or", below, above)), above
+        self.counts = [self.count(mask) for mask in self.masks]
+        self.totals = [self.total(count) for count in self.counts]
+
+    def count(self, mask: ir.Value) -> ir.Value:
+        return reduce_block(
+            self._trace.builder, self._trace.builder.convert(mask, ir.INDEX), [0], "sum"
+        )
+
+    def total(self, count: ir.Value) -> ir.Value:
+        return all_reduce(self._trace, count, self._axes, "sum")
+
+    def sorted_middle(self, *parts: ir.Value) -> tuple[ir.Value, ...]:
+        b, group = self._trace.builder, self._trace.group(self._axes)
+        return b.sort(
+            [b.all_gather(part, 0, group, self.totals[1]) for part in parts],
+            0,
+            stable=len(parts) > 1,
+        )
+
+
+def of_ranks(x: Tracer, ranks: Tracer) -> Tracer:
+    """`sort(x)[ranks]`, replicated, for two ranks that rise and are close together."""
+    ranks = tr.replicate(ranks)
+
+    def piece(trace: tr.Trace, block: ir.Value, wanted: ir.Value) -> ir.Value:
+        b, found = trace.builder, _Split(trace, x, ranks)
+        (middle,) = found.sorted_middle(pack_block(b, block, found.masks[1], found.counts[1]))
+        return b.take(middle, b.elementwise("subtract", wanted, found.totals[0]), 0)
+
+    return tr.per_device(piece, [x, ranks], [x.partition, ranks.partition], ranks.partition)
+
+
+def partitioned(x: Tracer, ranks: Tracer, *others: Tracer) -> tuple[Tracer, ...]:
+    """`x` and `others`, reordered so that `x` is sorted from one rank to the other."""
+    partition, (axes,) = x.partition, x.partition.axes
+
+    def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
+        b, found, group = trace.builder, _Split(trace, x, ranks), trace.group(axes)
+        (n,), first = trace.block_shape(partition), trace.integer(partition.starts(0))
+        starts: list[ir.Length] = [0, found.totals[0], b.size_add(found.totals[0], found.totals[1])]
+
+        def own(part: int) -> tuple[ir.Length, ir.Length]:
+            """The start, within that part, and the length of what this device is to hold of it."""
+            low, high = (
+                b.size_min(b.size_max(b.size_sub(edge, starts[part]), 0), found.totals[part])
+                for edge in (first, b.size_add(first, n))
+            )
+            return low, b.size_sub(high, low)
+
+        def spread(rows: ir.Value, part: int) -> ir.Value:
+            count = found.counts[part]
+            counts = b.all_gather(b.reshape(count, [1]), 0, group)
+            before = b.slice(counts, [0], [trace.integer(partition.block_index(0))])
+            start = b.size_value(b.size_add(starts[part], reduce_block(b, before, [0], "sum")))
+            edges = b.elementwise("subtract", trace.vector(partition.edges(0)[1:-1]), start)
+            sent = piece_lengths(b, b.clamp(b.size_value(0), edges, count), count)
+            return b.ragged_all_to_all(rows, sent, group, own(part)[1])
+
+        below, between, above = (
+            [pack_block(b, block, mask, count) for block in blocks]
+            for mask, count in zip(found.masks, found.counts, strict=True)
+        )
+        start, length = own(1)
+        middles = [b.slice(y, [start], [length]) for y in found.sorted_middle(*between)]
+        return tuple(
+            b.reshape(b.concatenate([spread(low, 0), middle, spread(high, 2)], 0), [n])
+            for low, middle, high in zip(below, middles, above, strict=True)
+        )
+
+    partitions = (partition,) * (1 + len(others))
+    return tr.per_device(piece, [x, *others], partitions, partitions)
