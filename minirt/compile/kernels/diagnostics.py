@@ -41,7 +41,8 @@ def explain(error: Exception, kernel: str) -> str:
         text = "numba cannot do this in-place operation" if target.mutable else READ_ONLY_WRITE
     places = [(a or c, int(b or d)) for a, b, c, d in _PLACE.findall(text)]
     for holder in (error, *reversed(owners), *(frame.f_locals.get("inst") for frame, _ in frames)):
-        if not places and (loc := getattr(holder, "loc", None)) and loc.line:
+        loc = getattr(holder, "__dict__", {}).get("loc")  # numba's structs raise KeyError
+        if not places and loc and loc.line:
             places = [(loc.filename, loc.line)]
     advice = next(
         (advice for pattern, advice in _ADVICE.items() if re.search(pattern, text)), _LAST_RESORT

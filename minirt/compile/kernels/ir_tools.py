@@ -1,15 +1,37 @@
 """Small queries on numba's IR that the passes share."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Mapping
 
+from numba import types
 from numba.core import ir, ir_utils
 
 from minirt.compile.kernels.numba_internals import fields
 from minirt.compile.kernels.numba_internals import operation as operation
 
+EMITTED = "minirt_emitted"
+"""The operation of an expression whose `signature` is an `EmittedSignature`."""
+
 
 def assignments(function_ir: ir.FunctionIR) -> list[ir.Assign]:
     return [each for block in function_ir.blocks.values() for each in block.find_insts(ir.Assign)]
+
+
+def application(node: ir.Inst, kinds: Mapping[str, types.Type]) -> tuple[object, list[ir.Var]]:
+    """The operator or library function that an expression applies, and its operands."""
+    if operation(node) in ("binop", "inplace_binop"):
+        return operator_of(node), [node.lhs, node.rhs]
+    if operation(node) == EMITTED and node.fn:
+        return node.fn, [variable for variable, *_ in node.operands]
+    if operation(node) == "call" and not (node.kws or node.vararg):
+        return getattr(kinds[node.func.name], "typing_key", None), node.args
+    return None, []
+
+
+def operator_of(node: ir.Expr) -> object:
+    """For `+=` it is that of `+`."""
+    is_item = node.op in ("getitem", "static_getitem")
+    return operator.getitem if is_item else field(node, "immutable_fn") or field(node, "fn")
 
 
 def is_constant(node: ir.Inst | None) -> bool:

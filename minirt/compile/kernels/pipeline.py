@@ -16,6 +16,7 @@ from numba.core.compiler_machinery import FunctionPass, PassManager, register_pa
 from numba.core.errors import TypingError
 
 from minirt.compile.kernels import numba_internals
+from minirt.compile.kernels.bounds import overflow
 from minirt.compile.kernels.bounds.lowering import CheckedLowering
 from minirt.compile.kernels.boxed_tuples import codegen as boxes
 from minirt.compile.kernels.containers import (
@@ -164,6 +165,7 @@ def _after_inference(state: StateDict, compilation: Compilation) -> None:
     dict_views.refuse_outdated(state, held, attempt.returned)
     typing, inferred = compilation.typing, state.typemap
     if isinstance(typing, NumpyTyping):
+        overflow.mark(state)
         typing.erase(state)
     recursion.check_recursive_calls(state)
     lowering.mark_emitted_calls(state, inferred)

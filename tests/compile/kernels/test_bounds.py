@@ -1,6 +1,7 @@
 """A bad index or an unbound variable gives the error that Python gives."""
 
 import itertools
+import math
 import re
 
 import numba
@@ -80,13 +81,17 @@ def _masks(x, which, mask):
         return x[mask].sum()
     if which == 1:
         return x[1:, mask].sum()
+    if which == 3:
+        return x[mask, np.array([True, False, True, False])][-1]
+    if which == 4:
+        return x.reshape(2, 2, 3)[1, :, mask][0, 1]
     y[mask] = 1
     return y.sum()
 
 
 def test_a_mask_must_have_the_axis_length():
     masks = [np.arange(n) % 2 == 0 for n in (2, 3, 4, 5)] + [np.zeros(9, bool)]
-    assert_like_python(_masks, itertools.product([X], range(3), masks))
+    assert_like_python(_masks, itertools.product([X], range(5), masks))
 
 
 def _fancy(x, which, i):
@@ -110,11 +115,13 @@ def _fancy(x, which, i):
             y[1:, [i, 1]] = 0
         case 8:
             y[[0, 2]] += x[i]
+        case 9:
+            return np.delete(x, indices).sum() + np.delete(x, [i, 1]).sum()
     return y.sum()
 
 
 def test_arrays_of_indices_and_assignments_are_checked():
-    cases = itertools.product([X], range(9), [-13, -5, -4, -1, 2, 3, 4, 12])
+    cases = itertools.product([X], range(10), [-13, -5, -4, -1, 2, 3, 4, 12])
     assert_like_python(_fancy, cases, messages=False)
 
 
@@ -268,6 +275,43 @@ def test_a_view_that_leaves_its_loop_keeps_its_memory():
         return total, last[0], [each[n - 1] for each in kept][1]
 
     assert mrt.device_get(mrt.kernel(kernel)(100_000)) == kernel(100_000)
+
+
+def _integers(which, n):
+    a, b = 0, 1
+    match which:
+        case 0:
+            for i in range(1, n):
+                b *= i
+        case 1:
+            for _ in range(2 * n):
+                a, b = b, a + b
+        case 2:
+            b = (-3) ** n
+        case 3:
+            b = 5 << n
+        case 4:
+            for i in range(n):
+                b = i * i * 2**52 - a
+        case 5:
+            b = int(-(2.0**n)) + math.floor(n / 2)
+        case 6:
+            for _ in range(n):
+                a = (a * 6364136223846793005 + b) & 0xFFFFFFFFFFFF
+                b = (b * 6364136223846793005 + a) % 2**32
+    return b
+
+
+def test_a_python_integer_is_right_or_raises():
+    kernel = mrt.kernel(_integers)
+    for case in itertools.product(range(7), [0, 5, 21, 22, 39, 40, 45, 46, 47, 60, 61, 64, 70]):
+        if -(2**63) <= (expected := _integers(*case)) < 2**63:
+            assert (case, int(kernel(*case))) == (case, expected)
+        else:
+            with pytest.raises(OverflowError, match="64 bits"):
+                int(kernel(*case))
+    with pytest.raises(ValueError, match="NaN"):
+        int(mrt.kernel(lambda x: int(x))(math.nan))
 
 
 def _unbound(x, which, n):

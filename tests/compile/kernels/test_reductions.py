@@ -86,3 +86,12 @@ def test_the_least_integer_divided_by_minus_one():
     with np.errstate(all="ignore"):
         assert_like_numpy(_divisions, x, y, rtol=0)
     assert int(mrt.kernel(lambda a, b: a % b)(least, -1)) == 0
+
+
+def test_a_nan_makes_the_median_nan():
+    def medians(x):
+        return np.median(x), np.median(x[1]), np.median(x, axis=1)
+
+    x = np.float32([[1, np.nan, 2], [3, 5, 4]])
+    for found, expected in zip(mrt.device_get(mrt.kernel(medians)(x)), medians(x), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)

@@ -17,15 +17,12 @@ from numba.core import cgutils, ir
 from numba.core.lowering import Lower
 
 from minirt.compile.kernels import numba_internals
-from minirt.compile.kernels.ir_tools import is_constant, operation
-from minirt.compile.kernels.passes.lowering import EMITTED
+from minirt.compile.kernels.ir_tools import EMITTED, application, is_constant, operation
 from minirt.compile.kernels.weak_types import strong
 from minirt.core.tree_nodes import keys_of
 from minirt.native.language.intrinsics import I64
 
 _INT64 = np.iinfo(np.int64)
-_ADD, _SUBTRACT = (operator.add, operator.iadd), (operator.sub, operator.isub)
-_MULTIPLY, _REMAINDER = (operator.mul, operator.imul), (operator.mod, operator.imod)
 
 
 class Interval(NamedTuple):
@@ -180,7 +177,7 @@ class LoopFacts:
             return self._induction(source)
         if self._is_counter(source):
             return self.counter
-        function, operands = self._application(source)
+        function, operands = application(source, self._lower.fndesc.typemap)
         if function is len and (lengths := self.lengths(*operands)):
             return _point(lengths[0])
         if len(operands) != 2 or (right := self.of(operands[1])) is None:
@@ -193,22 +190,13 @@ class LoopFacts:
             node = self._source(unpacked.value) if operation(unpacked) == "exhaust_iter" else None
         return operation(node) == "pair_first" and self._source(node.value) is self._step
 
-    def _application(self, node: ir.Inst) -> tuple[object, list[ir.Var]]:
-        if operation(node) in ("binop", "inplace_binop"):
-            return node.fn, [node.lhs, node.rhs]
-        if operation(node) == EMITTED and node.fn:
-            return node.fn, [variable for variable, *_ in node.operands]
-        if operation(node) == "call" and not (node.kws or node.vararg):
-            return getattr(self._lower.typeof(node.func.name), "typing_key", None), node.args
-        return None, []
-
     def _induction(self, variable: ir.Var) -> Interval | None:
         """For a variable to which each trip adds the same."""
         updates = self._assigned.get(variable.name, [])
         if self.counter is None or len(updates) != 1:
             return None
-        function, operands = self._application(self._source(*updates))
-        if function not in _ADD or self._source(operands[0]) != variable:
+        function, operands = application(self._source(*updates), self._lower.fndesc.typemap)
+        if function is not operator.add or self._source(operands[0]) != variable:
             return None
         step, kind = self.of(operands[1]), strong(self._lower.typeof(variable.name))
         first = self._as_point(_Value(kind, self._lower.loadvar(variable.name)))
@@ -218,16 +206,18 @@ class LoopFacts:
 
     def _combined(self, function: object, a: Interval | None, b: Interval) -> Interval | None:
         builder = self._builder
-        if function in _REMAINDER and b.is_point and not (a and a.is_point):
+        if function is operator.mod and b.is_point and not (a and a.is_point):
             holds = self._all(b.holds, builder.icmp_signed(">", b.low, I64(0)))
             return Interval(I64(0), builder.sub(b.low, I64(1)), holds)
         if a is None:
             return None
-        if function in _ADD:
+        if function is operator.add:
             return self._add(a, b)
-        if function in _SUBTRACT:
+        if function is operator.sub:
             return self._ends(builder.ssub_with_overflow, a, Interval(b.high, b.low, b.holds))
-        if function in _MULTIPLY and (a.is_point or b.is_point):
+        if function is operator.pow and getattr(b.low, "constant", None) == 2:
+            return self._multiply(a, a)
+        if function is operator.mul:
             return self._multiply(a, b)
         if function is min or function is max:
             pick = functools.partial(self._pick, "<" if function is min else ">")
@@ -253,9 +243,11 @@ class LoopFacts:
         return self._ends(self._builder.sadd_with_overflow, a, b)
 
     def _multiply(self, a: Interval, b: Interval) -> Interval:
-        """One of them is a point."""
         product = self._ends(self._builder.smul_with_overflow, a, b)
-        return self._ordered(product, (a if a.is_point else b).low)
+        if a.is_point or b.is_point:
+            return self._ordered(product, (a if a.is_point else b).low)
+        are_positive = (self._builder.icmp_signed(">=", each.low, I64(0)) for each in (a, b))
+        return product._replace(holds=self._all(product.holds, *are_positive))
 
     def _pick(self, order: str, a: llvm.Value, b: llvm.Value) -> llvm.Value:
         return self._builder.select(self._builder.icmp_signed(order, a, b), a, b)

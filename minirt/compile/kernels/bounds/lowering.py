@@ -1,4 +1,4 @@
-"""numba's lowering, with each index of an array checked.
+"""numba's lowering, with each index of an array, and Python's integers, checked.
 
 An innermost `for` loop is emitted twice. A guard before it checks, at both ends, the indices whose
 values `intervals.py` can tell. If they hold, a copy runs that neither checks nor wraps them, and
@@ -8,6 +8,7 @@ that LLVM can vectorise. If not, the checked loop runs, and fails at the right e
 import operator
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from llvmlite import ir as llvm
 from numba import types
 from numba.core import analysis, cgutils, ir, typed_passes
@@ -17,17 +18,18 @@ from numba.core.lowering import Lower
 from numba.core.typing.templates import Signature
 
 from minirt.compile.kernels import numba_internals
-from minirt.compile.kernels.bounds import checks
+from minirt.compile.kernels.bounds import checks, overflow
 from minirt.compile.kernels.bounds.borrowing import borrowed_views
 from minirt.compile.kernels.bounds.intervals import LoopFacts
-from minirt.compile.kernels.ir_tools import operation
-from minirt.compile.kernels.passes.lowering import EMITTED
+from minirt.compile.kernels.ir_tools import EMITTED, operation
 from minirt.compile.kernels.runtime_calls.registry import RuntimeFunctionType
 from minirt.core.tree_nodes import ListNode
 from minirt.native.language.intrinsics import I64
 
-_Proofs = dict[tuple[str, str, int], llvm.Value | None]
-"""By an array, its index and a position in that: the item's value, or None if it varies."""
+_INDICES = types.Array(types.int64, 1, "C")
+_Proofs = dict[tuple[str, str, int] | str, llvm.Value | None]
+"""By an array, its index and a position in that: the item's value, or None if it varies. A name
+alone is that of an integer that does not overflow."""
 
 
 def _items(kind: types.Type) -> Sequence[types.Type]:
@@ -62,6 +64,7 @@ class _CheckedLower(Lower):
         }
         views = borrowed_views(self.func_ir, self.fndesc.typemap, loops.values())
         self._borrowed = set(map(id, views))
+        self._integers: set[str] = self.metadata.get(overflow.CHECKED, set())
         self._labels = {id(block): label for label, block in self.blocks.items()}
         self._proofs: _Proofs = {}
 
@@ -112,6 +115,9 @@ class _CheckedLower(Lower):
         dominators = self._graph.dominators()
         for label in sorted(loop.body) if facts.counter else ():
             always_runs = all(label in dominators[latch] for latch in latches)
+            for target in (each.target for each in self.blocks[label].find_insts(ir.Assign)):
+                if target.name in self._integers and (found := facts.of(target)):
+                    holds, proofs[target.name] = builder.and_(holds, found.holds), None
             for key, length in self._integer_items(self.blocks[label], facts):
                 if (found := facts.of_item(*key[1:])) is None:
                     if always_runs:  # its check would keep the loop from being vectorised anyway
@@ -140,6 +146,11 @@ class _CheckedLower(Lower):
                 for position, kind in enumerate(kinds):
                     if lengths and axes and isinstance(kind, types.Integer):
                         yield (array, index, position), lengths[axes[position]]
+
+    def lower_assign(self, ty: types.Type, inst: ir.Assign) -> llvm.Value:
+        if inst.target.name in self._integers and inst.target.name not in self._proofs:
+            overflow.check(self, inst.value)
+        return super().lower_assign(ty, inst)
 
     def lower_getitem(
         self, resty: types.Type, expr: ir.Expr, value: ir.Var, index: ir.Var, signature: Signature
@@ -175,7 +186,7 @@ class _CheckedLower(Lower):
         )
         is_tuple = isinstance(index_kind, types.BaseTuple)
         items = cgutils.unpack_tuple(builder, index, len(kinds)) if is_tuple else [index]
-        array = context.make_helper(builder, kind, target)
+        array, temporaries = context.make_helper(builder, kind, target), []
         if is_flat := isinstance(kind, types.NumpyFlatType):
             lengths = [context.make_helper(builder, kind.array_type, array.array).nitems]
         else:
@@ -192,6 +203,11 @@ class _CheckedLower(Lower):
                 shape = context.make_helper(builder, item, items[position]).shape
                 for at, own in enumerate(cgutils.unpack_tuple(builder, shape), axis):
                     checks.check_mask(self, own, lengths[at], at)
+                if _has_other_advanced_items(signature.args[1]):
+                    kinds[position], call = _INDICES, _INDICES(item)
+                    mask = [items[position]]
+                    items[position] = context.compile_internal(builder, _nonzero, call, mask)
+                    temporaries.append(items[position])
             elif isinstance(item, types.Array):
                 context = context.subtarget(enable_boundscheck=True)
         index_kind = types.Tuple(kinds) if is_tuple else kinds[0]
@@ -200,7 +216,20 @@ class _CheckedLower(Lower):
         call = callee.get_call_type(context.typing_context, (kind, index_kind, *rest), {})
         index = context.cast(builder, index, index_kind, call.args[1])
         result = context.get_function(callee, call)(builder, [target, index, *values])
+        for temporary in temporaries:
+            self.decref(_INDICES, temporary)
         return result, call.return_type
+
+
+def _has_other_advanced_items(index: types.Type) -> bool:
+    """NumPy pairs a mask with other arrays and with integers, which numba does only for indices."""
+    kinds = _items(index)
+    counted = types.Array | types.Integer if len(kinds) > 2 else types.Array
+    return sum(isinstance(kind, counted) for kind in kinds) > 1
+
+
+def _nonzero(mask: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(mask)
 
 
 def _is_numpy_index(signature: Signature) -> bool:

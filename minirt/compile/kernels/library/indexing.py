@@ -38,3 +38,15 @@ def _take_along_axis(typing: Typing, arr: Argument, indices: Argument, axis: Arg
     return Emitted(
         take.kind, lambda code: (check.emit(code), code.call(take, [*map(code.value, given)]))[1]
     )
+
+
+@register_jitable
+def _checked_delete(arr: np.ndarray, obj: np.ndarray) -> np.ndarray:
+    flat = np.asarray(arr).ravel()
+    _check(flat, obj, 0)
+    return np.delete(flat, obj)
+
+
+@rule_for(np.delete)
+def _delete(typing: Typing, arr: Argument, obj: Argument) -> Emitted | None:
+    return forward(typing, _checked_delete, arr, obj) if obj.is_array or obj.is_tuple else None

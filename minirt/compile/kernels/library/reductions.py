@@ -12,6 +12,7 @@ import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
 from numba.core import cgutils
+from numba.extending import register_jitable
 from numba.np.numpy_support import as_dtype
 
 from minirt.compile.kernels.library.emitted import (
@@ -308,6 +309,21 @@ def _average(
     if not is_alike or _is_given(axis) or keepdims is not None:
         return None
     return forward(typing, _weighted_mean, a, weights)
+
+
+@register_jitable
+def _median_or_nan(a: np.ndarray) -> object:
+    """numba's takes a NaN for a large number."""
+    for each in a.flat:
+        if each != each:
+            return each
+    return a.dtype.type(np.median(a))
+
+
+@rule_for(np.median)
+def _median(typing: Typing, a: Argument) -> Emitted | None:
+    has_floats = a.is_array and isinstance(a.kind.dtype, types.Float)
+    return forward(typing, _median_or_nan, a) if has_floats else None
 
 
 def _euclidean_norm(x: np.ndarray) -> object:

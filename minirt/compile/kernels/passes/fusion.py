@@ -7,7 +7,7 @@ from numba import types
 from numba.core import ir
 from numba.core.compiler import StateDict
 
-from minirt.compile.kernels.ir_tools import is_constant, operation, reads
+from minirt.compile.kernels.ir_tools import EMITTED, is_constant, operation, reads
 from minirt.compile.kernels.library.elementwise import (
     Elementwise,
     Expression,
@@ -16,7 +16,7 @@ from minirt.compile.kernels.library.elementwise import (
     substitute,
 )
 from minirt.compile.kernels.library.emitted import EmittedSignature
-from minirt.compile.kernels.passes.lowering import EMITTED, emitted_expression
+from minirt.compile.kernels.passes.lowering import emitted_expression
 from minirt.core.python_code import package_of
 
 _READ_ONLY = ("getattr", "getitem", "static_getitem", "build_tuple", "binop", "unary")

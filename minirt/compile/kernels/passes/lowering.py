@@ -1,6 +1,5 @@
 """Carries emitted calls from type inference through numba's lowering."""
 
-import operator
 from collections.abc import Mapping, Sequence
 
 from llvmlite import ir as llvm_ir
@@ -12,13 +11,10 @@ from numba.core.extending import lower_cast
 from numba.core.lowering import Lower
 from numba.core.registry import cpu_target
 
-from minirt.compile.kernels.ir_tools import assignments, field, operation
+from minirt.compile.kernels.ir_tools import EMITTED, assignments, operation, operator_of
 from minirt.compile.kernels.library.emitted import CallSite, EmittedSignature
 from minirt.compile.kernels.numba_internals import refresh_definitions
 from minirt.core.tree_nodes import keys_of
-
-EMITTED = "minirt_emitted"
-"""The operation of an expression whose `signature` is an `EmittedSignature`."""
 
 
 def emitted_expression(
@@ -43,7 +39,7 @@ def mark_emitted_calls(state: StateDict, types_before_erasing: Mapping[str, type
             signature = attribute and EmittedSignature(attribute, [owner])
         if isinstance(signature, EmittedSignature):
             operands, kind = _operands(expression, state), state.typemap[assignment.target.name]
-            fn = operator.getitem if "getitem" in expression.op else field(expression, "fn")
+            fn = operator_of(expression)
             assignment.value = emitted_expression(signature, operands, kind, expression.loc, fn)
     refresh_definitions(state.func_ir)
 
