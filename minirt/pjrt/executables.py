@@ -83,7 +83,9 @@ class ExecutableHandle(Handle):
             axes = {"replica": assignment.replica_count, "partition": assignment.computation_count}
             spec = self.compiled.program.spec(axes, ids)
             spec = dataclasses.replace(spec, name=self.compiled.name)
-            self._launchers.setdefault(stream, self.client.scheduler.load(spec, ids, stream))
+            launcher = self.client.scheduler.load(spec, ids, stream)
+            LaunchPlan(launcher.plan).copies_arguments = True  # DLPack's consumers may write
+            self._launchers.setdefault(stream, launcher)
         return self._launchers[stream].plan
 
     def _fill(self, record: execute_native.Executable, main_stream: int) -> None:

@@ -77,6 +77,25 @@ def test_donation_reuses_memory_but_spares_a_view():
         step(x)
 
 
+@pytest.mark.parametrize("is_pending", [False, True])
+@on_minirt
+def test_a_copy_has_memory_of_its_own(is_pending):
+    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 10**5, lambda _, v: jnp.abs(-v), x))
+    copiers = [
+        jnp.copy,
+        lambda x: x.reshape(8, 8),
+        lambda x: jax.device_put(x, may_alias=False),
+        lambda x: jax.device_put(x, jax.devices()[1]),
+        lambda x: jnp.from_dlpack(x, copy=True),
+        jax.jit(lambda x: (x * 1, x.T)),
+    ]
+    for copier in copiers:
+        x = slow(np.arange(64.0))
+        copies = jax.tree.leaves(copier(x if is_pending else x.block_until_ready()))
+        assert len({y.unsafe_buffer_pointer() for y in (x, *copies)}) == 1 + len(copies)
+        assert all(np.array_equal(y.ravel(), np.arange(64)) for y in copies)
+
+
 @on_minirt
 def test_memory_is_counted_and_given_back():
     device = jax.devices()[2]

@@ -126,6 +126,7 @@ def keep_result(task: Task, index: int, view: StridedArray) -> None:
             if (
                 view.owner == 0
                 and allocation.origin == OWNED
+                and not task.launch.plan.copies_arguments
                 and share_allocation(storage, allocation)
             ):
                 return

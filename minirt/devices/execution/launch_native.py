@@ -185,6 +185,8 @@ class LaunchPlan(Struct):
     """Whether more were asked for than there are, so that waiting for workers is expected."""
     entry: Entry
     argument_count: int
+    copies_arguments: bool
+    """Whether a result never shares memory with an argument that lives on."""
     results: ResultLayout = inline()
     unit_dims: Words
     """For each argument, then each result: a dimension of length 1 that the kernel does not see,

@@ -3,7 +3,7 @@
 from minirt.devices.execution.arguments_native import result_storage
 from minirt.devices.execution.launch_native import Task, out_of_memory
 from minirt.devices.execution.recording_native import record_fetch
-from minirt.devices.memory.allocator_native import OWNED, Allocation, new_allocation, reserve_bytes
+from minirt.devices.memory.allocator_native import Allocation, new_allocation, reserve_bytes
 from minirt.devices.memory.cache_native import give_back
 from minirt.devices.memory.handles_native import Argument, storage_in
 from minirt.devices.memory.storage_native import (
@@ -60,10 +60,8 @@ def copy_in(
 
 @CORE.blocking
 def duplicate(storage: Storage, source: Storage) -> bool:
-    """Give the storage the value of one that is ready. Only a host array's memory is not shared."""
+    """Give the storage the value of one that is ready, in memory of its own."""
     nbytes = set_shape(storage, source.shape)
-    if source.owner != 0 and Allocation(source.owner).origin == OWNED:
-        return share_allocation(storage, Allocation(source.owner))
     if not reserve_data(storage, nbytes):
         return False
     copy_bytes(storage.data, source.data, nbytes)
