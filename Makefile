@@ -1,25 +1,32 @@
 PYTHON ?= python3
-BIN := .venv/bin
+ENVIRONMENT ?= .venv
+BIN := $(ENVIRONMENT)/bin
 
-.PHONY: demo test lint docs bench bytecode
+.PHONY: demo test test-jax lint docs bench bytecode
 
-demo: .venv/has-examples
+demo: $(ENVIRONMENT)/has-examples
 	$(BIN)/python examples/kmeans.py
 
-test: .venv/has-dev bytecode
+test: $(ENVIRONMENT)/has-dev bytecode
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
-lint: .venv/has-dev
+# What depends on the version of JAX.
+test-jax: $(ENVIRONMENT)/has-dev bytecode
+	$(BIN)/python -m pip list --format=freeze | grep '^jax'
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile tests/jax_backend tests/compile/stablehlo \
+		tests/transforms/test_against_jax.py tests/examples/test_jax_text.py
+
+lint: $(ENVIRONMENT)/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 # The manual as HTML, with the API reference from the docstrings.
-docs: .venv/has-dev
+docs: $(ENVIRONMENT)/has-dev
 	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/docs
 
-bench: .venv/has-benchmarks bytecode
+bench: $(ENVIRONMENT)/has-benchmarks bytecode
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # As pip makes for any other package. Without it, each new process may parse minirt anew.
@@ -27,9 +34,9 @@ bytecode: | $(BIN)/python
 	$(BIN)/python -m compileall -q minirt
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(ENVIRONMENT)
 
 # One marker for each extra, so that a target installs only what it needs.
-.venv/has-%: pyproject.toml | $(BIN)/python
+$(ENVIRONMENT)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
