@@ -19,6 +19,11 @@ def _mlp_gradient(x):
     return jax.value_and_grad(loss)(x.T / 4)
 
 
+def _base_two(x):
+    z = x + 1j * x[::-1]
+    return jnp.exp2(x), jnp.log2(abs(x)), jnp.exp2(z), jnp.log2(z)
+
+
 def _attention(x):
     q = x.reshape(2, 4, 2, 6)
     return jax.nn.dot_product_attention(q, q * 0.5, q + 1, is_causal=True)
@@ -81,6 +86,7 @@ PROGRAMS = {
     "empty": lambda x: (x[:0].sum(0), x[:, :0], jnp.isnan(x).any()),
     "mlp": _mlp_gradient,
     "attention": _attention,
+    "base two": _base_two,
     "convolution": _convolution,
     "control flow": _control_flow,
     "indexing": _indexing,

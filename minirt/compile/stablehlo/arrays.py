@@ -55,6 +55,14 @@ def _borrowed(ufunc: str, if_real: str | None = None) -> Rule:
     return rule
 
 
+def _exp2(node: Node) -> ir.Value:
+    """Exact for whole numbers, which `exp(x * log(2))` is not."""
+    b, (x,) = node.b, node.operands
+    if x.dtype.kind == "c":
+        return b.ufunc("numpy.exp2", [x], [x.type])[0]
+    return b.elementwise("power", b.full(x.shape, 2, x.dtype), x)
+
+
 def _multiply_high(node: Node) -> ir.Value:
     """The upper half of the full product, from the products of the operands' halves."""
     b, dtype = node.b, node.dtype
@@ -126,6 +134,8 @@ RULES: dict[str, Rule] = {
     **{name: _arithmetic(name) for name in ir.ARITHMETIC},
     **{f"mhlo.a{name}": _borrowed(f"arc{name}") for name in ("sinh", "cosh", "tanh")},
     **{f"mhlo.a{name}": _borrowed(f"arc{name}", f"a{name}") for name in ("sin", "cos")},
+    "exp2": _exp2,
+    "log2": _borrowed("log2"),
     "mhlo.sinh": _borrowed("sinh"),
     "mhlo.cosh": _borrowed("cosh"),
     "mhlo.erf": _arithmetic("erf"),
