@@ -79,6 +79,7 @@ xp.unique(k[:, :2] // 3, axis=0, return_counts=True), xp.setdiff1d(i, [1]), xp.i
 xp.median(long), xp.median(k, 0), xp.median(holes, 0), xp.nanmedian(holes, 0, keepdims=True)
 xp.percentile(long, [0, 12.5, 100]), xp.quantile(b, 0.3, 1), xp.nanquantile(holes, [0.2, 0.5], 0)
 [xp.quantile(t, [0.1, 0.5], (1, 2), method=m) for m in ('nearest', 'hazen', 'inverted_cdf')]
+xp.quantile(k, 1), xp.quantile(k, [0, 1], method='weibull'), xp.var(v, dtype=complex)
 xp.histogram(long), xp.histogram(ties, 4, (0, 2)), xp.histogram(v, [-1, 0, 2], None, True, w)
 xp.bincount(ties), xp.bincount(i, w, minlength=8)
 xp.cov(a, rowvar=False), xp.corrcoef(v, w), xp.cov(v, z, fweights=i, aweights=w)
@@ -100,6 +101,7 @@ xp.linalg.qr(t), xp.linalg.qr(a, 'complete'), abs(xp.linalg.qr(b, 'r'))
 [abs(part) for part in xp.linalg.svd(a, full_matrices=False)], xp.linalg.svdvals(a.T)
 xp.linalg.lstsq(a, v[:7]), xp.linalg.lstsq(a * [1, 1, 0, 1], b)
 xp.linalg.pinv(a), xp.linalg.matrix_rank(a * [1, 1, 0, 1]), xp.linalg.matrix_power(s, -3)
+xp.linalg.pinv(s, hermitian=True), xp.isposinf(gaps), xp.isneginf(-gaps), xp.isposinf(k)
 xp.linalg.norm(a), xp.linalg.norm(b, 1, 0), xp.linalg.norm(a, 2), xp.linalg.norm(z, 3)
 xp.linalg.norm(t, -xp.inf, (2, 0), True), xp.linalg.cond(s)
 [xp.linalg.cond(t * [[[n]] for n in (1, 0, 1, 0, 2)], p) for p in (None, -2, 1, 'fro')]

@@ -120,6 +120,7 @@ def interp(
         raise InvalidArgumentError(f"xp and fp need one length, but are {xp.shape} and {fp.shape}.")
     x, xp = tr.convert(x, np.float64), tr.convert(xp, np.float64)
     fp, after = tr.convert(fp, np.result_type(fp.dtype, np.float64)), searchsorted(xp, x, "right")
+    after = tr.where((xp[0] != xp[0]) & (after == 0), 1, after)  # Nothing lies before a NaN.
     x0, x1, f0, f1 = (tr.take(z, at, 0, "clip") for z in (xp, fp) for at in (after - 1, after))
 
     def between(f0: Tracer, f1: Tracer) -> Tracer:

@@ -68,13 +68,13 @@ def isreal(x: Tracer) -> Tracer:
 @public("x")
 def isposinf(x: Tracer) -> Tracer:
     """Whether each element is positive infinity."""
-    return x == np.inf
+    return tr.elementwise(np.isinf, x) & ~tr.elementwise(np.signbit, x)
 
 
 @public("x")
 def isneginf(x: Tracer) -> Tracer:
     """Whether each element is negative infinity."""
-    return x == -np.inf
+    return tr.elementwise(np.isinf, x) & tr.elementwise(np.signbit, x)
 
 
 @tr.operation("x", "low", "high")

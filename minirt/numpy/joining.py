@@ -133,6 +133,7 @@ def split(ary: Tracer, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tr
 @public("ary")
 def vsplit(ary: Tracer, indices_or_sections: ShapeLike) -> list[Tracer]:
     """`split` along the first axis."""
+    one_axis(1, ary.ndim)  # A vector has no rows.
     return split(ary, indices_or_sections, 0)
 
 
@@ -156,7 +157,8 @@ def pad(
         pad_width = [np.broadcast_to(given.get(axis, 0), 2) for axis in range(array.ndim)]
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
-        raise InvalidArgumentError(f"pad_width is {pad_width}. Give integers of at least 0.")
+        error = InvalidArgumentError if widths.dtype.kind == "i" else ArgumentTypeError
+        raise error(f"pad_width is {pad_width}. Give integers of at least 0.")
     pairs = [(before, after) for before, after in widths.tolist()]
     if mode in ("constant", "empty"):
         return _pad_with_constants(array, pairs, tr.convert(tr.lift(constant_values), array.dtype))

@@ -152,6 +152,8 @@ def einsum(*operands: Operand, out: Out = None, dtype: DType = None, optimize: A
 
 def _spelled(labels: Sequence[Any]) -> str:
     letters = string.ascii_uppercase + string.ascii_lowercase
+    if not all(label is ... or 0 <= label < len(letters) for label in labels):
+        raise InvalidArgumentError(f"The labels {labels} must be from 0 to {len(letters) - 1}.")
     return "".join("..." if label is ... else letters[label] for label in labels)
 
 

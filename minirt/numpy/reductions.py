@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minirt import tracing as tr
-from minirt.errors import InvalidArgumentError
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.numpy.arguments import (
     Axes,
     DType,
@@ -232,7 +232,8 @@ def _spread(name: str, skips_nan: bool) -> Function:
         if correction is not None and ddof:
             raise InvalidArgumentError("ddof and correction mean the same. Give one of them.")
         axes, mask = some_axes(axis, x.ndim), _counted(x, where, skips_nan)
-        dtype = real_dtype(inexact(x).dtype if dtype is None else np.dtype(dtype))
+        dtype = real_dtype(inexact(x).dtype) if dtype is None else np.dtype(dtype)
+        dtype = real_dtype(dtype) if x.dtype.kind == "c" else dtype
         x = widened(x)
         x = tr.convert(x, np.promote_types(x.dtype, dtype))
         centre = _average(x, mask, axes, True) if mean is None else mean
@@ -267,6 +268,10 @@ def average(
         total = tr.convert(math.prod(a.shape[dim] for dim in axes), result.dtype)
     else:
         if weights.shape != a.shape:
+            if axis is None:
+                raise ArgumentTypeError(
+                    f"weights of shape {weights.shape} need an axis to lie along."
+                )
             if weights.shape != tuple(a.shape[dim] for dim in axes):
                 raise InvalidArgumentError(
                     f"weights of shape {weights.shape} do not fit axis {axis} of shape {a.shape}."

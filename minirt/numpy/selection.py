@@ -82,6 +82,8 @@ def _writable(x: Operand, function: str) -> Array:
 @tr.operation("x", "indices", "values")
 def _put(x: Tracer, indices: Tracer, values: Tracer) -> Tracer:
     indices, values = ravel(_as_indices(indices)), ravel(values)
+    if not values.size:
+        return x
     if len(values) not in (1, len(indices)):
         values = tr.take(values, positions(indices, 0), 0, "wrap")
     return tr.reshard(tr.reshape(tr.scatter(ravel(x), indices, values, 0), x.shape), x.partition)
@@ -104,6 +106,8 @@ def _put_along_axis(x: Tracer, indices: Tracer, values: Tracer, axis: int) -> Tr
 def put_along_axis(arr: Array, indices: Operand, values: Operand, axis: int | None) -> None:
     """Assign `values` in each line along `axis`, at that line of `indices`."""
     if axis is None:
+        if np.ndim(indices) != 1:
+            raise InvalidArgumentError("With no axis, indices must be a vector.")
         return put(arr, indices, values)
     return _writable(arr, "put_along_axis").assign(_put_along_axis(arr, indices, values, axis))
 
@@ -185,6 +189,8 @@ def extract(condition: Operand, arr: Operand) -> Array:
 @tr.operation("x", "dropped")
 def _kept(x: Tracer, dropped: Tracer, axis: int) -> Tracer:
     if dropped.dtype == bool:
+        if dropped.shape != (x.shape[axis],):
+            raise InvalidArgumentError(f"A mask of shape {dropped.shape} does not fit axis {axis}.")
         return ~dropped
     return tr.scatter(
         tr.full(x.partition.select([axis]), True, bool), _as_indices(dropped), False, 0

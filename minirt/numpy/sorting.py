@@ -122,6 +122,8 @@ def argpartition(a: Operand, kth: ShapeLike, axis: int | None = -1) -> Array:
 @public("*keys")
 def lexsort(keys: Sequence[Tracer], axis: int = -1) -> Tracer:
     """The indices that sort by the last key, then by the one before it, and so on."""
+    if not keys[0].ndim:
+        return tr.convert(0, np.int64)
     axis = one_axis(axis, keys[0].ndim)
     order = argsort(keys[0], axis)
     for key in keys[1:]:

@@ -49,6 +49,7 @@ _PLOTTING_POSITIONS = {
 }
 """Hyndman and Fan's alpha and beta."""
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
+_WHOLE_RANKS = "averaged_inverted_cdf", "interpolated_inverted_cdf", "weibull"
 _HOW = [
     f"{nans}. It moves what `sort` does, or for one value of a vector, far less."
     for nans in ("", ", passing over NaNs")
@@ -157,7 +158,10 @@ def _quantile(name: str, whole: int, skips_nan: bool) -> Callable[..., Any]:
             tr.result_type(inexact(a), q),
         )
         shares = tr.replicate(ravel(tr.convert(q, np.float64))) / whole
-        found = moveaxis(_quantiles(ranked, shares, method, dtype), -1, 0)
+        # NumPy does not interpolate where integers alone give it the rank.
+        keeps_integers = method in _WHOLE_RANKS and not q.weak and kind_of(a.dtype) in "iu"
+        is_end = whole == 1 and q.dtype.kind in "biu" and (method == "linear" or keeps_integers)
+        found = moveaxis(_quantiles(ranked, shares, "lower" if is_end else method, dtype), -1, 0)
         return tr.reshape(found, q.shape + ranked.shape)
 
     quantile.__name__ = quantile.__qualname__ = "nan" * skips_nan + name
@@ -193,6 +197,8 @@ def bincount(
     With `length`, as in JAX, larger values are left out, and the call can be traced.
     """
     x = asarray(x)
+    if minlength < 0:
+        raise InvalidArgumentError(f"minlength is {minlength}. Give at least 0.")
     if x.ndim != 1:
         raise InvalidArgumentError(f"bincount takes a vector, not shape {x.shape}.")
     if x.dtype.kind not in "biu" and x.size:
@@ -216,7 +222,13 @@ def _even_edges(x: Tracer, count: int, ends: list[Tracer]) -> Tracer:
     tr.check(fits, InvalidArgumentError, "A histogram's range must be finite, and must not fall.")
     margin = tr.convert(low == high, dtype) / 2
     whole = tr.Partition.replicated(x.partition.mesh, (count + 1,)).sharding
-    return linspace(low - margin, high + margin, count + 1, device=whole)
+    edges = linspace(low - margin, high + margin, count + 1, device=whole)
+    tr.check(
+        ~fits | (edges[:-1] < edges[1:]),
+        InvalidArgumentError,
+        "The range is too narrow for so many bins.",
+    )
+    return edges
 
 
 def _edges(a: Operand, bins: Operand, range: Any) -> Array:
@@ -291,7 +303,8 @@ def cov(
         )
     dtype = tr.result_type(*given, np.float64) if dtype is None else dtype
     rows = [with_rank(x, 2) if rowvar or x.ndim < 2 else x.T for x in given]
-    x, lost = concatenate(rows, 0, dtype=dtype), int(not bias) if ddof is None else ddof
+    x = concatenate(rows, 0, dtype=dtype, casting="unsafe")
+    lost = int(not bias) if ddof is None else ddof
     factors = [tr.convert(w, np.float64) for w in (fweights, aweights) if w is not None]
     if factors:
         weights = math.prod(factors[1:], start=factors[0])

@@ -14,6 +14,7 @@ from minirt.numpy import reductions
 from minirt.numpy.arguments import Operand, choice, real_dtype
 from minirt.numpy.dispatch import public
 from minirt.numpy.elementwise import conjugate
+from minirt.numpy.fallback import NotBuiltError
 from minirt.numpy.linalg import lapack
 from minirt.numpy.linalg.lapack import call, check_success, doubled, is_tall, matrices, narrowed
 from minirt.numpy.products import matmul
@@ -167,10 +168,20 @@ def qr(x: Tracer, /, mode: str = "reduced") -> QRResult | Tracer:
     A tall matrix that is sharded by rows stays so: devices exchange small triangles, and columns
     may have other signs than NumPy's. Any other matrix is gathered.
     """
+    if mode in ("raw", "full", "economic"):
+        raise NotBuiltError(f"mode={mode!r}")
     choice("mode", mode, ("reduced", "complete", "r"))
     x = matrices(x)
     r, *q = (narrowed(part, x) for part in lapack.qr(x, mode))
     return QRResult(q[0], r) if q else r
+
+
+def _completed(x: Tracer) -> Tracer:
+    """The Hermitian matrix with the lower triangle of `x`, which is all that NumPy reads."""
+    x = matrices(x, square=True)
+    return tr.where(
+        tr.iota(x.partition, x.ndim - 2) >= tr.iota(x.partition, x.ndim - 1), x, _adjoint(x)
+    )
 
 
 def _is_wide(x: Tracer) -> bool:
@@ -205,8 +216,8 @@ def svd(
     Any other is gathered.
     """
     if not compute_uv:
-        return svdvals(x)
-    x = matrices(x)
+        return svdvals(_completed(x) if hermitian else x)
+    x = _completed(x) if hermitian else matrices(x)
     return SVDResult(*(narrowed(part, x) for part in _svd(x, full_matrices)))
 
 
@@ -240,7 +251,7 @@ def matrix_rank(
         raise InvalidArgumentError("matrix_rank takes tol or rtol, but not both.")
     if x.ndim < 2:
         return tr.convert(reductions.any(x), np.int64)
-    values = svdvals(x := matrices(x))
+    values = svdvals(x := _completed(x) if hermitian else matrices(x))
     if tol is not None:
         return reductions.sum(values > tol[..., None], -1)
     return reductions.sum(_significant(values, _rounding_level(x) if rtol is None else rtol), -1)
@@ -251,7 +262,7 @@ def pinv(
     x: Tracer, /, rcond: Operand = None, hermitian: bool = False, *, rtol: Operand = 1e-15
 ) -> Tracer:
     """The pseudoinverse, from `svd`. Singular values up to `rtol` times the largest count as 0."""
-    x = matrices(x)
+    x = _completed(x) if hermitian else matrices(x)
     rtol = rcond if rcond is not None else _rounding_level(x) if rtol is None else rtol
     u, s, vh = _svd(x, False)
     scales = tr.where(_significant(s, rtol), 1 / s, 0)
@@ -270,7 +281,7 @@ def _least_squares(a: Tracer, b: Tracer, rcond: float | None) -> tuple[Tracer, .
         small, sides = r[:, :n], r[:, n:]
     u, s, vh = _svd(small, False)
     eps = float(np.finfo(np.float64).eps)
-    kept = _significant(s, eps * max(m, n) if rcond is None else eps if rcond < 0 else rcond)
+    kept = _significant(s, eps * max(m, n) if rcond is None else eps / 2 if rcond < 0 else rcond)
     x = matmul(_adjoint(vh), tr.where(kept, 1 / s, 0)[:, None] * matmul(_adjoint(u), sides))
     residuals = reductions.sum(reductions.squared_magnitude(sides - matmul(small, x)), 0)
     return (
