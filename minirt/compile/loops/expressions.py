@@ -47,6 +47,8 @@ class Apply:
 
     op: ir.Op
     operands: Sequence[Node]
+    is_called: bool = False
+    """Whether a long function is called, instead of being written out."""
 
 
 @dataclass(eq=False)

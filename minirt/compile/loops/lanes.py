@@ -12,7 +12,7 @@ from llvmlite import ir as llvm
 
 from minirt.compile import ir
 from minirt.compile.ir.polynomials import ZERO, Counter, Polynomial
-from minirt.compile.llvm import conversions, registers
+from minirt.compile.llvm import conversions, math_calls, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, as_i64
 from minirt.compile.llvm.registers import I1, I32, I64, Register, each_part
@@ -98,7 +98,10 @@ class Point:
                 return conversions.convert(self._builder, number, ir.INDEX, node.dtype)
             case Choice():
                 return self._choose(node)
-        return self._emitter.compute(node.op, [self.value(operand) for operand in node.operands])
+        operands = [self.value(operand) for operand in node.operands]
+        if node.is_called:
+            return math_calls.compute(self._emitter, node.op, operands)
+        return self._emitter.compute(node.op, operands)
 
     def _stride(self, polynomial: Polynomial) -> Polynomial:
         counter = self.lanes.counter

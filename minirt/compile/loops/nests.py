@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from minirt.compile import ir
 from minirt.compile.ir.index_maps import offset_of, sliced
 from minirt.compile.ir.polynomials import Counter
+from minirt.compile.llvm import math_calls
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.numbers import is_number
 from minirt.compile.loops import transposes
@@ -35,7 +36,7 @@ class Nest(NamedTuple):
 
 def emit_scalar(emitter: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:
     if op.name in ir.ELEMENTWISE:
-        result = emitter.compute(op, [emitter.scalars[x] for x in op.operands])
+        result = math_calls.compute(emitter, op, [emitter.scalars[x] for x in op.operands])
     else:
         result = Point.outside_loops(emitter).value(Expressions(fused).define(op.result, ()))
     emitter.scalars[op.result] = result

@@ -12,6 +12,7 @@ from minirt.compile import ir
 from minirt.compile.ir import costs
 from minirt.compile.ir.polynomials import ONE, ZERO, Counter, Polynomial, product
 from minirt.compile.ir.target import target
+from minirt.compile.llvm.math_calls import is_callable
 from minirt.compile.llvm.registers import padded_width, part_dtype
 from minirt.compile.llvm.transposition import TILE
 from minirt.compile.loops.expressions import (
@@ -28,6 +29,8 @@ LONGEST_SHUFFLED_STRIDE = 4
 MOST_INNER_ELEMENTS = 32
 """Loops run inside the vector loop only if they are this short together."""
 _MOST_LANES = 32
+_LEAST_ELEMENTS_FOR_COPIES = 512
+_MOST_COPIED = 80
 _MANY_RESULTS = 64
 """So many results of a reduction keep all cores busy, and none needs to be computed in pieces."""
 _LEAST_ROWS_IN_PIECE = 128
@@ -94,7 +97,7 @@ def plan_loops(
     bodies: Sequence[ir.Region] = (),
 ) -> LoopPlan:
     """`roots` are what each pass computes, `places` where it writes, and `bodies` combine
-    elements. The lengths of counters that absorb others are changed."""
+    elements. It notes in the counters and nodes which absorb others, and which are called."""
     return _Planner(counters, roots, places, roles or {}, bodies).plan()
 
 
@@ -159,6 +162,7 @@ class _Planner:
         strided = [a for a in moving if self._step(a, vector) not in (1, -1) and a not in turned]
         width = self._width(vector, is_dense=not strided)
         masks_tail = target().has_masks and all(a.array.dtype.itemsize >= 4 for a in strided)
+        self._choose_calls()
         nbytes = sum(a.array.dtype.itemsize for a in moving)
         return LoopPlan(
             outer,
@@ -177,6 +181,14 @@ class _Planner:
             | ({transposition.rows: TILE} if transposition else {}),
             target().cycles(self._cost(vector), 1, nbytes),
         )
+
+    def _choose_calls(self) -> None:
+        """Writing out long functions pays only in long loops, and only for a few of them."""
+        functions = [x for x in self._nodes if isinstance(x, Apply) and is_callable(x.op)]
+        is_long = static_size(self._loops) >= _LEAST_ELEMENTS_FOR_COPIES
+        if not is_long or sum(costs.instructions(x.op) for x in functions) > _MOST_COPIED:
+            for node in functions:
+                node.is_called = True
 
     def _step(self, access: Load, counter: Counter) -> int | None:
         """How far apart the elements of neighbouring lanes are, if that is a constant."""

@@ -9,7 +9,7 @@ from minirt.compile.passes.buffers import Buffers
 from minirt.compile.passes.fusion import Fusion
 from minirt.compile.passes.rewriting import Rule, rewrite
 from minirt.compile.passes.schedule import ScheduledRegion, schedule
-from minirt.compile.passes.simplify import simplify
+from minirt.compile.passes.simplify import simplify, swap_transposed_products
 from minirt.compile.passes.tiling import share_outer_loops
 
 
@@ -27,9 +27,11 @@ def optimize(function: ir.Function, expand: Rule) -> ir.Function:
     function = rewrite(function, simplify)
     code_motion.remove_dead_code(function)
     code_motion.capture_constant_state(function)
+    swap_transposed_products(function)
     function = rewrite(rewrite(function, expand), simplify)
-    code_motion.remove_dead_code(function)
     code_motion.hoist_invariants(function)
+    updates.fill_afresh(function)
+    code_motion.remove_dead_code(function)
     code_motion.combine_collectives(function)
     updates.read_before_updating(function)
     return function

@@ -74,7 +74,10 @@ class Fusion:
             if item in seen or op is None or value.ndim == 0 or self._numbers[op] < born:
                 continue
             seen.add(item)
-            if self.is_fusible(op) and not (is_aligned and is_same_window(op, update)):
+            if op.name == "gather":  # Its operand is in memory.
+                is_of_target = source_of(op.operands[0]) is source
+                pending.append((source if is_of_target else op.operands[1], False))
+            elif self.is_fusible(op) and not (is_aligned and is_same_window(op, update)):
                 pending += ((y, is_aligned and op.name in ir.ELEMENTWISE) for y in op.operands)
         return False
 

@@ -1,6 +1,7 @@
 """Local rewrites that leave fewer, or more fusible, operations. None changes a rounding, except
 that sums and products of arrays may be taken in another order or with more precision."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -9,6 +10,7 @@ import numpy as np
 from minirt.compile import ir
 from minirt.compile.ir.constants import is_uniform
 from minirt.compile.passes import updates
+from minirt.compile.passes.code_motion import control_regions
 
 _Replacement: TypeAlias = Sequence[ir.Value] | None
 
@@ -233,3 +235,20 @@ _RULES: dict[str, Callable[[ir.Builder, ir.Op], _Replacement]] = {
     "reduce": _reduce,
     "dot_general": _dot,
 }
+
+
+def swap_transposed_products(function: ir.Function) -> None:
+    """`(a @ b).T`, as in the gradient of a layer's weights, is `b.T @ a.T` with no copy."""
+    uses = collections.Counter(x for op in function.walk() for x in op.operands)
+    uses.update(x for region in control_regions(function) for x in region.results)
+    for op in function.walk():
+        dot = _made_by(op.operands[0], "dot_general") if op.name == "transpose" else None
+        if dot is None or uses[dot.result] > 1:
+            continue
+        stack, rank = len(dot.attrs["batch"][0]), op.result.ndim
+        split = dot.operands[0].ndim - len(dot.attrs["contracting"][0])
+        if op.attrs["permutation"] == (*range(stack), *range(split, rank), *range(stack, split)):
+            dot.operands = dot.operands[::-1]
+            dot.attrs = {name: sides[::-1] for name, sides in dot.attrs.items()}
+            dot.result.shape = op.result.shape
+            op.name, op.attrs = "reshape", {}

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 from ir_running import build, run
 
+import minirt as mrt
 from minirt.compile import ir
 from minirt.compile.library import registry
 from minirt.compile.llvm import parallel
@@ -32,3 +34,105 @@ def test_a_chunk_uses_values_from_around_it_and_can_fail(client, monkeypatch, dy
     x[9000] = -1
     with pytest.raises(ValueError, match="negative"):
         run(client, function, x)
+
+
+@pytest.fixture(scope="module")
+def clients():
+    """With one thread, and with more than there are cores."""
+    made = []
+    with pytest.MonkeyPatch.context() as patch:
+        for threads in (1, 3, 64):
+            patch.setenv("MINIRT_NUM_THREADS", str(threads))
+            made.append(mrt.Client(num_devices=1))
+    yield made
+    for client in made:
+        client.close()
+
+
+def total(b, x, *axes):
+    return b.reduce([x], [b.constant(0, x.dtype)], axes, "add")[0]
+
+
+def normalized(b, x):
+    y = b.elementwise("exponential", x)
+    return b.elementwise("divide", y, b.broadcast_in_dim(total(b, y, 1), x.shape, [0]))
+
+
+def added_at(b, x, indices, is_rows):
+    zeros = b.full([50, *x.shape[1:]][: 1 + is_rows], 0, x.dtype)
+    return b.scatter(
+        [zeros],
+        b.reshape(b.slice(indices, [0, 0], [x.shape[0], 1]), x.shape[:1]) if is_rows else indices,
+        [x],
+        "add",
+        update_window_dims=[1] * is_rows,
+        inserted_window_dims=[0],
+        scatter_dims_to_operand_dims=[0],
+        index_vector_dim=2 - is_rows,
+    )[0]
+
+
+def numpy_added_at(x, indices, shape):
+    totals = np.zeros(shape, x.dtype)
+    np.add.at(totals, indices, x)
+    return totals
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(1, keepdims=True)
+
+
+PROGRAMS = {
+    "sum": (lambda b, x, i: total(b, x, 0, 1), lambda x, i: x.sum()),
+    "columns": (lambda b, x, i: total(b, x, 0), lambda x, i: x.sum(0)),
+    "rows": (lambda b, x, i: total(b, x, 1), lambda x, i: x.sum(1)),
+    "softmax": (lambda b, x, i: normalized(b, x), lambda x, i: softmax(x)),
+    "its columns": (lambda b, x, i: total(b, normalized(b, x), 0), lambda x, i: softmax(x).sum(0)),
+    "scalars": (lambda b, x, i: added_at(b, x, i, False), lambda x, i: numpy_added_at(x, i, 50)),
+    "segments": (
+        lambda b, x, i: added_at(b, x, i, True),
+        lambda x, i: numpy_added_at(x, i[:, 0], (50, x.shape[1])),
+    ),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_bits_do_not_depend_on_the_number_of_cores(clients, name, dynamic):
+    rng, (body, right) = np.random.default_rng(0), PROGRAMS[name]
+    for shape in [(2003, 301), (3, 100_003), (100_003, 3), (5, 7)][: 4 if dynamic else 1]:
+        x, indices = rng.random(shape, np.float32), rng.integers(0, 50, shape)
+        function = build(body, x, indices, dynamic=dynamic)
+        first, *others = (run(client, function, x, indices)[0] for client in clients)
+        np.testing.assert_allclose(first, right(x.astype(float), indices), rtol=2e-5)
+        assert all(first.tobytes() == other.tobytes() for other in others)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float32", "int64", "complex128"])
+def test_transposes_reversals_and_strides_of_every_size(clients, dtype):
+    def body(b, x):
+        every_other = b.slice(x, [0, 0], [x.shape[0], b.size_div(x.shape[1], 2)], [1, 2])
+        return b.transpose(x, [1, 0]), b.reverse(x, [1]), every_other
+
+    rng = np.random.default_rng(0)
+    for shape in (517, 613), (64, 128), (9, 5), (3, 70), (0, 4):
+        x = (rng.integers(0, 100, shape) * rng.integers(0, 2, shape)).astype(dtype)
+        found = run(clients[1], build(body, x, dynamic=True), x)
+        for got, right in zip(found, (x.T, x[:, ::-1], x[:, : shape[1] // 2 * 2 : 2]), strict=True):
+            np.testing.assert_array_equal(got, right)
+
+
+def test_a_sparse_product_has_the_bits_of_a_plain_loop(clients):
+    matrix = scipy.sparse.random_array((9000, 700), density=0.02, format="csr", rng=0)
+    vector = np.random.default_rng(0).random(700)
+
+    def body(b, data, columns, offsets, x):
+        terms = b.elementwise("multiply", data, b.take(x, columns, 0))
+        return b.reduce_segments(terms, offsets, b.constant(0.0), "add")
+
+    right = np.zeros(9000)
+    np.add.at(right, matrix.tocoo().row, matrix.data * vector[matrix.indices])
+    arguments = matrix.data, matrix.indices, matrix.indptr, vector
+    for client in clients:
+        (found,) = run(client, build(body, *arguments, dynamic=True), *arguments)
+        np.testing.assert_array_equal(found, right)

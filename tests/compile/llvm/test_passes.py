@@ -4,6 +4,7 @@ import numpy as np
 from ir_running import build
 
 from minirt.compile import ir, passes
+from minirt.compile.loops.nests import plan_nest
 from minirt.compile.passes.schedule import Kind
 
 GRID = np.zeros((64, 64))
@@ -16,7 +17,7 @@ def planned(body, *arguments, donate=()):
 
 def work(block):
     """The operations of each step that touches whole arrays."""
-    steps = (step for step in block.steps if step.kind in (Kind.NEST, Kind.OTHER))
+    steps = (step for step in block.steps if step.kind not in (Kind.SCALAR, Kind.ALIAS))
     return [[op.name for op in step.ops] for step in steps]
 
 
@@ -100,3 +101,76 @@ def test_a_chain_of_updates_in_place_is_one_loop():
         return v
 
     assert work(planned(body, GRID).block) == [["subtract"]]
+
+
+def has_copies(plan, block):
+    return any(m.is_copy for key in (block, *block.steps) for m in plan.buffers.moves.get(key, ()))
+
+
+def test_a_softmax_and_its_sum_are_one_pass_that_stores_nothing():
+    def body(b, x):
+        def spread(name, y):
+            (folded,) = b.reduce([y], [b.constant(0.0)], [2], name)
+            return b.broadcast_in_dim(folded, x.shape, [0, 1])
+
+        y = b.elementwise("exponential", b.elementwise("subtract", x, spread("maximum", x)))
+        return total(b, b.elementwise("divide", y, spread("add", y)))
+
+    plan = planned(body, np.zeros((4, 100, 300)))
+    (step,) = (step for step in plan.block.steps if step.kind is not Kind.SCALAR)
+    assert (len(step.members), step.tiled_axes, plan.buffers.slots) == (3, 2, {})
+
+
+def test_a_gather_fuses_into_its_reader():
+    def body(b, x, indices):
+        return total(b, b.take(x, b.elementwise("add", indices, indices), 0))
+
+    assert work(planned(body, GRID[0], np.arange(9)).block) == [["reduce"]]
+
+
+def test_a_loop_that_reads_an_old_element_after_an_update_copies_nothing():
+    def body(b, x):
+        def step(x, _):
+            return b.update_slice(x, b.slice(x, [1], [16]), [0]), b.element(x, 3)
+
+        return repeated(b, step, x, b.constant(0.0))
+
+    plan = planned(body, np.zeros(1000))
+    assert not has_copies(plan, loop_body(plan))
+
+
+def test_a_loop_adds_an_update_of_zeros_in_place():
+    def body(b, x):
+        def step(x, row):
+            change = b.update_slice(b.full(x.shape, 0, x.dtype), row, [5, 0])
+            return b.elementwise("add", x, change), b.elementwise("tanh", row)
+
+        return repeated(b, step, x, b.slice(x, [0, 0], [1, 64]))
+
+    plan = planned(body, GRID)
+    assert work(loop_body(plan)) == [["update_slice"], ["tanh"]]
+    assert not has_copies(plan, loop_body(plan))
+
+
+def test_adding_to_a_slice_of_unknown_length_is_one_loop_over_that_slice():
+    def body(b, x, n):
+        part = b.elementwise("add", b.slice(x, [n], [n]), b.constant(1.0))
+        return b.update_slice(x, part, [n])
+
+    plan = planned(body, GRID[0], np.int64(3), donate=[0])
+    assert work(plan.block) == [["update_slice"]]
+    assert not has_copies(plan, plan.block)
+
+
+def test_a_plan_says_which_loops_run_in_vectors_and_on_cores():
+    def loops(body, shape):
+        plan = planned(body, np.zeros(shape))
+        found = plan_nest(plan.block.steps[-1], plan.fusion.fused).plan
+        lengths = [[c.length.constant for c in part] for part in ([found.vector], found.parallel)]
+        return *lengths, found.transposition is not None
+
+    assert loops(total, (300, 500)) == ([150_000], [150_000], False)
+    assert loops(lambda b, x: b.transpose(x, [1, 0]), (300, 500)) == ([300], [500, 300], True)
+    rows = lambda b, x: b.reduce([x], [b.constant(0.0)], [1], "add")  # noqa: E731
+    assert loops(rows, (900, 3)) == ([900], [900], False)
+    assert loops(rows, (900, 300)) == ([300], [900], False)

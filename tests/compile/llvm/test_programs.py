@@ -13,6 +13,7 @@ import minirt as mrt
 from minirt.compile import ir
 from minirt.compile.executables.executable import Executable
 from minirt.compile.kernels.kernel import Kernel
+from minirt.compile.loops import nests
 from minirt.compile.lowering import compiler
 from minirt.compile.lowering.kernel_calls import KernelCall
 from minirt.core.dtypes import AbstractValue
@@ -144,6 +145,19 @@ def test_a_chain_of_any_depth_compiles(client):
         return x
 
     assert_matches_interpreter(client, build(body, np.arange(4)), [[np.arange(4)]])
+
+
+def test_a_chain_whose_constants_differ_is_written_once(client, monkeypatch):
+    def body(b, x):
+        for k in range(1500):
+            x = b.elementwise("tanh", b.elementwise("add", x, b.constant(k / 1000)))
+        return x
+
+    written, emit_nest = [], nests.emit_nest
+    monkeypatch.setattr(nests, "emit_nest", lambda *given: written.append(emit_nest(*given)))
+    x = np.linspace(-1, 1, 100)
+    assert_matches_interpreter(client, build(body, x), [[x]], rtol=1e-12)
+    assert len(written) <= 4
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
