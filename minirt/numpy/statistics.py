@@ -162,6 +162,7 @@ def _quantile(name: str, whole: int, skips_nan: bool) -> Callable[..., Any]:
         keeps_integers = method in _WHOLE_RANKS and not q.weak and kind_of(a.dtype) in "iu"
         is_end = whole == 1 and q.dtype.kind in "biu" and (method == "linear" or keeps_integers)
         found = moveaxis(_quantiles(ranked, shares, "lower" if is_end else method, dtype), -1, 0)
+        found = tr.convert(found, tr.result_type(a, q)) if is_end and keeps_integers else found
         return tr.reshape(found, q.shape + ranked.shape)
 
     quantile.__name__ = quantile.__qualname__ = "nan" * skips_nan + name
