@@ -62,7 +62,7 @@ class _Entry:
     parameters: Sequence[Parameter]
     donated: Sequence[bool]
     is_direct: bool
-    """Whether the arguments can go into the launch as they are, with no options."""
+    """Whether the arguments can go into the launch as they are, with no option but donation."""
     result_types: Sequence[ArrayType]
     own_mesh: Mesh | None = None
     """If the arguments and results lie on this process's part of `mesh` only: that part."""
@@ -160,9 +160,14 @@ class SpmdFunction(Transformed):
         else:
             cache = self._latest_cache()
             if cache and (entry := cache.get(tuple(key))) and entry.is_direct:
-                return entry.results(entry.launcher.launch(arguments))
+                options = storage = None  # a reference left here would keep a block from reuse
+                if True in entry.donated:
+                    options = LaunchOptions(
+                        donated=entry.donated, donors=_donors(entry, args, args)
+                    )
+                return entry.results(entry.launcher.launch(arguments, options))
         arguments.clear()
-        storage = None  # a reference left here would keep a donated block from being reused
+        storage = None
         return self._call(args)
 
     def _call(self, args: tuple[object, ...]) -> Tree:
@@ -238,7 +243,7 @@ class SpmdFunction(Transformed):
             outputs = result_types(program, self._place_results(whole, program.result_tree))
             spec = spec_on_mesh(program, whole, parameters, outputs, self._check_vma)
             launcher = mesh.client.scheduler.load(spec, whole.flat_ids, stream)
-            needs_options = any(donated) or isinstance(program, PythonProgram) or whole != mesh
+            needs_options = isinstance(program, PythonProgram) or whole != mesh
             is_direct = not needs_options and all(map(operator.is_, given, placed))
             return _Entry(
                 whole,

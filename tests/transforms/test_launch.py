@@ -106,6 +106,22 @@ def test_a_repeated_call_takes_the_fast_path(mesh, monkeypatch):
     np.testing.assert_array_equal(kernel(x, 3.0), 3 * X)
 
 
+def test_the_fast_path_donates_in_place(mesh, monkeypatch):
+    def add_one(x):
+        x += 1
+        return x
+
+    def address(x):
+        return np.asarray(x.addressable_shards[0].data).ctypes.data
+
+    kernel = mrt.shard_map(add_one, mesh=mesh, out_specs=P("x"), donate_argnums=0)
+    x = kernel(mrt.device_put(X, mrt.NamedSharding(mesh, P("x"))))
+    monkeypatch.setattr(kernel, "_call", None)
+    before, y = address(x), kernel(x)
+    assert x.is_deleted() and address(y) == before
+    np.testing.assert_array_equal(y, X + 2)
+
+
 def test_jit_adds_its_options_to_a_shard_maps_own(mesh):
     pair = mrt.shard_map(
         lambda x, y, n: x + y[:n].sum(), mesh=mesh, out_specs=P(), donate_argnums=0, interpret=True
