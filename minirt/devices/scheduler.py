@@ -36,6 +36,7 @@ from minirt.devices.service.service import Service
 from minirt.errors import CancelledError, InvalidArgumentError, ResourceExhaustedError
 from minirt.native.language.structs import Arena
 from minirt.native.loader import object_code
+from minirt.native.threads.gate_native import MOST_THREADS_IN_BLAS
 from minirt.native.threads.process_state_native import CORE_COUNT
 from minirt.native.threads.waiter_native import SPINS
 
@@ -179,6 +180,8 @@ class Scheduler:
             with object_code.compiler_lock:
                 plan.blas = blas_threads.pools()
             plan.blas_threads = max(1, min(cores // threads, plan.cores))
+            most = max(MOST_THREADS_IN_BLAS, self._cores)
+            plan.blas_gate_limit = most if len(self.devices) > most else 0
         return loaded
 
     def _start_streams(self, device_ids: Sequence[int], stream: int, runs_python: bool) -> None:

@@ -210,3 +210,23 @@ def test_few_threads_are_inside_blas_at_once():
             most = max(most, threads())
             time.sleep(0.005)
         assert most <= before + 20
+
+
+def test_threads_take_turns_in_blas():
+    source = """
+        import numpy as np, minirt as mrt
+
+        def multiply(x):
+            a = np.full((300, 300), 1 / 300)
+            for _ in range(2):
+                mrt.barrier("x")
+                for _ in range(4):
+                    a = a @ a
+            return x + a.sum()
+
+        mesh = mrt.make_mesh((300,), ("x",), devices=mrt.Client(300).devices())
+        f = mrt.shard_map(multiply, mesh=mesh, in_specs=mrt.P("x"), out_specs=mrt.P("x"))
+        assert np.allclose(np.asarray(f(np.zeros(300))), 300)
+    """
+    done = run_script(source, env=os.environ | {"MINIRT_FIBERS": "0"})
+    assert (done.returncode, done.stderr) == (0, "")  # OpenBLAS warns of too many callers

@@ -51,6 +51,7 @@ from minirt.native.strided_native import StridedArray
 from minirt.native.threads import libc
 from minirt.native.threads.clock_native import roughly_now
 from minirt.native.threads.fiber_native import ResumeHook, yield_fiber
+from minirt.native.threads.gate_native import enter_gate, leave_gate
 from minirt.native.threads.process_state_native import count_awake, set_context
 from minirt.native.threads.stack_native import set_stack_limit, thread_stack_floor
 from minirt.native.threads.wait_native import (
@@ -182,6 +183,9 @@ def _call_entry(task: Task) -> int:
         plan.blas.enter(plan.blas, plan.blas_threads)
         task.stream.fiber.on_resume = ResumeHook.of(_limit_blas_again)
         task.stream.fiber.calls_blas = True
+        if plan.blas_gate_limit != 0 and task.waiter.fiber == 0 and not plan.needs_thread:
+            enter_gate(plan.blas_gate_limit)
+            task.waiter.gate_limit = plan.blas_gate_limit
     if start:
         resume_compute(task)
     began = roughly_now() if task.local_index == 0 else 0
@@ -190,6 +194,9 @@ def _call_entry(task: Task) -> int:
         plan.longest_run_ns = plan.longest_run_ns if is_aborted(task.launch) else took
     if plan.blas.address:
         task.stream.fiber.on_resume, task.stream.fiber.calls_blas = ResumeHook(0), False
+        if task.waiter.gate_limit:
+            task.waiter.gate_limit = 0
+            leave_gate()
         plan.blas.leave(plan.blas)
     if start:
         record_run(task, start)

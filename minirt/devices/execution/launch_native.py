@@ -210,6 +210,8 @@ class LaunchPlan(Struct):
     blas: Pools
     """Null, unless the program calls BLAS, which then gets `blas_threads`."""
     blas_threads: int
+    blas_gate_limit: int
+    """0, unless the client has more devices than may be in BLAS at once."""
     program_data: int
     """The address of a struct of the program's own."""
     discard_error: DiscardError

@@ -81,8 +81,8 @@ _IDLE_TICKS = 8
 _LONG_TURN_NS = 10 * MICROSECOND
 _MOST_POLLS_OF_A_VISIT = 64
 MOST_THREADS = 4096
-# OpenBLAS has room for a fixed number of callers at once, which is 128 in NumPy's wheels.
 _MOST_EXTRA_THREADS_IN_BLAS = 16
+"""`gate_native.py` says why."""
 
 
 class FiberPool(Struct):

@@ -168,6 +168,10 @@ def pthread_cond_timedwait(condition: int, mutex: int, deadline: Timespec) -> No
 
 
 @external
+def pthread_cond_signal(condition: int) -> None: ...
+
+
+@external
 def pthread_cond_broadcast(condition: int) -> None: ...
 
 

@@ -34,6 +34,12 @@ class Bucket(Struct):
     """The head of a circular list of fibers. The mutex guards it, and their `is_parked`."""
 
 
+class Gate(Struct):
+    mutex: int = inline(libc.PTHREAD_OBJECT_BYTES, starts_line=True)
+    condition: int = inline(libc.PTHREAD_OBJECT_BYTES)
+    inside: int
+
+
 class Process(Struct):
     context_key: int
     recording: int
@@ -45,6 +51,7 @@ class Process(Struct):
     """How many threads that run devices are not asleep. Relaxed: only speed depends on it."""
     workers: Atomic
     """The address of their table, or 0."""
+    blas_gate: Gate = inline(starts_line=True)
     last_waiters: int = inline(CORE_COUNT * WORD, starts_line=True)
     """For each core, the `Waiter` that last gave up spinning there, or 0 if it has left."""
     buckets: Bucket = inline(BUCKET_COUNT * Bucket.SIZE, starts_line=True)
@@ -69,7 +76,9 @@ def initialize() -> None:
     """Set the state up, while no other thread uses it: at first use, and after a fork."""
     state = process()
     libc.pthread_key_create(state.address, 0)  # context_key is the first field
-    state.awake.value = state.workers.value = 0
+    state.awake.value = state.workers.value = state.blas_gate.inside = 0
+    libc.pthread_mutex_init(state.blas_gate.mutex, 0)
+    libc.pthread_cond_init(state.blas_gate.condition, 0)
     for index in range(BUCKET_COUNT):
         bucket = state.buckets[index]
         libc.pthread_mutex_init(bucket.mutex, 0)

@@ -12,6 +12,7 @@ from minirt.native.language.structs import Atomic
 from minirt.native.threads import libc
 from minirt.native.threads.clock_native import FOREVER, MILLISECOND, SECOND, now
 from minirt.native.threads.fiber_native import Fiber, park, poll, yield_fiber
+from minirt.native.threads.gate_native import enter_gate, leave_gate
 from minirt.native.threads.signal_native import (
     advance,
     increment,
@@ -110,7 +111,11 @@ def wait_unstoppably(waiter: Waiter, signal: Atomic, target: int) -> None:
 @CORE.function
 def relax(waiter: Waiter) -> None:
     """Let others run, between two polls of something that is not a signal."""
-    if waiter.fiber == 0 or not yield_fiber(Fiber(waiter.fiber)):
+    if waiter.gate_limit:
+        leave_gate()
+        libc.sched_yield()
+        enter_gate(waiter.gate_limit)
+    elif waiter.fiber == 0 or not yield_fiber(Fiber(waiter.fiber)):
         libc.sched_yield()
 
 

@@ -15,6 +15,7 @@ from minirt.native.language.intrinsics import (
 from minirt.native.language.structs import Atomic, Struct
 from minirt.native.threads import libc
 from minirt.native.threads.clock_native import FOREVER, MICROSECOND, SECOND, now, read_clock
+from minirt.native.threads.gate_native import enter_gate, leave_gate
 from minirt.native.threads.process_state_native import count_awake
 from minirt.native.threads.signal_native import bucket_of, value_of, wake
 
@@ -44,6 +45,8 @@ class Waiter(Struct):
     """The address of its `Fiber`, or 0 for a thread."""
     is_device: bool
     """Whether its thread runs devices, and so leaves a core to the workers when it sleeps."""
+    gate_limit: int
+    """0, unless its thread is inside the gate for BLAS."""
     spins: int
     threads_per_core: int
     """About how many of our own threads share a core."""
@@ -97,6 +100,8 @@ def announce_sleep(waiter: Waiter, signal: Atomic, target: int) -> bool:
 def sleep_thread(waiter: Waiter, signal: Atomic, target: int, duration: int) -> None:
     """Sleep once. It may end early, for another signal of the same bucket."""
     bucket = bucket_of(signal.address)
+    if waiter.gate_limit:
+        leave_gate()
     libc.pthread_mutex_lock(bucket.mutex)
     if announce_sleep(waiter, signal, target):
         if waiter.is_device:
@@ -113,6 +118,8 @@ def sleep_thread(waiter: Waiter, signal: Atomic, target: int, duration: int) -> 
             count_awake(1)
     libc.pthread_mutex_unlock(bucket.mutex)
     store_relaxed(waiter.asleep_on, 0)
+    if waiter.gate_limit:
+        enter_gate(waiter.gate_limit)
 
 
 @native
