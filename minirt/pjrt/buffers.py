@@ -25,8 +25,8 @@ from minirt.native.language.structs import CACHE_LINE, WORD, Words
 from minirt.pjrt import abi, buffers_native, element_types
 from minirt.pjrt.devices import MemoryHandle, memory_handle
 from minirt.pjrt.events_native import share_event
-from minirt.pjrt.slots import Handle, slot
-from minirt.pjrt.state_native import do_nothing, plugin_state
+from minirt.pjrt.slots import slot
+from minirt.pjrt.state_native import plugin_state
 
 
 def buffer_at(address: int) -> Buffer:
@@ -188,29 +188,3 @@ def _unsafe_pointer(args: abi.WordQuery) -> None:
         args.answer = args.handle
     else:
         args.answer = buffer_at(args.handle).ready_storage()[0].data
-
-
-# Layouts. All are row-major, so a layout's handle is just its rank plus one.
-
-_layout_texts = Handle()
-
-
-def layout_handle(ndim: int) -> int:
-    return ndim + 1
-
-
-@slot("Layouts_Buffer_MemoryLayout")
-def _buffer_layout(args: abi.WordQuery) -> None:
-    args.answer = layout_handle(buffers_native.Buffer(args.handle).ndim)
-
-
-@slot("Layouts_Client_GetDefaultLayout", "Layouts_Topology_GetDefaultLayout")
-def _default_layout(args: abi.DefaultLayoutArgs) -> None:
-    args.layout = layout_handle(args.ndim)
-
-
-@slot("Layouts_MemoryLayout_Serialize")
-def _serialize_layout(args: abi.OwnedArrayQuery) -> None:
-    text = ("{" + ",".join(map(str, reversed(range(args.handle - 1)))) + "}").encode()
-    args.items, args.count = _layout_texts.keep(text), len(text)
-    args.owner, args.deleter = args.items, do_nothing.address

@@ -288,6 +288,13 @@ def _memory(args: abi.WordQuery) -> Error:
     return Error(0)
 
 
+@native_slot("Device_DefaultMemory")
+def _default_memory(args: abi.WordQuery) -> Error:
+    """JAX asks for each Python number that it passes to a program."""
+    args.answer = Device(args.handle).memories.address
+    return Error(0) if args.answer else refuse(Refusal.NO_DESTINATION, 0)
+
+
 @native_slot("Memory_Kind")
 def _memory_kind(args: abi.ArrayQuery) -> Error:
     args.items, args.count = Memory(args.handle).kind, Memory(args.handle).kind_size

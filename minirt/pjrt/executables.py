@@ -22,9 +22,9 @@ from minirt.devices.placement.assignment import DeviceAssignment
 from minirt.errors import InvalidArgumentError, UnimplementedError
 from minirt.native.language.structs import Words
 from minirt.pjrt import abi, execute_native
-from minirt.pjrt.buffers import layout_handle
 from minirt.pjrt.devices import ClientHandle
 from minirt.pjrt.element_types import element_type_of
+from minirt.pjrt.layouts_native import layout_handle
 from minirt.pjrt.python_calls import Failed
 from minirt.pjrt.slots import Getters, Handle, packed, slot
 

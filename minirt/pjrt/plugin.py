@@ -16,14 +16,15 @@ from minirt.devices.memory.storage_native import OVER, announce
 from minirt.native.language.functions import CORE
 from minirt.native.language.structs import WORD, Words
 from minirt.native.loader import object_code
-from minirt.pjrt import abi, element_types, slot_order, state_native, upcalls
+from minirt.pjrt import abi, element_types, layouts_native, slot_order, state_native, upcalls
 from minirt.pjrt.devices import ClientHandle
 from minirt.pjrt.executables import COMPILING_SLOTS, Compiler, finish_compilations
 from minirt.pjrt.python_calls import c_function, new_error
 from minirt.pjrt.slots import PYTHON_SLOTS, Attributes, Handle, slot
 from minirt.pjrt.state_native import NATIVE_SLOTS, PJRT, Error, UpcallFunction, plugin_state
 
-importlib.import_module("minirt.pjrt.profiler")  # like those above, it declares its slots
+for _module in ("buffers", "profiler"):  # like those above, they declare their slots
+    importlib.import_module(f"minirt.pjrt.{_module}")
 
 
 class Plugin(Handle):
@@ -100,6 +101,9 @@ class Plugin(Handle):
             element_types.DTYPES[number].itemsize if number in element_types.DTYPES else 0
             for number in range(element_types.COUNT)
         )
+        texts = [(self.keep(text), len(text)) for text in layouts_native.TEXTS]
+        state.layout_texts = self.arena.words(word for pair in texts for word in pair)
+        state.no_deleter = state_native.do_nothing.address
         self._deleted = HostFailure(errors.DeletedError("Buffer has been deleted or donated."))
         state.deleted.failure = self._deleted.struct
         for event in (state.ready, state.deleted):

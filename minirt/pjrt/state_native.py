@@ -85,6 +85,9 @@ class PluginState(Struct):
     """That of the thread that made the plugin."""
     item_sizes: Words
     """By element type, with 0 for those that devices cannot hold."""
+    layout_texts: Words
+    """By rank: an address and a length."""
+    no_deleter: int
     placeholder: int = inline(16)
     """A host array at this address makes a buffer whose storage is empty, and replaced later."""
     ready: Event = inline(starts_line=True)
