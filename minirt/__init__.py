@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from minirt import distributed, pickling
 from minirt.arrays.array import Array, Shard
 from minirt.arrays.assembly import make_array_from_callback, make_array_from_single_device_arrays
+from minirt.arrays.auto_shard import auto_shard
 from minirt.arrays.device_put import block_until_ready, device_get, device_put
 from minirt.arrays.multihost import make_array_from_process_local_data, process_allgather
 from minirt.arrays.transfer_guard import transfer_guard
@@ -177,6 +178,7 @@ __all__ = [
     "all_to_all",
     "annotate",
     "arange",
+    "auto_shard",
     "axis_index",
     "axis_size",
     "barrier",

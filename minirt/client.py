@@ -14,7 +14,7 @@ from minirt import host_collectives
 from minirt.compile.executables import serialization
 from minirt.compile.executables.executable import Executable, signature_of
 from minirt.compile.kernels.kernel import Kernel
-from minirt.core import config, tree_util
+from minirt.core import config, deferral, tree_util
 from minirt.core.caching import InternTable
 from minirt.core.cores import usable_cores
 from minirt.core.dtypes import check_kernel_dtype, host_array
@@ -259,6 +259,7 @@ class Client:
     def synchronize(self) -> None:
         """Wait until every launch made so far has ended. Errors stay with their results."""
         self.scheduler.in_flight.check_open()
+        deferral.run_pending()
         self.scheduler.in_flight.synchronize()
 
     def close(self, grace: float | None = DEFAULT_GRACE_SECONDS) -> None:
@@ -266,6 +267,7 @@ class Client:
 
         Results that were finished stay readable.
         """
+        deferral.run_pending()
         self.scheduler.close(grace)
 
     def __enter__(self) -> Self:

@@ -1,10 +1,6 @@
 """`Array`: a global array whose blocks lie on the devices of a mesh."""
 
-import contextlib
-import copy
 import dataclasses
-import importlib
-import itertools
 import math
 import operator
 import types
@@ -14,41 +10,45 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from minirt.arrays.base import Base, held_elsewhere
+from minirt.arrays.view import SCALAR, Module, Switch, View
 from minirt.arrays.visualize import as_html
 from minirt.core.host_recording import recorded
 from minirt.devices.device import Device
-from minirt.devices.execution.handles import DeviceValue, ShardedStorage
+from minirt.devices.execution.handles import ShardedStorage
 from minirt.devices.transfer.dlpack import DLPACK_CPU, export_dlpack
-from minirt.errors import ArgumentTypeError, FailedPreconditionError, InvalidArgumentError
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayDevice, ArrayType, NamedSharding, on_device
 from minirt.sharding.partition import Partition
-from minirt.sharding.tiling import Lengths, edges
+from minirt.sharding.partition_spec import PartitionSpec
+from minirt.sharding.tiling import Lengths
 
 if TYPE_CHECKING:
-    from minirt.numpy.indexing import At
+    from minirt.numpy.indexing import At, Flat
+    from minirt.numpy.methods import Flags
 
 Axes = int | Sequence[int] | None
 
 
-class _Module:
-    """A module that is imported when one of its names is first used.
-
-    Methods are made of operations, which return arrays: this is the package's one upward import.
-    A program of kernels alone never makes it.
-    """
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, name: str) -> Any:
-        value = vars(self)[name] = getattr(importlib.import_module(self._name), name)
-        return value
-
-
-_numpy, _indexing, _methods, _operators = (
-    _Module("minirt.numpy" + name) for name in ("", ".indexing", ".methods", ".operators")
+_numpy, _conversion, _indexing, _methods, _operators = (
+    Module("minirt.numpy" + name)
+    for name in ("", ".conversion", ".indexing", ".methods", ".operators")
 )
 
+
+posing = Switch()
+
+
+def pose_as_numpy() -> None:
+    """For a script that knows nothing of minirt, and that all processes of a job run alike.
+
+    From now on `repr` is NumPy's, scalar results are NumPy's, and a read gathers its array.
+    """
+    posing.is_on = True
+
+
+_new = object.__new__
 _Binary = Callable[["Array", Any], Any]
 """The result is an `Array`, unless the other operand's class gives the operator a meaning."""
 
@@ -88,14 +88,7 @@ class CopyNeededError(InvalidArgumentError, BufferError):
     """NumPy asks for a `ValueError` where `copy=False` cannot be met, and DLPack for this."""
 
 
-def _held_elsewhere() -> FailedPreconditionError:
-    return FailedPreconditionError(
-        "Blocks of this array lie only in other processes. To read it, call "
-        "minirt.process_allgather(x) in every process, or use x.addressable_shards."
-    )
-
-
-class Array(DeviceValue):
+class Array(View):
     """An array on the devices, with the operators, indexing and methods of NumPy's.
 
     It is made by `device_put`, by a launch or by a function of `minirt.numpy`, whose `ndarray` is
@@ -103,53 +96,54 @@ class Array(DeviceValue):
     `Array(shape, dtype)` is an array whose elements are yet to be assigned.
     """
 
-    __slots__ = ("__weakref__", "_found_lengths", "array_type", "known_lengths")
-    array_type: ArrayType
-    known_lengths: Lengths | None
-    """Only if the host knew them from the start, and so the same in every process."""
-    is_traced = False
+    __slots__ = ("__weakref__",)
 
-    def __init__(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> None:
-        self.assign(_numpy.empty(shape, dtype))
+    def __init__(
+        self, shape: int | Sequence[int], dtype: DTypeLike = float, *, order: str = "C"
+    ) -> None:
+        made = _numpy.empty(shape, dtype)
+        self._base, self._data, self._root = made._based(), made._data, made._root
+        self._owner, self._home = None, made._home
 
     def assign(self, other: "Array") -> None:
-        """Hold the value of `other`, which has the same shape and dtype, from now on."""
-        if other.is_traced:
-            raise FailedPreconditionError(
-                "A traced function assigns to an array that it has captured. Pass that array as an "
-                "argument, or assign to a copy of it."
-            )
-        parts = other.live_storage(), other.array_type, other.known_lengths
-        with contextlib.suppress(AttributeError):
-            del self._found_lengths
-        self.storage, self.array_type, self.known_lengths = parts
-
-    def block_lengths(self) -> Lengths:
-        if self.known_lengths is not None:
-            return self.known_lengths
-        if not hasattr(self, "_found_lengths"):
-            tiling = self.array_type.tiling
-            if tiling.ndim and not tiling.local_positions:
-                raise _held_elsewhere()
-            storage = self.ready_storage() if tiling.ndim else None
-            self._found_lengths: Lengths = tuple(
-                tuple(storage.shape(position)[dim] for position in tiling.line(dim))  # type: ignore[union-attr]
-                for dim in range(tiling.ndim)
-            )
-        return self._found_lengths
+        """As `self[...] = other`, for one of the same shape and dtype, whose sharding it takes."""
+        _indexing.assign(self, other)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """A launch's result has its shape only when it is ready, so this may wait."""
-        return tuple(map(sum, self.block_lengths()))
+    def is_scalar(self) -> bool:
+        """Whether it stands where NumPy gives a scalar. It is then hashable, and never changes."""
+        return self._owner is SCALAR
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.array_type.dtype
+    def base(self) -> "Array | None":
+        """The array that it is a view of, if it is one."""
+        return None if self._owner is SCALAR else self._owner
 
     @property
-    def ndim(self) -> int:
-        return self.array_type.tiling.ndim
+    def strides(self) -> tuple[int, ...]:
+        """The bytes from one element to the next along each axis, were the base in one piece."""
+        return self._layout()[0].strides
+
+    @property
+    def flags(self) -> "Flags":
+        """As NumPy's: `c_contiguous`, `f_contiguous`, `owndata`, `writeable` and `aligned`."""
+        return _methods.Flags(self)
+
+    def setflags(self, write: bool | None = None) -> None:
+        """Forbid, or again allow, assignment through this array and its later views."""
+        if write is not None and not self.is_scalar:
+            data = self._layout()[0].view()
+            data.flags.writeable = write
+            self._data = data
+
+    @property
+    def flat(self) -> "Flat":
+        """The elements in C order, to iterate over, index and assign to."""
+        return _indexing.Flat(self)
+
+    @flat.setter
+    def flat(self, values: ArrayLike) -> None:
+        self.flat[:] = values
 
     @property
     def size(self) -> int:
@@ -211,58 +205,52 @@ class Array(DeviceValue):
         return self.sharding.is_fully_replicated
 
     def _is_held_here(self) -> bool:
-        return len(self.array_type.tiling.local_holders) == len(self.array_type.tiling.holders)
+        tiling = self.array_type.tiling
+        return len(tiling.local_holders) == len(tiling.holders)
+
+    def _here(self) -> "Array":
+        """Itself, or for a script that all processes run alike, all of it in each of them."""
+        if posing.is_on and not self._is_held_here():
+            return _numpy.asarray(self, device=NamedSharding(self.sharding.mesh, PartitionSpec()))
+        return self
 
     @recorded("device to host", "transfer", lambda whole, *_: {"bytes": whole.nbytes})
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        """Read-only, as in JAX, unless it is converted or `np.array` asks for a copy."""
-        storage, tiling = self.ready_storage(), self.array_type.tiling
-        if not self._is_held_here():
-            raise _held_elsewhere()
-        if len(tiling.holders) == 1:
-            view = storage.view(tiling.local_positions[0], self.dtype)
-            return np.array(view, dtype=dtype, copy=copy)
-        if copy is False:
+        """It shares this array's memory, as a view does, unless it is a copy or read-only."""
+        x = self._here()
+        if not x._is_held_here():
+            raise held_elsewhere()
+        if copy is False and not x._is_open_to_read():
             raise CopyNeededError(
                 "The array lies in several blocks, so joining them takes a copy. Leave out "
                 "copy=False."
             )
-        whole = self._read_box(list(map(range, self.shape)))
-        whole.flags.writeable = bool(copy)
-        return np.asarray(whole, dtype)
+        if copy or (dtype is not None and dtype != x.dtype):
+            return np.array(x._read(), dtype, copy=copy if x._is_open_to_read() else None)
+        return x._show() if x is self else x._snapshot()
 
-    def _read_box(self, box: list[range]) -> np.ndarray:
-        storage, tiling = self.ready_storage(), self.array_type.tiling
-        found = np.empty(list(map(len, box)), self.dtype)
-        overlaps = [
-            [
-                (
-                    index,
-                    slice(low - start, high - start),
-                    slice(low - wanted.start, high - wanted.start),
-                )
-                for index, (start, stop) in enumerate(itertools.pairwise(edges(along)))
-                if (low := max(start, wanted.start)) < (high := min(stop, wanted.stop))
-            ]
-            for along, wanted in zip(self.block_lengths(), box, strict=True)
-        ]
-        for overlap in itertools.product(*overlaps):
-            block, source, target = zip(*overlap, strict=True) if overlap else ((), (), ())
-            if block not in tiling.local_holders:
-                raise _held_elsewhere()
-            found[target] = storage.view(tiling.local_holders[block], self.dtype)[source]
-        return found
-
-    def item(self) -> Any:
+    def item(self, *index: Any) -> Any:
+        """The only element, or that at an index or a flat index, as a Python number."""
+        if index:
+            return (
+                self[_packed(index)]
+                if index[1:] or type(index[0]) is tuple
+                else self.flat[index[0]]
+            ).item()
         if self.size != 1:
             raise ArgumentTypeError(
                 "Only an array of one element converts to a Python scalar, but this one has shape "
                 f"{self.shape}."
             )
-        return self.__array__().item()
+        return self._here()._read().item()
+
+    def to_numpy(self) -> np.ndarray:
+        """`np.asarray(self)`, under the name that matplotlib and other libraries look for."""
+        return np.asarray(self)
 
     def tolist(self) -> Any:
-        return self.__array__().tolist()
+        """The elements as nested lists of Python numbers."""
+        return self._here()._read().tolist()
 
     def __float__(self) -> float:
         return float(self.item())
@@ -287,13 +275,18 @@ class Array(DeviceValue):
             )
         return bool(self.item())
 
+    def __hash__(self) -> int:
+        if not self.is_scalar:
+            raise ArgumentTypeError("unhashable type: 'Array'. Only a scalar result has a hash.")
+        return hash(self._read())
+
     def __len__(self) -> int:
         if not self.ndim:
             raise ArgumentTypeError("A 0-d array has no length.")
         return self.shape[0]
 
     def __format__(self, format_spec: str) -> str:
-        return format(self.__array__(), format_spec)
+        return format(self._here()._read(), format_spec)
 
     def __dlpack__(
         self,
@@ -310,35 +303,49 @@ class Array(DeviceValue):
         return DLPACK_CPU
 
     def __copy__(self) -> "Array":
-        return from_storage(self.live_storage(), self.array_type, self.known_lengths)
+        """It has the same storage, until one of the two is written."""
+        if self.is_scalar and self._data is not None:
+            return from_scalar(self._data, self._home)
+        is_in_memory = self._base is None or self._base.storage is None or self._geometry()
+        if is_in_memory and self._suits_numpy() and not self.is_scalar:
+            return from_memory(np.array(self._read(), order="C"), self._mesh())
+        twin = from_storage(self.live_storage(), self.array_type, self.known_lengths)
+        twin._owner = SCALAR if self.is_scalar else None
+        return twin
 
     def __deepcopy__(self, memo: Any) -> "Array":
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Devices do not travel, so an array unpickles as a NumPy array."""
-        return np.asarray, (self.__array__(copy=True),)
+        """Devices do not travel, so it unpickles as NumPy's array or scalar."""
+        if self.is_scalar:
+            return operator.getitem, (np.array(self._read()), ())
+        return np.asarray, (np.array(self._here()._read()),)
 
     def __str__(self) -> str:
-        return str(self.__array__()) if self.storage and self._is_held_here() else repr(self)
+        can_read = not self.is_deleted() and (posing.is_on or self._is_held_here())
+        return str(self._here()._read()) if can_read else repr(self)
+
+    def _failure(self) -> Exception | None:
+        try:
+            self.block_until_ready()
+        except Exception as error:
+            return error
+        return None
 
     def _repr_html_(self) -> str | None:
-        storage = self.storage
-        has_blocks = (
-            storage
-            and self.array_type.tiling.local_positions
-            and not storage.in_flight.outcome(storage.event)
-        )
+        has_blocks = self.array_type.tiling.local_positions and not self._failure()
         return as_html(self) if has_blocks else None
 
     def __repr__(self) -> str:
-        storage = self.storage
-        if storage is None:
+        if self.is_deleted():
             return f"Array(deleted, dtype={self.dtype})"
-        if (error := storage.in_flight.outcome(storage.event)) is not None:
+        if posing.is_on:
+            return repr(self._here()._read())
+        if (error := self._failure()) is not None:
             return f"Array(failed with {error!r}, dtype={self.dtype})"
         if self._is_held_here():
-            values = np.array2string(self.__array__(), separator=", ", prefix="Array(")
+            values = np.array2string(np.asarray(self._read()), separator=", ", prefix="Array(")
         else:
             values = (
                 f"shape={self.shape}" if self.array_type.tiling.local_positions else "elsewhere"
@@ -442,13 +449,13 @@ class Array(DeviceValue):
         """The elements converted to `dtype`, if `casting` allows that."""
         return _methods.astype(self, dtype, casting, copy)
 
-    def view(self, dtype: DTypeLike) -> Self:
-        """The same bits as another dtype."""
-        return _methods.view(self, np.dtype(dtype))
+    def view(self, dtype: DTypeLike | None = None, type: Any = None) -> Self:
+        """A view of all the elements, or of their bytes as another dtype."""
+        return _methods.view(self, dtype, type)
 
     def copy(self, order: str = "C") -> Self:
         """An array with the same values and sharding. Assigning to one leaves the other alone."""
-        return copy.copy(self)
+        return _conversion.copy_of(self)
 
     def to_device(self, device: NamedSharding | Device, /, *, stream: None = None) -> Self:
         """The array with another sharding, or on another device."""
@@ -464,7 +471,7 @@ class Array(DeviceValue):
 
     def flatten(self, order: str = "C") -> Self:
         """A copy with one dimension."""
-        return _numpy.ravel(self, order).copy()
+        return _methods.flatten(self, order)
 
     def conj(self) -> Self:
         """The complex conjugates. An array of real numbers gives itself."""
@@ -494,7 +501,41 @@ class Array(DeviceValue):
 
     def tobytes(self, order: Any = "C") -> bytes:
         """The elements' bytes."""
-        return np.asarray(self).tobytes(order)
+        return self._here()._read().tobytes(order)
+
+    def tofile(self, fid: Any, sep: str = "", format: str = "%s") -> None:
+        """Write the elements' bytes, or with `sep` their text, to a file."""
+        np.asarray(self._here()._read()).tofile(fid, sep, format)
+
+    def byteswap(self, inplace: bool = False) -> Self:
+        """The elements with the order of their bytes reversed."""
+        swapped = _numpy.asarray(np.asarray(self._here()._read()).byteswap(), device=self.device)
+        if inplace:
+            self[...] = swapped
+        return self if inplace else swapped
+
+    @property
+    def data(self) -> memoryview:
+        """The memory of `np.asarray(self)`."""
+        return np.asarray(self).data
+
+    @property
+    def ctypes(self) -> Any:
+        """That of `np.asarray(self)`, whose address holds for as long as the result is kept."""
+        return np.asarray(self).ctypes
+
+    def is_integer(self) -> bool:
+        """Whether a scalar is a whole number."""
+        return float(self).is_integer()
+
+    def __trunc__(self) -> int:
+        return math.trunc(self.item())
+
+    def __floor__(self) -> int:
+        return math.floor(self.item())
+
+    def __ceil__(self) -> int:
+        return math.ceil(self.item())
 
     # Each of the rest is the function of `minirt.numpy` that has its name, and takes its arguments.
 
@@ -620,9 +661,28 @@ class Array(DeviceValue):
 def from_storage(
     storage: ShardedStorage, array_type: ArrayType, lengths: Lengths | None = None
 ) -> Array:
-    """The array whose blocks `storage` holds, or will hold."""
-    x = object.__new__(Array)
-    x.storage, x.array_type, x.known_lengths = storage, array_type, lengths
+    """The array whose blocks `storage` holds, or will hold. Without dimensions it is a scalar."""
+    x = _new(Array)
+    x._base, x._owner = (
+        Base(storage, array_type, lengths),
+        None if array_type.tiling.ndim else SCALAR,
+    )
+    x._data = x._root = x._home = None
+    return x
+
+
+def from_memory(memory: np.ndarray, mesh: Mesh) -> Array:
+    """The array that takes over memory in C order, and is replicated on `mesh`."""
+    x = _new(Array)
+    x._data = x._root = memory
+    x._base, x._owner, x._home = None, None, mesh
+    return x
+
+
+def from_scalar(value: np.generic, mesh: Mesh) -> Array:
+    x = _new(Array)
+    x._data = x._root = value
+    x._base, x._owner, x._home = None, SCALAR, mesh
     return x
 
 

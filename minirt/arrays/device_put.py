@@ -79,7 +79,7 @@ def place(x: object, sharding: NamedSharding, what: str, sizes: Sizes | None = N
         )
     if isinstance(x, Array) and x.sharding.mesh.client is mesh.client:
         return _reshard(x, sharding.array_type(x.dtype, x.ndim, what), what, sizes)
-    source = host_array(x, what)
+    source = host_array(snapshot(x) if isinstance(x, Array) else x, what)
     kind = sharding.array_type(source.dtype, source.ndim, what)
     lengths = kind.tiling.lengths(source.shape, sizes)
     storage = transfers.scatter(
@@ -101,9 +101,14 @@ def _map_arrays(function: Callable[[Array | Buffer], object], tree: Tree) -> Tre
     return tree_map(lambda x: function(x) if isinstance(x, Array | Buffer) else x, tree)
 
 
+def snapshot(x: Array | Buffer) -> np.ndarray:
+    """Its values as they are now, read-only, and without a copy if there need be none."""
+    return x._here()._snapshot() if isinstance(x, Array) else x.to_numpy()
+
+
 def device_get(x: Tree) -> Tree:
-    """`x`, with each `Array` in it, at any depth, as a NumPy array."""
-    return _map_arrays(np.asarray, x)
+    """`x`, with each `Array` in it, at any depth, as a read-only snapshot in NumPy."""
+    return _map_arrays(snapshot, x)
 
 
 def block_until_ready(x: _Values) -> _Values:

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from minirt.arrays.array import Array
 from minirt.arrays.assembly import make_array_from_callback
-from minirt.arrays.device_put import Place, as_sharding
+from minirt.arrays.device_put import Place, as_sharding, snapshot
 from minirt.arrays.host_exchange import is_alone, run_and_gather
 from minirt.client import default_client
 from minirt.core.dtypes import host_array
@@ -39,12 +39,12 @@ def _gathered(x: object, tiled: bool) -> np.ndarray:
         return _joined(values, tiled)
     tiling, client = x.array_type.tiling, x.sharding.mesh.client
     if is_alone(client):
-        return np.asarray(x)
+        return snapshot(x)
 
     def own_share() -> tuple[np.ndarray | None, dict[tuple[int, ...], np.ndarray]]:
         """The whole array if this process has all its devices, and otherwise its blocks."""
         if len(tiling.local_positions) == tiling.mesh.size:
-            return np.asarray(x), {}
+            return snapshot(x), {}
         storage = x.ready_storage()
         return None, {
             block: storage.view(position, x.dtype)

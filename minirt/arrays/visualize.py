@@ -21,7 +21,8 @@ _MOST_ROWS, _MOST_COLUMNS, _MOST_IDS = 32, 8, 8
 class Sharded(Protocol):
     """What a picture needs of an `Array`."""
 
-    array_type: ArrayType
+    @property
+    def array_type(self) -> ArrayType: ...
 
     def block_lengths(self) -> Lengths: ...
 

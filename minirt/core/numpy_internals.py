@@ -4,6 +4,7 @@ Compiled code borrows NumPy's inner loops and sorts, which need no GIL. NumPy ha
 reach them.
 """
 
+import contextvars
 import ctypes
 import pkgutil
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ _GET_ABI_VERSION, _GET_ARRAY_FUNCTIONS = 0, 365
 _ABI_VERSION = 0x02000000
 _SORTS = {"quick": 33, "stable": 35}
 """The places of the sorts in a `PyArray_ArrFuncs`."""
+_ERROR_STATE = f"{UFUNCS}._extobj_contextvar"
 _CALL_INFO = b"numpy_1.24_ufunc_call_info"
 _LOOP_SIGNATURES = {
     LINALG_LOOPS: {
@@ -31,6 +33,8 @@ _LOOP_SIGNATURES = {
     },
     FFT_LOOPS: {"fft": "(n),()->(m)", "rfft_n_even": "(n),()->(m)", "irfft": "(m),()->(n)"},
 }
+
+_HEADER, _word_at = object.__basicsize__, ctypes.c_ssize_t.from_address
 
 _Table = ctypes.POINTER(ctypes.c_void_p)
 
@@ -87,6 +91,11 @@ def sort_function(dtype: np.dtype, kind: str) -> int:
     return int(functions(dtype)[_SORTS[kind]] or 0)
 
 
+def address_of(array: np.ndarray) -> int:
+    """Of its first element. It is the first field of the object, and `ctypes.data` is slow."""
+    return _word_at(id(array) + _HEADER).value
+
+
 def dispatches(function: object) -> bool:
     """Whether `function` is one of NumPy's that `__array_function__` can override."""
     return hasattr(function, "_implementation")
@@ -103,7 +112,10 @@ def _first_difference() -> str | None:
         return f"it describes a ufunc's loop as {name!r}"
     if not dispatches(np.sum):
         return "its functions have no `_implementation`"
+    if address_of(probe := np.empty(2)) != probe.ctypes.data:
+        return "its arrays have other fields"
     pkgutil.resolve_name(f"{UFUNCS}.clip")
+    pkgutil.resolve_name(_ERROR_STATE).get()
     for module, signatures in _LOOP_SIGNATURES.items():
         for loop, expected in signatures.items():
             if (found := pkgutil.resolve_name(f"{module}.{loop}").signature) != expected:
@@ -125,3 +137,6 @@ def check() -> None:
 
 
 check()
+
+error_state: contextvars.ContextVar[object] = pkgutil.resolve_name(_ERROR_STATE)
+"""It holds another object for each `np.errstate`, and is far quicker to read than `np.geterr`."""

@@ -3,6 +3,7 @@
 import numbers
 from typing import Any
 
+from minirt.core import deferral
 from minirt.core.dtypes import check_kernel_dtype, host_array
 from minirt.core.validation import as_int64
 from minirt.devices.execution.loaded_program import program_of
@@ -123,6 +124,7 @@ class Device:
     def memory_stats(self) -> dict[str, int]:
         """The bytes of the device's buffers, in all its spaces, and of its kernels' arrays."""
         self.scheduler.check_local(self._id)
+        deferral.run_pending()
         state = self.scheduler.devices[self._id]
         in_use, limit = state.in_use.value, self.scheduler.in_flight.memory_limit
         stats = {"bytes_in_use": in_use, "peak_bytes_in_use": state.peak.value}

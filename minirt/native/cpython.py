@@ -4,9 +4,10 @@ An object is its address. All but `Py_IsInitialized` and `PyEval_RestoreThread` 
 """
 
 from minirt.native.language.functions import external
-from minirt.native.language.structs import I32, Struct, inline
+from minirt.native.language.structs import I32, Struct, Words, inline
 
 FASTCALL = 0x80
+EQUAL = 2
 
 
 class BufferView(Struct):
@@ -86,3 +87,47 @@ def PyErr_NormalizeException(kind: int, value: int, traceback: int) -> None: ...
 
 @external
 def PyException_SetTraceback(exception: int, traceback: int) -> I32: ...
+
+
+@external
+def PyErr_Clear() -> None: ...
+
+
+@external
+def PyType_GenericAlloc(kind: int, items: int) -> int: ...
+
+
+@external
+def PyTuple_New(length: int) -> int: ...
+
+
+@external
+def PyList_New(length: int) -> int: ...
+
+
+@external
+def PyMethod_New(function: int, instance: int) -> int: ...
+
+
+@external
+def PySet_Contains(container: int, item: int) -> I32: ...
+
+
+@external
+def PyObject_GetItem(container: int, key: int) -> int: ...
+
+
+@external
+def PyObject_RichCompareBool(left: int, right: int, comparison: I32) -> I32: ...
+
+
+@external
+def PyObject_CallNoArgs(function: int) -> int: ...
+
+
+@external
+def PyObject_Vectorcall(function: int, arguments: Words, count: int, keywords: int) -> int: ...
+
+
+@external
+def PyObject_VectorcallMethod(name: int, arguments: Words, count: int, keywords: int) -> int: ...

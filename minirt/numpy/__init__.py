@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy
 
 from minirt.arrays.array import Array as ndarray
-from minirt.numpy import borrowed, fft, indexing, linalg, methods, operators, ufuncs
+from minirt.numpy import borrowed, fft, indexing, linalg, methods, operators, small_work, ufuncs
 from minirt.numpy.borrowed import vectorize
 from minirt.numpy.conversion import asarray
 from minirt.numpy.creation import *
@@ -33,5 +33,6 @@ if TYPE_CHECKING:
 __array_api_version__ = methods.API_VERSIONS[-1]
 
 globals().update(ufuncs.UFUNCS)
+small_work.give_array_shortcuts()
 del TYPE_CHECKING
 borrowed.lend(globals(), numpy)

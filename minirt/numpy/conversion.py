@@ -8,17 +8,20 @@ from typing import Any
 import numpy as np
 
 from minirt import tracing as tr
-from minirt.arrays.array import Array
+from minirt.arrays import host
+from minirt.arrays.array import Array, posing
+from minirt.arrays.auto_shard import auto
 from minirt.arrays.device_put import as_sharding, place
 from minirt.core.dtypes import host_array, storage_dtype
 from minirt.errors import InvalidArgumentError
+from minirt.numpy import routes
 from minirt.numpy.arguments import DType, Operand, Place
 from minirt.numpy.dispatch import public
-from minirt.sharding.current_mesh import get_mesh
-from minirt.sharding.named_sharding import NamedSharding
-from minirt.sharding.partition_spec import PartitionSpec
 from minirt.tracing import Tracer
+from minirt.tracing.deferred import defer
 from minirt.tracing.eager import stacked
+from minirt.tracing.steps import COPY
+from minirt.tracing.tape_tree import AT_ONCE
 from minirt.tracing.trace import for_rank
 
 __all__ = ["asarray"]
@@ -41,34 +44,56 @@ def asarray(
     """
     dtype = None if dtype is None else storage_dtype(dtype, "The array")
     if not isinstance(x, Array):
+        if _stays_shared(x, dtype, device, copy):
+            return x
         if copy is False:
             raise _needs_copy("Moving a value to the devices")
-        x = stacked(x)
+        x, copy = stacked(x), None
     if not isinstance(x, Array):
-        is_plain = dtype is not None or isinstance(x, int)  # NumPy makes a large int a uint64.
-        x = _from_host(host_array(np.asarray(x, dtype) if is_plain else x, "x"), device)
-    result = tr.lift(x) if tr.is_tracing() else x
+        x = _from_host(x, dtype, device)
+    result = tr.lift(x) if tr.is_tracing() and (dtype, device, copy) != (None,) * 3 else x
     is_weak = isinstance(result, Tracer) and result.weak
     if is_weak or (dtype is not None and dtype != x.dtype):
         if copy is False:
             raise _needs_copy("Changing the dtype")
-        result = _converted(result, x.dtype if dtype is None else dtype)
+        result, copy = _converted(result, x.dtype if dtype is None else dtype), None
     if device is not None and (moved := _moved(result, device)) is not result:
         if copy is False:
             raise _needs_copy("Changing the sharding")
-        result = moved
-    return copying.copy(result) if copy else result
+        result, copy = moved, None
+    elif order == "C" and not result.flags.c_contiguous:
+        if copy is False:
+            raise _needs_copy("Putting the elements in C order")
+        copy = True
+    result = copy_of(result) if copy else result
+    return result if copy is False else routes.as_array(result)
+
+
+def _stays_shared(x: Any, dtype: Any, device: Place, copy: bool | None) -> bool:
+    """A script for NumPy may count on writing to a library's array through `asarray`."""
+    is_plain = posing.is_on and type(x) is np.ndarray and device is None and auto.mesh is None
+    return is_plain and not copy and (dtype is None or dtype == x.dtype)
+
+
+def copy_of(x: Array) -> Array:
+    """The same values and sharding. A large copy may wait on the tape, and never be made."""
+    if tr.is_tracing():
+        return copying.copy(tr.lift(x))
+    result: Any = defer(COPY, (x,)) if x.ndim and x.known_lengths else AT_ONCE
+    return copying.copy(x) if result is AT_ONCE else result
 
 
 def _needs_copy(what: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{what} takes a copy. Leave out copy=False.")
 
 
-def _from_host(x: np.ndarray, device: Any) -> Array:
+def _from_host(given: Any, dtype: Any, device: Place) -> Array:
+    is_plain = dtype is not None or isinstance(given, int)  # NumPy makes a large int a uint64.
+    x = host_array(np.asarray(given, dtype) if is_plain else given, "x")
     if tr.is_tracing():
         return tr.lift(x)
-    if device is None and (mesh := get_mesh()) is not None:
-        device = NamedSharding(mesh, PartitionSpec())
+    if device is None:
+        return host.from_host(x, host.default_mesh(), copy=type(given) not in (list, tuple, range))
     return place(x, as_sharding(for_rank(device, x.ndim)), "x")
 
 
@@ -84,5 +109,9 @@ def _moved(x: Any, device: Any) -> Any:
 
 
 @tr.operation("x")
-def _converted(x: Tracer, dtype: np.dtype[Any]) -> Tracer:
+def _launch_converted(x: Tracer, dtype: np.dtype[Any]) -> Tracer:
     return tr.convert(x, dtype)
+
+
+def _converted(x: Array, dtype: np.dtype[Any]) -> Any:
+    return routes.call(_launch_converted, np.astype, (x, dtype), {})

@@ -67,7 +67,7 @@ def asanyarray(a: Operand, dtype: DType = None, *, device: Place = None) -> Arra
 @public()
 def ascontiguousarray(a: Operand, dtype: DType = None) -> Array:
     """`a` with at least one dimension and its elements in C order, copied only if need be."""
-    return array(a, dtype, copy=None, ndmin=1)
+    return array(asarray(a, dtype, "C"), copy=None, ndmin=1)
 
 
 @public()

@@ -20,7 +20,7 @@ from minirt.numpy.dispatch import public, query
 from minirt.sharding.current_mesh import get_mesh
 from minirt.sharding.named_sharding import ArrayDevice, on_device
 from minirt.sharding.partition_spec import PartitionSpec
-from minirt.tracing import Tracer
+from minirt.tracing import Tracer, views
 
 __all__ = [
     "__array_namespace_info__", "astype", "can_cast", "finfo", "iinfo", "iscomplexobj", "isdtype",
@@ -155,13 +155,16 @@ def isrealobj(x: Operand) -> bool:
     return not iscomplexobj(x)
 
 
-@public()
-def shares_memory(a: Operand, b: Operand, /, max_work: int | None = None) -> bool:
-    """Whether writing to one would change the other."""
-    return a is b
+@query
+def shares_memory(a: Operand, b: Operand, /, max_work: Any = -1) -> bool:
+    """Whether they have an element in common, so that writing to one changes the other."""
+    return views.shares_memory(a, b, lambda x, y: np.shares_memory(x, y, max_work))
 
 
-may_share_memory = shares_memory
+@query
+def may_share_memory(a: Operand, b: Operand, /, max_work: Any = 0) -> bool:
+    """Whether they are views of one base, and the spans of their elements overlap."""
+    return views.shares_memory(a, b, lambda x, y: np.may_share_memory(x, y, max_work))
 
 
 class __array_namespace_info__:

@@ -13,8 +13,9 @@ from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.core.dtypes import NotStorableError
 from minirt.devices.device import Device
+from minirt.numpy import routes, small_work, views
 from minirt.numpy.arguments import with_out
-from minirt.numpy.fallback import NotBuiltError, on_host, to_host
+from minirt.numpy.fallback import NotBuiltError, on_host
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec
 
@@ -36,11 +37,6 @@ _USERS_TYPES = {
 _NAMED_IN_SIGNATURES = ArrayLike, DTypeLike, Device, NamedSharding, PartitionSpec, Sequence
 """Tools look the names in a public function's annotations up in this module."""
 
-_IN_PLACE = frozenset(
-    {"at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask", "shuffle"}
-)
-"""NumPy's functions that change their first argument."""
-
 
 def public(*operands: str) -> Callable[[Function], Function]:
     """Publish a function under its name, with NumPy's namesake to do what it does not.
@@ -61,7 +57,9 @@ def public(*operands: str) -> Callable[[Function], Function]:
         def either(*arguments: Any, **options: Any) -> Any:
             return call(name, ours, namesake, arguments, options)
 
-        return named(either, function, f"minirt.{theirs.__name__}")
+        either.__name__ = function.__name__
+        quick = either if namesake is ours else small_work.of_function(either, namesake)
+        return named(quick, function, f"minirt.{theirs.__name__}")
 
     return publish
 
@@ -114,7 +112,7 @@ def call(
     if not is_placed and any(map(_has_own_meaning, map(type, arguments))):
         return in_numpy(name, theirs, arguments, options)
     try:
-        return ours(*arguments, **options)
+        return routes.call(ours, theirs, arguments, options)
     except (NotBuiltError, NotStorableError) as error:
         if is_placed or tr.is_tracing():
             raise
@@ -187,38 +185,10 @@ def _respelt(
 
 
 def in_numpy(name: str, function: Function, arguments: Arguments, options: Options) -> Any:
-    """`on_host`, where what `function` writes to an argument reaches that array."""
-    targets = [x for x in _written(function, arguments, options) if isinstance(x, Array)]
-    if not targets:
-        return on_host(name, function, arguments, options)
-    copies = {id(x): np.array(to_host(x, [])) for x in targets}
-    originals = {id(copies[id(x)]): x for x in targets}
-
-    def writing(*given: Any, **keywords: Any) -> Any:
-        return _exchanged(function(*given, **keywords), originals)
-
-    options = {key: _exchanged(value, copies) for key, value in options.items()}
-    result = on_host(name, writing, _exchanged(arguments, copies), options)
-    for x in targets:
-        x[...] = copies[id(x)]
-    return result
-
-
-def _exchanged(value: Any, by_id: Mapping[int, Any]) -> Any:
-    if type(value) is tuple:
-        return tuple(_exchanged(item, by_id) for item in value)
-    return by_id.get(id(value), value)
-
-
-def _written(function: Function, arguments: Arguments, options: Options) -> list[Any]:
-    """The arguments that NumPy's `function` writes to."""
-    out, parameters = options.get("out"), _signature(function).parameters
-    found = list(out) if isinstance(out, tuple) else [out]
-    if isinstance(function, np.ufunc):
-        return [*found, *arguments[function.nin :]]
-    positional = [name for name, each in parameters.items() if each.kind < each.VAR_POSITIONAL]
-    given = {**dict(zip(positional, arguments, strict=False)), **options}
-    name = getattr(function, "__name__", None)
-    if name in _IN_PLACE or (name == "nan_to_num" and not given.get("copy", True)):
-        found.append(arguments[0] if arguments else given.get(next(iter(parameters))))
-    return found if "out" in options else [*found, given.get("out")]
+    """NumPy's own `function`, which gives views and writes to arguments as it does for NumPy."""
+    is_numpys = (getattr(function, "__module__", None) or "").startswith("numpy")
+    gives_view = is_numpys and getattr(function, "__name__", None) in views.NAMES
+    if gives_view and (view := views.call(None, function, arguments, options)) is not None:
+        return view
+    written = routes.written_by(function, arguments, options)
+    return on_host(name, function, arguments, options, written)

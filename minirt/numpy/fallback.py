@@ -6,14 +6,11 @@ from typing import Any
 import numpy as np
 
 from minirt import tracing as tr
+from minirt.arrays import host
 from minirt.arrays.array import Array
-from minirt.arrays.device_put import device_put
-from minirt.errors import ArgumentTypeError, UnimplementedError
-from minirt.numpy.arguments import kind_of
-from minirt.sharding.current_mesh import get_mesh
-from minirt.sharding.mesh import Mesh
-from minirt.sharding.named_sharding import NamedSharding
-from minirt.sharding.partition_spec import PartitionSpec
+from minirt.errors import UnimplementedError
+from minirt.tracing.steps import everywhere
+from minirt.tracing.trace import widest_mesh
 
 
 class NotBuiltError(UnimplementedError):
@@ -24,56 +21,45 @@ class NotBuiltError(UnimplementedError):
         self.case = case
 
 
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        items = [_mapped(function, item) for item in value]
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    if isinstance(value, dict):
-        return {key: _mapped(function, item) for key, item in value.items()}
-    return function(value)
-
-
-def to_host(value: Any, meshes: list[Mesh]) -> Any:
-    """`value` with each array read, in every process. Their meshes are added to `meshes`."""
-
-    def read(x: Any) -> Any:
-        if not isinstance(x, Array):
-            return x
-        meshes.append(mesh := x.sharding.mesh)
-        whole = NamedSharding(mesh, PartitionSpec())
-        host = np.asarray(x if x.is_fully_addressable else device_put(x, whole))
-        host.flags.writeable = False  # A function that writes to its argument must fail.
-        return host
-
-    return _mapped(read, value)
-
-
 def on_host(
-    name: str,
+    name: str | None,
     function: Callable[..., Any],
     arguments: Sequence[object],
     options: Mapping[str, object],
+    written: Sequence[object] = (),
 ) -> Any:
-    """Call `function` on host copies. Arrays in its result are replicated where those lay."""
-    if isinstance(options.get("out"), Array):
-        raise ArgumentTypeError(f"{name} runs on the host, so it cannot write to out. Assign it.")
-    leaves: list[Any] = []
-    _mapped(leaves.append, [list(arguments), dict(options)])
-    if any(isinstance(leaf, Array | np.ndarray) for leaf in leaves):  # Not so for `hanning(8)`.
+    """Call `function` on the arrays' elements. Its results are replicated where those lay.
+
+    It changes those in `written`. Without a `name` the user has asked to read them, and so is not
+    told if they must be gathered.
+    """
+    given = [*arguments, *options.values()]
+    arrays = host.arrays_in(given)
+    if tr.is_tracing():
+        if arrays or any(isinstance(x, np.ndarray) for x in given):  # Not so for `hanning(8)`.
+            tr.host_fallback(name or function.__name__)
+        return function(*arguments, **options)
+    if not arrays:
+        return host.call(function, arguments, options, host.default_mesh(), written)
+    mesh = widest_mesh([x._mesh() for x in arrays])
+    sharded = [x for x in arrays if x._base and len(x._based().array_type.tiling.holders) > 1]
+    if sharded and name:
         tr.host_fallback(name)
-    meshes: list[Mesh] = []
-    result = function(*to_host(list(arguments), meshes), **to_host(dict(options), meshes))
-    mesh = max(meshes, key=lambda mesh: mesh.size, default=get_mesh())
-    place = None if mesh is None else NamedSharding(mesh, PartitionSpec())
+    copies = {id(x): everywhere(x) for x in sharded if not x.is_fully_addressable}
+    if not copies:
+        return host.call(function, arguments, options, mesh, written, shows=True)
+    targets = [x for x in written if id(x) in copies and isinstance(x, Array)]
+    copies |= {id(x): copies[id(x)].copy() for x in targets}
+    keywords = {key: _exchanged(value, copies) for key, value in options.items()}
+    result = host.call(
+        function, _exchanged(arguments, copies), keywords, mesh, _exchanged(written, copies)
+    )
+    for x in targets:
+        x[...] = copies[id(x)]
+    return _exchanged(result, {id(copies[id(x)]): x for x in arrays if id(x) in copies})
 
-    def put(x: Any) -> Any:
-        is_array = type(x) is np.ndarray or isinstance(x, np.generic)
-        is_storable = (
-            is_array
-            and not tr.is_tracing()
-            and kind_of(x.dtype) in "biufc"
-            and x.dtype.char not in "gG"
-        )
-        return device_put(x, place) if is_storable else x
 
-    return _mapped(put, result)
+def _exchanged(value: Any, by_id: Mapping[int, Any]) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_exchanged(item, by_id) for item in value)
+    return by_id.get(id(value), value)

@@ -1,8 +1,6 @@
 """The protocols by which NumPy and other libraries reach an `Array`, and its longer methods."""
 
-import functools
 import importlib
-import inspect
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -10,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minirt import tracing as tr
+from minirt.arrays import host
 from minirt.arrays.array import Array
-from minirt.errors import ArgumentTypeError, InvalidArgumentError, UnimplementedError
-from minirt.numpy import data_types, elementwise
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.numpy import data_types, dispatch, products, routes, shapes, ufuncs, views
 from minirt.numpy.arguments import Operand
-from minirt.numpy.fallback import on_host, to_host
+from minirt.numpy.fallback import on_host
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
@@ -23,41 +21,6 @@ _EXPLICIT_READS = {
     np.array2string, np.array_repr, np.array_str, np.save, np.savetxt, np.savez, np.savez_compressed
 }  # fmt: skip
 _MODULES = {name: "minirt." + name for name in ("numpy", "numpy.linalg", "numpy.fft")}
-
-
-def _counterpart(function: Any) -> Callable[..., Any] | None:
-    """The function of `minirt.numpy` that does what NumPy's `function` does."""
-    module = _MODULES.get(getattr(function, "__module__", "numpy"))
-    return vars(importlib.import_module(module)).get(function.__name__) if module else None
-
-
-@functools.lru_cache(maxsize=4096)
-def _accepts(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
-    try:
-        inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords))
-    except TypeError:
-        return False
-    return True
-
-
-def _dispatch(
-    name: str,
-    ours: Callable[..., Any] | None,
-    theirs: Callable[..., Any],
-    arguments: Sequence[object],
-    options: Mapping[str, object],
-) -> Any:
-    options = {
-        key: value for key, value in options.items() if not (key == "where" and value is True)
-    }
-    if ours is not None and _accepts(ours, len(arguments), tuple(options)):
-        try:
-            return ours(*arguments, **options)
-        except UnimplementedError:
-            name += " with these arguments"
-    elif ours is not None:
-        name += f" with {', '.join(options) or 'these arguments'}"
-    return on_host(name, theirs, arguments, options)
 
 
 def _is_foreign(x: Operand) -> bool:
@@ -81,37 +44,100 @@ def array_function(
     if not all(issubclass(kind, Array | np.ndarray) for kind in classes):
         return NotImplemented
     if function in _EXPLICIT_READS:
-        return function(*to_host(list(arguments), []), **to_host(dict(options), []))
-    name = f"{function.__module__}.{function.__name__}"
-    return _dispatch(name, _counterpart(function), function, arguments, options)
+        return on_host(None, function, arguments, options)
+    module, name = getattr(function, "__module__", "numpy"), function.__name__
+    if module in _MODULES and (
+        ours := getattr(importlib.import_module(_MODULES[module]), name, None)
+    ):
+        return ours(*arguments, **options)
+    return dispatch.in_numpy(f"{module}.{name}", function, tuple(arguments), options)
 
 
 def array_ufunc(
     ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]
 ) -> Any:
-    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-    foreign = list(filter(_is_foreign, inputs))
-    if not all(isinstance(x, np.ndarray) for x in foreign):
+    if any(_is_foreign(x) and not isinstance(x, np.ndarray) for x in inputs):
         return NotImplemented
-    if foreign:
-        return on_host(name, getattr(ufunc, method), inputs, options)
+    if ufunc.signature is None:
+        return getattr(ufuncs.on_devices(ufunc), method)(*inputs, **options)
     if ufunc.nout == 1 and "out" in options:
         (options["out"],) = options["out"]
-    if ufunc.signature is not None:
-        ours = _counterpart(ufunc) if method == "__call__" else None
-    else:
-        ours = getattr(elementwise.on_devices(ufunc), method, None)
-    return _dispatch(name, ours, getattr(ufunc, method), inputs, options)
+    if method == "__call__" and ufunc is getattr(np, ufunc.__name__, None):
+        return getattr(products, ufunc.__name__)(*inputs, **options)
+    return dispatch.in_numpy(ufunc.__name__, getattr(ufunc, method), tuple(inputs), options)
 
 
-@tr.operation("x")
-def view(x: tr.Tracer, dtype: np.dtype[Any]) -> tr.Tracer:
-    if "c" in (x.dtype.kind, dtype.kind) or x.dtype.itemsize != dtype.itemsize:
-        raise UnimplementedError(f"view needs real dtypes of one size, not {x.dtype} and {dtype}.")
-    return tr.bitcast(x, dtype)
+def view(x: Array, dtype: Any, kind: Any) -> Any:
+    if isinstance(dtype, type) and issubclass(dtype, Array | np.ndarray):
+        dtype, kind = None, dtype
+    dtype = x.dtype if dtype is None else np.dtype(dtype)
+    if kind not in (None, Array) or not host.is_storable(dtype):
+        return np.asarray(x).view(dtype, np.ndarray if kind in (None, Array) else kind)
+    if x.is_scalar:
+        return view(routes.as_array(x), dtype, None)[()]
+    data, root = x._layout()
+    return views.make_view(x, data.view(dtype), root)
 
 
 def astype(x: Array, dtype: DTypeLike, casting: Any, copy: bool) -> Array:
-    if not np.can_cast(x.dtype, dtype, casting):
+    if casting != "unsafe" and not np.can_cast(x.dtype, dtype, casting):
         raise ArgumentTypeError(f"{x.dtype} to {np.dtype(dtype)} is no {casting!r} cast.")
-    return data_types.astype(x, dtype, copy=copy)
+    result = data_types.astype(x, dtype) if copy else data_types.astype(x, dtype, copy=False)
+    return result if x.is_scalar or x.ndim else routes.as_array(result)
+
+
+def flatten(x: Array, order: str) -> Array:
+    flat = shapes.ravel(x, order)
+    return flat if flat.base is None else flat.copy()
+
+
+class Flags:
+    """An array's `flags`. As in NumPy, each is an attribute and, in capitals, a key."""
+
+    __slots__ = ("_x",)
+    _SHORT = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "O": "owndata"}  # noqa: RUF012
+    _NAMES = (
+        *_SHORT.values(),
+        "aligned",
+        "writebackifcopy",
+        "contiguous",
+        "fortran",
+        "forc",
+        "fnc",
+    )
+
+    def __init__(self, x: Array) -> None:
+        self._x = x
+
+    def __getattr__(self, name: str) -> bool:
+        if name not in self._NAMES:
+            raise AttributeError(f"An array has no flag {name!r}")
+        x = self._x
+        if name == "owndata":
+            return x.base is None
+        return bool(getattr(x._layout()[0].flags, name)) and not (
+            name == "writeable" and x.is_scalar
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "writeable":
+            self._x.setflags(write=value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getitem__(self, key: str) -> bool:
+        return self.__getattr__(self._SHORT.get(key, key.lower()))
+
+    def __setitem__(self, key: str, value: bool) -> None:
+        setattr(self, self._SHORT.get(key, key.lower()), value)
+
+    def __repr__(self) -> str:
+        names = [
+            "c_contiguous",
+            "f_contiguous",
+            "owndata",
+            "writeable",
+            "aligned",
+            "writebackifcopy",
+        ]
+        return "".join(f"  {name.upper()} : {self[name]}\n" for name in names)

@@ -8,15 +8,15 @@ import numpy as np
 from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.arrays.transfer_guard import note_transfer
-from minirt.errors import ArgumentTypeError
 from minirt.numpy import products
 from minirt.numpy.arguments import store
+from minirt.numpy.indexing import check_writable
 from minirt.tracing import Tracer
+from minirt.tracing.deferred import perform
+from minirt.tracing.eager import stacked
 from minirt.tracing.masked import Masked
 from minirt.tracing.python_numbers import is_python_number, python_arithmetic
-from minirt.tracing.rules.alignment import check_broadcasts, fit
-from minirt.tracing.rules.elementwise import SIMPLE_EXPONENTS
-from minirt.tracing.rules.slicing import unmoved
+from minirt.tracing.steps import cast_in_place, split_exponent, updating
 from minirt.tracing.trace import active
 
 _NAMES: dict[np.ufunc, tuple[str, str]] = {
@@ -54,10 +54,15 @@ def _is_operand(x: object) -> bool:
     return hasattr(x, "__array__") and not hasattr(x, "__array_ufunc__")
 
 
+def _for_others(x: Array) -> Any:
+    return np.asarray(x)[()] if x.is_scalar else np.asarray(x)
+
+
 def _on_host(ufunc: np.ufunc, left: object, right: object) -> Any:
-    note_transfer(f"Combining {type(left).__name__} and {type(right).__name__} runs on the host")
+    if any(isinstance(x, Array) and not x.is_fully_replicated for x in (left, right)):
+        note_transfer(f"Combining {type(left).__name__} and {type(right).__name__} gathers one")
     python: Any = getattr(operator, f"__{_NAMES[ufunc][0]}__", divmod)
-    return python(*(np.asarray(x) if isinstance(x, Array) else x for x in (left, right)))
+    return python(*(_for_others(x) if isinstance(x, Array) else x for x in (left, right)))
 
 
 def apply(ufunc: np.ufunc, *operands: Any) -> Any:
@@ -81,37 +86,33 @@ def binary(ufunc: np.ufunc, x: Array, other: object) -> Any:
 
 
 def reflected(ufunc: np.ufunc, x: Array, other: object) -> Any:
+    if (
+        type(other) in (list, tuple)
+        and ufunc is np.multiply
+        and x.is_scalar
+        and x.dtype.kind in "iu"
+    ):
+        return other * int(x)  # type: ignore[operator]
     if type(other) in _COMMON or _is_operand(other):
         return apply(ufunc, other, x)
     return _on_host(ufunc, other, x)
 
 
-@tr.operation("x", "other")
-def _updated(ufunc: np.ufunc, x: Tracer, other: Tracer | None, exponent: float | None) -> Tracer:
-    x = unmoved(x)
-    if other is not None:
-        check_broadcasts(other.shape, x.shape)
-        other = fit(other, x.partition) if x.partition.used_axes and not other.weak else other
-    return _cast_in_place(ufunc, tr.elementwise(ufunc, x, exponent if other is None else other), x)
-
-
-def _cast_in_place(ufunc: np.ufunc, result: Tracer, x: Tracer) -> Tracer:
-    if result.dtype != x.dtype and not np.can_cast(result.dtype, x.dtype, "same_kind"):
-        raise ArgumentTypeError(
-            f"The {result.dtype} result of {ufunc.__name__} cannot be stored in place in an array "
-            f"of {x.dtype}. Write x = x ... y, or convert with astype."
-        )
-    return tr.convert(result, x.dtype)
-
-
 def in_place(ufunc: np.ufunc, x: Array, other: object) -> Any:
-    if is_python_number(x) or getattr(other, "__array_ufunc__", True) is None:
-        return NotImplemented
+    if x.is_scalar or getattr(other, "__array_ufunc__", True) is None:
+        return NotImplemented  # Python then binds the name to `x ... other`.
     if ufunc is np.matmul:
         return store(x, products.matmul(x, other))
     if isinstance(x, Masked):
-        x.elements = _cast_in_place(ufunc, tr.elementwise(ufunc, x, other).elements, x.elements)
+        x.elements = cast_in_place(
+            ufunc, tr.elementwise(ufunc, x, other).elements, x.elements.dtype
+        )
         return x
-    is_simple = ufunc is np.power and type(other) in (int, float) and other in SIMPLE_EXPONENTS
-    x.assign(_updated(ufunc, x, *((None, other) if is_simple else (other, None))))
+    check_writable(x)
+    operands, constants = split_exponent(ufunc, (x, other))
+    step = updating(ufunc, *constants)
+    if active.trace is None:
+        perform(step, operands)
+    else:
+        step.ours(x, *(tr.lift(stacked(each)) for each in operands[1:]))
     return x

@@ -12,7 +12,7 @@ import numpy as np
 from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.errors import ArgumentTypeError
-from minirt.numpy import dispatch, reductions
+from minirt.numpy import dispatch, reductions, small_work
 from minirt.numpy.arguments import Axes, DType, Operand, Out, check_cast, one_axis, some_axes, store
 from minirt.numpy.conversion import asarray
 from minirt.numpy.fallback import NotBuiltError
@@ -87,8 +87,12 @@ def _or_in_numpy(method: dispatch.Function) -> dispatch.Function:
 class Ufunc:
     """A function of elements, run on the devices. Its other attributes are those of NumPy's."""
 
+    __slots__ = ("__call__", "__dict__", "__weakref__")  # Each has a shortcut of its own.
+    __call__: dispatch.Function
+
     def __init__(self, ufunc: np.ufunc) -> None:
         self._ufunc = ufunc
+        self.__call__ = small_work.of_function(self._call, ufunc)
         self.__name__ = self.__qualname__ = ufunc.__name__
         self.nin, self.nout = ufunc.nin, ufunc.nout
         self.__module__ = "minirt.numpy"
@@ -114,7 +118,7 @@ class Ufunc:
             raise AttributeError(f"A ufunc has no attribute {name!r}")
         return getattr(self._ufunc, name)
 
-    def __call__(self, *operands: Any, **options: Any) -> Any:
+    def _call(self, *operands: Any, **options: Any) -> Any:
         return dispatch.call(self.__name__, self._apply, self._ufunc, operands, options)
 
     def _apply(
@@ -217,7 +221,10 @@ def _signature(count: int) -> inspect.Signature:
     return inspect.Signature(operands + options, return_annotation="Array")
 
 
-on_devices = functools.lru_cache(maxsize=1024)(Ufunc)
+@functools.cache
+def on_devices(ufunc: np.ufunc) -> Ufunc:
+    return Ufunc(ufunc)
+
 
 UFUNCS = {
     name: on_devices(ufunc)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
-from minirt.core import host_recording
+from minirt.core import deferral, host_recording
 from minirt.core.config import logger
 from minirt.core.validation import as_int64
 from minirt.devices.execution.recording_native import (
@@ -97,6 +97,7 @@ class Profile:
         self._before.setdefault(scheduler, _totals(scheduler))
 
     def __enter__(self) -> Self:
+        deferral.run_pending()
         with _starting:
             if host_recording.current is not None:
                 raise FailedPreconditionError("A profile is running already. End that one first.")
@@ -125,7 +126,10 @@ class Profile:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        host_recording.current = None
+        try:
+            deferral.run_pending()
+        finally:
+            host_recording.current = None
         try:
             stop_recording(RecordingReference(self._handle.address))
             self._is_whole = False

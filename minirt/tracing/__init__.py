@@ -2,7 +2,8 @@
 
 from minirt.sharding.partition import Partition
 from minirt.tracing.compaction import compress, flatnonzero
-from minirt.tracing.eager import apply_ufunc, host_fallback, operation
+from minirt.tracing.deferred import apply_ufunc
+from minirt.tracing.eager import host_fallback, operation
 from minirt.tracing.promotion import result_type
 from minirt.tracing.rules.alignment import align
 from minirt.tracing.rules.blocks import exchange_rows

@@ -103,7 +103,7 @@ def static_key(value: Any) -> Hashable:
     if isinstance(value, dict):
         return kind, *map(static_key, value.items())
     if isinstance(value, np.ndarray | np.generic | Array):
-        array = np.asarray(value)
+        array = np.array(value)
         return kind, array.dtype, array.shape, array.tobytes()
     if not isinstance(value, Hashable):
         raise ArgumentTypeError(

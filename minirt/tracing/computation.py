@@ -1,5 +1,6 @@
 """From a Python function to a launch: trace it, compile it, and call it with new operands."""
 
+import contextlib
 import copy
 import dataclasses
 import weakref
@@ -9,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from minirt.arrays.array import Array, from_storage
-from minirt.arrays.device_put import as_sharding, place
+from minirt.arrays.auto_shard import auto
+from minirt.arrays.device_put import place, snapshot
+from minirt.arrays.host import default_mesh
 from minirt.arrays.host_exchange import gather_bytes
+from minirt.arrays.shortcuts import traces
 from minirt.client import default_client
 from minirt.compile import ir
 from minirt.compile.program import Program
@@ -73,17 +77,20 @@ def trace_function(
         trace = kind(name, target, is_eager=is_eager)
         outer, active.trace = active.trace, trace
         try:
+            traces.append(trace)
             results = body([trace.operand(x, index) for index, x in enumerate(operands)])
             return _finish(trace, results, donated)
         except Retrace as again:
             target = again.target
         finally:
             active.trace = outer
+            with contextlib.suppress(ValueError):
+                traces.remove(trace)
 
 
 def home_of(operands: Sequence[Any]) -> Mesh:
     meshes = [x.sharding.mesh for x in operands if isinstance(x, Array)]
-    return widest_mesh(meshes) if meshes else current.mesh or as_sharding(None).mesh
+    return widest_mesh(meshes) if meshes else default_mesh()
 
 
 def _finish(trace: Trace, results: Any, donated: Collection[int]) -> Traced:
@@ -135,7 +142,7 @@ def _argument(item: Input, value: Any) -> LaunchArgument:
     if item.source.is_placed:
         return value.live_storage()
     if isinstance(value, Array) and _is_own_to_each_process(value, item.partition.mesh):
-        value = np.asarray(value)
+        value = snapshot(value)
     if item.partition.ndim or isinstance(value, Array):
         sizes = dict(enumerate(item.partition.lengths))
         return place(value, item.partition.sharding, "An operand", sizes).live_storage()
@@ -258,6 +265,8 @@ class ComputationCache:
 
 def context_key(operands: Sequence[Any]) -> Hashable:
     """What decides a trace's mesh besides its operands."""
+    if auto.mesh is not None:
+        return current.mesh, auto.mesh
     if current.mesh is None:
         for x in operands:
             if isinstance(x, Array):

@@ -6,24 +6,71 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from minirt.arrays.array import Array
+from minirt.arrays.array import Array, from_storage, posing
+from minirt.arrays.base import lock
+from minirt.arrays.device_put import block_until_ready
+from minirt.arrays.geometry import Geometry
 from minirt.arrays.transfer_guard import note_transfer
-from minirt.core.tree_util import map_tree
+from minirt.core import interrupts
+from minirt.core.caching import BoundedCache
+from minirt.core.tree_util import tree_map
 from minirt.errors import ArgumentTypeError
+from minirt.sharding.named_sharding import ArrayType
+from minirt.sharding.tiling import Lengths
 from minirt.tracing.call_keys import labelled, operand_key, static_key
-from minirt.tracing.computation import Computation, ComputationCache, context_key, trace_function
+from minirt.tracing.computation import (
+    Computation,
+    ComputationCache,
+    Traced,
+    context_key,
+    trace_function,
+)
 from minirt.tracing.diagnostics import users_line, users_stack_level
-from minirt.tracing.rules.elementwise import SIMPLE_EXPONENTS, elementwise
 from minirt.tracing.rules.shapes import expand_dims
 from minirt.tracing.rules.slicing import concatenate
-from minirt.tracing.trace import WEAK_DTYPES, Tracer, active, lift
+from minirt.tracing.trace import WEAK_DTYPES, Tracer, active, current_trace, lift
+from minirt.tracing.views import TracedView
 
 _STATIC, _OPERAND, _OPERANDS = range(3)
 _STACKED_AT_ONCE = 8
+
+
+_Views = dict[int, Geometry]
+"""By operand. A view is read from its base inside the launch, so that it is never copied."""
+
+
+class _Checked(NamedTuple):
+    """The result of a program with a check of values, whose error the call itself must raise."""
+
+    result: Any
+
+
+def _marked(result: Any) -> Any:
+    has_check = any(op.name == "check" for op in current_trace().builder.finish([]).walk())
+    return _Checked(result) if has_check else result
+
+
+def _checked(result: Any) -> Any:
+    if type(result) is _Checked:
+        result = block_until_ready(result.result)
+    if posing.is_on:
+        return tree_map(lambda x: x._read() if type(x) is Array and x.is_scalar else x, result)
+    return result
+
+
+def _key(x: Any, operands: list[Any], views: _Views) -> Hashable:
+    if type(x) is not Array:
+        return operand_key(stacked(x), operands)
+    if x._data is x._root or (geometry := x._geometry()) is None:
+        return operand_key(x, operands)
+    views[len(operands)] = geometry
+    return operand_key(x._whole(), operands), geometry
+
+
+def _viewed(x: Tracer, geometry: Geometry | None) -> Tracer:
+    return x if geometry is None else TracedView(x, geometry)
 
 
 class _Operation:
@@ -55,28 +102,33 @@ class _Operation:
         if active.trace is not None:
             return fresh(self._apply(args, kwargs, lambda x: copy.copy(lift(stacked(x)))))
         operands: list[Any] = []
+        views: _Views = {}
         parts: list[Hashable] = [*kwargs]
         for label, value in labelled(args, kwargs):
             role = self._roles.get(label, self._other_role)
             if value is None:
                 parts.append(None)
             elif role == _OPERAND:
-                parts.append(
-                    operand_key(value if type(value) is Array else stacked(value), operands)
-                )
+                parts.append(_key(value, operands, views))
             elif role == _STATIC:
                 parts.append(static_key(value))
             else:
-                parts.append(tuple([operand_key(stacked(x), operands) for x in value]))
+                parts.append(tuple([_key(x, operands, views) for x in value]))
         key = *parts, context_key(operands)
-        return (self._cache.get(key) or self._lookup(key, operands, args, kwargs))(operands)
+        computation = self._cache.get(key) or self._lookup(key, operands, views, args, kwargs)
+        return _checked(computation(operands))
 
     def _lookup(
-        self, key: Hashable, operands: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        key: Hashable,
+        operands: list[Any],
+        views: _Views,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Computation:
         def body(tracers: list[Tracer]) -> Any:
-            remaining = iter(tracers)
-            return self._apply(args, kwargs, lambda _: next(remaining))
+            remaining = (copy.copy(_viewed(x, views.get(at))) for at, x in enumerate(tracers))
+            return _marked(self._apply(args, kwargs, lambda _: next(remaining)))
 
         name = self._function.__name__.lstrip("_")
         return self._cache.lookup(
@@ -142,39 +194,138 @@ def _holds_arrays(items: Sequence[Any]) -> bool:
 
 def fresh(tree: Any) -> Any:
     """`tree` with new objects for its arrays, so that assigning to one changes no other."""
-    return map_tree(lambda x: copy.copy(x) if isinstance(x, Array) else x, tree)
+    return tree_map(lambda x: copy.copy(x) if isinstance(x, Array) else x, tree)
 
 
-_ufunc_calls = ComputationCache(4096)
+_steps = ComputationCache(4096)
 
 
-def apply_ufunc(ufunc: np.ufunc, *given: Any) -> Any:
-    """`ufunc(*given)`, eagerly or in a trace."""
-    if active.trace is not None:
-        return elementwise(ufunc, *map(stacked, given))
-    constants: tuple[Any, ...] = ()
-    parts: list[Hashable] = [ufunc]
-    if ufunc is np.power and type(given[1]) in (int, float) and given[1] in SIMPLE_EXPONENTS:
-        given, constants = given[:1], given[1:]
-        parts.append(("exponent", repr(constants)))
-    operands: list[Any] = []
-    for x in given:
-        parts.append(operand_key(x if type(x) is Array else stacked(x), operands))
-    if type(given[0]) is not Array and type(given[-1]) is not Array:
-        parts.append(context_key(operands))
-    key = tuple(parts)
-    return (_ufunc_calls.get(key) or _lookup_ufunc(key, ufunc, operands, constants))(operands)
-
-
-def _lookup_ufunc(
-    key: Hashable, ufunc: np.ufunc, operands: list[Any], constants: tuple[Any, ...]
-) -> Computation:
+def _step_body(function: Callable[..., Any], slots: list[int], views: _Views, writes: bool) -> Any:
     def body(tracers: list[Tracer]) -> Any:
-        return elementwise(ufunc, *tracers, *constants)
+        given = [_viewed(tracers[slot], views.get(at)) for at, slot in enumerate(slots)]
+        result = function(*given)
+        return tracers[0] if writes else result
 
-    return _ufunc_calls.lookup(
-        key, operands, lambda: trace_function(ufunc.__name__, body, operands, is_eager=True)
-    )
+    return body
+
+
+def _step_operands(
+    given: Sequence[Any], writes: bool
+) -> tuple[list[Hashable], list[Any], list[int], _Views]:
+    """A key, the launch's operands, which of those each given one is or views, and the views.
+
+    The base that is written is passed only once, so that the launch can reuse its memory.
+    """
+    parts: list[Hashable] = []
+    operands: list[Any] = []
+    slots: list[int] = []
+    views: _Views = {}
+    for at, x in enumerate(given):
+        slots.append(len(operands))
+        if type(x) is Array and (writes or x._data is not x._root):
+            if geometry := x._geometry():
+                views[at] = geometry
+            parts.append(geometry)
+            if at and writes and x._based() is operands[0]._base:
+                slots[at] = 0
+                continue
+            x = x._whole()
+        parts.append(operand_key(x, operands))
+    return parts, operands, slots, views
+
+
+def launch(
+    name: str,
+    function: Callable[..., Any],
+    given: Sequence[Any],
+    writes: bool = False,
+    *,
+    is_checked: bool = False,
+) -> Any:
+    """One launch of a function of tracers, which `writes` to its first or else gives a result.
+
+    With `is_checked`, the caller knows that none of its checks can fail.
+    """
+    if not writes:
+        return _checked(_step_call(name, function, given, False, False)())
+    for x in given:
+        if type(x) is Array:
+            x._based().block_lengths()  # It may wait, and a callback may need the lock.
+    base = given[0]._based()
+    with lock:
+        base.settle(writes=True)
+        call = _step_call(name, function, given, True, is_checked)
+        with interrupts.Held():
+            operands = call.args[0]
+            operands[0] = from_storage(base.surrender(), base.array_type, base.block_lengths())
+            try:
+                result = call()
+                result = block_until_ready(result.result) if type(result) is _Checked else result
+            except BaseException as error:
+                if operands[0].is_deleted():
+                    base.fail(error)
+                else:
+                    base.storage = operands[0].live_storage()
+                raise
+            base.hold(result.live_storage(), result.array_type, result.known_lengths)
+    return None
+
+
+def _step_call(
+    name: str, function: Callable[..., Any], given: Sequence[Any], writes: bool, is_checked: bool
+) -> functools.partial[Any]:
+    parts, operands, slots, views = _step_operands(given, writes)
+    key = function, *parts, *slots, context_key(operands)
+
+    def trace() -> Traced:
+        body, donated = _step_body(function, slots, views, writes), set[int]()
+
+        def donating(tracers: list[Tracer]) -> Any:
+            result = body(tracers) if is_checked else _marked(body(tracers))
+            if writes and type(result) is not _Checked:  # A failure must leave it as it was.
+                donated.add(0)
+            return result
+
+        return trace_function(name, donating, operands, is_eager=True, donated=donated)
+
+    return functools.partial(_steps.get(key) or _steps.lookup(key, operands, trace), operands)
+
+
+def result_of(
+    name: str, function: Callable[..., Any], given: Sequence[Any], writes: bool = False
+) -> tuple[ArrayType, Lengths] | None:
+    """The type of what `launch` would give or write, found without compiling.
+
+    None unless that is one array, and neither its shape nor any error depends on values.
+    """
+    _, operands, slots, views = _step_operands(given, writes)
+    body, found = _step_body(function, slots, views, writes), []
+
+    def noting(tracers: list[Tracer]) -> None:
+        if isinstance(x := _marked(body(tracers)), Tracer):
+            found.append((x.sharding.array_type(x.dtype, x.ndim, name), x.partition.lengths))
+
+    try:
+        trace_function(name, noting, operands, is_eager=True)
+    except Exception:  # The call that follows raises it, or leaves the work to NumPy.
+        return None
+    return found[-1] if found else None
+
+
+def _same(x: Tracer) -> Tracer:
+    return x
+
+
+def value_of_view(x: Array) -> Array:
+    result: Array = _step_call("view", _same, [x], False, False)()
+    return result
+
+
+def type_of_view(x: Array) -> tuple[ArrayType, Lengths]:
+    base = x._based()
+    key = "view", base.array_type, base.block_lengths(), x._geometry()
+    found: Any = x._mesh().client.dispatch_caches.setdefault(_same, BoundedCache(1024))
+    return found.lookup(key, lambda: result_of("view", _same, [x]) or value_of_view(x))
 
 
 _warned: set[str] = set()
@@ -188,7 +339,7 @@ def host_fallback(what: str) -> None:
             "Write it with minirt.numpy's functions or as a minirt.kernel, or call it outside jit."
         )
     note_transfer(f"{what} does not run on the devices, so it copies its arrays to the host")
-    if what not in _warned:
+    if what not in _warned and not posing.is_on:
         _warned.add(what)
         warnings.warn(
             f"{what} does not run on the devices. It waits for its arrays, copies them to the host "

@@ -17,6 +17,7 @@ class Masked(Array):
     __slots__ = ("_error", "elements", "selected")
 
     def __init__(self, elements: Tracer, selected: Tracer) -> None:
+        self._owner = None
         self.elements = copy.copy(elements)
         """All the elements, with the mask's dimensions as one."""
         self.selected = copy.copy(selected)

@@ -5,7 +5,6 @@ over devices. What differs between devices reaches the program through one table
 """
 
 import contextlib
-import copy
 import dataclasses
 import threading
 from collections.abc import Hashable, Iterator, Sequence
@@ -14,8 +13,10 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minirt.arrays.array import Array, partition_of
+from minirt.arrays.array import Array, from_storage, partition_of
+from minirt.arrays.auto_shard import auto, sharding_for
 from minirt.arrays.device_put import as_sharding
+from minirt.arrays.view import SCALAR
 from minirt.compile import ir
 from minirt.core.dtypes import host_array
 from minirt.errors import FailedPreconditionError, InvalidArgumentError
@@ -163,6 +164,12 @@ class Trace:
 
     def operand(self, value: Any, index: int | None) -> "Tracer":
         """`value`, an `Array`, a NumPy array or a Python number, as it enters the trace."""
+        x = self._entered(value, index)
+        if isinstance(value, np.ndarray) or (isinstance(value, Array) and not value.is_scalar):
+            x._owner = None
+        return x
+
+    def _entered(self, value: Any, index: int | None) -> "Tracer":
         if type(value) in WEAK_DTYPES:
             dtype = WEAK_DTYPES[type(value)]
             if type(value) is int and value.bit_length() >= 64:
@@ -187,8 +194,8 @@ class Trace:
             partition = Partition.even(self.mesh, axes, partition.shape)
         if index is not None:
             return Tracer(Source(None, index, is_placed), partition, value.dtype)
-        snapshot = Source(copy.copy(value), None, is_placed)
-        source = self._captured.setdefault(id(value.live_storage()), snapshot)
+        kept = from_storage(value.live_storage(), value.array_type, value.block_lengths())
+        source = self._captured.setdefault(id(kept.storage), Source(kept, None, is_placed))
         return Tracer(source, partition, value.dtype)
 
     def sharding_for(self, place: Any) -> NamedSharding:
@@ -220,6 +227,7 @@ class Tracer(Array):
     """A global array inside a trace. It has a shape, a dtype and a partition, but no data."""
 
     __slots__ = ("_dtype", "_origin", "_scope", "is_iota", "partition", "sliced_from", "weak")
+    __hash__ = None  # type: ignore[assignment]
     is_traced = True
     partition: Partition  # type: ignore[assignment]
 
@@ -234,6 +242,8 @@ class Tracer(Array):
         self._origin = origin
         self._dtype = origin.dtype if isinstance(origin, ir.Value) else np.dtype(dtype)
         self._scope = current_trace().scopes[-1]
+        self._data = self._root = None
+        self._owner = None if partition.axes else SCALAR
         self.partition = partition
         self.weak = weak
         """Whether it stands for a Python number, whose dtype yields to an array's."""
@@ -242,10 +252,12 @@ class Tracer(Array):
         self.sliced_from: tuple[Tracer, Sequence[int]] | None = None
         """The array of which it is a contiguous slice, and where it starts there."""
 
+    def is_in_scope(self) -> bool:
+        return active.trace is not None and self._scope in active.trace.scopes
+
     @property
     def origin(self) -> ir.Value | Source:
-        trace = active.trace
-        if trace is None or self._scope not in trace.scopes:
+        if not self.is_in_scope():
             raise leak_error()
         return self._origin
 
@@ -283,9 +295,10 @@ class Tracer(Array):
     def __copy__(self) -> "Tracer":
         twin = Tracer(self.origin, self.partition, self._dtype, weak=self.weak)
         twin.is_iota, twin.sliced_from = self.is_iota, self.sliced_from
+        twin._owner = SCALAR if self.is_scalar else None
         return twin
 
-    @property
+    @property  # type: ignore[misc]
     def shape(self) -> tuple[int, ...]:
         return self.partition.shape
 
@@ -316,7 +329,7 @@ class Tracer(Array):
 
     def __getattr__(self, name: str) -> NoReturn:
         """Reached when one of `Array`'s methods looks for the data."""
-        if name in ("storage", "array_type", "known_lengths"):
+        if name in ("_base", "storage", "array_type", "known_lengths"):
             self._refuse("storage")
         raise AttributeError(f"'Array' object has no attribute {name!r}")
 
@@ -326,8 +339,11 @@ class Tracer(Array):
     def __index__(self) -> NoReturn:
         self._refuse("index")
 
-    def item(self) -> NoReturn:
+    def item(self, *index: Any) -> NoReturn:
         self._refuse("number")
+
+    def _here(self) -> NoReturn:
+        self._refuse("data")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         self._refuse("data")
@@ -367,6 +383,8 @@ def lift(x: Any) -> Tracer:
 def partition_for(shape: Sequence[int], device: Any = None) -> Partition:
     """The even partition of `shape` in a place. None stands for replicated."""
     trace = current_trace()
+    if device is None and auto.mesh == trace.mesh:
+        device = sharding_for(shape, trace.mesh)
     if device is None:
         return Partition.replicated(trace.mesh, shape)
     sharding = trace.sharding_for(for_rank(device, len(shape)))

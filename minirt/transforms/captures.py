@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from minirt.arrays.array import Array
+from minirt.arrays.view import Version
 from minirt.core.python_code import Wrapper, is_library
 from minirt.errors import FailedPreconditionError, InvalidArgumentError
 from minirt.tracing.call_keys import static_key
@@ -170,7 +171,7 @@ class Captures:
 
     def _visit(self, name: str, value: Any) -> None:
         if isinstance(value, Array):
-            self._watch(name, functools.partial(getattr, value, "storage"))
+            self._watch(name, Version(value))
         elif isinstance(value, np.ndarray):
             self.arrays.append(value)
             self._watch(name, _sample(value).tobytes)

@@ -340,7 +340,7 @@ class SpmdFunction(Transformed):
 def _is_plain(leaf: object) -> bool:
     """Whether `_checked` would return it as it is."""
     if isinstance(leaf, Array):
-        return leaf.storage is not None and leaf.dtype in KERNEL_DTYPES
+        return not leaf.is_deleted() and leaf.dtype in KERNEL_DTYPES
     return type(leaf) is np.ndarray and leaf.dtype in KERNEL_DTYPES
 
 

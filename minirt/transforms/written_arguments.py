@@ -16,6 +16,7 @@ from minirt.core.tree_util import Tree, tree_map
 from minirt.errors import InvalidArgumentError
 from minirt.tracing.rules.resharding import replicate
 from minirt.tracing.trace import Tracer
+from minirt.tracing.views import shares_memory
 
 Written = dict[int, Tree]
 """By node: an array's new value, or a container's new items."""
@@ -137,5 +138,5 @@ def write_back(
 
 
 def _overlap(x: object, other: object) -> bool:
-    is_numpy = isinstance(x, np.ndarray) and isinstance(other, np.ndarray)
-    return x is other or (is_numpy and np.shares_memory(x, other))
+    are_arrays = all(isinstance(each, Array | np.ndarray) for each in (x, other))
+    return x is other or (are_arrays and shares_memory(x, other))

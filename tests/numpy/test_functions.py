@@ -40,8 +40,8 @@ for case in CASES:
         check(case, uneven, mesh)
 with pytest.warns(UserWarning, match="unwrap"):
     assert_same(np.unwrap(uneven(VALUES["v"], mesh)), np.unwrap(VALUES["v"]))
-with pytest.raises(RuntimeError, match="minirt.numpy"):
-    mrt.device_put(np.arange(8), mrt.NamedSharding(mesh, mrt.P("x"))).reshape(2, 4)
+with pytest.raises(RuntimeError, match="process_allgather"):
+    np.asarray(mrt.device_put(np.arange(8), mrt.NamedSharding(mesh, mrt.P("x"))))
 """
     done = run_job(2, "-c", script)
     assert done.returncode == 0, done.stderr

@@ -1,5 +1,6 @@
 """Each process of an MPI job runs this: the same chains, a loop, and an index out of bounds."""
 
+import functools
 import sys
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from tracing_support import STEPS, check_chain, get_masked
+from view_programs import check_program
 
 import minirt as mrt
 import minirt.numpy as mnp
@@ -39,6 +41,12 @@ def diffuse(xp, u):
 
 
 chains()
+for seed, spec in enumerate([P("a"), P("b", "a"), P(), P(None, "b")]):
+    place = functools.partial(mnp.asarray, device=mrt.NamedSharding(meshes[0], spec))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MINIRT_INTERPRET", "1")
+        for shape in (6, 8), (300, 420):
+            check_program(mnp, seed, shape, place, read=mrt.process_allgather, count=10)
 grid = np.arange(33.0).reshape(11, 3) % 7
 key, weights = random.key(1), mnp.asarray(grid[0])  # With no mesh, on each process's own device.
 with mrt.set_mesh(meshes[1]):
@@ -49,4 +57,9 @@ with mrt.set_mesh(meshes[1]):
     assert (mrt.process_allgather(cut) == np.asarray(random.uniform(random.key(1), (9,)))).all()
     with pytest.raises(IndexError, match="Index 11 is out of bounds"):
         u[mnp.asarray([0, 1, 2, 11], device=P("a"))].block_until_ready()
+    total, row = u.sum(), u[9]
+    if mrt.process_index() == 1:  # Reads are local.
+        assert (float(total), row.tolist()) == (grid.sum(), grid[9].tolist())
+    row -= 1
+    assert float(u.sum()) == grid.sum() - 3
 sys.stdout.write("passed\n")

@@ -74,14 +74,14 @@ def test_python_numbers_are_weak():
         (cut() ** -2).block_until_ready()
 
 
-def test_in_place_operators_change_one_array_and_keep_its_dtype():
+def test_in_place_operators_change_the_array_and_its_views_and_keep_its_dtype():
     x = same = cut(DATA.astype(np.float32))
     part, twin = x[:], mnp.asarray(x, copy=True)
     x += np.ones(3)
     x **= 2
     assert x is same
     assert_same(x, (DATA.astype(np.float32) + 1) ** 2)
-    assert_array_equal(part, DATA)
+    assert_array_equal(part, x)
     assert_array_equal(twin, DATA)
     y = cut()
     with pytest.raises(TypeError, match="in place"):
@@ -128,10 +128,9 @@ def test_a_bad_index_is_an_index_error_and_changes_nothing(key):
     assert_same(x, DATA)
 
 
-def test_an_index_out_of_bounds_is_named_where_the_result_is_read():
-    result = cut()[cut(np.array([0, 1, -77, 2]))] + 1
+def test_an_index_out_of_bounds_is_named_by_the_call():
     with pytest.raises(IndexError, match="Index -77 is out of bounds for axis 0 with size 5"):
-        np.asarray(result)
+        cut()[cut(np.array([0, 1, -77, 2]))]
 
 
 def test_a_mask_leaves_each_element_on_its_device():

@@ -90,6 +90,12 @@ class ArrayBuilder(ScopedBuilder):
         axes = tuple(sorted(axes))
         return self._one("reverse", [x], x.dtype, x.shape, axes=axes) if axes else x
 
+    def windows(self, x: Value, axis: int, count: Length, width: Length) -> Value:
+        """The first `count` runs of `width` elements along `axis`, which a new last axis goes
+        through. They are promised to exist."""
+        shape = as_shape([*x.shape[:axis], count, *x.shape[axis + 1 :], width])
+        return self._one("windows", [x], x.dtype, shape, axis=axis)
+
     def slice(
         self,
         x: Value,

@@ -177,6 +177,11 @@ def reverse(op: Op) -> None:
     _axes(op.attrs["axes"], op.result.ndim)
 
 
+def windows(op: Op) -> None:
+    _axes([op.attrs["axis"]], op.operands[0].ndim)
+    require(op.result.ndim == op.operands[0].ndim + 1, "the windows have no axis of their own")
+
+
 def gather(op: Op) -> None:
     require(kind(op.operands[1].dtype) in "iu", "the indices are not integers")
 

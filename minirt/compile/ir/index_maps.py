@@ -53,6 +53,13 @@ def flipped(op: Op, index: Index) -> Index:
     )
 
 
+def windowed(op: Op, index: Index) -> Index:
+    *kept, (within, _) = index
+    axis, (x,) = op.attrs["axis"], op.operands
+    kept[axis] = Position(kept[axis].at + within, x.shape[axis])
+    return tuple(kept)
+
+
 def reshaped(op: Op, index: Index) -> Index:
     (x,) = op.operands
     groups = reshape_groups(op) or [[] for _ in x.shape]  # None only for a scalar result.

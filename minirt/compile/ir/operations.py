@@ -68,6 +68,7 @@ OPERATIONS: dict[str, Operation] = {
     "reshape": _view(checks.reshape, movement.reshape, index_maps.reshaped),
     "transpose": _view(checks.transpose, movement.transpose, index_maps.transposed),
     "reverse": _view(checks.reverse, movement.reverse, index_maps.flipped),
+    "windows": _view(checks.windows, movement.windows, index_maps.windowed),
     "slice": _view(checks.window, movement.take_slice, index_maps.sliced),
     "pad": Operation(Form.PIECEWISE, checks.pad, movement.padded),
     "concatenate": Operation(Form.PIECEWISE, checks.concatenate, movement.concatenate),

@@ -144,6 +144,8 @@ class Fusion:
             return True
         is_repeated = any(access.nesting > nesting for access in accesses)
         steps = [step for access in accesses for step in access.path]
+        if any(step.name == "windows" for step, _ in steps):
+            return False  # Each element is read many times.
         if op.name in ir.PIECEWISE:
             # A loop is cut where the piece changes, which must depend on that loop alone.
             is_split = any(step.name == "reshape" and _splits(step) for step, _ in steps)

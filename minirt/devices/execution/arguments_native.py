@@ -18,6 +18,7 @@ from minirt.devices.memory.allocator_native import (
 from minirt.devices.memory.storage_native import (
     Storage,
     hold_allocation,
+    is_alone,
     local_entry,
     reserve_data,
     set_shape,
@@ -41,17 +42,13 @@ object_code.provide("NRT_MemInfo_alloc_aligned", lambda: allocate_array.address)
 
 @native
 def take_donation(task: Task, storage: Storage) -> StridedArray:
-    """A writable view of a value: its own memory if nobody else can see it, or else a copy.
-
-    The acquire loads order the kernel's writes after the reads of everyone who has let go.
-    """
+    """A writable view of a value: its own memory if nobody else can see it, or else a copy."""
     view = StridedArray(allocate_scratch(task, StridedArray.SIZE))
     if view.address == 0:
         return view
     copy_bytes(view.address, storage.address, StridedArray.SIZE)
     allocation = Allocation(storage.owner)
-    is_alone = load_acquire(storage.references) == 1 and load_acquire(allocation.references) == 1
-    if is_alone and allocation.origin != PINNED_IMMUTABLE:
+    if is_alone(storage) and allocation.origin != PINNED_IMMUTABLE:
         storage.owner = 0
         storage.nbytes = 0
         track(task.allocator, allocation)

@@ -243,6 +243,17 @@ def share_allocation(storage: Storage, allocation: Allocation) -> bool:
     return True
 
 
+@CORE.function
+def is_alone(storage: Storage) -> bool:
+    """Whether the caller's is the only reference to its memory.
+
+    The acquire loads order the caller's writes after the reads of everyone who has let go.
+    """
+    if load_acquire(storage.references) != 1:
+        return False
+    return storage.owner == 0 or load_acquire(Allocation(storage.owner).references) == 1
+
+
 @native
 def empty_storage(storage: Storage, host_queue: Atomic) -> None:
     if storage.nbytes:

@@ -12,7 +12,7 @@ from minirt.compile import ir
 from minirt.errors import ArgumentTypeError, OutOfRangeError
 from minirt.tracing.promotion import result_type
 from minirt.tracing.rules.alignment import check_broadcasts, fit
-from minirt.tracing.rules.elementwise import convert, elementwise, iota, where
+from minirt.tracing.rules.elementwise import convert, elementwise, full, iota, where
 from minirt.tracing.rules.gather_scatter import (
     checked_indices,
     compact,
@@ -145,6 +145,12 @@ def _checked(selection: _Selection, arrays: Sequence[Tracer]) -> list[Tracer]:
     ]
 
 
+def check_key(x: Tracer, parts: Sequence[Part], arrays: Sequence[Tracer]) -> Tracer:
+    """Fail the launch if an index is out of bounds. The result only gives it something to do."""
+    _checked(_select(x.shape, parts), arrays)
+    return full(x.partition.select([]), True, bool)
+
+
 def _merged(view: Tracer, first: int, indices: Sequence[Tracer]) -> tuple[Tracer, Tracer]:
     """The view with its indexed dimensions as one, and the indices into that."""
     lengths, flat = view.shape[first : first + len(indices)], indices[0]
@@ -203,23 +209,23 @@ def set_item(
         return new if op == "set" else elementwise(_UFUNCS[op], old, new)
 
     if not arrays:
-        value = _assignable(value, selection.view_shape)
+        value = assignable(value, selection.view_shape)
         if op != "set":
             value = combined(unmoved(selection.view(x)), value)
         return selection.with_view(x, value)
     view, first = unmoved(selection.view(x)), selection.first
     if arrays[0].dtype == ir.BOOL:
-        value = _assignable(value, (*view.shape[:first], 1, *view.shape[first + 1 :]))
+        value = assignable(value, (*view.shape[:first], 1, *view.shape[first + 1 :]))
         mask = reshape(arrays[0], (arrays[0].size, *[1] * (view.ndim - first - 1)))
         return selection.with_view(x, where(_as_cut(mask, view), combined(view, value), view))
     indices = _checked(selection, arrays)
     if _picks_from_each_row(view, indices):
-        value = _assignable(value, view.shape[:1])
+        value = assignable(value, view.shape[:1])
         is_picked = elementwise(np.equal, iota(view.partition, 1), expand_dims(indices[1], [1]))
         new = combined(view, expand_dims(value, [value.ndim]))
         return selection.with_view(x, where(is_picked, new, view))
     merged, flat = _merged(view, first, indices)
-    value = _assignable(value, (*merged.shape[:first], *flat.shape, *merged.shape[first + 1 :]))
+    value = assignable(value, (*merged.shape[:first], *flat.shape, *merged.shape[first + 1 :]))
     updated = scatter_in_bounds(merged, flat, value, first, op)
     return selection.with_view(x, reshape(updated, view.shape))
 
@@ -228,7 +234,7 @@ def _as_cut(mask: Tracer, view: Tracer) -> Tracer:
     return fit(mask, view.partition) if view.partition.used_axes else mask
 
 
-def _assignable(value: Tracer, shape: Sequence[int]) -> Tracer:
+def assignable(value: Tracer, shape: Sequence[int]) -> Tracer:
     """`value` without the extra leading lengths of 1 that NumPy allows in an assignment."""
     extra = range(value.ndim - len(shape))
     if all(value.shape[dim] == 1 for dim in extra):

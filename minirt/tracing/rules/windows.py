@@ -30,6 +30,26 @@ def window(x: Tracer, dim: int, start: int, lengths: Sequence[int] | Integers) -
     return Tracer(trace.remember(key, block), partition)
 
 
+def sliding_windows(x: Tracer, dim: int, width: int) -> Tracer:
+    """Each run of `width` elements along `dim`, on a new last axis. It lies where it starts."""
+    trace, count = current_trace(), x.shape[dim] - width + 1
+    counts, held = overlaps(x.partition, dim, 0, count), np.array(x.partition.lengths[dim])
+    halos, none = np.where(counts > 0, np.maximum(counts + width - 1 - held, 0), 0), 0 * held
+    block = x.value
+    if (halos[:-1] > held[1:]).any():  # They reach beyond the next block.
+        edges = np.full(len(held), 0)
+        edges[0] = x.shape[dim]
+        return sliding_windows(window(x, dim, 0, edges), dim, width)
+    if halos.any():
+        pieces = [(none, none), (none, held), (none, halos)]
+        block = from_neighbours(trace, x, dim, pieces, is_periodic=False)
+    partition = x.partition.with_lengths(dim, counts)
+    block = trace.builder.windows(
+        block, dim, trace.block_length(partition, dim), trace.integer(width)
+    )
+    return Tracer(block, Partition.of_dims(trace.mesh, [*partition.dims, ((), (width,))]))
+
+
 def neighbour_pieces(held: Integers, wanted: Integers, is_periodic: bool) -> list[Piece] | None:
     """What each block needs of the one before it, of itself, and of the one after it.
 

@@ -90,5 +90,12 @@ def reverse(step: Step) -> Array:
     return np.flip(step.operands[0], step.attrs["axes"])
 
 
+def windows(step: Step) -> Array:
+    (x,), (shape,), axis = step.operands, step.shapes, step.attrs["axis"]
+    places = np.arange(shape[axis])[:, None] + np.arange(shape[-1])
+    step.require(places.max(initial=-1) < x.shape[axis], "the windows fit")
+    return np.moveaxis(np.take(x, places, axis), axis + 1, -1)
+
+
 def concatenate(step: Step) -> Array:
     return np.concatenate(step.operands, step.attrs["axis"])

@@ -1,0 +1,70 @@
+"""Where a view's elements lie among those of its base, as NumPy describes that.
+
+NumPy itself works out each view. Where a base has no memory, it is asked about a `Phantom`.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minirt.core.numpy_internals import address_of
+
+
+class Geometry(NamedTuple):
+    """Strides and the offset are in bytes, over the base's elements in C order."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int
+
+    def on(self, root: np.ndarray) -> np.ndarray:
+        """These elements of `root`, which has all of the base's in real memory."""
+        offset = 0 if 0 in self.shape else self.offset
+        return np.ndarray(self.shape, self.dtype, root, offset, self.strides)
+
+
+def geometry_of(data: np.ndarray, root: np.ndarray) -> Geometry | None:
+    """Of `data`, which is a view of `root`. None if it is the same as `root`."""
+    found = Geometry(data.shape, data.strides, data.dtype, address_of(data) - address_of(root))
+    is_whole = (found.shape, found.dtype) == (root.shape, root.dtype) and data.flags.c_contiguous
+    return None if is_whole else found
+
+
+class Phantom(np.ndarray):
+    """It has a shape and strides, but no memory. Only what is sure to give a view may use it."""
+
+    __array_ufunc__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return f"Phantom({self.dtype}{list(self.shape)}, strides={self.strides})"
+
+    __str__ = __repr__
+
+
+def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+@functools.lru_cache(maxsize=4096)
+def phantom(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Phantom:
+    strides = dense_strides(shape, dtype.itemsize)
+    return np.lib.stride_tricks.as_strided(np.empty(1, dtype), shape, strides).view(Phantom)
+
+
+class Export:
+    """Shows NumPy the memory of `data`, and holds `token` for as long as that is in use."""
+
+    def __init__(self, data: np.ndarray, token: object) -> None:
+        self._held = data, token
+        dtype = data.dtype
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": data.shape,
+            "strides": data.strides,
+            # An interface cannot name ml_dtypes' types, which NumPy counts as user-defined (2).
+            "typestr": f"=u{dtype.itemsize}" if dtype.isbuiltin == 2 else dtype.str,
+            "data": (address_of(data), not data.flags.writeable),
+        }

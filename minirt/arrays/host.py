@@ -1,0 +1,182 @@
+"""Calls of NumPy on the arrays' own memory, and the arrays that its results become."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from minirt.arrays.array import Array, from_memory, from_scalar, posing
+from minirt.arrays.auto_shard import auto, sharding_for
+from minirt.arrays.base import lock, suits_numpy
+from minirt.arrays.device_put import as_sharding, place
+from minirt.arrays.geometry import Geometry, geometry_of
+from minirt.arrays.view import SCALAR, spans_processes, whole_type
+from minirt.client import Client, default_client
+from minirt.core.dtypes import KERNEL_DTYPES, MAX_RANK
+from minirt.sharding.current_mesh import current
+from minirt.sharding.mesh import Mesh
+from minirt.sharding.named_sharding import NamedSharding
+from minirt.sharding.partition_spec import PartitionSpec
+
+DTYPES = frozenset({*KERNEL_DTYPES, np.dtype(np.float16)})
+"""Those with which NumPy and the devices compute alike."""
+SCALAR_TYPES = frozenset({*(dtype.type for dtype in DTYPES), np.longlong, np.ulonglong})
+_BOOL = np.dtype(bool)
+
+Source = tuple[Any, np.ndarray, np.ndarray | None]
+"""An argument, what NumPy was given for it and, unless that is a copy, the base's memory."""
+
+
+def default_mesh() -> Mesh:
+    """Where an array lies that is made from no other, and with no place."""
+    return current.mesh or auto.mesh or _first_device(default_client()).mesh
+
+
+def _first_device(client: Client) -> NamedSharding:
+    caches = client.dispatch_caches
+    found: NamedSharding = caches.get(_first_device) or caches.setdefault(
+        _first_device, as_sharding(None)
+    )
+    return found
+
+
+def mesh_for_numpy(arrays: Sequence[Array]) -> Mesh | None:
+    """Where the results lie if NumPy works on these arrays. None if it cannot."""
+    if not arrays:
+        mesh = default_mesh()
+        return mesh if suits_numpy(whole_type(mesh, _BOOL, 0)) else None
+    mesh = arrays[0]._mesh()
+    for x in arrays:
+        if not x._suits_numpy():
+            return None
+        if (other := x._mesh()) is not mesh and other != mesh:
+            # In a job, another process may not have both, and all must go the same way.
+            if any(spans_processes(whole_type(each, _BOOL, 0)) for each in (mesh, other)):
+                return None
+            mesh = max(mesh, other, key=lambda each: (each.size, bool(each.axis_names)))
+    return mesh
+
+
+def is_exotic(value: object) -> bool:
+    """Whether it is a NumPy value of a dtype with which NumPy and the devices compute unalike."""
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.isbuiltin == 2
+
+
+def arrays_in(values: Iterable[object]) -> list[Array]:
+    """Those among `values`, and in their lists and tuples."""
+    found: list[Array] = []
+    for value in values:
+        if isinstance(value, Array):
+            found.append(value)
+        elif isinstance(value, list | tuple) and _may_hold_arrays(value):
+            found += arrays_in(value)
+    return found
+
+
+def _may_hold_arrays(items: Sequence[object]) -> bool:
+    return len(items) < 8 or any(issubclass(k, Array | list | tuple) for k in {*map(type, items)})
+
+
+def call(
+    function: Callable[..., Any],
+    arguments: Sequence[object],
+    options: Mapping[str, object],
+    mesh: Mesh,
+    written: Collection[object] = (),
+    *,
+    shows: bool = False,
+) -> Any:
+    """`function` of the arrays' elements, with its results on `mesh`.
+
+    It may change those in `written`. Arrays of several blocks are gathered. With `shows`, the
+    function may keep what it is given, or write to any array of one block.
+    """
+    sources: list[Source] = []
+    foreign: list[np.ndarray] = []
+
+    def given(value: Any) -> Any:
+        if isinstance(value, Array):
+            if value._owner is SCALAR:
+                return value._read()
+            writes = any(value is each for each in written)
+            if writes or value._is_open_to_read():
+                shown = value._show() if shows and not writes else None
+                data, root = value._open(writes)
+                data = data if shown is None else shown
+            else:
+                data, root = value._read(), None
+                data.flags.writeable = False  # An unforeseen write must fail.
+            sources.append((value, data, root))
+            return data
+        if isinstance(value, np.ndarray):
+            foreign.append(value)
+            sources.extend((value, value, None) for each in written if each is value)
+        elif type(value) in (list, tuple) and _may_hold_arrays(value):
+            return type(value)(map(given, value))
+        return value
+
+    def run() -> Any:
+        keywords = {name: given(value) for name, value in options.items()}
+        return function(*map(given, arguments), **keywords)
+
+    if not (targets := [x for x in written if isinstance(x, Array)]):
+        return adopt(run(), mesh, sources, foreign)
+    for x in arrays_in([*arguments, *options.values()]):
+        x.block_until_ready()  # Not under the lock, which a kernel's callback may need.
+    with lock:
+        for x in targets:  # First, as that may move the memory that another argument views.
+            x._open(writes=True)
+        result = run()
+    return adopt(result, mesh, sources, foreign)
+
+
+def adopt(
+    value: Any, mesh: Mesh, sources: Sequence[Source] = (), foreign: Sequence[np.ndarray] = ()
+) -> Any:
+    """NumPy's result, with its numbers in arrays on `mesh`. `foreign` are the user's own."""
+    kind = type(value)
+    if kind in SCALAR_TYPES:
+        return value if posing.is_on else from_scalar(value, mesh)
+    if isinstance(value, list | tuple):
+        if not any(issubclass(k, np.ndarray | np.generic | list | tuple) for k in map(type, value)):
+            return value
+        items: list[Any] = []
+        foreign = [*foreign]
+        for item in value:
+            items.append(adopt(item, mesh, sources, foreign))
+            if len(value) <= MAX_RANK and isinstance(item, np.ndarray):
+                foreign.append(item)  # Two bases must not have the same memory.
+        return value._make(items) if hasattr(value, "_make") else kind(items)
+    if not isinstance(value, np.ndarray):
+        return value
+    if kind is not np.ndarray or value.ndim > MAX_RANK or not is_storable(value.dtype):
+        return value
+    for x, data, root in sources:
+        if value is data:
+            return x
+        if value.base is not None and root is not None and np.may_share_memory(value, root):
+            view = (
+                geometry_of(value, root) or Geometry(root.shape, root.strides, root.dtype, 0)
+            ).on(root)
+            view.flags.writeable = value.flags.writeable
+            return x._viewed(view, root)
+    flags = value.flags
+    is_shared = any(np.may_share_memory(value, each) for each in foreign)
+    if is_shared and posing.is_on:
+        return value  # A script for NumPy may write through it.
+    if is_shared or not (flags.c_contiguous and flags.writeable and flags.aligned):
+        value = value.copy()
+    return from_host(value, mesh)
+
+
+def is_storable(dtype: np.dtype[Any]) -> bool:
+    return dtype in DTYPES or dtype.name == "bfloat16"
+
+
+def from_host(memory: np.ndarray, mesh: Mesh, copy: bool = False) -> Array:
+    """An array on `mesh` that takes `memory` over, which is in C order, or else a `copy` of it."""
+    if auto.mesh is not None and (sharding := sharding_for(memory.shape, mesh)):
+        return place(memory, sharding, "The array")
+    if not suits_numpy(whole_type(mesh, memory.dtype, 0)):
+        return place(memory, NamedSharding(mesh, PartitionSpec()), "The array")
+    return from_memory(np.array(memory, order="C") if copy else memory, mesh)

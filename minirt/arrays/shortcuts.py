@@ -1,0 +1,195 @@
+"""Put a native shortcut in front of a function of arrays: see `shortcuts_native.py`."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from types import EllipsisType, NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minirt.arrays import host
+from minirt.arrays import shortcuts_native as entries
+from minirt.arrays.array import Array, posing
+from minirt.arrays.auto_shard import auto
+from minirt.arrays.base import SMALL, Base, writers
+from minirt.arrays.objects_native import ArrayObject, BaseObject, NumPyArray, Sequence, Slot, World
+from minirt.arrays.view import SCALAR, job
+from minirt.native.language.functions import NativeFunction
+from minirt.native.language.structs import Arena, Words
+from minirt.sharding.mesh import Mesh
+
+Function = Callable[..., Any]
+
+traces: list[object] = []
+"""Those in progress, on any thread. While there is one, no shortcut is taken."""
+
+
+class Parameters(NamedTuple):
+    """Of NumPy's function, as the fields of `Shortcut` that have these names."""
+
+    keywords: frozenset[str]
+    least: int
+    reads: int
+
+
+_CALL, _DESCR_GET, _MEMBERS = 50, 54, 72
+"""The numbers of a type's slots, in CPython's stable interface."""
+_VECTORCALL, _METHOD_DESCRIPTOR = 1 << 11, 1 << 17
+_OBJECT, _SIZE, _READ_ONLY = 6, 19, 1
+_PLAIN = frozenset({NoneType, bool, complex, str, EllipsisType, type})
+
+
+class _Member(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("kind", ctypes.c_int),
+        ("offset", ctypes.c_ssize_t),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class _TypeSlot(ctypes.Structure):
+    _fields_ = (("slot", ctypes.c_int), ("pointer", ctypes.c_void_p))
+
+
+class _TypeSpec(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("size", ctypes.c_int),
+        ("itemsize", ctypes.c_int),
+        ("flags", ctypes.c_uint),
+        ("slots", ctypes.POINTER(_TypeSlot)),
+    )
+
+
+def _for_ever(value: Any) -> Any:
+    """Native code borrows it, and may run while the interpreter clears its modules."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+@functools.cache
+def _type(is_method: bool) -> type:
+    fields = entries.Shortcut.FIELDS
+    members = (_Member * 4)(
+        _Member(b"__vectorcalloffset__", _SIZE, fields["vectorcall"].offset, _READ_ONLY),
+        _Member(b"__dictoffset__", _SIZE, fields["dictionary"].offset, _READ_ONLY),
+        _Member(b"__dict__", _OBJECT, fields["dictionary"].offset, _READ_ONLY),
+    )
+    call = ctypes.cast(ctypes.pythonapi.PyVectorcall_Call, ctypes.c_void_p)
+    binding = [_TypeSlot(_DESCR_GET, entries.bind.address)] * is_method
+    slots = (_TypeSlot * 4)(
+        _TypeSlot(_CALL, call), _TypeSlot(_MEMBERS, ctypes.addressof(members)), *binding
+    )
+    name = b"minirt.method" if is_method else b"minirt.function"
+    flags = _VECTORCALL | _METHOD_DESCRIPTOR * is_method
+    spec = _TypeSpec(name, entries.Shortcut.SIZE, 0, flags, slots)
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(_TypeSpec))
+    kind = make(("PyType_FromSpec", ctypes.pythonapi))(_for_ever((spec, members))[0])
+    kind.__repr__ = lambda self: f"<function {self.__module__}.{self.__qualname__}>"
+    kind.__reduce__ = lambda self: self.__qualname__
+    if not is_method:
+        kind.__get__ = lambda self, *_: self  # By this, `inspect` takes it for a routine.
+    return kind
+
+
+def _default_home() -> Mesh | None:
+    return host.mesh_for_numpy(())
+
+
+def _adopt(result: object, home: Mesh | None, *arguments: object) -> Any:
+    sources = [(x, *x._open()) for x in host.arrays_in(arguments) if not x.is_scalar]
+    nested = (item for x in arguments for item in (x if type(x) in (list, tuple) else [x]))  # type: ignore[attr-defined]
+    foreign = [x for x in nested if type(x) is np.ndarray]
+    return host.adopt(result, home or host.default_mesh(), sources, foreign)
+
+
+def _learn(shortcut: Any) -> None:
+    shortcut.parameters = known = shortcut.describe()
+    fields = entries.Shortcut(id(shortcut))
+    fields.keywords, fields.least, fields.reads = id(known.keywords), known.least, known.reads
+
+
+def _has_known_layouts() -> bool:
+    """A free-threaded Python has others, and no GIL for the shortcuts to rely on."""
+    if object.__basicsize__ != Slot.FIELDS["value"].offset or sys.byteorder != "little":
+        return False
+    x, base, probe = object.__new__(Array), object.__new__(Base), np.empty((2, 3), "f4")[1:]
+    pairs = [
+        (x, ArrayObject, "_" + name, name) for name in ("base", "data", "home", "owner", "root")
+    ]
+    pairs += [(base, BaseObject, name, name) for name in Base.__slots__]  # type: ignore[misc]
+    for value, struct, attribute, field in pairs:
+        setattr(value, attribute, marker := object())
+        if getattr(struct(id(value)), field) != id(marker):
+            return False
+    seen = NumPyArray(id(probe))
+    found = seen.shape.read(seen.ndim), seen.base, seen.dtype.number, seen.flags
+    return found == (probe.shape, id(probe.base), probe.dtype.num, probe.flags.num)
+
+
+@functools.cache
+def _world() -> World | None:
+    if not _has_known_layouts():
+        return None
+    world = World(_for_ever(Arena()).allocate(World.SIZE))
+    objects = {
+        "array": Array,
+        "base": Base,
+        "ndarray": np.ndarray,
+        "scalar": SCALAR,
+        "none": None,
+        "true": True,
+        "ellipsis": ...,
+        "dtype_meta": type(np.dtype),
+        **{f"{kind.__name__}_type": kind for kind in (int, float, slice, tuple, list)},
+        "plain_types": _PLAIN,
+        "out": "out",
+        "call": "__call__",
+        "view": "view",
+        "learn": _learn,
+        "default_home": _default_home,
+        "adopt": _adopt,
+    }
+    for name, value in _for_ever(objects).items():
+        setattr(world, name, id(value))
+    common = [np.float64, np.int64, np.bool, np.float32, np.int32]
+    for index, kind in enumerate([*common, *host.SCALAR_TYPES.difference(common)]):
+        world.scalar_types[index] = id(kind)
+    world.traces, world.writers = (
+        Sequence(id(_for_ever(traces))),
+        Words(ctypes.addressof(_for_ever(writers))),
+    )
+    world.posing, world.auto, world.job = (Slot(id(_for_ever(x))) for x in (posing, auto, job))
+    return world
+
+
+def shortcut(
+    fallback: Function,
+    function: Function | str,
+    describe: Callable[[], Parameters],
+    *,
+    measure: int = entries.LARGEST,
+    limit: int = SMALL,
+    options: int = 0,
+    entry: NativeFunction[..., int] = entries.call,
+    is_method: bool = False,
+) -> Any:
+    """What stands for `fallback`, and calls NumPy's `function` while the work is within `limit`.
+
+    A string names a method of NumPy's arrays. `describe` is called at the first use.
+    """
+    if (world := _world()) is None:
+        return fallback
+    made = _for_ever(object.__new__(_type(is_method)))
+    functools.update_wrapper(made, fallback, updated=())
+    made.function, made.fallback, made.describe = function, fallback, describe
+    fields = entries.Shortcut(id(made))
+    fields.vectorcall, fields.world, fields.reads = entry.address, world, -1
+    fields.function, fields.fallback, fields.keywords = id(function), id(fallback), id(_PLAIN)
+    fields.measure, fields.limit = measure, limit
+    fields.options = options | entries.BY_NAME * isinstance(function, str)
+    return made

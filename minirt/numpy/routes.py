@@ -1,0 +1,301 @@
+"""Which way a call of a public function goes: to a view, the tape, NumPy or a launch."""
+
+import copy
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minirt.arrays import host
+from minirt.arrays.array import Array, posing
+from minirt.arrays.auto_shard import LARGE, auto
+from minirt.arrays.base import SMALL
+from minirt.arrays.device_put import as_sharding
+from minirt.arrays.transfer_guard import note_transfer
+from minirt.arrays.view import whole_type
+from minirt.core.caching import BoundedCache
+from minirt.numpy import views
+from minirt.numpy.fallback import on_host
+from minirt.sharding.mesh import Mesh
+from minirt.tracing import deferred
+from minirt.tracing.call_keys import static_key
+from minirt.tracing.steps import Step, is_strict
+from minirt.tracing.tape_tree import AT_ONCE
+from minirt.tracing.trace import active
+
+Function = Callable[..., Any]
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+COSTS = {
+    **dict.fromkeys(
+        _names(
+            "all allclose amax amin any astype clip column_stack concatenate count_nonzero diff "
+            "full_like hstack max mean min ones_like outer pad prod ptp ravel reduce reshape roll "
+            "stack sum tril triu vstack where zeros_like"
+        ),
+        1,
+    ),
+    **dict.fromkeys(
+        _names(
+            "angle around cross gradient isclose nan_to_num nanmax nanmean nanmin nansum norm "
+            "polyval round select sinc std trapezoid var"
+        ),
+        4,
+    ),
+}
+"""The functions that may wait on a tape, with NumPy's time for an element, as for `Step.cost`."""
+_PRODUCTS = _names("dot matmul vdot")
+"""These wait only if they are sharded: NumPy's BLAS is the devices' too."""
+_OF_STACKS = _names("cholesky det inv matmul slogdet solve")
+LEAST_STACK = 2**18
+"""With so many elements, a stack of matrices is worth compiling for."""
+_NUMBERS_ARE_OPERANDS = _names("clip where")
+OURS_ALONE = _names("array asanyarray asarray ascontiguousarray copy from_dlpack fromfunction")
+"""These choose their own way."""
+_MAKERS = _names("empty empty_like full full_like ones ones_like where zeros zeros_like")
+"""Without dimensions, their result is still an array and no scalar."""
+_IN_PLACE = _names("at copyto fill_diagonal place put put_along_axis putmask shuffle")
+_MOST_ITEMS = 16
+_HOLE = object()
+
+
+class Namesake(NamedTuple):
+    """What is known of one of NumPy's functions from its name and signature."""
+
+    name: str
+    keywords: frozenset[str] | None
+    """None if it may take any."""
+    first: str | None
+    """The name of its first parameter."""
+    least: int
+    reads: int
+    """How many arguments it can be given by position before one that it writes to."""
+
+
+@functools.lru_cache(maxsize=4096)
+def describe(theirs: Function) -> Namesake:
+    name = getattr(theirs, "__name__", "")
+    if isinstance(theirs, np.ufunc):
+        return Namesake(name, None, None, theirs.nin, theirs.nin)
+    try:
+        parameters = [*inspect.signature(theirs).parameters.values()]
+    except (TypeError, ValueError):  # It is written in C, and may take anything.
+        return Namesake(name, None, None, 0, 0 if name in _IN_PLACE else _MOST_ITEMS)
+    positional = [each for each in parameters if each.kind < each.VAR_POSITIONAL]
+    names = [each.name for each in positional]
+    is_open = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    return Namesake(
+        name,
+        None if is_open else frozenset(e.name for e in parameters if e.kind != e.POSITIONAL_ONLY),
+        parameters[0].name if parameters else None,
+        sum(each.default is each.empty for each in positional),
+        0 if name in _IN_PLACE else names.index("out") if "out" in names else _MOST_ITEMS,
+    )
+
+
+def written_by(theirs: Function, arguments: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
+    """The arguments that NumPy's function writes to."""
+    name, _, first, _, reads = describe(theirs)
+    found = [*arguments[reads : reads + getattr(theirs, "nout", 1)]] if reads < _MOST_ITEMS else []
+    if options:
+        out = options.get("out")
+        found += out if isinstance(out, tuple) else [out]
+        found += [options.get(first or "")] * (name in _IN_PLACE)
+    is_scratch = options.get("overwrite_input") or (
+        name == "nan_to_num" and not _copies(arguments, options)
+    )
+    return [x for x in (*found, *arguments[: bool(is_scratch)]) if x is not None]
+
+
+def _copies(arguments: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    return bool(options.get("copy", arguments[1] if len(arguments) > 1 else True))
+
+
+def _argsort(
+    a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+) -> Any:
+    """The array API wants it stable, unless the script is NumPy's own."""
+    is_open = kind is stable is None and not posing.is_on
+    return np.argsort(a, axis, kind, order, stable=True if is_open else stable)
+
+
+def in_its_place(theirs: Function) -> Function:
+    """What runs for NumPy's function, where the two differ."""
+    return _argsort if theirs is np.argsort else theirs
+
+
+def call(
+    ours: Function, theirs: Function, arguments: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    """`ours(*arguments, **options)`, of which `theirs` is NumPy's namesake."""
+    name, keywords, _, least, _ = describe(theirs)
+    is_common = len(arguments) + len(options) >= least and theirs is not ours
+    if options and is_common:
+        is_common = keywords is None or keywords >= options.keys() - {"device"}
+    gives_view = is_common and name in views.NAMES
+    if gives_view and (view := views.call(ours, theirs, arguments, options)) is not None:
+        return view
+    result = NotImplemented
+    is_plain_ufunc = type(theirs) is np.ufunc and not (
+        options or theirs.signature or arguments[least:]
+    )
+    if is_common and active.trace is None and name not in OURS_ALONE and not is_plain_ufunc:
+        result = _without_launch(name, ours, theirs, arguments, options)
+    if result is NotImplemented:
+        result = ours(*arguments, **options)
+    return as_array(result) if name in _MAKERS and not isinstance(result, tuple) else result
+
+
+def as_array(x: Any) -> Any:
+    """A scalar as an array without dimensions, which can be assigned to."""
+    if isinstance(x, np.generic):
+        return host.adopt(np.array(x), host.default_mesh())
+    if not (isinstance(x, Array) and x.is_scalar):
+        return x
+    if not x.is_traced and x._data is not None:
+        return host.from_host(np.array(x._data), x._home)
+    x = copy.copy(x)
+    x._owner = None
+    return x
+
+
+def _without_launch(
+    name: str,
+    ours: Function,
+    theirs: Function,
+    arguments: Sequence[Any],
+    options: Mapping[str, Any],
+) -> Any:
+    """The result from the tape or from NumPy. NotImplemented if the call needs its own launch."""
+    given = [*arguments, *options.values()]
+    arrays, written = host.arrays_in(given), written_by(theirs, arguments, options)
+    mesh = None if any(map(host.is_exotic, given)) else host.mesh_for_numpy(arrays)
+    if (device := options.get("device")) is not None:
+        return _placed(theirs, arguments, options, mesh and _whole_mesh(device))
+    if not arrays and auto.mesh is not None and _size_asked_for(name, given) >= LARGE:
+        return NotImplemented
+    may_wait = any(x.size > SMALL or (x._base and x._base.tape) for x in arrays) or name == "outer"
+    if may_wait and arrays and not is_strict():
+        if type(theirs) is np.ufunc and theirs.signature is None:
+            is_simple = options.keys() <= {"out"} and all(type(x) is Array for x in written)
+            if is_simple and theirs.nout == 1:
+                return NotImplemented  # It is then a ufunc and an assignment, which both can wait.
+        elif not written and (name in COSTS or (name in _PRODUCTS and mesh is None)):
+            result = _deferred(name, ours, theirs, arguments, options)
+            if result is not AT_ONCE:
+                return result
+        if (
+            mesh
+            and name in _OF_STACKS
+            and any(x.ndim > 2 and x.size >= LEAST_STACK for x in arrays)
+        ):
+            is_tiny = all(max(x.shape[-2:], default=0) <= _MOST_ITEMS for x in arrays)
+            if is_tiny and not mesh.client.scheduler.in_flight.is_closed:
+                return NotImplemented
+    if mesh is not None:
+        return host.call(in_its_place(theirs), arguments, options, mesh, written)
+    if arrays and is_strict() and (name in COSTS or name in _PRODUCTS or type(theirs) is np.ufunc):
+        note_transfer(f"Under np.errstate, {name} runs on the host")
+        return on_host(None, theirs, arguments, options, written)
+    return NotImplemented
+
+
+def _whole_mesh(device: Any) -> Mesh | None:
+    sharding = as_sharding(device)
+    is_whole = not any(sharding.spec.axes()) and not len(sharding.spec)
+    mesh = sharding.mesh
+    return mesh if is_whole and host.suits_numpy(whole_type(mesh, np.dtype(bool), 0)) else None
+
+
+def _placed(
+    theirs: Function, arguments: Sequence[Any], options: Mapping[str, Any], mesh: Mesh | None
+) -> Any:
+    if mesh is None or auto.mesh is not None or theirs is np.astype:
+        return NotImplemented
+    keywords = {key: value for key, value in options.items() if key != "device"}
+    return host.call(theirs, arguments, keywords, mesh)
+
+
+def _size_asked_for(name: str, given: Sequence[Any]) -> float:
+    """Roughly, of what a function makes from numbers alone."""
+    if name in ("zeros", "ones", "empty", "full", "indices") and np.iterable(given[0]):
+        return math.prod(given[0])
+    longest = max((abs(int(n)) for n in given[:3] if isinstance(n, int | np.integer)), default=0)
+    return longest ** (2 if name in ("eye", "identity", "tri") else 1)
+
+
+_steps: BoundedCache[Any, Step] = BoundedCache(1024)
+
+
+def _deferred(
+    name: str,
+    ours: Function,
+    theirs: Function,
+    arguments: Sequence[Any],
+    options: Mapping[str, Any],
+) -> Any:
+    """Arrays and floats are the step's operands. All else is a part of the step."""
+    if (name == "where" and len(arguments) == 1) or options.get("copy") is False:
+        return AT_ONCE
+    given = (*arguments, *options.values())
+    takes_integers = name in _NUMBERS_ARE_OPERANDS and all(map(_holds_int32, given))
+    numbers = (float, np.inexact, complex) + (int, np.number) * takes_integers
+    operands: list[Any] = []
+
+    def hollowed(value: Any) -> Any:
+        if type(value) in (Array, np.ndarray) or isinstance(value, numbers):
+            operands.append(deferred.as_operand(value))
+            return _HOLE
+        return type(value)(map(hollowed, value)) if type(value) in (list, tuple) else value
+
+    if any(type(value) in (list, tuple) and len(value) > _MOST_ITEMS for value in given):
+        return AT_ONCE
+    frame, keywords = hollowed(given), tuple(options)
+    try:
+        key = ours, keywords, static_key(frame)
+    except TypeError:
+        return AT_ONCE
+    step = _steps.get(key) or _steps.lookup(key, lambda: _step(name, ours, theirs, frame, keywords))
+    return deferred.defer(step, operands)
+
+
+def _holds_int32(value: Any) -> bool:
+    """If all operands do, no integer among them can overflow when the tape runs."""
+    if type(value) is int:
+        return abs(value) < 2**31
+    dtype = getattr(value, "dtype", None)
+    return not isinstance(dtype, np.dtype) or dtype.kind in "bfc" or dtype in (np.int32, np.int64)
+
+
+def _step(
+    name: str, ours: Function, theirs: Function, frame: Any, keywords: tuple[str, ...]
+) -> Step:
+    count = len(frame) - len(keywords)
+
+    def apply(function: Function, *operands: Any) -> Any:
+        given = _filled(frame, iter(operands))
+        return function(*given[:count], **dict(zip(keywords, given[count:], strict=True)))
+
+    is_elementwise = name in ("where", "astype") and all(
+        type(x) not in (list, tuple) for x in frame
+    )
+    return Step(
+        name,
+        functools.partial(apply, ours),
+        functools.partial(apply, theirs),
+        is_elementwise=is_elementwise,
+        cost=COSTS.get(name, 1),
+    )
+
+
+def _filled(frame: Any, operands: Iterator[Any]) -> Any:
+    if type(frame) in (list, tuple):
+        return type(frame)([_filled(item, operands) for item in frame])
+    return next(operands) if frame is _HOLE else frame

@@ -1,0 +1,183 @@
+"""A step is an operation that NumPy and a trace can both do, so that either may be chosen."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minirt.arrays import host
+from minirt.arrays.array import Array
+from minirt.arrays.device_put import place
+from minirt.arrays.transfer_guard import note_transfer
+from minirt.core.numpy_internals import error_state
+from minirt.errors import ArgumentTypeError
+from minirt.sharding.named_sharding import NamedSharding
+from minirt.sharding.partition_spec import PartitionSpec
+from minirt.tracing import eager
+from minirt.tracing.rules.alignment import check_broadcasts, fit
+from minirt.tracing.rules.elementwise import SIMPLE_EXPONENTS, convert, elementwise
+from minirt.tracing.rules.slicing import unmoved
+from minirt.tracing.trace import Tracer
+from minirt.tracing.views import overwrite
+
+_CHEAP = frozenset(
+    [
+        "absolute",
+        "add",
+        "bitwise_and",
+        "bitwise_or",
+        "bitwise_xor",
+        "conjugate",
+        "divide",
+        "equal",
+        "greater",
+        "greater_equal",
+        "invert",
+        "less",
+        "less_equal",
+        "logical_and",
+        "logical_not",
+        "logical_or",
+        "maximum",
+        "minimum",
+        "multiply",
+        "negative",
+        "not_equal",
+        "positive",
+        "square",
+        "subtract",
+    ]
+)
+_DEAR = 4
+"""How many times as long an element takes for a ufunc that is not cheap."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Step:
+    """Both functions take the same operands: `ours` as tracers, and `theirs` as NumPy's arrays."""
+
+    name: str
+    ours: Callable[..., Any]
+    theirs: Callable[..., Any]
+    writes: bool = False
+    """Whether it changes its first operand, and gives nothing."""
+    is_elementwise: bool = False
+    """If so, shapes follow by broadcasting, and errors from the dtypes and numbers alone."""
+    takes_out: bool = False
+    """Whether `theirs` has a ufunc's keywords."""
+    cost: int = 1
+
+
+def _cost(ufunc: np.ufunc, constants: tuple[Any, ...]) -> int:
+    return 1 if ufunc.__name__ in _CHEAP or constants == (2,) else _DEAR
+
+
+def split_exponent(
+    ufunc: np.ufunc, operands: Sequence[Any]
+) -> tuple[Sequence[Any], tuple[Any, ...]]:
+    """The operands and the constants. A simple exponent is a constant, which saves a `pow`."""
+    if ufunc is np.power and type(operands[1]) in (int, float) and operands[1] in SIMPLE_EXPONENTS:
+        return operands[:1], (operands[1],)
+    return operands, ()
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def applying(ufunc: np.ufunc, *constants: float) -> Step:
+    """`ufunc(*operands, *constants)`."""
+
+    def ours(*operands: Tracer) -> Any:
+        return elementwise(ufunc, *operands, *constants)
+
+    def theirs(x: np.ndarray, **options: Any) -> Any:
+        if constants == (2,) and x.dtype.kind == "f":
+            return np.square(x, **options)
+        return ufunc(x, *constants, **options)
+
+    is_plain = ufunc.nout == 1 and ufunc is getattr(np, ufunc.__name__, None)
+    function = theirs if constants else ufunc
+    return Step(ufunc.__name__, ours, function, False, is_plain, is_plain, _cost(ufunc, constants))
+
+
+def cast_in_place(ufunc: np.ufunc, result: Tracer, dtype: np.dtype[Any]) -> Tracer:
+    if result.dtype != dtype and not np.can_cast(result.dtype, dtype, "same_kind"):
+        raise ArgumentTypeError(
+            f"The {result.dtype} result of {ufunc.__name__} cannot be stored in place in an array "
+            f"of {dtype}. Write x = x ... y, or convert with astype."
+        )
+    return convert(result, dtype)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def updating(ufunc: np.ufunc, *constants: float) -> Step:
+    """`ufunc(target, *operands, *constants, out=target)`."""
+    apply = applying(ufunc, *constants).theirs
+
+    def ours(target: Tracer, *operands: Tracer) -> None:
+        x, fitted = unmoved(target), []
+        for other in operands:
+            check_broadcasts(other.shape, x.shape)
+            is_moved = x.partition.used_axes and not other.weak
+            fitted.append(fit(other, x.partition) if is_moved else other)
+        overwrite(target, cast_in_place(ufunc, elementwise(ufunc, x, *fitted, *constants), x.dtype))
+
+    def theirs(target: np.ndarray, *operands: Any) -> None:
+        apply(target, *operands, out=target)
+
+    return Step(ufunc.__name__, ours, theirs, True, True, cost=_cost(ufunc, constants))
+
+
+ASSIGN = Step("assign", overwrite, lambda x, value: operator.setitem(x, ..., value), True, True)
+COPY = Step("copy", lambda x: x, lambda x: x.copy(), is_elementwise=True)
+
+_lenient_state: object = None
+
+
+def is_strict() -> bool:
+    """Whether `np.errstate` asks for more than a warning, which only NumPy's own loops can give."""
+    global _lenient_state
+    if (state := error_state.get()) is _lenient_state:
+        return False
+    if {*np.geterr().values()} <= {"ignore", "warn"}:
+        _lenient_state = state
+    return _lenient_state is not state
+
+
+def at_once(step: Step, operands: Sequence[Any]) -> Any:
+    """In NumPy if each device holds all of each operand, and else as one launch."""
+    arrays = [x for x in operands if isinstance(x, Array)]
+    written = operands[: step.writes]
+    mesh = host.mesh_for_numpy(arrays)
+    if mesh is not None and not any(map(host.is_exotic, operands)):
+        return host.call(step.theirs, operands, {}, mesh, written)
+    if step.writes and operands[0]._is_pinned():
+        return host.call(
+            step.theirs, [*map(everywhere, operands)], {}, operands[0]._mesh(), written
+        )
+    if arrays and step not in (ASSIGN, COPY) and is_strict():
+        return gathered(step, operands)
+    return eager.launch(step.name, step.ours, operands, step.writes)
+
+
+def everywhere(x: Any) -> Any:
+    """`x`, or a copy of it that each process of its mesh can read."""
+    if not isinstance(x, Array) or x._is_held_here():
+        return x
+    return place(x, NamedSharding(x.sharding.mesh, PartitionSpec()), "An operand")
+
+
+def gathered(step: Step, operands: Sequence[Any]) -> Any:
+    """In NumPy, on gathered copies. A result that has an operand's shape gets its sharding."""
+    note_transfer(f"Under np.errstate, {step.name} runs on the host")
+    like = max((x for x in operands if isinstance(x, Array)), key=lambda x: x.size)
+    given = [*map(everywhere, operands)]
+    if step.writes:
+        given[0] = np.array(given[0])
+    result = host.call(step.theirs, given, {}, like.sharding.mesh)
+    if step.writes:
+        return eager.launch(ASSIGN.name, overwrite, [operands[0], given[0]], writes=True)
+    if isinstance(result, Array) and result.ndim and result.shape == like.shape:
+        return place(result, like.sharding, "The result", dict(enumerate(like.block_lengths())))
+    return result

@@ -1,0 +1,138 @@
+"""Deferred execution: what is fused, and that a program cannot tell."""
+
+import os
+import signal
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import minirt as mrt
+import minirt.numpy as mnp
+from minirt.tracing import deferred, replay, steps
+
+DATA = np.random.default_rng(0).random((400, 400))
+
+
+@pytest.fixture(autouse=True)
+def one_device(mesh):
+    with mrt.set_mesh(None):
+        yield
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The name of each tape that is compiled."""
+    names, trace = [], replay.trace_function
+
+    def noting(name, *arguments, **options):
+        names.append(name)
+        return trace(name, *arguments, **options)
+
+    monkeypatch.setattr(replay, "trace_function", noting)
+    return names
+
+
+def relax(u, count):
+    inner = u[1:-1, 1:-1]
+    for step in range(count):
+        inner[...] = 0.25 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2])
+        u[0] = step / 7
+    return u
+
+
+def test_a_loop_is_one_program_with_numpys_bits(compiled):
+    assert_array_equal(relax(mnp.asarray(DATA), 30), relax(DATA.copy(), 30))
+    assert compiled == ["add multiply assign"]
+
+
+def test_what_is_seen_once_is_not_compiled(compiled):
+    x = mnp.asarray(DATA)
+    for n in range(300, 400, 10):
+        assert_array_equal(x[:n] * 2 + 1, DATA[:n] * 2 + 1)
+    assert not compiled
+
+
+def test_indices_and_slice_bounds_are_operands(compiled):
+    def sweep(x):
+        for k in range(1, len(x)):
+            x[k, 1:] += (x[k - 1, :-1] - x[-k, 1:]) * (k / 100)
+        return x
+
+    data = np.random.default_rng(1).random((60, 200_000))
+    assert_array_equal(sweep(mnp.asarray(data)), sweep(data.copy()))
+    assert len(compiled) in (1, 2)
+
+
+def test_reads_and_branches_see_program_order():
+    def program(xp, x):
+        seen, weights = [], np.ones(400)
+        while x.max() > 0.5:
+            before = x.copy()
+            x *= weights
+            weights *= 0.9
+            x[x < 0.1] = 0
+            seen.append((before - x, float(x[3, 3]), len(x[x > 0.3])))
+        return seen
+
+    found, expected = program(mnp, mnp.asarray(DATA)), program(np, DATA.copy())
+    assert [each[1:] for each in found] == [each[1:] for each in expected]
+    assert_array_equal([each[0] for each in found], [each[0] for each in expected])
+
+
+def test_a_kernel_sees_program_order():
+    x = mnp.asarray(DATA)
+    x += 1
+    doubled = mrt.kernel(lambda x: 2 * x, interpret=True)(x)
+    x -= 5
+    assert_array_equal(doubled, 2 * (DATA + 1))
+
+
+def test_a_failed_operand_spoils_only_what_depends_on_it():
+    x = mnp.asarray(DATA)
+    failed = mrt.jit(lambda x, rows: x[rows])(x, np.arange(400) + 1)
+    spoilt = failed + x
+    x += 1
+    assert_array_equal(x, DATA + 1)
+    with pytest.raises(IndexError):
+        np.asarray(spoilt)
+
+
+def test_call_by_call_needs_no_more_memory_than_numpy(monkeypatch):
+    def peak(x):
+        tracemalloc.start()
+        try:
+            np.asarray(np.sqrt(x * 2 + 1) - (x / 3 + 4) * x)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    monkeypatch.setattr(replay, "_TO_COMPILE", 10**15)
+    assert peak(mnp.asarray(DATA)) <= peak(DATA) + 100_000
+
+
+def test_ctrl_c_in_a_tape_leaves_whole_steps():
+    def add_one(x):
+        x += 1
+        if x.size > 1:  # NumPy is first asked about a sample.
+            os.kill(os.getpid(), signal.SIGINT)
+
+    x = mnp.asarray(DATA)
+    step = steps.Step("add", None, add_one, writes=True, is_elementwise=True)
+    deferred.perform(step, [x])
+    x *= 2
+    with pytest.raises(KeyboardInterrupt):
+        x.block_until_ready()
+    assert_array_equal(x, (DATA + 1) * 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_go_on():
+    x = relax(mnp.asarray(DATA), 30)
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(int(float(relax(x, 3)[5].sum()) != relax(relax(DATA.copy(), 30), 3)[5].sum()))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
