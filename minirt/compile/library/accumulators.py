@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.library.loops import Index
 from minirt.compile.llvm import conversions
 from minirt.compile.llvm.emitter import Emitter
+from minirt.compile.llvm.numbers import Number
 from minirt.compile.llvm.registers import Register
 
 
@@ -37,22 +37,22 @@ class Accumulator:
         self.is_wider = wide is not op
         self.dtypes = [x.dtype for x in wide.results]
 
-    def load(self, arrays: Sequence[ir.Value], at: Index, width: int) -> list[Register]:
+    def load(self, arrays: Sequence[ir.Value], at: Number, width: int) -> list[Register]:
         e = self._e
         return [
             self._converted(e.load(e.pointer(x), at, x.dtype, width), x.dtype, dtype)
             for x, dtype in zip(arrays, self.dtypes, strict=True)
         ]
 
-    def store(self, totals: Sequence[Register], arrays: Sequence[ir.Value], at: Index) -> None:
+    def store(self, totals: Sequence[Register], arrays: Sequence[ir.Value], at: Number) -> None:
         for total, x, dtype in zip(totals, arrays, self.dtypes, strict=True):
             self._e.store(self._converted(total, dtype, x.dtype), self._e.pointer(x), at, x.dtype)
 
-    def load_wide(self, memory: Sequence[llvm.Value], at: Index, width: int) -> list[Register]:
+    def load_wide(self, memory: Sequence[llvm.Value], at: Number, width: int) -> list[Register]:
         return [self._e.load(p, at, d, width) for p, d in zip(memory, self.dtypes, strict=True)]
 
     def store_wide(
-        self, totals: Sequence[Register], memory: Sequence[llvm.Value], at: Index
+        self, totals: Sequence[Register], memory: Sequence[llvm.Value], at: Number
     ) -> None:
         for total, pointer, dtype in zip(totals, memory, self.dtypes, strict=True):
             self._e.store(total, pointer, at, dtype)

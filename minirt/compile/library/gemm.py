@@ -9,11 +9,11 @@ from llvmlite import ir as llvm
 from minirt.compile import ir
 from minirt.compile.ir.target import target
 from minirt.compile.library import gemm_kernels, gemm_native
+from minirt.compile.library.loops import call_routine, record
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.numbers import Number
 from minirt.compile.llvm.registers import I64
 from minirt.compile.llvm.ufunc_loops import call_info_symbol
-from minirt.errors import ResourceExhaustedError
 
 
 class Matrices(NamedTuple):
@@ -102,9 +102,4 @@ def multiply(e: Emitter, p: Problem) -> None:
     else:
         fields |= _kernels(e, p)
     with e.builder.if_then(e.builder.icmp_signed("!=", e.size(p.c.array), I64(0))):
-        product = e.shared_stack("product", gemm_native.Product.SIZE)
-        known = {name: fields.get(name, 0) for name in gemm_native.Product.FIELDS}
-        e.write(gemm_native.Product, product, **known)
-        ok = e.call(gemm_native.multiply.symbol, I64, [product])
-        failed = e.builder.icmp_signed("==", ok, I64(0))
-        e.fail_if(failed, ResourceExhaustedError, "A product could not allocate its workspace.")
+        call_routine(e, gemm_native.multiply, "A product", record(e, gemm_native.Product, fields))

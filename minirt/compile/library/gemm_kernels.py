@@ -11,11 +11,11 @@ from minirt.compile import ir
 from minirt.compile.ir.target import target
 from minirt.compile.library import vectors
 from minirt.compile.library.loops import multiply_add
-from minirt.compile.library.shared_code import shared_function
 from minirt.compile.llvm import conversions, registers
 from minirt.compile.llvm.emitter import Evaluator
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I8, I64, POINTER, VOID
+from minirt.compile.llvm.shared_code import shared_function
 
 
 class _BFloat(llvm.Type):

@@ -1,96 +1,73 @@
-"""Calls of SciPy's LAPACK and BLAS routines, for each matrix of a stack of constant shape."""
+"""Cholesky, LU and triangular solves for stacks of constant shape, by SciPy's LAPACK and BLAS.
 
-import ctypes
-import itertools
+Those read a row-major matrix as its transpose. Only LU needs real transpositions: for the others it
+is enough to swap the triangles and sides.
+"""
+
+import contextlib
 import math
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias, cast
+from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
+from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.library.loops import clear
+from minirt.compile.library import small_matrices
 from minirt.compile.llvm import parallel, symbols
 from minirt.compile.llvm.emitter import Emitter
-from minirt.compile.llvm.registers import VOID
+from minirt.compile.llvm.numbers import Number, as_i64
+from minirt.compile.llvm.registers import I32, VOID
 from minirt.core.numpy_internals import capsule_pointer
 from minirt.errors import CompileError
 
 _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
+_INT = np.dtype(np.int32)
+_SWAPPED = {"L": "U", "U": "L"}
+_LEAST_THREADED_ORDER = 768
+"""From here on, one factorisation gets the library's own threads, which spin long afterwards."""
+_SOLVED_TOGETHER = 96
+"""Right-hand sides. Each such piece packs the triangle anew."""
 
 
-class InOut(NamedTuple):
-    """An array that the routine overwrites. It gets a copy, which becomes a result."""
-
-    value: ir.Value
+def _static(x: ir.Value) -> tuple[int, ...]:
+    return cast(tuple[int, ...], x.shape)
 
 
-class Out(NamedTuple):
-    """A result, which starts as zeros. The shape is without the stack's."""
-
-    dtype: ir.DType
-    shape: tuple[int, ...]
-
-
-class Work(NamedTuple):
-    dtype: ir.DType
-    length: int
+def _call(
+    b: ir.Builder, routine: str, modes: str, operands: Sequence[ir.Value], *integers: ir.Shape
+) -> tuple[ir.Value, ...]:
+    x = operands[-1]
+    if max(_static(x)[-2:]) >= 2**31:
+        raise CompileError(f"The matrix is too large for {routine}, which counts in 32 bits.")
+    types = [x.type, *(ir.Type(_INT, (*x.shape[:-2], *shape)) for shape in integers)]
+    return b.custom_call("lapack", operands, types, {"routine": routine, "modes": modes})
 
 
-Argument: TypeAlias = str | int | np.ndarray | ir.Value | InOut | Out | Work
-"""A letter, an integer, another constant, an array that is only read, or one of the above."""
+def cholesky(b: ir.Builder, a: ir.Value, uplo: str) -> tuple[ir.Value, ...]:
+    """The factor, whose other triangle means nothing, and LAPACK's `info`."""
+    return _call(b, "potrf", uplo, [a], ())
 
 
-def call_lapack(
-    b: ir.Builder,
-    routine: str,
-    dtype: ir.DType,
-    stack: Sequence[int],
-    arguments: Sequence[Argument],
-) -> list[ir.Value]:
-    """The results in the order of the arguments. Matrices go in and come out in row-major order."""
-
-    def transposed(x: ir.Value) -> ir.Value:
-        rank = len(stack)
-        return b.transpose(x, (*range(rank), rank + 1, rank)) if x.ndim == rank + 2 else x
-
-    operands: list[ir.Value] = []
-    types: list[ir.Type] = []
-    plan: list[tuple[str, int | str]] = []
-    copies = []
-    for argument in arguments:
-        if isinstance(argument, InOut):
-            copies.append((len(types), len(operands)))
-            plan.append(("result", len(types)))
-            operands.append(transposed(argument.value))
-            types.append(operands[-1].type)
-        elif isinstance(argument, Out):
-            plan.append(("result", len(types)))
-            types.append(ir.Type(argument.dtype, (*stack, *argument.shape[::-1])))
-        elif isinstance(argument, ir.Value):
-            plan.append(("operand", len(operands)))
-            operands.append(transposed(argument))
-        elif isinstance(argument, Work):
-            plan.append(("work", max(argument.length, 1) * argument.dtype.itemsize))
-        else:
-            plan.append(("constant", _bytes_of(argument, routine).hex()))
-    area = max(math.prod(cast(tuple[int, ...], x.shape[len(stack) :])) for x in operands)
-    config = {
-        "routine": _PREFIXES[dtype.name] + routine,
-        "count": math.prod(stack),
-        "cycles": 300 + area * (20 + math.isqrt(area) // 8),
-        "arguments": tuple(plan),
-        "copies": tuple(copies),
-    }
-    return [transposed(x) for x in b.custom_call("lapack", operands, types, config)]
+def lu(b: ir.Builder, a: ir.Value) -> tuple[ir.Value, ...]:
+    """Both factors in one matrix, the pivots from 1, and LAPACK's `info`."""
+    return _call(b, "getrf", "", [a], (min(_static(a)[-2:]),), ())
 
 
-def _bytes_of(constant: str | int | np.ndarray, routine: str) -> bytes:
-    if isinstance(constant, int):
-        if constant >= 2**31:
-            raise CompileError(f"The matrix is too large for {routine}, which counts in 32 bits.")
-        return np.int32(constant).tobytes()
-    return constant.encode() if isinstance(constant, str) else constant.tobytes()
+def solve_triangular(b: ir.Builder, modes: str, a: ir.Value, rhs: ir.Value) -> ir.Value:
+    """`modes` are the letters for side, uplo, trans and diag."""
+    return _call(b, "trsm", modes, [a, rhs])[0]
+
+
+def expand(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value] | None:
+    """An LU that LAPACK is to do gets its matrices by columns, with the mode "T"."""
+    *stack, m, n = _static(op.operands[0])
+    is_small = m == n and small_matrices.suits(op.operands[0].dtype, math.prod(stack), [n])
+    if op.attrs["config"]["routine"] != "getrf" or is_small:
+        return None
+    order = (*range(len(stack)), len(stack) + 1, len(stack))
+    factors, *rest = _call(b, "getrf", "T", [b.transpose(op.operands[0], order)], (min(m, n),), ())
+    return [b.transpose(factors, order), *rest]
 
 
 @symbols.finder("lapack")
@@ -100,50 +77,106 @@ def _symbol(routine: str) -> int:
     return capsule_pointer((cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[routine])
 
 
+class _Stack:
+    def __init__(self, e: Emitter, op: ir.Op) -> None:
+        self._e, self._op = e, op
+        *stack, self.rows, self.columns = _static(op.results[0])
+        self.count, self.modes = math.prod(stack), op.attrs["config"]["modes"]
+        self.dtype = op.results[0].dtype
+
+    def item(self, x: ir.Value, index: Number, offset: Number = 0) -> llvm.Value:
+        e, size = self._e, math.prod(_static(x)) // self.count
+        return e.at(e.pointer(x), e.add(e.multiply(index, size), offset), x.dtype)
+
+    def call(self, *arguments: str | Number | np.ndarray) -> None:
+        """Fortran takes letters and integers by their addresses too."""
+        e, pointers = self._e, []
+        for x in arguments:
+            if isinstance(x, str | np.ndarray):
+                x = e.data(x.encode() if isinstance(x, str) else x.tobytes())
+            elif not as_i64(x).type.is_pointer:
+                e.builder.store(e.builder.trunc(as_i64(x), I32), x := e.stack(I32))
+            pointers.append(x)
+        routine = _PREFIXES[self.dtype.name] + self._op.attrs["config"]["routine"]
+        e.call(_symbol(routine), VOID, pointers)
+
+    @contextlib.contextmanager
+    def items(self, count: int, order: int, may_thread: bool) -> Iterator[llvm.Value]:
+        """A loop on idle cores, over work that takes about as long as a factorisation."""
+        e = self._e
+        size = cast(int, parallel.chunk_items(e, count, 300 + order**2 * (20 + order / 8)))
+        is_threaded = may_thread and count == 1 and order >= _LEAST_THREADED_ORDER
+        with parallel.chunks(
+            e, -(-count // size), uses_blas=order > 24 and not is_threaded
+        ) as chunk:
+            first = e.multiply(chunk, size)
+            with e.loop(e.minimum(e.add(first, size), count), first) as index:
+                yield index
+
+
+def _factor(e: Emitter, op: ir.Op, s: _Stack) -> None:
+    (a,), (factor, *integers) = op.operands, op.results
+    with s.items(s.count, min(s.rows, s.columns), may_thread=True) as i:
+        e.copy(s.item(factor, i), s.item(a, i), s.rows * s.columns * s.dtype.itemsize)
+        leading = (s.columns, s.rows) if s.modes == "T" else (_SWAPPED[s.modes], s.rows)
+        s.call(*leading, s.item(factor, i), max(s.columns, 1), *(s.item(x, i) for x in integers))
+
+
+def _solve(e: Emitter, op: ir.Op, s: _Stack) -> None:
+    (a, rhs), x, (side, uplo, *rest) = op.operands, op.result, s.modes
+    order, sides = (s.rows, s.columns) if side == "L" else (s.columns, s.rows)
+    pieces = max(sides // _SOLVED_TOGETHER, 1) if order * order * sides > 2**20 else 1
+    size = -(-sides // (16 * pieces)) * 16 if pieces > 1 else sides
+    pieces, itemsize = -(-sides // size), s.dtype.itemsize
+    with s.items(s.count * pieces, round((order * order * size) ** (1 / 3)), False) as item:
+        i = e.divide(item, pieces)
+        first = e.multiply(e.subtract(item, e.multiply(i, pieces)), size)
+        count = e.minimum(size, e.subtract(sides, first))
+        rows, columns = (order, count) if side == "L" else (count, order)
+        corner = first if side == "L" else e.multiply(first, order)
+        with e.loop(rows if pieces > 1 else 1) as row:
+            start = e.add(corner, e.multiply(row, s.columns))
+            nbytes = e.multiply(columns, itemsize * (1 if pieces > 1 else s.rows))
+            e.copy(s.item(x, i, start), s.item(rhs, i, start), nbytes)
+        modes, one = ("R" if side == "L" else "L", _SWAPPED[uplo], *rest), np.ones((), s.dtype)
+        s.call(*modes, columns, rows, one, s.item(a, i), order, s.item(x, i, corner), s.columns)
+
+
 def emit(e: Emitter, op: ir.Op) -> None:
-    config, arrays = op.attrs["config"], {"operand": op.operands, "result": op.results}
-    sources = dict(config["copies"])
-    for index, x in enumerate(op.results):
-        if index in sources:
-            e.copy(e.pointer(x), e.pointer(op.operands[sources[index]]), e.nbytes(x))
-        else:
-            clear(e, x)
-    work = [-(-item // 64) * 64 for role, item in config["arguments"] if role == "work"]
-    with parallel.ranges(e, config["count"], config["cycles"]) as (first, last):
-        memory = e.scratch(sum(work)) if work else None
-        workspaces = (e.offset(memory, start) for start in itertools.accumulate(work, initial=0))
-        with e.loop(last, first) as i:
-            pointers = []
-            for role, item in config["arguments"]:
-                if role in arrays:
-                    x = arrays[role][item]
-                    step = e.divide(
-                        e.product([*x.shape, x.dtype.itemsize]), max(config["count"], 1)
-                    )
-                    pointers.append(e.offset(e.pointer(x), e.multiply(i, step)))
-                else:
-                    pointers.append(
-                        next(workspaces) if role == "work" else e.data(bytes.fromhex(item))
-                    )
-            e.call(_symbol(config["routine"]), VOID, pointers)
+    s, routine = _Stack(e, op), op.attrs["config"]["routine"]
+    name, mode, lengths = {
+        "potrf": ("cholesky", s.modes + "i", [s.rows]),
+        "getrf": ("lu", "", [s.rows]),
+        "trsm": ("solve_triangular", s.modes, [s.rows, s.columns, _static(op.operands[0])[-1]]),
+    }[routine]
+    if s.modes != "T" and small_matrices.suits(s.dtype, s.count, lengths):
+        small_matrices.call(e, name, mode, s.count, lengths, [*op.operands, *op.results])
+    elif routine != "trsm" and s.count:
+        _factor(e, op, s)
+    elif s.count * s.rows * s.columns:
+        _solve(e, op, s)
 
 
 def interpret(
     op: ir.Op, operands: Sequence[np.ndarray], types: Sequence[ir.Type]
 ) -> list[np.ndarray]:
-    config = op.attrs["config"]
+    from scipy.linalg import blas, lapack
+
+    routine, modes = op.attrs["config"]["routine"], op.attrs["config"]["modes"]
     results = [np.zeros(cast(tuple[int, ...], shape), dtype) for dtype, shape in types]
-    for target, source in config["copies"]:
-        results[target][...] = operands[source]
-    arrays = {"operand": [x.copy() for x in operands], "result": results}
-    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(config["arguments"]))
-    routine = signature(symbols.resolve(_symbol(config["routine"])) or 0)
-    for i in range(config["count"]):
-        buffers = [
-            arrays[role][item].reshape(config["count"], -1)[i]
-            if role in arrays
-            else np.frombuffer(bytearray(item if role == "work" else bytes.fromhex(item)), np.uint8)
-            for role, item in config["arguments"]
-        ]
-        routine(*(buffer.ctypes.data for buffer in buffers))
+    library = blas if routine == "trsm" else lapack
+    function = getattr(library, _PREFIXES[results[0].dtype.name] + routine)
+    for index in np.ndindex(results[0].shape[:-2]) if results[0].size else ():
+        a, *others = (x[index] for x in operands)
+        if routine == "potrf":
+            found = function(a, lower=modes == "L")
+        elif routine == "getrf":
+            factors, pivots, info = function(a)
+            found = factors, pivots + 1, info
+        else:
+            side, uplo, trans, diag = modes
+            options = side == "R", uplo == "L", "NTC".index(trans), diag == "U"
+            found = [function(1, a, *others, *options)]
+        for result, part in zip(results, found, strict=True):
+            result[index] = part
     return results

@@ -1,9 +1,8 @@
-"""Index arithmetic and loop nests that the library's emitters share."""
+"""Number arithmetic and loop nests that the library's emitters share."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from llvmlite import ir as llvm
 
@@ -11,34 +10,22 @@ from minirt.compile import ir
 from minirt.compile.ir.target import target
 from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.emitter import Emitter
-from minirt.compile.llvm.instructions import Instructions, as_i64
+from minirt.compile.llvm.instructions import Instructions
+from minirt.compile.llvm.numbers import Number, as_i64
 from minirt.compile.llvm.registers import I1, I8, I64, VOID, Register
+from minirt.errors import ResourceExhaustedError
+from minirt.native.language.functions import NativeFunction
+from minirt.native.language.structs import Struct
 
-Index: TypeAlias = int | llvm.Value
 
-
-def strides_of(e: Emitter, shape: ir.Shape) -> list[Index]:
+def strides_of(e: Emitter, shape: ir.Shape) -> list[Number]:
     """Those of a dense row-major array, in elements."""
     return [e.product(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def times(e: Instructions, x: Index, y: Index) -> Index:
-    if isinstance(x, int) and isinstance(y, int):
-        return x * y
-    return e.builder.mul(as_i64(x), as_i64(y))
-
-
-def offset_of(e: Instructions, indices: Iterable[Index], strides: Iterable[Index]) -> llvm.Value:
-    terms = [as_i64(times(e, *pair)) for pair in zip(indices, strides, strict=True)]
+def offset_of(e: Instructions, indices: Iterable[Number], strides: Iterable[Number]) -> llvm.Value:
+    terms = [as_i64(e.multiply(*pair)) for pair in zip(indices, strides, strict=True)]
     return functools.reduce(e.builder.add, terms) if terms else I64(0)
-
-
-def smaller(e: Instructions, x: Index, y: Index) -> llvm.Value:
-    return registers.intrinsic(e.builder, "smin", as_i64(x), as_i64(y))
-
-
-def larger(e: Instructions, x: Index, y: Index) -> llvm.Value:
-    return registers.intrinsic(e.builder, "smax", as_i64(x), as_i64(y))
 
 
 def multiply_add(
@@ -63,14 +50,14 @@ def nest(e: Emitter, shape: Sequence[ir.Length]) -> Iterator[list[llvm.Value]]:
 
 @contextlib.contextmanager
 def shared_rows(
-    e: Emitter, lengths: Sequence[Index], cycles: Index | float
-) -> Iterator[tuple[list[Index], Index, Index]]:
+    e: Emitter, lengths: Sequence[Number], cycles: Number | float
+) -> Iterator[tuple[list[Number], Number, Number]]:
     """The body of a loop that idle cores share, over runs along the last of `lengths`: the other
     indices, and a run's start and stop. One element takes about `cycles`."""
     *outer, n = lengths
     rows = functools.reduce(e.multiply, outer, 1)
 
-    def indices(row: Index) -> list[Index]:
+    def indices(row: Number) -> list[Number]:
         found = []
         for length in reversed(outer[1:]):
             before = e.divide(row, e.maximum(length, 1))
@@ -97,7 +84,7 @@ def lanes_for(values: Iterable[ir.Value]) -> int:
     return target().lanes(max(4, *(x.dtype.itemsize for x in values)))
 
 
-def vector_loop(e: Instructions, count: Index, lanes: int) -> Iterator[tuple[llvm.Value, int]]:
+def vector_loop(e: Instructions, count: Number, lanes: int) -> Iterator[tuple[llvm.Value, int]]:
     """For each loop that it takes to cover `count` elements, its index and its width. The caller
     emits the same body into each: first for whole vectors, then for the elements left over."""
     whole = e.multiply(e.divide(count, lanes), lanes)
@@ -113,7 +100,7 @@ def vector_loop(e: Instructions, count: Index, lanes: int) -> Iterator[tuple[llv
 
 
 @contextlib.contextmanager
-def while_positive(e: Instructions, number: Callable[[], Index]) -> Iterator[Index]:
+def while_positive(e: Instructions, number: Callable[[], Number]) -> Iterator[Number]:
     """The body of `while (n := number()) > 0`."""
     builder, head, body, after = e.builder, e.block(), e.block(), e.block()
     builder.branch(head)
@@ -124,3 +111,20 @@ def while_positive(e: Instructions, number: Callable[[], Index]) -> Iterator[Ind
     yield n
     builder.branch(head)
     builder.position_at_end(after)
+
+
+def record(e: Emitter, struct: type[Struct], fields: Mapping[str, Number]) -> llvm.Value:
+    """A struct for one call. The fields that are not given are 0."""
+    memory = e.shared_stack(struct.__name__, struct.SIZE)
+    e.write(struct, memory, **{name: fields.get(name, 0) for name in struct.FIELDS})
+    return memory
+
+
+def call_routine(
+    e: Emitter, function: NativeFunction[..., bool], what: str, *arguments: Number
+) -> None:
+    """Call a function that gives False if it runs out of memory."""
+    failed = e.builder.icmp_signed(
+        "==", e.call(function.symbol, I64, [*map(as_i64, arguments)]), I64(0)
+    )
+    e.fail_if(failed, ResourceExhaustedError, f"{what} could not allocate its workspace.")

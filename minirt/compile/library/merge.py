@@ -1,4 +1,4 @@
-"""`sort` of rows that are promised to be a few sorted runs: neighbouring runs are merged."""
+"""`sort` by merging, with any comparator: of whole rows, or of a few runs that are sorted."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.library.loops import smaller, times, while_positive
+from minirt.compile.library.loops import while_positive
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
-from minirt.compile.llvm.registers import I64, Register
+from minirt.compile.llvm.registers import I1, I64, Register
 
 Rows = Sequence[llvm.Value]
 """The address of one row of each operand."""
@@ -20,7 +20,7 @@ def merge_runs(e: Emitter, op: ir.Op, rows: Rows, spare: Rows, edges: llvm.Value
     builder, runs, n = e.builder, op.attrs["runs"], e.length(op.results[0].shape[-1])
 
     def edge(run: llvm.Value) -> llvm.Value:
-        return e.load(edges, smaller(e, run, runs), ir.INDEX)
+        return e.load(edges, e.minimum(run, runs), ir.INDEX)
 
     with e.loop(runs + 1) as run:
         e.store(
@@ -30,7 +30,7 @@ def merge_runs(e: Emitter, op: ir.Op, rows: Rows, spare: Rows, edges: llvm.Value
     with e.loop(n, 1) as i:
         pair = _elements(e, op, rows, i), _elements(e, op, rows, builder.sub(i, I64(1)))
         with builder.if_then(_precedes(e, op, *pair), likely=False):
-            e.store(i, edges, smaller(e, found.get(), runs - 1), ir.INDEX)
+            e.store(i, edges, e.minimum(found.get(), runs - 1), ir.INDEX)
             found.set(builder.add(found.get(), I64(1)))
 
     source, target = [Variable(e, row) for row in rows], [Variable(e, row) for row in spare]
@@ -49,7 +49,7 @@ def merge_runs(e: Emitter, op: ir.Op, rows: Rows, spare: Rows, edges: llvm.Value
             variable.set(row)
     if levels % 2:
         for row, merged, x in zip(rows, spare, op.results, strict=True):
-            e.copy(row, merged, times(e, n, x.dtype.itemsize))
+            e.copy(row, merged, e.multiply(n, x.dtype.itemsize))
 
 
 def _elements(e: Emitter, op: ir.Op, rows: Rows, at: llvm.Value) -> list[Register]:
@@ -86,7 +86,7 @@ def _merge(
 
     def move(origin: llvm.Value, to: llvm.Value, count: int | llvm.Value = 1) -> None:
         for old, new, x in zip(source, target, op.results, strict=True):
-            nbytes = times(e, count, x.dtype.itemsize)
+            nbytes = e.multiply(count, x.dtype.itemsize)
             e.copy(e.at(new, to, x.dtype), e.at(old, origin, x.dtype), nbytes)
 
     def step(cursors: tuple[Variable, Variable], is_front: bool) -> None:
@@ -99,11 +99,63 @@ def _merge(
         cursors[0].set(advance(i, builder.zext(builder.not_(takes_second), I64)))
         cursors[1].set(advance(j, builder.zext(takes_second, I64)))
 
-    with _batches(e, lambda: builder.lshr(smaller(e, left_in(0), left_in(1)), I64(1))):
+    with _batches(e, lambda: builder.lshr(e.minimum(left_in(0), left_in(1)), I64(1))):
         step(heads, True)
         step(tails, False)
-    with _batches(e, lambda: smaller(e, left_in(0), left_in(1))):
+    with _batches(e, lambda: e.minimum(left_in(0), left_in(1))):
         step(heads, True)
     place = builder.sub(builder.add(heads[0].get(), heads[1].get()), middle)
     for run in (0, 1):  # One of them is used up.
         move(heads[run].get(), place, left_in(run))
+
+
+def merge_sort(
+    e: Emitter,
+    op: ir.Op,
+    rows: Sequence[llvm.Value],
+    n: llvm.Value,
+    first: llvm.Value,
+    second: llvm.Value,
+) -> None:
+    """Merges runs of positions, of doubling width, and then moves each row's elements."""
+    builder, dtypes = e.builder, [x.dtype for x in op.results]
+    with e.loop(n) as i:
+        e.store(i, first, i, ir.INDEX)
+    source, target = Variable(e, first), Variable(e, second)
+    passes = builder.sub(I64(64), builder.ctlz(builder.sub(n, I64(1)), I1(0)))
+    with e.loop(builder.select(builder.icmp_signed(">", n, I64(1)), passes, I64(0))) as level:
+        width = builder.shl(I64(1), level)
+        pairs = builder.add(
+            builder.lshr(builder.sub(n, I64(1)), builder.add(level, I64(1))), I64(1)
+        )
+        with e.loop(pairs) as pair:
+            start = builder.mul(pair, builder.add(width, width))
+            middle = e.minimum(builder.add(start, width), n)
+            end = e.minimum(builder.add(middle, width), n)
+            left, right = Variable(e, start), Variable(e, middle)
+            with e.loop(end, start) as i:
+                x, y = (
+                    e.load(source.get(), e.minimum(head.get(), builder.sub(end, I64(1))), ir.INDEX)
+                    for head in (left, right)
+                )
+                elements = [
+                    e.load(row, place, dtype)
+                    for row, dtype in zip(rows, dtypes, strict=True)
+                    for place in (y, x)
+                ]
+                (overtakes,) = e.apply(op.regions[0], elements)
+                takes_right = builder.or_(
+                    builder.icmp_signed("==", left.get(), middle),
+                    builder.and_(builder.icmp_signed("<", right.get(), end), overtakes),
+                )
+                e.store(builder.select(takes_right, y, x), target.get(), i, ir.INDEX)
+                right.set(builder.add(right.get(), builder.zext(takes_right, I64)))
+                left.set(builder.add(left.get(), builder.zext(builder.not_(takes_right), I64)))
+        merged = target.get()
+        target.set(source.get())
+        source.set(merged)
+    for row, dtype in zip(rows, dtypes, strict=True):
+        with e.loop(n) as i:
+            element = e.at(row, e.load(source.get(), i, ir.INDEX), dtype)
+            e.copy(e.at(target.get(), i, dtype), element, dtype.itemsize)
+        e.copy(row, target.get(), e.multiply(n, dtype.itemsize))

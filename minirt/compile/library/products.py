@@ -11,7 +11,7 @@ import numpy as np
 
 from minirt.compile import ir
 from minirt.compile.ir.target import target
-from minirt.compile.library import gemm
+from minirt.compile.library import gemm, small_matrices
 from minirt.compile.library.gemm_kernels import DOT_PRODUCTS
 from minirt.compile.library.loops import (
     multiply_add,
@@ -200,7 +200,19 @@ def _problem(e: Emitter, op: ir.Op) -> gemm.Problem:
 
 
 def emit(e: Emitter, op: ir.Op) -> None:
-    gemm.multiply(e, _problem(e, op))
+    p, (x, y) = _problem(e, op), op.operands
+    stack = tuple(range(len(p.stack)))
+    dense = (stack, (len(stack),), (len(stack) + 1,))
+    if (
+        not stack
+        or op.attrs["config"]["layouts"] != (dense, dense)
+        or {x.dtype, y.dtype} != {op.result.dtype}
+    ):
+        gemm.multiply(e, p)
+        return
+    count, arrays = e.product(op.result.shape[:-2]), [x, y, op.result]
+    with small_matrices.unless_small(e, "matmul", "", count, [p.m, p.k, p.n], arrays, most=8):
+        gemm.multiply(e, p)
 
 
 def emit_thin(e: Emitter, op: ir.Op) -> None:

@@ -44,6 +44,8 @@ _EXPANSIONS: dict[str, Callable[[ir.Builder, ir.Op], Sequence[ir.Value] | None]]
 def expand(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value] | None:
     """`op` in the forms that `EMITTERS` take, with its copies and conversions as operations of
     their own, which can fuse. None if it stays as it is."""
+    if op.name == "custom_call" and op.attrs["target"] == "lapack":
+        return lapack.expand(b, op)
     expansion = _EXPANSIONS.get(op.name)
     return expansion(b, op) if expansion else None
 
@@ -61,6 +63,8 @@ _CUSTOM_CALLS: dict[str, Callable[[Emitter, ir.Op], None]] = {
     "lapack": lapack.emit,
     "matmul": products.emit,
     "pack": packing.emit,
+    "break_ties": sort.emit_break_ties,
+    "select": sort.emit_select,
     "smallest": top_k.emit,
     "thin_matmul": products.emit_thin,
     "wide_convolution": convolution.emit_wide,
@@ -97,6 +101,8 @@ def interpret_custom_call(
         return lapack.interpret(op, operands, types)
     if op.attrs["target"] == "pack":
         return packing.interpret(operands)
+    if op.attrs["target"] == "select":
+        return [np.sort(operands[0])]
     if op.attrs["target"] == "smallest":
         return top_k.interpret(op, operands, types)
     if op.attrs["target"] == "entropy":

@@ -1,25 +1,31 @@
 """`sort`, in the fastest of three ways that its operands and its comparator allow.
 
-One array of plain numbers goes to NumPy's vectorised sort. Keys of any other kind are cut into
-digits, and each digit is joined with its element's position and given to that same sort, from the
-least significant digit up. A comparator that compares no keys gets a merge sort.
+One array of plain numbers goes to NumPy's vectorised sort. Other keys become unsigned digits, and
+each digit is joined with its element's position and given to that same sort, from the least
+significant digit up. A comparator that compares no keys gets a merge sort.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.library.loops import lanes_for, smaller, times, vector_loop
-from minirt.compile.library.merge import merge_runs
-from minirt.compile.library.sort_keys import DIGIT_BITS, Key, digits_of, keys_of
-from minirt.compile.llvm import registers, symbols
+from minirt.compile.library import sort_native
+from minirt.compile.library.loops import call_routine, lanes_for, record, shared_rows, vector_loop
+from minirt.compile.library.merge import merge_runs, merge_sort
+from minirt.compile.library.partition import partition
+from minirt.compile.library.sort_keys import Key, digits_of, keys_of
+from minirt.compile.llvm import parallel, registers, symbols
 from minirt.compile.llvm.emitter import Emitter
-from minirt.compile.llvm.instructions import Variable, as_i64
-from minirt.compile.llvm.registers import I1, I32, I64, POINTER
+from minirt.compile.llvm.instructions import Variable
+from minirt.compile.llvm.numbers import Number
+from minirt.compile.llvm.registers import I1, I64
 from minirt.core import numpy_internals
-from minirt.errors import InvalidArgumentError, ResourceExhaustedError
+from minirt.errors import InvalidArgumentError
+
+_POSITION_BITS = 32
 
 
 @symbols.finder("sort")
@@ -77,46 +83,123 @@ def take_in_rows(b: ir.Builder, x: ir.Value, order: ir.Value) -> ir.Value:
 def _order(b: ir.Builder, digits: Sequence[ir.Value]) -> ir.Value:
     """The stable order of each row, as uint32s."""
     shape, order = digits[0].shape, None
-    if not isinstance(shape[-1], int) or shape[-1] > 2**DIGIT_BITS:
-        fits = b.compare("LE", b.size_value(shape[-1]), b.size_value(2**DIGIT_BITS))
+    if not isinstance(shape[-1], int) or shape[-1] > 2**_POSITION_BITS:
+        fits = b.compare("LE", b.size_value(shape[-1]), b.size_value(2**_POSITION_BITS))
         b.check(fits, InvalidArgumentError, "One device can sort at most 2**32 keys in a row.")
     for digit in reversed(digits):
-        current = b.convert(digit if order is None else take_in_rows(b, digit, order), np.uint64)
-        shifted = b.elementwise("shift_left", current, b.constant(DIGIT_BITS, np.uint64))
-        joined = b.elementwise("or", shifted, b.iota(np.uint64, shape, len(shape) - 1))
-        places = b.convert(b.sort([joined], len(shape) - 1, stable=False)[0], np.uint32)
+        current = digit if order is None else take_in_rows(b, digit, order)
+        if digit.dtype.itemsize == 8:
+            places = b.convert(_order_of_long_keys(b, current), np.uint32)
+        else:
+            width = b.constant(_POSITION_BITS, np.uint64)
+            places = b.convert(_sorted_with_positions(b, current, width), np.uint32)
         order = places if order is None else take_in_rows(b, order, places)
     assert order is not None
     return order
 
 
-def emit(e: Emitter, op: ir.Op) -> None:
-    """The results already hold the operands' elements."""
-    shape = op.results[0].shape
-    n = e.length(shape[-1])
-    if runs := op.attrs.get("runs"):
-        spare = [e.scratch(e.product([shape[-1], x.dtype.itemsize])) for x in op.results]
-        edges = e.scratch(I64(8 * (runs + 1)))
-    elif op.regions:
-        scratch = [e.scratch(e.product([shape[-1], 16])) for _ in range(2)]
-    with e.loop(e.product(shape[:-1])) as i:
-        rows = [e.at(e.pointer(x), times(e, i, n), x.dtype) for x in op.results]
-        if runs:
-            merge_runs(e, op, rows, spare, edges)
-        elif op.regions:
-            _merge_sort(e, op, rows, n, *scratch)
-        elif op.attrs["stable"] and op.result.dtype.kind == "f":
-            _sort_floats_stably(e, op.result, rows[0], n)
-        else:
-            _sort_numbers(e, op.result.dtype, rows[0], n)
+def _sorted_with_positions(b: ir.Builder, high: ir.Value, width: ir.Value) -> ir.Value:
+    last, shifted = high.ndim - 1, b.elementwise("shift_left", b.convert(high, np.uint64), width)
+    joined = b.elementwise("or", shifted, b.iota(np.uint64, high.shape, last))
+    return b.sort([joined], last, stable=False)[0]
+
+
+def _order_of_long_keys(b: ir.Builder, keys: ir.Value) -> ir.Value:
+    """Sorts by as many of the bits in which keys differ as fit beside a position. That leaves few
+    ties, if any, for the other bits to break."""
+    op, word = b.elementwise, b.constant(64, np.uint64)
+
+    def bits_of(x: ir.Value) -> ir.Value:
+        return op("subtract", word, op("count_leading_zeros", x))
+
+    least, most = (
+        b.reduce([keys], [b.constant(init, np.uint64)], range(keys.ndim), name)[0]
+        for name, init in (("minimum", 2**64 - 1), ("maximum", 0))
+    )
+    width = bits_of(
+        b.convert(b.size_value(b.size_max(b.size_sub(keys.shape[-1], 1), 0)), np.uint64)
+    )
+    needed = op("add", bits_of(op("subtract", most, least)), width)
+    dropped = op("subtract", op("maximum", needed, word), word)
+    high = op("shift_right_logical", op("subtract", keys, least), dropped)
+    words = _sorted_with_positions(b, high, width)
+    return b.custom_call("break_ties", [words, keys, least, dropped, width], [keys.type])[0]
+
+
+def select(b: ir.Builder, x: ir.Value, ranks: ir.Value) -> ir.Value:
+    """`np.partition` along the last axis, for a vector of int64 `ranks` that count from 0."""
+    if not _numpy_sorts(x.dtype):
+        return b.sort([x], x.ndim - 1, stable=False)[0]
+    return b.custom_call("select", [x, ranks], [x.type])[0]
+
+
+def _sorter(e: Emitter, dtype: ir.DType) -> llvm.Value:
+    # For the narrow integers, the stable sort is a radix sort and the faster one.
+    symbol = _numpy_sort(dtype, "stable" if dtype.itemsize <= 2 else "quick")
+    fields: dict[str, Number] = {"itemsize": dtype.itemsize, "sort": e.address(symbol)}
+    if dtype.itemsize > 2:
+        fields["partition"] = e.address(partition(dtype, "LT"))
+        fields["partition_ties"] = e.address(partition(dtype, "LE"))
+    return record(e, sort_native.Sorter, fields)
 
 
 def _sort_numbers(e: Emitter, dtype: ir.DType, row: llvm.Value, n: llvm.Value) -> None:
-    # For the narrow integers, the stable sort is a radix sort and the faster one.
-    symbol = _numpy_sort(dtype, "stable" if dtype.itemsize <= 2 else "quick")
-    with e.builder.if_then(e.builder.icmp_signed(">", n, I64(1))):
-        failed = e.builder.icmp_signed("<", e.call(symbol, I32, [row, n, POINTER(None)]), I32(0))
-        e.fail_if(failed, ResourceExhaustedError, "A sort could not allocate its workspace.")
+    call_routine(e, sort_native.sort_row, "A sort", _sorter(e, dtype), row, n)
+
+
+def _workspaces(e: Emitter, sizes: Sequence[Number]) -> list[llvm.Value]:
+    """A chunk may ask for memory only once."""
+    ends = list(itertools.accumulate((e.round_up(size, 64) for size in sizes), e.add))
+    memory = e.scratch(ends[-1])
+    return [e.offset(memory, start) for start in (0, *ends[:-1])]
+
+
+def emit(e: Emitter, op: ir.Op) -> None:
+    """The results already hold the operands' elements."""
+    *outer, length = op.results[0].shape
+    n, runs = e.length(length), op.attrs.get("runs")
+    cycles = e.multiply(e.product([length]), 100 if op.regions else 12)
+    with parallel.ranges(e, e.product(outer), cycles) as (first, last):
+        if runs:
+            sizes = [e.product([length, x.dtype.itemsize]) for x in op.results]
+            *spare, edges = _workspaces(e, [*sizes, 8 * (runs + 1)])
+        elif op.regions:
+            scratch = _workspaces(e, [e.product([length, 16])] * 2)
+        with e.loop(last, first) as i:
+            rows = [e.at(e.pointer(x), e.multiply(i, n), x.dtype) for x in op.results]
+            if runs:
+                merge_runs(e, op, rows, spare, edges)
+            elif op.regions:
+                merge_sort(e, op, rows, n, *scratch)
+            elif op.attrs["stable"] and op.result.dtype.kind == "f":
+                _sort_floats_stably(e, op.result, rows[0], n)
+            else:
+                _sort_numbers(e, op.result.dtype, rows[0], n)
+
+
+def emit_select(e: Emitter, op: ir.Op) -> None:
+    (x, ranks), y = op.operands, op.result
+    with parallel.ranges(e, e.product([*x.shape, x.dtype.itemsize]), 0.1, 64) as (start, stop):
+        target, source = (e.offset(e.pointer(z), start) for z in (y, x))
+        e.copy(target, source, e.subtract(stop, start))
+    n, count = e.product(x.shape[-1:]), e.product(x.shape[:-1])
+    with parallel.ranges(e, count, e.multiply(n, 4)) as (first, last), e.loop(last, first) as i:
+        arguments = (
+            e.at(e.pointer(y), e.multiply(i, n), y.dtype),
+            n,
+            e.pointer(ranks),
+            e.size(ranks),
+        )
+        call_routine(e, sort_native.select_in_row, "A sort", _sorter(e, y.dtype), *arguments)
+
+
+def emit_break_ties(e: Emitter, op: ir.Op) -> None:
+    (words, keys, *bits), n = op.operands, e.product(op.result.shape[-1:])
+    numbers = e.words([e.scalars[x] for x in bits])
+    with shared_rows(e, [e.product(keys.shape[:-1]), n], 2) as ((row,), start, stop):
+        rows = (e.at(e.pointer(x), e.multiply(row, n), x.dtype) for x in (op.result, words, keys))
+        arguments = _sorter(e, keys.dtype), *rows, n, start, stop, numbers
+        call_routine(e, sort_native.break_ties, "A sort", *arguments)
 
 
 def _sort_floats_stably(e: Emitter, array: ir.Value, row: llvm.Value, n: llvm.Value) -> None:
@@ -147,59 +230,9 @@ def _sort_floats_stably(e: Emitter, array: ir.Value, row: llvm.Value, n: llvm.Va
                 for count, is_counted in zip(counts, kinds, strict=True):
                     count.set(builder.add(count.get(), builder.zext(is_counted, I64)))
             _sort_numbers(e, dtype, row, n)
-            e.copy(e.at(row, negatives.get(), dtype), aside, times(e, zeros.get(), dtype.itemsize))
+            e.copy(
+                e.at(row, negatives.get(), dtype), aside, e.multiply(zeros.get(), dtype.itemsize)
+            )
             with e.loop(nans.get()) as i:
                 nan = e.load(aside, builder.sub(last, i), dtype)
                 e.store(nan, row, builder.add(builder.sub(n, nans.get()), i), dtype)
-
-
-def _merge_sort(
-    e: Emitter,
-    op: ir.Op,
-    rows: Sequence[llvm.Value],
-    n: llvm.Value,
-    first: llvm.Value,
-    second: llvm.Value,
-) -> None:
-    """Merges runs of positions, of doubling width, and then moves each row's elements."""
-    builder, dtypes = e.builder, [x.dtype for x in op.results]
-    with e.loop(n) as i:
-        e.store(i, first, i, ir.INDEX)
-    source, target = Variable(e, first), Variable(e, second)
-    passes = builder.sub(I64(64), builder.ctlz(builder.sub(n, I64(1)), I1(0)))
-    with e.loop(builder.select(builder.icmp_signed(">", n, I64(1)), passes, I64(0))) as level:
-        width = builder.shl(I64(1), level)
-        pairs = builder.add(
-            builder.lshr(builder.sub(n, I64(1)), builder.add(level, I64(1))), I64(1)
-        )
-        with e.loop(pairs) as pair:
-            start = builder.mul(pair, builder.add(width, width))
-            middle = smaller(e, builder.add(start, width), n)
-            end = smaller(e, builder.add(middle, width), n)
-            left, right = Variable(e, start), Variable(e, middle)
-            with e.loop(end, start) as i:
-                x, y = (
-                    e.load(source.get(), smaller(e, head.get(), builder.sub(end, I64(1))), ir.INDEX)
-                    for head in (left, right)
-                )
-                elements = [
-                    e.load(row, place, dtype)
-                    for row, dtype in zip(rows, dtypes, strict=True)
-                    for place in (y, x)
-                ]
-                (overtakes,) = e.apply(op.regions[0], elements)
-                takes_right = builder.or_(
-                    builder.icmp_signed("==", left.get(), middle),
-                    builder.and_(builder.icmp_signed("<", right.get(), end), overtakes),
-                )
-                e.store(builder.select(takes_right, y, x), target.get(), i, ir.INDEX)
-                right.set(builder.add(right.get(), builder.zext(takes_right, I64)))
-                left.set(builder.add(left.get(), builder.zext(builder.not_(takes_right), I64)))
-        merged = target.get()
-        target.set(source.get())
-        source.set(merged)
-    for row, dtype in zip(rows, dtypes, strict=True):
-        with e.loop(n) as i:
-            element = e.at(row, e.load(source.get(), i, ir.INDEX), dtype)
-            e.copy(e.at(target.get(), i, dtype), element, dtype.itemsize)
-        e.copy(row, target.get(), as_i64(times(e, n, dtype.itemsize)))

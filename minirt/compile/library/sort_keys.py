@@ -6,8 +6,6 @@ import numpy as np
 
 from minirt.compile import ir
 
-DIGIT_BITS = 32
-
 
 class Key(NamedTuple):
     value: ir.Value
@@ -129,7 +127,7 @@ def unsigned_key(b: ir.Builder, x: ir.Value, is_total: bool) -> ir.Value:
 
 
 def digits_of(b: ir.Builder, key: Key) -> list[ir.Value]:
-    """uint32 arrays that order as `key` does, the most significant first."""
+    """uint32 and uint64 arrays that order as `key` does, the most significant first."""
     parts = [key.value]
     if key.value.dtype.kind == "c":  # NumPy orders by which parts are NaN, and then by the parts
         parts = [b.elementwise(name, key.value) for name in ("real", "imag")]
@@ -139,8 +137,5 @@ def digits_of(b: ir.Builder, key: Key) -> list[ir.Value]:
     for part in parts:
         word = unsigned_key(b, part, key.is_total)
         word = b.elementwise("not", word) if key.is_descending else word
-        if word.dtype.itemsize == 8:
-            high = b.elementwise("shift_right_logical", word, b.constant(DIGIT_BITS, word.dtype))
-            digits.append(b.convert(high, np.uint32))
-        digits.append(b.convert(word, np.uint32))
+        digits.append(word if word.dtype.itemsize == 8 else b.convert(word, np.uint32))
     return digits

@@ -1,5 +1,6 @@
 """The operation `ufunc`, and the functions of complex numbers, which become it."""
 
+import contextlib
 import functools
 import math
 import pkgutil
@@ -9,10 +10,26 @@ from collections.abc import Sequence
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.library.loops import Index, strides_of
+from minirt.compile.library import small_matrices
+from minirt.compile.library.loops import strides_of
 from minirt.compile.llvm import parallel, ufunc_loops
 from minirt.compile.llvm.emitter import Emitter
+from minirt.compile.llvm.numbers import Number
+from minirt.core.numpy_internals import LINALG_LOOPS
 from minirt.errors import ResourceExhaustedError
+
+_SMALL_MATRICES = {
+    f"{LINALG_LOOPS}.{loop}": routine
+    for loop, routine in {
+        "solve": ("solve", ""),
+        "inv": ("solve", "inverse"),
+        "det": ("determinant", ""),
+        "slogdet": ("determinant", "log"),
+        "cholesky_lo": ("cholesky", "L"),
+        "cholesky_up": ("cholesky", "U"),
+    }.items()
+}
+"""The routine and the mode that do what a loop does."""
 
 
 def call_loop(
@@ -20,8 +37,8 @@ def call_loop(
     name: str,
     dtypes: Sequence[ir.DType],
     pointers: Sequence[llvm.Value],
-    lengths: Sequence[Index],
-    byte_strides: Sequence[Index],
+    lengths: Sequence[Number],
+    byte_strides: Sequence[Number],
 ) -> None:
     failed = ufunc_loops.call(e, name, dtypes, pointers, lengths, byte_strides)
     e.fail_if(failed, ResourceExhaustedError, f"{name} could not allocate its workspace.")
@@ -37,9 +54,9 @@ def emit(e: Emitter, op: ir.Op) -> None:
     groups = re.findall(r"\((.*?)\)", ufunc.signature or "()" * len(arrays))
     cores = [re.findall(r"\w+", group) for group in groups]
     outer = arrays[-1].ndim - len(cores[-1])
-    lengths: dict[str, Index] = {}
-    steps: list[Index] = []
-    core_steps: list[Index] = []
+    lengths: dict[str, Number] = {}
+    steps: list[Number] = []
+    core_steps: list[Number] = []
     for x, core in zip(arrays, cores, strict=True):
         shape = x.shape[x.ndim - len(core) :]
         lengths.update(zip(core, map(e.length, shape), strict=True))
@@ -48,7 +65,17 @@ def emit(e: Emitter, op: ir.Op) -> None:
     count = e.product(arrays[-1].shape[:outer])
     dtypes, pointers = [x.dtype for x in arrays], [e.pointer(x) for x in arrays]
     cycles = _cycles(e, arrays, list(lengths.values()))
-    with parallel.ranges(e, count, cycles) as (start, stop):
+    small: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if (
+        op.attrs["name"] in _SMALL_MATRICES
+        and outer
+        and all(x.ndim == outer + 2 for x in op.operands)
+    ):
+        sizes = [e.product([n]) for n in arrays[len(op.operands) - 1].shape[-2:]]
+        small = small_matrices.unless_small(
+            e, *_SMALL_MATRICES[op.attrs["name"]], count, sizes, arrays
+        )
+    with small, parallel.ranges(e, count, cycles) as (start, stop):
         own = [
             e.offset(p, e.multiply(start, step)) for p, step in zip(pointers, steps, strict=True)
         ]
@@ -56,7 +83,7 @@ def emit(e: Emitter, op: ir.Op) -> None:
         call_loop(e, op.attrs["name"], dtypes, own, dimensions, steps + core_steps)
 
 
-def _cycles(e: Emitter, arrays: Sequence[ir.Value], core: Sequence[Index]) -> Index:
+def _cycles(e: Emitter, arrays: Sequence[ir.Value], core: Sequence[Number]) -> Number:
     """A guess for one call of a function of the C library, or for one factorisation."""
     if not core:
         return 50 if any(x.dtype.kind == "c" for x in arrays) else 10

@@ -9,7 +9,6 @@ from llvmlite import ir as llvm
 from minirt.compile import ir
 from minirt.compile.library import accumulators
 from minirt.compile.library.loops import (
-    Index,
     lanes_for,
     nest,
     offset_of,
@@ -20,6 +19,7 @@ from minirt.compile.library.loops import (
 from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
+from minirt.compile.llvm.numbers import Number
 from minirt.compile.llvm.registers import I1, I32, I64, Register
 
 _LONG_WINDOW = 128
@@ -47,7 +47,7 @@ class Sliding:
     strides: Sequence[int]
     dilations: Sequence[int]
 
-    def results(self, lanes: int, shared: int | None = None) -> Iterator[tuple[list[Index], int]]:
+    def results(self, lanes: int, shared: int | None = None) -> Iterator[tuple[list[Number], int]]:
         """As `vector_loop`, over all places. Cores share all axes, or only the first `shared`."""
         e, rank = self.e, len(self.counts)
         if not rank:
@@ -66,7 +66,7 @@ class Sliding:
                 for last, width in vector_loop(e, e.product(self.counts[-1:]), lanes):
                     yield [*[*outer, index][:shared], *inner, last], width
 
-    def load(self, x: ir.Value, place: Index, width: int) -> Register:
+    def load(self, x: ir.Value, place: Number, width: int) -> Register:
         """One tap of `width` neighbouring windows."""
         e = self.e
         if width == 1 or self.strides[-1] == 1:
@@ -76,16 +76,16 @@ class Sliding:
         lanes = [2 * lane + (2 * lane >= width) for lane in range(width)]
         return registers.each_part(lambda a, b: registers.shuffle(e.builder, a, lanes, b), *halves)
 
-    def coordinates(self, index: Sequence[Index], tap: Sequence[Index]) -> list[llvm.Value]:
+    def coordinates(self, index: Sequence[Number], tap: Sequence[Number]) -> list[llvm.Value]:
         factors = zip(self.strides, self.dilations, strict=True)
         return [
             offset_of(self.e, pair, steps) for *pair, steps in zip(index, tap, factors, strict=True)
         ]
 
-    def source(self, index: Sequence[Index], tap: Sequence[Index]) -> llvm.Value:
+    def source(self, index: Sequence[Number], tap: Sequence[Number]) -> llvm.Value:
         return offset_of(self.e, self.coordinates(index, tap), strides_of(self.e, self.shape))
 
-    def target(self, index: Sequence[Index]) -> llvm.Value:
+    def target(self, index: Sequence[Number]) -> llvm.Value:
         return offset_of(self.e, index, strides_of(self.e, self.counts))
 
 
@@ -186,7 +186,7 @@ def emit_select_and_scatter(e: Emitter, op: ir.Op) -> None:
             e.store(_splat(e, init, width), e.pointer(y), e.add(start, place), y.dtype)
     sliding = Sliding(e, x.shape, source.shape, attrs["window"], attrs["strides"], (1,) * x.ndim)
 
-    def taps(index: Sequence[Index], width: int) -> Iterator[tuple[llvm.Value, Register]]:
+    def taps(index: Sequence[Number], width: int) -> Iterator[tuple[llvm.Value, Register]]:
         """The place and the number of each tap that is not in the padding."""
         with nest(e, sliding.window) as tap:
             coordinates = [

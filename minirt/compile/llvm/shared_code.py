@@ -38,6 +38,7 @@ def shared_function(
             key = disk_cache.key_for(name, *words, folders=_SOURCES)
             if (code := disk_cache.read(key)) is None:
                 disk_cache.write(key, code := compiled(words))
+            symbols.provide_all(code.imports)
             return object_code.load(code)[name]
 
         return find

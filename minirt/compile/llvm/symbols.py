@@ -5,7 +5,7 @@ it again. That keeps the program fit for the disk cache.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from minirt.native.loader import object_code
 
@@ -30,6 +30,13 @@ def resolve(symbol: str) -> int | None:
     kind, *words = symbol.removeprefix(_PREFIX).split("$")
     with object_code.compiler_lock:
         return _finders[kind](*words)
+
+
+def provide_all(imports: Iterable[str]) -> None:
+    """Tell the loader the addresses of those that are the library's."""
+    for symbol in imports:
+        if not object_code.is_provided(symbol) and (address := resolve(symbol)):
+            object_code.provide(symbol, functools.partial(int, address))
 
 
 def is_blas(symbol: str) -> bool:

@@ -34,9 +34,7 @@ def _provide(symbol: str, address: int) -> None:
 
 
 def load(code: ObjectCode) -> LoadedCode:
-    for symbol in code.imports:
-        if not object_code.is_provided(symbol) and (address := symbols.resolve(symbol)):
-            _provide(symbol, address)
+    symbols.provide_all(code.imports)
     sites = ffi_targets.load_sites(code.imports)
     for symbol, site in sites.items():
         _provide(symbol, site.address)

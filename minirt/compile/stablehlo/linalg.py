@@ -11,43 +11,27 @@ import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
 from minirt.compile import ir
-from minirt.compile.library.lapack import Argument, InOut, Out, call_lapack
-from minirt.compile.stablehlo.nodes import Node, Rule, static
+from minirt.compile.library import lapack
+from minirt.compile.stablehlo.nodes import Node, Rule
 
 _Config: TypeAlias = Mapping[str, Any]
 _INT = np.dtype(np.int32)
-_INFO = Out(_INT, ())
-
-
-class _Matrices:
-    """A stack of m-by-n matrices that a routine is called for."""
-
-    def __init__(self, b: ir.Builder, a: ir.Value) -> None:
-        self.b, self.a, self.dtype = b, a, a.dtype
-        *self.batch, self.m, self.n = static(a.shape)
-        self.k, self.lead = min(self.m, self.n), max(self.m, 1)
-
-    def call(self, routine: str, *arguments: Argument) -> list[ir.Value]:
-        return call_lapack(self.b, routine, self.dtype, self.batch, arguments)
-
-
-def _factor(x: _Matrices, uplo: str) -> Sequence[ir.Value]:
-    return x.call("potrf", uplo, x.n, InOut(x.a), x.lead, _INFO)
 
 
 def _potrf(node: Node, config: _Config) -> Sequence[ir.Value]:
-    return _factor(_Matrices(node.b, node.operands[0]), chr(config["uplo"]))
+    """The other triangle stays as it was."""
+    (a,), uplo = node.operands, chr(config["uplo"])
+    factor, info = lapack.cholesky(node.b, a, uplo)
+    return _in_triangle(node.b, uplo, factor, a), info
+
+
+def _in_triangle(b: ir.Builder, uplo: str, inside: ir.Value, outside: ir.Value) -> ir.Value:
+    row, column = (b.iota(_INT, inside.shape, inside.ndim - back) for back in (2, 1))
+    return b.select(b.compare("GE" if uplo == "L" else "LE", row, column), inside, outside)
 
 
 def _getrf(node: Node, config: _Config) -> Sequence[ir.Value]:
-    x = _Matrices(node.b, node.operands[0])
-    return x.call("getrf", x.m, x.n, InOut(x.a), x.lead, Out(_INT, (x.k,)), _INFO)
-
-
-def _solve_triangular(b: ir.Builder, modes: str, a: ir.Value, rhs: ir.Value) -> ir.Value:
-    """`modes` are the letters for side, uplo, trans and diag."""
-    x, one = _Matrices(b, rhs), np.ones((), rhs.dtype)
-    return x.call("trsm", *modes, x.m, x.n, one, a, _Matrices(b, a).lead, InOut(rhs), x.lead)[0]
+    return lapack.lu(node.b, node.operands[0])
 
 
 def _trsm(node: Node, config: _Config) -> Sequence[ir.Value]:
@@ -55,7 +39,7 @@ def _trsm(node: Node, config: _Config) -> Sequence[ir.Value]:
     a, rhs, *factors = node.operands
     for factor in factors:
         rhs = node.b.elementwise("multiply", rhs, factor)
-    return [_solve_triangular(node.b, modes, a, rhs)]
+    return [lapack.solve_triangular(node.b, modes, a, rhs)]
 
 
 TARGETS: dict[str, Callable[[Node, _Config], Sequence[ir.Value]]] = {
@@ -71,15 +55,13 @@ def _widened(node: Node) -> list[ir.Value]:
 
 def _cholesky(node: Node) -> ir.Value:
     """The other triangle is zero, and a matrix that is not positive definite gives NaNs."""
-    b, is_lower, rank = node.b, node.get("lower", False), len(node.shape)
-    x = _Matrices(b, *_widened(node))
-    factor, info = _factor(x, "L" if is_lower else "U")
-    failed = b.compare("NE", info, b.constant(0, _INT))
-    failed = b.broadcast_in_dim(failed, node.shape, range(rank - 2))
-    factor = b.select(failed, b.constant(np.nan, x.dtype), factor)
-    row, column = (b.iota(ir.INDEX, node.shape, axis) for axis in (rank - 2, rank - 1))
-    is_kept = b.compare("GE" if is_lower else "LE", row, column)
-    return b.convert(b.select(is_kept, factor, b.constant(0, x.dtype)), node.dtype)
+    b, uplo, (a,) = node.b, "L" if node.get("lower", False) else "U", _widened(node)
+    factor, info = lapack.cholesky(b, a, uplo)
+    failed = b.broadcast_in_dim(
+        b.compare("NE", info, b.constant(0, _INT)), a.shape, range(a.ndim - 2)
+    )
+    factor = b.select(failed, b.constant(np.nan, a.dtype), factor)
+    return b.convert(_in_triangle(b, uplo, factor, b.constant(0, a.dtype)), node.dtype)
 
 
 def _triangular_solve(node: Node) -> ir.Value:
@@ -90,7 +72,9 @@ def _triangular_solve(node: Node) -> ir.Value:
         {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}[transpose],
         "U" if node["unit_diagonal"] else "N",
     )
-    return node.b.convert(_solve_triangular(node.b, "".join(modes), *_widened(node)), node.dtype)
+    return node.b.convert(
+        lapack.solve_triangular(node.b, "".join(modes), *_widened(node)), node.dtype
+    )
 
 
 RULES: dict[str, Rule] = {"cholesky": _cholesky, "triangular_solve": _triangular_solve}

@@ -13,6 +13,14 @@ _HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
 _LARGEST_ANGLE = 2.0**20
 
 
+def near_zero(r: Real) -> tuple[Real, Real]:
+    """sin(r) and cos(r), for |r| <= pi / 4."""
+    z = r * r
+    sine = (r * z).times_plus(polynomial(z, r.format.sin), r).intrinsic("copysign", r)
+    cosine = polynomial(z, r.format.cos).times_plus(z, -0.5).times_plus(z, 1.0)
+    return sine, cosine
+
+
 def _in_first_octants(x: Real, quarter_turns: int) -> tuple[Real, Real, ir.Value]:
     """With x + quarter_turns * pi / 2 = r + q * pi / 2: sin(r), cos(r) and the low bits of q. The
     argument is always reduced in double precision."""
@@ -23,10 +31,7 @@ def _in_first_octants(x: Real, quarter_turns: int) -> tuple[Real, Real, ir.Value
     for term in _HALF_PI:
         wide = turns.times_plus(-term, wide)
     r, quadrant = wide.converted(x.element), builder.trunc(shifted.to_bits(), x.integer_type)
-    z = r * r
-    sine = (r * z).times_plus(polynomial(z, x.format.sin), r).intrinsic("copysign", r)
-    cosine = polynomial(z, x.format.cos).times_plus(z, -0.5).times_plus(z, 1.0)
-    return sine, cosine, quadrant
+    return *near_zero(r), quadrant
 
 
 def _is_odd(x: Real, quadrant: ir.Value) -> ir.Value:
