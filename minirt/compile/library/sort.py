@@ -137,6 +137,7 @@ def _sorter(e: Emitter, dtype: ir.DType) -> llvm.Value:
     # For the narrow integers, the stable sort is a radix sort and the faster one.
     symbol = _numpy_sort(dtype, "stable" if dtype.itemsize <= 2 else "quick")
     fields: dict[str, Number] = {"itemsize": dtype.itemsize, "sort": e.address(symbol)}
+    fields["is_uint64"] = int(dtype == np.uint64)
     if dtype.itemsize > 2:
         fields["partition"] = e.address(partition(dtype, "LT"))
         fields["partition_ties"] = e.address(partition(dtype, "LE"))

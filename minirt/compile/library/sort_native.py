@@ -15,6 +15,8 @@ _LEAST_SHARED_PIECE = 8192
 _MOST_PIECES = 128 if target().has_masks else 4
 _MOST_PENDING = 64
 _MOST_RANKS = 64
+_MOVES_IN_INSERTION = 8
+_SIGN = -(2**63)
 
 
 class _Sort(Function):
@@ -34,6 +36,8 @@ class Sorter(Struct):
     """Null if there is none. It moves the elements below the pivot to the front."""
     partition_ties: _Partition
     """Those equal to it as well."""
+    is_uint64: int
+    """As keys with their positions are. Those are often nearly in order, and worth a try."""
 
 
 class _Pieces(Struct):
@@ -81,6 +85,47 @@ def _sort_piece(arguments: int, piece: int, workspace: Workspace) -> int:
     return not _sort(p.sorter, p.row, p.edges[piece], p.edges[piece + 1])
 
 
+@native
+def _insert(words: Words, low: int, i: int) -> int:
+    """Move an element back, to no lower than `low`, and give the distance."""
+    word, j = words[i], i
+    while j > low and words[j - 1] ^ _SIGN > word ^ _SIGN:
+        words[j] = words[j - 1]
+        j -= 1
+    words[j] = word
+    return i - j
+
+
+@_UNIT.function
+def _insertion_sort_piece(arguments: int, piece: int, workspace: Workspace) -> int:
+    """Gives up, with 1, once its elements have moved too far."""
+    p = _Pieces(arguments)
+    start, stop = p.edges[piece], p.edges[piece + 1]
+    budget = (stop - start) >> 3
+    for i in range(start + 1, stop):
+        budget += _MOVES_IN_INSERTION - _insert(Words(p.row), start, i)
+        if budget < 0:
+            return 1
+    return 0
+
+
+@native
+def _sorts_by_insertion(p: _Pieces, n: int, count: int) -> bool:
+    for piece in range(count + 1):
+        p.edges[piece] = n * piece // count
+    if parallel_for(Chunk.of(_insertion_sort_piece), p.address, count):
+        return False
+    budget = n
+    for piece in range(1, count):
+        for i in range(p.edges[piece], p.edges[piece + 1]):
+            if (distance := _insert(Words(p.row), 0, i)) == 0:
+                break
+            budget -= distance
+            if budget < 0:
+                return False
+    return True
+
+
 @_UNIT.function
 def sort_row(s: Sorter, row: int, n: int) -> bool:
     """False if memory ran out, here and below."""
@@ -91,6 +136,8 @@ def sort_row(s: Sorter, row: int, n: int) -> bool:
         return _sort(s, row, 0, n)
     p = _Pieces(stack(_Pieces.SIZE))
     p.sorter, p.row, p.step, p.edges = s, row, count, Words(stack((_MOST_PIECES + 1) * WORD))
+    if s.is_uint64 and _sorts_by_insertion(p, n, count):
+        return True
     p.edges[0], p.edges[count] = 0, n
     while p.step > 1:
         parallel_for(Chunk.of(_split_piece), p.address, count // p.step)
