@@ -61,7 +61,10 @@ class Builder(StructuredBuilder):
         effect: bool = False,
     ) -> tuple[Value, ...]:
         """A routine of the code generator's library. `config` holds numbers, text, arrays and
-        tuples, or objects with a `digest` like a `Callee`'s."""
+        tuples, or objects with a `digest` like a `Callee`'s.
+
+        A routine with one result may promise `row_axes`, a count for each operand: it can then be
+        run on a part of the result, and of each operand, along that many of their first axes."""
         attrs = {"target": target, "config": dict(config or {}), "effect": effect}
         return self.emit("custom_call", operands, types, attrs)
 

@@ -138,8 +138,10 @@ def kept_axes(op: Op, operand: int) -> int:
                 moves |= (windows.axes | windows.batching).get(axis) != axis
             case "gather":
                 moves = axis in (*attrs["offset_dims"], attrs["index_vector_dim"])
+            case "windows":
+                moves = axis == attrs["axis"]
             case _:
-                moves = False
+                moves = op.name != "reshape"
         if moves or n != length:
             return axis
     return min(x.ndim, op.result.ndim)

@@ -71,6 +71,14 @@ def operands_of(node: Node) -> Sequence[Node]:
     return (node.inside, node.outside) if isinstance(node, Choice) else ()
 
 
+def indices_of(node: Node) -> Sequence[Polynomial]:
+    if isinstance(node, Load):
+        return [node.offset]
+    if isinstance(node, Iota):
+        return [node.number]
+    return node.bounds if isinstance(node, Choice) else ()
+
+
 def all_nodes(roots: Iterable[Node], *, is_certain: bool = False) -> list[Node]:
     """Each after its operands. The certain ones are evaluated whichever way the choices go."""
     found: dict[Node, None] = {}
@@ -114,8 +122,9 @@ def choice(bounds: Iterable[Polynomial], inside: Node, outside: Node) -> Node:
 class Expressions:
     """Equal elements are one node, and so are computed once."""
 
-    def __init__(self, fused: Collection[ir.Value]) -> None:
-        self._fused = fused
+    def __init__(self, fused: Collection[ir.Value], turned: Collection[ir.Value] = ()) -> None:
+        """`turned` arrays are stored with their last two axes swapped."""
+        self._fused, self._turned = fused, turned
         self._nodes: dict[tuple[ir.Value, tuple[Polynomial, ...]], Node] = {}
 
     def element(self, x: ir.Value, index: Index) -> Node:
@@ -123,8 +132,11 @@ class Expressions:
         if key not in self._nodes:
             if x in self._fused:
                 return self.define(x, index)
-            self._nodes[key] = Load(x, offset_of(index)) if x.ndim else Scalar(x)
+            self._nodes[key] = self.place(x, index) if x.ndim else Scalar(x)
         return self._nodes[key]
+
+    def place(self, x: ir.Value, index: Index) -> Load:
+        return Load(x, offset_of((*index[:-2], *index[:-3:-1]) if x in self._turned else index))
 
     def define(self, x: ir.Value, index: Index) -> Node:
         """Compute the element, even if `x` is stored. Later readers get it from here."""

@@ -17,6 +17,7 @@ from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, as_i64
 from minirt.compile.llvm.registers import I1, I32, I64, Register, each_part
 from minirt.compile.loops.expressions import Choice, Iota, Jump, Load, Node, Scalar
+from minirt.compile.loops.interleaving import Interleaving
 from minirt.compile.loops.plan import LONGEST_SHUFFLED_STRIDE
 
 _LARGEST_I32 = 2**31 - 1
@@ -49,6 +50,7 @@ class Point:
         self._values: Any = values
         self.lanes, self.width = lanes, registers.padded_width(lanes.used)
         self._hoisted = hoisted
+        self.interleaving: Interleaving | None = None
         self._known = collections.ChainMap(dict(hoisted))
 
     @staticmethod
@@ -129,7 +131,7 @@ class Point:
             return emitter.load(memory, self.number(offset), dtype)
         if mask is not None and step not in (1, -1):
             first = emitter.at(memory, self.number(offset), dtype)
-            return emitter.gather(first, self._steps(stride, _index_type(array)), dtype, mask)
+            return emitter.gather(first, self._steps(stride, index_type(array)), dtype, mask)
         if step is not None and abs(step) <= LONGEST_SHUFFLED_STRIDE:
             span = (count - 1) * step
             lanes = [lane * step - min(span, 0) for lane in range(count)]
@@ -160,11 +162,14 @@ class Point:
             self.lanes.mask,
         )
         x = registers.splat(self._builder, x, self.width)
+        if mask is None and self.interleaving and self.interleaving.takes(offset, stride):
+            self.interleaving.add(x, array, offset, first)
+            return
         x = self._select_lanes(x, list(range(self.lanes.used)))
         if self.width == 1 or stride.constant == 1:
             emitter.store(x, first, 0, dtype, mask)
         elif mask is not None:
-            emitter.scatter(x, first, self._steps(stride, _index_type(array)), dtype, mask)
+            emitter.scatter(x, first, self._steps(stride, index_type(array)), dtype, mask)
         else:
             columns = [registers.lanes_of(self._builder, part) for part in registers.parts(x)]
             for lane, parts in enumerate(zip(*columns, strict=True)):
@@ -190,7 +195,7 @@ class Point:
 
     def _gather(self, node: Load) -> Register:
         emitter, builder, dtype = self._emitter, self._builder, node.array.dtype
-        memory, kind, varying = emitter.pointers[node.array], _index_type(node.array), []
+        memory, kind, varying = emitter.pointers[node.array], index_type(node.array), []
         for jump in node.jumps:
             start, room = self.start_and_room(jump)
             if ir.kind(jump.dtype) == "i":
@@ -236,7 +241,7 @@ class Point:
         return each_part(join, *(value for value, _ in arms))
 
 
-def _index_type(array: ir.Value) -> llvm.Type:
+def index_type(array: ir.Value) -> llvm.Type:
     """A register holds twice as many 32-bit indices."""
     size = functools.reduce(Polynomial.__mul__, array.shape, ZERO + 1).constant
     return I32 if size is not None and size <= _LARGEST_I32 else I64

@@ -47,11 +47,11 @@ def plan_nest(
     fused: Collection[ir.Value],
     origin: Sequence[ir.Length] = (),
     lengths: Sequence[ir.Length] = (),
+    turned: Collection[ir.Value] = (),
 ) -> Nest:
     """For all its elements, or for a tile with this `origin` and `lengths` on the first axes."""
     counters, index = counters_for(step.shape, origin, lengths)
-    expressions, axes = Expressions(fused), step.reduced_axes or ()
-    offset = offset_of(index)
+    expressions, axes = Expressions(fused, turned), step.reduced_axes or ()
     kept_offset = offset_of(position for axis, position in enumerate(index) if axis not in axes)
     stores: list[_Store] = []
     roots: list[Node] = []
@@ -66,7 +66,7 @@ def plan_nest(
         else:
             roots.append(expressions.define(op.result, index))
             if op.result not in step.unstored:
-                stores.append((Load(op.result, offset), roots[-1]))
+                stores.append((expressions.place(op.result, index), roots[-1]))
     places += (place for place, _ in stores)
     roles: dict[Counter, Role] = {counters[axis]: Role.REDUCED for axis in axes}
     plan = plan_loops(counters, roots, places, roles, [op.regions[0] for op in folds])

@@ -18,12 +18,13 @@ from minirt.compile.llvm.transposition import TILE
 from minirt.compile.loops.expressions import (
     Apply,
     Choice,
-    Iota,
     Load,
     Node,
     all_nodes,
+    indices_of,
     operands_of,
 )
+from minirt.compile.passes.transposes import SHORT_AXIS
 
 LONGEST_SHUFFLED_STRIDE = 4
 MOST_INNER_ELEMENTS = 32
@@ -127,7 +128,7 @@ class _Planner:
         self._varies_with: dict[Node, set[Counter]] = {}
         for node in self._nodes:
             self._varies_with[node] = set().union(
-                *(index.counters() for index in _indices(node)),
+                *(index.counters() for index in indices_of(node)),
                 *(self._varies_with[operand] for operand in operands_of(node)),
             )
 
@@ -136,7 +137,7 @@ class _Planner:
 
     def _merged(self, counters: Sequence[Counter]) -> list[Counter]:
         """Neighbouring loops become one if every index just continues from one row to the next."""
-        indices = {index for node in (*self._places, *self._nodes) for index in _indices(node)}
+        indices = {index for node in (*self._places, *self._nodes) for index in indices_of(node)}
         loops: list[Counter] = []
         for counter in counters:
             if counter.length.constant == 1:
@@ -154,6 +155,8 @@ class _Planner:
     def plan(self) -> LoopPlan:
         loops, vector = min(self._orders(), key=lambda order: self._cost(order[1]))
         outer, inner = loops[: loops.index(vector)], loops[loops.index(vector) + 1 :]
+        if not inner and outer and self._interleaves(outer[-1], vector):
+            inner = [outer.pop()]
         transposition = None if inner else self._transposition(outer, vector)
         turned = transposition.loads if transposition else []
         if transposition:
@@ -181,6 +184,13 @@ class _Planner:
             | ({transposition.rows: TILE} if transposition else {}),
             target().cycles(self._cost(vector), 1, nbytes),
         )
+
+    def _interleaves(self, counter: Counter, vector: Counter) -> bool:
+        """Whether a short loop's passes read the same cache lines, and so belong together."""
+        count = static_size([counter])
+        is_free = all(self._role(c) is Role.FREE for c in self._loops)
+        steps = [(self._step(x, counter), self._step(x, vector)) for x in self._loads]
+        return is_free and count <= SHORT_AXIS and (1, count) in steps
 
     def _choose_calls(self) -> None:
         """Writing out long functions pays only in long loops, and only for a few of them."""
@@ -277,11 +287,3 @@ class _Planner:
             run = self._places[0].array.dtype.itemsize * max(static_size(inner), 1)
             parallel[vector] = math.ceil(_LEAST_RUN_BYTES / run)
         return parallel
-
-
-def _indices(node: Node) -> Sequence[Polynomial]:
-    if isinstance(node, Load):
-        return [node.offset]
-    if isinstance(node, Iota):
-        return [node.number]
-    return node.bounds if isinstance(node, Choice) else ()

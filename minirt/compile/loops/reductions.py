@@ -71,7 +71,14 @@ class Reduction:
         widen = functools.partial(self._widened, point)
         pairs = zip(self.elements, neutral, strict=True)
         elements = [each_part(widen, point.vector(node), filler) for node, filler in pairs]
-        for variable, x in zip(self._partial, self._combine(current, elements), strict=True):
+        name = ir.binary_name(self.op.regions[0])
+        if name in ("maximum", "minimum") and ir.kind(self.op.result.dtype) == "f":
+            # So the next pass waits for one instruction, and not for the test for NaN as well.
+            totals = [registers.intrinsic(self._builder, name, *elements, *current)]
+            totals[0].fastmath.add("nsz")
+        else:
+            totals = self._combine(current, elements)
+        for variable, x in zip(self._partial, totals, strict=True):
             variable.set(x)
 
     def _widened(self, point: Point, x: llvm.Value, neutral: llvm.Value) -> llvm.Value:

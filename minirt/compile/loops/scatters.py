@@ -1,57 +1,47 @@
 """`scatter`: a nest over fused indices and updates, which applies them in their order."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Collection, Iterator, Sequence
 
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
 from minirt.compile.ir.index_maps import Windows
-from minirt.compile.ir.polynomials import ZERO, Counter, Polynomial, product
+from minirt.compile.ir.polynomials import ZERO, Counter, product
 from minirt.compile.ir.target import target
 from minirt.compile.llvm import conversions, parallel, registers
 from minirt.compile.llvm.emitter import Emitter
-from minirt.compile.llvm.instructions import Variable, as_i64
-from minirt.compile.llvm.registers import I1, I8, I64, Register
+from minirt.compile.llvm.instructions import as_i64
+from minirt.compile.llvm.registers import I1, I64, Register
 from minirt.compile.loops.chunks import Chunks, Span
-from minirt.compile.loops.expressions import Expressions, counters_for
-from minirt.compile.loops.lanes import Point
-from minirt.compile.loops.plan import Role, plan_loops
+from minirt.compile.loops.expressions import Expressions, all_nodes, counters_for, indices_of
+from minirt.compile.loops.lanes import Point, index_type
+from minirt.compile.loops.plan import Role, plan_loops, static_size
 from minirt.compile.loops.space import Space
+from minirt.compile.loops.update_queue import Update, UpdateQueue
 from minirt.devices.execution import parallel_native
-
-_Apply: TypeAlias = Callable[[llvm.Value, Sequence[Register], Point], None]
-"""Applies updates at an offset in the results: one in each of the point's lanes."""
 
 _MOST_OWNERS = 16
 """Each reads all the indices, so more of them would only crowd the memory."""
-_CYCLES_PER_INDEX = 4
+_CYCLES_PER_INDEX = 2
+_LEAST_QUEUED = 256
 
 
 def emit_scatter(e: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:
     """The results already hold the operands' elements."""
     scatter, results, wide = _Scatter(e, op, fused), op.results, ir.widened_op(op)
 
-    def combine(body: ir.Region, arrays: Sequence[ir.Value]) -> _Apply:
-        def apply(at: llvm.Value, updates: Sequence[Register], point: Point) -> None:
-            old = [scatter.load(x, at, point) for x in arrays]
-            new = [
-                _converted(e, update, x.dtype, y.dtype)
-                for update, x, y in zip(updates, results, arrays, strict=True)
-            ]
-            for x, total in zip(arrays, e.apply(body, old + new), strict=True):
-                scatter.store(total, x, at, point)
+    def combine(body: ir.Region, arrays: Sequence[ir.Value]) -> Update:
+        def apply(old: list[Register], updates: list[Register]) -> list[Register]:
+            columns = zip(updates, results, arrays, strict=True)
+            return e.apply(body, old + [_converted(e, u, x.dtype, y.dtype) for u, x, y in columns])
 
-        return apply
+        return Update(arrays, arrays, apply)
 
-    def copy(source: ir.Value, target: ir.Value) -> _Apply:
-        def apply(at: llvm.Value, updates: Sequence[Register], point: Point) -> None:
-            x = _converted(e, scatter.load(source, at, point), source.dtype, target.dtype)
-            scatter.store(x, target, at, point)
-
-        return apply
+    def copy(x: ir.Value, y: ir.Value) -> Update:
+        return Update([x], [y], lambda old, _: [_converted(e, old[0], x.dtype, y.dtype)])
 
     with e.builder.if_then(e.builder.icmp_signed("!=", e.size(results[0]), I64(0))):
         if wide is None:
@@ -87,30 +77,47 @@ class _Scatter:
             elif windows.axes.get(dim) in windows.indexed_axes:
                 self._roles[counter] = Role.ORDERED
         self._plan = plan_loops(counters, self._updates, [self._place], self._roles, op.regions)
+        vector, starts = self._plan.vector, all_nodes(jump.start for jump in self._place.jumps)
+        self._is_queued = self._roles.get(vector) is Role.SCATTERED or any(
+            index.stride(vector) != ZERO for node in starts for index in indices_of(node)
+        )
+        if self._is_queued and static_size(self._plan.loops) < _LEAST_QUEUED:
+            self._plan, self._is_queued = dataclasses.replace(self._plan, width=1), False
         # Windows that are one element long along an axis meet only if they start together there.
         pairs = zip(self._place.jumps, windows.indexed_axes, strict=True)
         thin = {axis for dim, axis in windows.axes.items() if updates[0].shape[dim] == 1}
         self._owned = next((j for j, axis in pairs if axis in (*windows.dropped_axes, *thin)), None)
 
-    def load(self, x: ir.Value, at: llvm.Value, point: Point) -> Register:
-        return point.load(x, self._offset(point), self._e.at(self._e.pointers[x], at, x.dtype))
-
-    def store(self, value: Register, x: ir.Value, at: llvm.Value, point: Point) -> None:
-        moved = ir.Value(x.dtype, x.shape)
-        self._e.pointers[moved] = self._e.at(self._e.pointers[x], at, x.dtype)
-        point.store(value, moved, self._offset(point))
-
-    def _offset(self, point: Point) -> Polynomial:
-        return self._place.offset if point.lanes.counter else ZERO
-
-    def run(self, apply: _Apply) -> None:
+    def run(self, update: Update) -> None:
         e, plan = self._e, self._plan
-        if self._owned is None or plan.loops[0] not in self._roles:
+        # Without masks, picking out its lanes costs an owner more than it saves.
+        has_owners = self._owned is not None and (target().has_masks or not self._is_queued)
+        if has_owners and plan.loops[0] in self._roles:
+            with self._owners() as own:
+                self._run(Space(e, plan, {}), update, own)
+        else:
             with Chunks(e, plan).each() as chunk:
-                Space(e, plan, chunk.spans).run(lambda point: self._visit(point, apply, None))
+                self._run(Space(e, plan, chunk.spans), update, None)
+
+    def _run(self, space: Space, update: Update, own: Span | None) -> None:
+        if not self._is_queued:
+            space.run(lambda point: self._update_window(point, update, own))
             return
-        with self._owners() as own:
-            Space(e, plan, {}).run(lambda point: self._visit(point, apply, own))
+        builder, kind = self._builder, index_type(self._place.array)
+        queue = UpdateQueue(self._e, update, kind, self._dtypes, self._plan.width)
+
+        def enqueue(point: Point) -> None:
+            fits, at = (
+                registers.splat(builder, x, point.width) for x in self._corner(point, own, kind)
+            )
+            fits, within = builder.and_(fits, point.active()), point.numbers(self._place.offset)
+            with builder.if_then(registers.any_lane(builder, fits)):
+                within = builder.trunc(within, registers.shaped_like(kind, within))
+                at = builder.add(at, registers.splat(builder, within, point.width))
+                queue.add(at, [point.vector(node) for node in self._updates], fits)
+
+        space.run(enqueue)
+        queue.flush()
 
     @contextlib.contextmanager
     def _owners(self) -> Iterator[Span | None]:
@@ -133,54 +140,39 @@ class _Scatter:
             size = e.ceil_divide(length, count)
             yield e.multiply(index, size), e.multiply(e.add(index, 1), size)
 
-    def _visit(self, point: Point, apply: _Apply, own: Span | None) -> None:
-        builder, conditions, distances = self._builder, [], []
+    def _corner(self, point: Point, own: Span | None, kind: llvm.Type) -> Sequence[llvm.Value]:
+        """Whether the window is to be updated here, and how far the indices move it."""
+        e, builder, conditions, distances = self._e, self._builder, [I1(1)], [kind(0)]
         for jump in self._place.jumps:
             start, room = point.start_and_room(jump)
             conditions.append(builder.icmp_unsigned("<=", start, room))
-            distances.append(point.distance(jump, start))
+            distances.append(point.distance(jump, start, kind))
             if own and jump is self._owned:
-                wide = builder.sext(start, registers.shaped_like(I64, start))
+                element, width = registers.element_of(start.type), registers.width_of(start)
+                ends = (as_i64(e.minimum(n, 2**31) if element.width == 32 else n) for n in own)
                 low, high = (
-                    registers.splat(builder, as_i64(n), registers.width_of(wide)) for n in own
+                    registers.splat(builder, builder.trunc(n, element), width) for n in ends
                 )
                 conditions += (
-                    builder.icmp_signed(">=", wide, low),
-                    builder.icmp_signed("<", wide, high),
+                    builder.icmp_unsigned(">=", start, low),
+                    builder.icmp_unsigned("<", start, high),
                 )
-        is_lanewise = self._roles.get(self._plan.vector) is Role.SCATTERED
-        width = point.width if is_lanewise else max(map(registers.width_of, [I1(1), *conditions]))
+        width = max(map(registers.width_of, conditions))
+        return [
+            functools.reduce(join, (registers.splat(builder, x, width) for x in items))
+            for join, items in ((builder.and_, conditions), (builder.add, distances))
+        ]
 
-        def join(how: Callable[..., llvm.Value], *items: llvm.Value) -> llvm.Value:
-            return functools.reduce(how, (registers.splat(builder, x, width) for x in items))
-
-        fits, at = join(builder.and_, I1(1), *conditions), join(builder.add, I64(0), *distances)
-        if width > 1:
-            at = join(builder.add, at, point.numbers(self._place.offset))
-            self._lane_by_lane(point, builder.and_(fits, point.active()), at, apply)
-            return
+    def _update_window(self, point: Point, update: Update, own: Span | None) -> None:
+        """All lanes are in one window."""
+        e, builder, offset = self._e, self._builder, self._place.offset
+        fits, at = (registers.lanes_of(builder, x)[0] for x in self._corner(point, own, I64))
+        point.interleaving = None
         with builder.if_then(fits):
-            apply(at, [point.vector(node) for node in self._updates], point)
-
-    def _lane_by_lane(self, point: Point, fits: llvm.Value, at: llvm.Value, apply: _Apply) -> None:
-        """Places and updates are computed in vectors, and then applied one at a time."""
-        e, builder = self._e, self._builder
-        bits = builder.zext(builder.bitcast(fits, llvm.IntType(point.width)), I64)
-        with builder.if_then(builder.icmp_unsigned("!=", bits, I64(0))):
-            dtypes = [ir.INDEX, *self._dtypes]
-            cells = [e.stack(I8, point.width * dtype.itemsize) for dtype in dtypes]
-            for x, cell, dtype in zip(
-                [at, *map(point.vector, self._updates)], cells, dtypes, strict=True
-            ):
-                cell.align = 64
-                e.store(x, cell, 0, dtype)
-            remaining, head, done = Variable(e, bits), e.block(), e.block()
-            builder.branch(head)
-            builder.position_at_end(head)
-            bits = remaining.get()
-            lane = registers.intrinsic(builder, "cttz", bits, I1(1))
-            place, *updates = (e.load(cell, lane, d) for cell, d in zip(cells, dtypes, strict=True))
-            apply(place, updates, Point.outside_loops(e))
-            remaining.set(bits := builder.and_(bits, builder.sub(bits, I64(1))))
-            builder.cbranch(builder.icmp_unsigned("!=", bits, I64(0)), head, done)
-            builder.position_at_end(done)
+            old = [point.load(x, offset, e.at(e.pointers[x], at, x.dtype)) for x in update.sources]
+            old = [registers.splat(builder, x, point.width) for x in old]
+            new = update.combine(old, [point.vector(node) for node in self._updates])
+            for x, total in zip(update.targets, new, strict=True):
+                moved = ir.Value(x.dtype, x.shape)
+                e.pointers[moved] = e.at(e.pointers[x], at, x.dtype)
+                point.store(total, moved, offset)

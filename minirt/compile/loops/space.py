@@ -15,8 +15,10 @@ from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, Variable, as_i64
 from minirt.compile.llvm.registers import I1, I64
 from minirt.compile.loops.chunks import Span
+from minirt.compile.loops.interleaving import Interleaving
 from minirt.compile.loops.lanes import Lanes, Point
 from minirt.compile.loops.plan import LoopPlan, static_size
+from minirt.compile.passes.transposes import SHORT_AXIS
 
 Body: TypeAlias = Callable[[Point], None]
 Blocks: TypeAlias = tuple[int, Callable[[], None]]
@@ -57,10 +59,20 @@ class Space:
 
     def repeat(self, point: Point, counters: Sequence[Counter], body: Body) -> None:
         """Like `nest`, but unrolled if the loops are short."""
-        is_long = static_size(counters) * self.plan.size > _MOST_UNROLLED_NODES
+        count = static_size(counters)
+        is_short = len(counters) == 1 and 1 < count <= SHORT_AXIS
+        is_long = count * self.plan.size > _MOST_UNROLLED_NODES * (5 if is_short else 1)
         if counters and (is_long or any(counter in self._spans for counter in counters)):
             with self.nest(point, counters) as inner:
                 body(inner)
+            return
+        if is_short:
+            interleaving = Interleaving(self._emitter, counters[0], point.lanes.used)
+            for value in range(int(count)):
+                inner = point.at(counters[0], value)
+                inner.interleaving = interleaving
+                body(inner)
+            interleaving.store()
             return
         for values in itertools.product(*(range(c.length.constant or 0) for c in counters)):
             inner = point

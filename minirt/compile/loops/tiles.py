@@ -1,9 +1,11 @@
 """The code of nests that take turns on one tile of rows at a time."""
 
+import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from minirt.compile import ir
+from minirt.compile.ir.index_maps import Position, offset_of
 from minirt.compile.ir.polynomials import Polynomial, product
 from minirt.compile.ir.target import target
 from minirt.compile.llvm import parallel
@@ -12,30 +14,45 @@ from minirt.compile.llvm.instructions import Number, as_i64
 from minirt.compile.loops.lanes import Point
 from minirt.compile.loops.nests import emit_nest, plan_nest
 from minirt.compile.loops.partials import Partials
-from minirt.compile.passes.schedule import Step
-from minirt.compile.passes.tiling import is_total, row_bytes
+from minirt.compile.passes.schedule import Kind, Step, row_axes
+from minirt.compile.passes.tiling import LEAST_PANELS, is_total, row_bytes
+from minirt.compile.passes.transposes import has_short_rows
 
 _LINE = 64
+_CYCLES_IN_ROUTINE = 2
 _LEAST_ROWS_IN_PIECE = 64
 """Joining the chunks' shares of an array must be a small part of the work."""
 
 
-def emit_tiles(e: Emitter, step: Step, fused: Collection[ir.Value]) -> None:
+def emit_tiles(
+    e: Emitter,
+    step: Step,
+    fused: Collection[ir.Value],
+    emit_routine: Callable[[Emitter, ir.Op], None],
+) -> None:
     """A tile has one index along each of the tiled axes but the last, and some rows along that."""
     axes, rows = _tile(e, step)
     shape = step.members[0].shape[:axes]
     n, origin = e.product(shape[-1:]), [ir.Value(ir.INDEX, ()) for _ in shape]
     is_even = isinstance(rows, int) and isinstance(n, int) and n % rows == 0
     height = rows if is_even else ir.Value(ir.INDEX, ())
-    nests = [plan_nest(each, fused, origin, (*[1] * (axes - 1), height)) for each in step.members]
+    lengths = (*[1] * (axes - 1), height)
+    local = [x for member in step.members for x in member.results if x in step.unstored]
+    turned = _turned(step, fused, local, axes)
+    nests = {
+        member: plan_nest(member, fused, origin, lengths, turned)
+        for member in step.members
+        if member.kind is Kind.NEST
+    }
     totals = [op for each in step.members for op in each.ops if is_total(each, op.results[0])]
 
     tiles_in_plane = e.ceil_divide(n, rows)
     count = e.multiply(e.product(shape[:-1]), tiles_in_plane)
     cycles: Number = 1
-    for member, nest in zip(step.members, nests, strict=True):
+    for member in step.members:
+        rate = nests[member].plan.cycles if member in nests else _CYCLES_IN_ROUTINE
         elements = e.multiply(rows, e.product(member.shape[axes:]))
-        cycles = e.add(cycles, e.divide(e.multiply(elements, round(64 * nest.plan.cycles)), 64))
+        cycles = e.add(cycles, e.divide(e.multiply(elements, round(64 * rate)), 64))
     size = parallel.chunk_length(e, count, cycles)
     if any(op.results[0].ndim for op in totals):
         size = e.maximum(size, e.ceil_divide(_LEAST_ROWS_IN_PIECE, rows))
@@ -43,7 +60,6 @@ def emit_tiles(e: Emitter, step: Step, fused: Collection[ir.Value]) -> None:
     partials = {op: Partials(e, op, pieces) for op in totals}
 
     with parallel.chunks(e, pieces) as piece:
-        local = [x for member in step.members for x in member.results if x in step.unstored]
         buffers = _local_buffers(e, local, axes, rows)
         targets = {op: each.fill(piece) for op, each in partials.items()}
         start = e.multiply(piece, size)
@@ -60,10 +76,37 @@ def emit_tiles(e: Emitter, step: Step, fused: Collection[ir.Value]) -> None:
                 # It is indexed as if it were whole.
                 before = e.multiply(first_row, e.product(x.shape[axes:]))
                 e.pointers[x] = e.at(buffer, e.subtract(0, before), x.dtype)
-            for nest in nests:
-                emit_nest(e, nest, targets)
+            for member in step.members:
+                if member in nests:
+                    emit_nest(e, nests[member], targets)
+                else:
+                    emit_routine(e, _on_panel(e, member.ops[0], origin, lengths))
     for each in partials.values():
         each.fold()
+
+
+def _turned(
+    step: Step, fused: Collection[ir.Value], local: Sequence[ir.Value], axes: int
+) -> set[ir.Value]:
+    """Local arrays of points, which are stored one coordinate after another."""
+    ops = (op for op in step.all_ops(fused) if op.name in ("gather", "reduce", "custom_call"))
+    fixed = {x for op in ops for x in (*op.results, *(() if op.name == "reduce" else op.operands))}
+    return {x for x in local if x not in fixed and has_short_rows(x.shape[axes:])}
+
+
+def _on_panel(e: Emitter, op: ir.Op, origin: Sequence[ir.Value], lengths: ir.Shape) -> ir.Op:
+    """The routine for one tile: its arrays are parts of those of `op`."""
+
+    def part(x: ir.Value, count: int) -> ir.Value:
+        count = min(count, len(origin))
+        starts: ir.Shape = (*origin[:count], *[0] * (x.ndim - count))
+        first = offset_of(map(Position, map(Polynomial.of, starts), x.shape))
+        found = ir.Value(x.dtype, (*lengths[:count], *x.shape[count:]))
+        e.pointers[found] = e.at(e.pointers[x], Point.outside_loops(e).number(first), x.dtype)
+        return found
+
+    operands = tuple(map(part, op.operands, row_axes(op)))
+    return dataclasses.replace(op, operands=operands, results=(part(op.result, len(origin)),))
 
 
 def _unravel(e: Emitter, number: Number, shape: ir.Shape) -> list[Number]:
@@ -76,7 +119,8 @@ def _unravel(e: Emitter, number: Number, shape: ir.Shape) -> list[Number]:
 
 
 def _tile(e: Emitter, step: Step) -> tuple[int, Number]:
-    """How many axes to tile, and the rows in a tile: about what the first-level cache holds."""
+    """How many axes to tile, and the rows in a tile: about what the first-level cache holds,
+    or the second if a product is among the steps."""
     room, point = target().l1_bytes, Point.outside_loops(e)
     arrays = row_bytes(step.members, step.tiled_axes)
     shape = step.members[0].shape[: step.tiled_axes]
@@ -86,6 +130,9 @@ def _tile(e: Emitter, step: Step) -> tuple[int, Number]:
         Polynomial.of(0),
     )
     axes = len(shape)
+    if any(member.kind is Kind.OTHER for member in step.members):
+        whole = (row * product(map(Polynomial.of, shape))).constant or 0
+        room = min(target().l2_bytes // 2, whole // LEAST_PANELS)
     while axes > 1 and (
         shape[axes - 1] == 1 or ((row * shape[axes - 1]).constant or room + 1) <= room
     ):

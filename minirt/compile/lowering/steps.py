@@ -158,7 +158,7 @@ class Lowering:
         if step.kind is Kind.NEST:
             nests.emit_nest(emitter, nests.plan_nest(step, fused))
         elif step.kind is Kind.TILES:
-            tiles.emit_tiles(emitter, step, fused)
+            tiles.emit_tiles(emitter, step, fused, registry.EMITTERS["custom_call"])
         elif op.name == "update_slice":
             nests.emit_nest(emitter, nests.plan_update(op, fused))
         elif op.name == "scatter":

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from minirt.compile import ir
-from minirt.compile.passes import code_motion, updates
+from minirt.compile.passes import code_motion, transposes, updates
 from minirt.compile.passes.buffers import Buffers
 from minirt.compile.passes.fusion import Fusion
 from minirt.compile.passes.rewriting import Rule, rewrite
 from minirt.compile.passes.schedule import ScheduledRegion, schedule
-from minirt.compile.passes.simplify import simplify, swap_transposed_products
+from minirt.compile.passes.simplify import simplify
 from minirt.compile.passes.tiling import share_outer_loops
 
 
@@ -27,8 +27,10 @@ def optimize(function: ir.Function, expand: Rule) -> ir.Function:
     function = rewrite(function, simplify)
     code_motion.remove_dead_code(function)
     code_motion.capture_constant_state(function)
-    swap_transposed_products(function)
+    transposes.swap_transposed_products(function)
     function = rewrite(rewrite(function, expand), simplify)
+    code_motion.remove_dead_code(function)
+    transposes.transpose_points(function)
     code_motion.hoist_invariants(function)
     updates.fill_afresh(function)
     code_motion.remove_dead_code(function)

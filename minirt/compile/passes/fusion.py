@@ -140,15 +140,13 @@ class Fusion:
     def _is_worth_fusing(self, op: ir.Op, accesses: set[_Access], nesting: int) -> bool:
         if op.name in ("slice", "gather") and not self._is_read_in_time(op, accesses):
             return False
-        if op.name in ir.VIEWS:
-            return True
-        is_repeated = any(access.nesting > nesting for access in accesses)
         steps = [step for access in accesses for step in access.path]
-        if any(step.name == "windows" for step, _ in steps):
-            return False  # Each element is read many times.
+        if op.name in ir.VIEWS:
+            return not (_turns_rows(op) and any(_repeats(*step) for step in steps))
+        is_repeated = any(access.nesting > nesting for access in accesses)
         if op.name in ir.PIECEWISE:
             # A loop is cut where the piece changes, which must depend on that loop alone.
-            is_split = any(step.name == "reshape" and _splits(step) for step, _ in steps)
+            is_split = any(_splits(step) for step, _ in steps)
             return len(accesses) <= _MOST_PIECEWISE_COPIES and not is_split and not is_repeated
         if any(_repeats(*step) for step in steps):
             return False
@@ -193,11 +191,19 @@ def _repeats(op: ir.Op, operand: int) -> bool:
         return any(op.result.shape[dim] != 1 for dim in op.attrs["offset_dims"])
     if (op.name, operand) == ("scatter", len(op.results)):
         return any(op.operands[-1].shape[dim] != 1 for dim in op.attrs["update_window_dims"])
-    return False
+    return op.name == "windows"
 
 
-def _splits(reshape: ir.Op) -> bool:
-    return any(len(group) > 1 for group in reshape_groups(reshape) or ())
+def _turns_rows(op: ir.Op) -> bool:
+    """Whether it is a transpose whose rows are strided in its operand."""
+    axes = long_axes(op.result) if op.name == "transpose" else None
+    return bool(axes and op.attrs["permutation"][axes[-1]] != long_axes(op.operands[0])[-1])
+
+
+def _splits(op: ir.Op) -> bool:
+    """Whether it reads one axis at an index that two of its own make."""
+    groups = reshape_groups(op) if op.name == "reshape" else None
+    return op.name == "windows" or any(len(group) > 1 for group in groups or ())
 
 
 def _is_contiguous(op: ir.Op) -> bool:

@@ -108,6 +108,11 @@ def schedule(function: ir.Function, fusion: Fusion) -> ScheduledRegion:
     return _Scheduler(fusion).block(function)
 
 
+def row_axes(op: ir.Op) -> tuple[int, ...]:
+    """For a routine that can run on some rows alone: the axes that each operand has of those."""
+    return op.attrs["config"].get("row_axes", ()) if op.name == "custom_call" else ()
+
+
 def add_reads(reads: Reads, more: Reads, most_axes: int = ALIGNED) -> None:
     for x, axes in more.items():
         reads[x] = min(reads.get(x, ALIGNED), axes, most_axes)
@@ -150,6 +155,8 @@ class _Scheduler:
                 or (op.name, index) == ("update_slice", 0)
             ):
                 axes = ALIGNED
+            elif counts := row_axes(op):
+                axes = counts[index]
             else:
                 axes = kept_axes(op, index) if self._fusion.is_fusible(op) else 0
             add_reads(reads, self._fused_reads.get(x, {x: ALIGNED}), axes)

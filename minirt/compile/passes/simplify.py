@@ -1,16 +1,16 @@
 """Local rewrites that leave fewer, or more fusible, operations. None changes a rounding, except
 that sums and products of arrays may be taken in another order or with more precision."""
 
-import collections
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from minirt.compile import ir
 from minirt.compile.ir.constants import is_uniform
+from minirt.compile.ir.index_maps import Windows
+from minirt.compile.ir.interpreter import interpret
 from minirt.compile.passes import updates
-from minirt.compile.passes.code_motion import control_regions
 
 _Replacement: TypeAlias = Sequence[ir.Value] | None
 
@@ -33,18 +33,20 @@ _FOLDS = {
 
 
 def simplify(b: ir.Builder, op: ir.Op) -> _Replacement:
-    if op.name in ir.ELEMENTWISE and (found := _fold(b, op) or _before_broadcast(b, op)):
+    if op.name in ir.ELEMENTWISE and (
+        found := _fold(b, op) or _before_broadcast(b, op) or _before_merging(b, op)
+    ):
         return found
     return _RULES[op.name](b, op) if op.name in _RULES else None
 
 
-def _made_by(x: ir.Value, name: str) -> ir.Op | None:
+def made_by(x: ir.Value, name: str) -> ir.Op | None:
     return x.op if x.op is not None and x.op.name == name else None
 
 
 def _fold(b: ir.Builder, op: ir.Op) -> _Replacement:
     """Arithmetic on constant integers, which may turn out to be lengths. LLVM folds the rest."""
-    makers = [_made_by(x, "constant") for x in op.operands]
+    makers = [made_by(x, "constant") for x in op.operands]
     if op.result.ndim or makers[0] is None:
         return None
     if op.name == "select":
@@ -61,7 +63,7 @@ def _fold(b: ir.Builder, op: ir.Op) -> _Replacement:
 
 def _before_broadcast(b: ir.Builder, op: ir.Op) -> _Replacement:
     """Compute once for each element of the small operands, and broadcast the result."""
-    makers = [maker for x in op.operands if (maker := _made_by(x, "broadcast_in_dim"))]
+    makers = [maker for x in op.operands if (maker := made_by(x, "broadcast_in_dim"))]
     if len(makers) < len(op.operands):
         return None
     forms = {(m.operands[0].shape, m.attrs["axes"]) for m in makers if m.operands[0].ndim}
@@ -74,6 +76,17 @@ def _before_broadcast(b: ir.Builder, op: ir.Op) -> _Replacement:
     return [b.broadcast_in_dim(result, op.result.shape, axes)]
 
 
+def _before_merging(b: ir.Builder, op: ir.Op) -> _Replacement:
+    """Two arrays that are interleaved by padding and adding are written in one loop."""
+    spread = [inner.operands[0] for x in op.operands if (inner := made_by(x, "reshape"))]
+    if len(spread) != 2 or len(op.operands) != 2 or spread[0].shape != spread[1].shape:
+        return None
+    if not all(made_by(x, "pad") for x in spread):
+        return None
+    (result,) = b.emit(op.name, spread, [ir.Type(op.result.dtype, spread[0].shape)], op.attrs)
+    return [b.reshape(result, op.result.shape)]
+
+
 def _constant(b: ir.Builder, op: ir.Op) -> _Replacement:
     array = op.attrs["value"]
     if array.ndim == 0 or not is_uniform(array):
@@ -83,19 +96,19 @@ def _constant(b: ir.Builder, op: ir.Op) -> _Replacement:
 
 def _broadcast(b: ir.Builder, op: ir.Op) -> _Replacement:
     (x,), axes = op.operands, op.attrs["axes"]
-    if inner := _made_by(x, "broadcast_in_dim"):
+    if inner := made_by(x, "broadcast_in_dim"):
         x, axes = inner.operands[0], [axes[axis] for axis in inner.attrs["axes"]]
     return [b.broadcast_in_dim(x, op.result.shape, axes)]
 
 
 def _rearranged(b: ir.Builder, op: ir.Op) -> _Replacement:
     (x,) = op.operands
-    if (inner := _made_by(x, "broadcast_in_dim")) and inner.operands[0].ndim == 0:
+    if (inner := made_by(x, "broadcast_in_dim")) and inner.operands[0].ndim == 0:
         return [b.broadcast_in_dim(inner.operands[0], op.result.shape, ())]
     if op.name == "reshape":
-        inner = _made_by(x, "reshape")
+        inner = made_by(x, "reshape")
         return [b.reshape(inner.operands[0] if inner else x, op.result.shape)]
-    if op.name == "transpose" and (inner := _made_by(x, "transpose")):
+    if op.name == "transpose" and (inner := made_by(x, "transpose")):
         first = inner.attrs["permutation"]
         return [b.transpose(inner.operands[0], [first[axis] for axis in op.attrs["permutation"]])]
     if op.name == "slice":
@@ -104,14 +117,73 @@ def _rearranged(b: ir.Builder, op: ir.Op) -> _Replacement:
 
 
 def _pad(b: ir.Builder, op: ir.Op) -> _Replacement:
-    """Padding between the elements is a strided store, so that `pad` itself has only edges."""
+    """Padding between the elements becomes that of a new axis, or else a strided store. So `pad`
+    itself has only edges."""
     (x, value), interior = op.operands, op.attrs["interior"]
     if not any(interior):
         return None
+    lengths = (*x.shape, *op.attrs["low"], *op.attrs["high"])
+    if 0 not in x.shape and all(isinstance(n, int) and n >= 0 for n in lengths):
+        return [_pad_new_axes(b, op)]
     zeros = (0,) * x.ndim
     spread = b.broadcast_in_dim(value, b.pad(x, value, zeros, zeros, interior).shape, ())
     spread = b.update_slice(spread, x, zeros, [gap + 1 for gap in interior])
     return [b.pad(spread, value, op.attrs["low"], op.attrs["high"])]
+
+
+def _pad_new_axes(b: ir.Builder, op: ir.Op) -> ir.Value:
+    (x, value), axes, merged = op.operands, [], []
+    columns: Any = (x.shape, op.attrs["low"], op.attrs["interior"], op.result.shape)
+    for n, low, gap, total in zip(*columns, strict=True):
+        rows = -(-total // (gap + 1))
+        row, column = divmod(low, gap + 1)
+        axes += [(n, row, rows - n - row), (1, column, gap - column)][: 1 + bool(gap)]
+        merged.append(rows * (gap + 1))
+    shape, low, high = zip(*axes, strict=True)
+    spread = b.reshape(b.pad(b.reshape(x, shape), value, low, high), merged)
+    return b.slice(spread, (0,) * x.ndim, op.result.shape)
+
+
+def _known(x: ir.Value, depth: int = 0) -> np.ndarray | None:
+    """The elements of a few constants that have been put together."""
+    op = x.op
+    if op is None or depth > 6 or not all(isinstance(n, int) and n <= 8 for n in x.shape):
+        return None
+    if op.name == "constant":
+        return op.attrs["value"]
+    if ir.OPERATIONS[op.name].form not in (ir.Form.ELEMENTWISE, ir.Form.VIEW, ir.Form.PIECEWISE):
+        return None
+    inputs = list(dict.fromkeys(op.inputs()))
+    found = [array for y in inputs if (array := _known(y, depth + 1)) is not None]
+    return (
+        interpret(ir.Function(inputs, [op], op.results), found)[0]
+        if len(found) == len(inputs)
+        else None
+    )
+
+
+def _scatter(b: ir.Builder, op: ir.Op) -> _Replacement:
+    """JAX writes `x.at[1:-1].add(y)` as a scatter of one window, at a constant place."""
+    (x, indices, update, *more), (body,) = op.operands, op.regions
+    name, is_assignment = ir.binary_name(body), body.results == (body.parameters[-1],)
+    if more or len(op.attrs["update_window_dims"]) < update.ndim or not (name or is_assignment):
+        return None
+    windows, index = Windows.of(op), _known(indices)
+    if index is None or not all(isinstance(n, int) for n in (*x.shape, *update.shape)):
+        return None
+    given = dict(zip(windows.indexed_axes, index.reshape(-1).tolist(), strict=True))
+    spans = {axis: update.shape[dim] for dim, axis in windows.axes.items()}
+    starts, sizes = (
+        [found.get(a, k) for a in range(x.ndim)] for k, found in enumerate((given, spans))
+    )
+    if not all(0 <= at <= n - size for at, size, n in zip(starts, sizes, x.shape, strict=True)):
+        return [x]
+    new = b.reshape(update, sizes)
+    return [
+        b.update_slice(
+            x, b.elementwise(name, b.slice(x, starts, sizes), new) if name else new, starts
+        )
+    ]
 
 
 def _update_slice(b: ir.Builder, op: ir.Op) -> _Replacement:
@@ -149,6 +221,9 @@ def _reduce(b: ir.Builder, op: ir.Op) -> _Replacement:
     axes = op.attrs["axes"]
     if axes and name and all(op.operands[0].shape[axis] == 1 for axis in axes):
         return [b.elementwise(name, op.operands[1], b.reshape(op.operands[0], op.result.shape))]
+    inner = made_by(op.operands[0], "reshape")
+    if inner and name and op.result.ndim == 0 and (whole := inner.operands[0]).ndim:
+        return b.reduce([whole], op.operands[1:], range(whole.ndim), name)
     if not axes and name:
         return [b.elementwise(name, *reversed(op.operands))]
     if not axes:
@@ -166,7 +241,7 @@ def _dot(b: ir.Builder, op: ir.Op) -> _Replacement:
     for side, x in enumerate(op.operands):
         summed, shared = op.attrs["contracting"][side], op.attrs["batch"][side]
         rest = [axis for axis in range(x.ndim) if axis not in (*summed, *shared)]
-        order = inner.attrs["permutation"] if (inner := _made_by(x, "transpose")) else None
+        order = inner.attrs["permutation"] if (inner := made_by(x, "transpose")) else None
         if inner and order and (moved := [order[axis] for axis in rest]) == sorted(moved):
             operands[side], rest = inner.operands[0], moved
             summed, shared = ([order[axis] for axis in axes] for axes in (summed, shared))
@@ -230,25 +305,9 @@ _RULES: dict[str, Callable[[ir.Builder, ir.Op], _Replacement]] = {
     "constant": _constant,
     "broadcast_in_dim": _broadcast,
     "pad": _pad,
+    "scatter": _scatter,
     "update_slice": _update_slice,
     "concatenate": _concatenate,
     "reduce": _reduce,
     "dot_general": _dot,
 }
-
-
-def swap_transposed_products(function: ir.Function) -> None:
-    """`(a @ b).T`, as in the gradient of a layer's weights, is `b.T @ a.T` with no copy."""
-    uses = collections.Counter(x for op in function.walk() for x in op.operands)
-    uses.update(x for region in control_regions(function) for x in region.results)
-    for op in function.walk():
-        dot = _made_by(op.operands[0], "dot_general") if op.name == "transpose" else None
-        if dot is None or uses[dot.result] > 1:
-            continue
-        stack, rank = len(dot.attrs["batch"][0]), op.result.ndim
-        split = dot.operands[0].ndim - len(dot.attrs["contracting"][0])
-        if op.attrs["permutation"] == (*range(stack), *range(split, rank), *range(stack, split)):
-            dot.operands = dot.operands[::-1]
-            dot.attrs = {name: sides[::-1] for name, sides in dot.attrs.items()}
-            dot.result.shape = op.result.shape
-            op.name, op.attrs = "reshape", {}

@@ -1,7 +1,8 @@
 """Lets nests share their outer loops, where each needs only the same rows of those before it.
 
 They then take turns on one tile of rows at a time. A softmax is one pass over memory, and what only
-they use is never stored whole.
+they use is never stored whole. A product can be among them, so that what follows it finds each
+panel of rows in the cache.
 """
 
 import math
@@ -17,12 +18,17 @@ from minirt.compile.passes.schedule import (
     ScheduledRegion,
     Step,
     add_reads,
+    row_axes,
 )
 
 _MOST_MEMBERS = 24
 _FURTHEST_MOVE = 32
 _MANY_ROWS = 64
 """So many keep all cores busy, however long each is."""
+LEAST_PANEL_ROWS = 64
+"""A product reads all of its right factor for each panel."""
+LEAST_PANELS = 32
+"""With fewer, a product keeps more cores busy by itself, as it can split its columns too."""
 
 
 def share_outer_loops(block: ScheduledRegion) -> None:
@@ -66,6 +72,8 @@ def _static(shape: ir.Shape) -> float:
 
 def _most_axes(nest: Step) -> int:
     """The first axes must be all kept or all reduced."""
+    if nest.kind is Kind.OTHER:
+        return max(row_axes(nest.ops[0]))
     reduced, first = nest.reduced_axes or (), _first_long_axis(nest)
     for axis, n in enumerate(nest.shape):
         if (axis in reduced) != (first in reduced) and (n != 1 or axis in reduced):
@@ -89,8 +97,27 @@ def _common_axes(members: Sequence[Step]) -> int:
 def _pays(members: Sequence[Step], axes: int) -> bool:
     rows = _static(members[0].shape[:axes])
     row = sum(itemsize * _static(shape) for itemsize, shape in row_bytes(members, axes))
+    if routines := [member for member in members if member.kind is Kind.OTHER]:
+        return _panels_pay(routines, axes, rows, row)
     is_large = rows * row > 2 * target().l1_bytes
     return rows > 1 and is_large and (rows >= _MANY_ROWS or row <= target().l2_bytes // 2)
+
+
+def _panels_pay(routines: Sequence[Step], axes: int, rows: float, row: float) -> bool:
+    """The rows must overflow the second-level cache, and a panel fit in it beside the factors."""
+    room = target().l2_bytes // 2
+    factors = sum(
+        x.dtype.itemsize * _static(x.shape[count:])
+        for routine in routines
+        for x, count in routine.reads.items()
+        if count < axes
+    )
+    fits = factors <= room and row * LEAST_PANEL_ROWS <= room
+    return fits and rows >= LEAST_PANELS * LEAST_PANEL_ROWS and 4 * room < rows * row < math.inf
+
+
+def _can_be_tiled(step: Step) -> bool:
+    return step.kind in (Kind.NEST, Kind.TILES) or any(row_axes(step.ops[0]))
 
 
 def _joined(steps: Sequence[Step]) -> Step | None:
@@ -124,11 +151,11 @@ class _TileOrder(Order):
         super().add(step)
         own = self.ready_after[step.results[0]] if step.results else len(self.stages) - 1
         self._pinned |= {self.ready_after.get(x, 0) for x in (*step.reads, *step.consumed)} - {own}
-        if step.kind is Kind.OTHER:
+        if step.kind is Kind.OTHER and not _can_be_tiled(step):
             self._last_fixed = own
 
     def join(self, step: Step, earliest: int) -> int | None:
-        if step.kind is not Kind.NEST:
+        if not _can_be_tiled(step):
             return None
         joined, sources = step, []
         for position in sorted({self.ready_after.get(x, 0) for x in step.reads}, reverse=True):
@@ -157,7 +184,7 @@ class _TileOrder(Order):
 
     def _is_direct(self, step: Step, position: int) -> bool:
         """Whether the stage is a nest, and `step` needs nothing that only follows it."""
-        if position == 0 or self.stages[position][0].kind not in (Kind.NEST, Kind.TILES):
+        if position == 0 or not _can_be_tiled(self.stages[position][0]):
             return False
         followers = (x for each in self.stages[position][1:] for x in each.results)
         return not any(x in step.reads for x in followers)

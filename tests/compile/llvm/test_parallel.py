@@ -136,3 +136,20 @@ def test_a_sparse_product_has_the_bits_of_a_plain_loop(clients):
     for client in clients:
         (found,) = run(client, build(body, *arguments, dynamic=True), *arguments)
         np.testing.assert_array_equal(found, right)
+
+
+def test_points_are_paired_with_their_coordinates_in_front(clients):
+    def body(b, x):
+        n, k = x.shape
+        gaps = [b.broadcast_in_dim(x, [n, n, k], [axis, 2]) for axis in (0, 1)]
+        gaps = b.elementwise("subtract", *gaps)
+        squares = b.elementwise("tanh", total(b, b.elementwise("multiply", gaps, gaps), 2))
+        pulls = b.elementwise("multiply", gaps, b.broadcast_in_dim(squares, gaps.shape, [0, 1]))
+        return total(b, pulls, 0), total(b, pulls, 1), pulls
+
+    for k in (2, 3, 4):
+        x = np.random.default_rng(0).random((203, k))
+        pulls = (x[:, None] - x) * np.tanh(((x[:, None] - x) ** 2).sum(2))[..., None]
+        found = run(clients[1], build(body, x), x)
+        for got, right in zip(found, (pulls.sum(0), pulls.sum(1), pulls), strict=True):
+            np.testing.assert_allclose(got, right, atol=1e-11)

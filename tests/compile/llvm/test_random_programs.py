@@ -12,7 +12,7 @@ from ir_running import assert_matches_interpreter
 import minirt as mrt
 from minirt.compile import ir
 from minirt.compile.ir.target import target
-from minirt.compile.loops import plan
+from minirt.compile.loops import plan, scatters
 from minirt.compile.lowering import pieces
 
 SEEDS = range(*map(int, os.environ.get("MINIRT_TEST_SEEDS", "120").split(",")))
@@ -332,6 +332,7 @@ def test_a_random_program_matches_the_interpreter(many_workers, monkeypatch, see
             monkeypatch.setitem(vars(target()), name, figure)
         monkeypatch.setattr(plan, "_LEAST_RUN_BYTES", 8)
         monkeypatch.setattr(plan, "_LEAST_ROWS_IN_PIECE", 32)
+        monkeypatch.setattr(scatters, "_LEAST_QUEUED", 4)
         monkeypatch.setattr(pieces, "_LARGEST", 400 if seed % 2 else 9)
     generator = Generator(seed, f"random{seed}")
     generator.grow(generator.integer(2, 9))
