@@ -82,6 +82,38 @@ def test_several_results_with_layouts_and_aliases():
 
 
 @on_minirt
+def test_an_aliased_array_stays_where_it_is_in_a_loop():
+    addresses = set()
+
+    @register
+    def count_up(frame):
+        addresses.add(frame.results[0].ctypes.data)
+        frame.results[0][0] += 1
+
+    def step(_, x):
+        return jax.ffi.ffi_call(count_up, x, input_output_aliases={0: 0})(x)
+
+    x = jnp.zeros(1000)
+    start = x.unsafe_buffer_pointer()
+    y = jax.jit(lambda x: jax.lax.fori_loop(0, 5, step, x), donate_argnums=0)(x)
+    assert y[0] == y.sum() == 5 and addresses == {start}
+
+
+@on_minirt
+def test_the_error_of_one_of_several_equal_calls():
+    @register
+    def count_down(frame):
+        frame.results[0][...] = frame.operands[0] - 1
+        return None if frame.operands[0].all() else frame.error(9, "it is zero already")
+
+    call = jax.ffi.ffi_call(count_down, X)
+    f = jax.jit(lambda x: call(call(call(call(x)))))
+    assert np.array_equal(f(X + 4), X)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="FAILED_PRECONDITION: it is zero"):
+        np.asarray(f(X + 2))
+
+
+@on_minirt
 def test_a_slice_is_aligned():
     @register
     def misalignment(frame):

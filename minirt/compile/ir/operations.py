@@ -98,6 +98,7 @@ OPERATIONS: dict[str, Operation] = {
     "fft": _routine(checks.unconstrained, structured.fft, costs.fft),
     "ufunc": _routine(checks.unconstrained, structured.ufunc, costs.routine),
     "custom_call": _routine(checks.unconstrained, None, costs.routine),
+    "custom_update": Operation(Form.ROUTINE, flops=costs.routine, consumes=True),  # in place
     "check": Operation(Form.ROUTINE, checks.check, has_effect=True),
     **dict.fromkeys(("call_kernel", "send", "recv"), Operation(Form.ROUTINE, has_effect=True)),
     "while": Operation(Form.CONTROL, checks.loop, nbytes=costs.nothing, consumes=True),

@@ -84,6 +84,7 @@ def _emit_custom_call(e: Emitter, op: ir.Op) -> None:
 EMITTERS: dict[str, Callable[[Emitter, ir.Op], None]] = {
     "cumulative": scans.emit,
     "custom_call": _emit_custom_call,
+    "custom_update": _emit_custom_call,
     "reduce_window": windows.emit_reduce_window,
     "select_and_scatter": windows.emit_select_and_scatter,
     "sort": sort.emit,

@@ -39,6 +39,8 @@ def _inputs(step: Step) -> list[ir.Value]:
 
 def _can_share(step: Step) -> bool:
     op = step.ops[0]
+    if op.attrs.get("target") == "ffi":  # each call has its own state, and its errors have details
+        return False
     if step.kind is Kind.OTHER:
         is_local = ir.OPERATIONS[op.name].form in (ir.Form.ROUTINE, ir.Form.PIECEWISE)
         return is_local and not op.has_effect and all(x.ndim for x in op.results)

@@ -10,7 +10,7 @@ from jaxlib.mlir import ir as mlir
 from jaxlib.mlir.dialects import stablehlo
 
 from minirt.compile import ir
-from minirt.compile.library.ffi import targets
+from minirt.compile.library.ffi import calls, targets
 from minirt.compile.library.ffi.calls import Attributes, Buffer, Call
 from minirt.compile.stablehlo.attributes import element_dtype, flat_types
 from minirt.compile.stablehlo.nodes import Node, static
@@ -61,9 +61,7 @@ def rule(node: Node) -> Sequence[ir.Value]:
         ir.Type(dtype, tuple(shape[axis] for axis in order) if order else shape)
         for (dtype, shape), order in zip(node.types, wanted, strict=True)
     ]
-    effect = node.get("has_side_effect", False)
-    config = {"target": call.target, "call": call}
-    results = b.custom_call("ffi", operands, types, config, effect=effect)
+    results = calls.add_call(b, call, operands, types, node.get("has_side_effect", False))
     return [
         b.transpose(x, np.argsort(order).tolist()) if order else x
         for x, order in zip(results, wanted, strict=True)

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 from llvmlite import ir as llvm
@@ -27,6 +27,7 @@ _DATA_TYPES = """
 """.split()  # noqa: SIM905
 _ARRAY, _DICTIONARY, _SCALAR, _STRING = range(1, 5)
 _ALIGNMENT = 16
+_T = TypeVar("_T")
 
 Attributes: TypeAlias = tuple[tuple[bytes, "bytes | np.generic | np.ndarray | Attributes"], ...]
 """Sorted by name."""
@@ -138,16 +139,34 @@ class _HandlerFailed:
         return make
 
 
+def add_call(
+    b: ir.Builder, call: Call, operands: Sequence[ir.Value], types: Sequence[ir.Type], effect: bool
+) -> Sequence[ir.Value]:
+    """With aliases, the operation's first operands are what its results start as."""
+    config = {"target": call.target, "call": call}
+    if not call.aliases:
+        return b.custom_call("ffi", operands, types, config, effect=effect)
+    sources = dict(call.aliases)
+    starts = [
+        operands[sources[index]] if index in sources else b.full(shape, 0, dtype)
+        for index, (dtype, shape) in enumerate(types)
+    ]
+    others = [x for index, x in enumerate(operands) if index not in sources.values()]
+    attrs = {"target": "ffi", "config": config, "effect": effect}
+    return b.emit("custom_update", [*starts, *others], types, attrs)
+
+
+def _as_given(call: Call, operands: Sequence[_T], results: Sequence[_T]) -> list[_T]:
+    """The handler's operands, from the operation's. An aliased one is its result."""
+    aliased = {operand: results[result] for result, operand in call.aliases}
+    others = iter(operands[len(results) if aliased else 0 :])
+    return [aliased[at] if at in aliased else next(others) for at in range(len(call.operands))]
+
+
 def emit(e: Emitter, op: ir.Op) -> None:
     call: Call = op.attrs["config"]["call"]
-    arrays = (*op.operands, *op.results)
-    shared = {operand: op.results[result] for result, operand in call.aliases}
-    pointers = [
-        e.pointer(shared[index]) if index in shared else _aligned(e, x)
-        for index, x in enumerate(op.operands)
-    ]
-    pointers += map(e.pointer, op.results)
-    sources = {index: e.pointer(op.operands[index]) for index in shared}
+    arrays = (*_as_given(call, op.operands, op.results), *op.results)
+    pointers = [e.pointer(x) if x in op.results else _aligned(e, x) for x in arrays]
     site = e.address(targets.site_symbol(call.target, len(e.module.globals)))
     context = e.words([site, e.task, *call.device_grid, 0, 0])
     shapes = [buffer.dims for buffer in (*call.operands, *call.results)]
@@ -156,9 +175,6 @@ def emit(e: Emitter, op: ir.Op) -> None:
 
     def run(start: Number, length: Number) -> None:
         starts = [e.offset(x, e.multiply(start, n)) for x, n in zip(pointers, steps, strict=True)]
-        for index, source in sources.items():
-            source = e.offset(source, e.multiply(start, steps[index]))
-            e.copy(starts[index], source, e.multiply(length, steps[index]))
         stack = [length] if call.stack_ndim else []
         dims = [[*stack, *shape[call.stack_ndim :]] for shape in shapes]
         frame = _frame(e, call, context, list(zip(starts, dims, strict=True)))
@@ -220,4 +236,5 @@ def call_from_host(
 def interpret(
     op: ir.Op, operands: Sequence[np.ndarray], types: Sequence[ir.Type]
 ) -> list[np.ndarray]:
-    return call_from_host(op.attrs["config"]["call"], operands, types)
+    call: Call = op.attrs["config"]["call"]
+    return call_from_host(call, _as_given(call, operands, operands[: len(types)]), types)
