@@ -116,6 +116,24 @@ def test_a_kernel_draws_its_block_of_the_global_array(interpret):
     assert_same(scalar, jax.random.uniform(jax.random.key(5)))
 
 
+def test_a_kernel_takes_narrow_seeds_wide_bounds_and_strided_keys():
+    def draws(seed, low):
+        keys = random.split(random.key(seed), 3)
+        return (
+            random.randint(keys[2], [2, 9], low, 2**40, np.uint8),
+            random.randint(keys[:2, 1], 9, np.int8(5), low),
+            random.bernoulli(keys[0], np.float32(0.5), (9,)),
+            random.normal(keys[1], 9, np.float32),
+        )
+
+    for found, wanted in zip(
+        mrt.kernel(draws)(np.int8(-3), -7), draws(np.int8(-3), -7), strict=True
+    ):
+        assert_same(found, wanted)
+    with pytest.raises(mrt.CompileError, match="two uint32s"):
+        mrt.kernel(lambda: random.uniform(7))()
+
+
 def test_bad_keys_and_dtypes_are_refused():
     with pytest.raises(TypeError, match="two uint32s"):
         random.uniform(7, (3,))

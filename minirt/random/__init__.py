@@ -20,5 +20,5 @@ __all__ = [
     "bernoulli", "bits", "fold_in", "key", "normal", "permutation", "randint", "split", "uniform",
 ]  # fmt: skip
 
-for _name in ("distributions", "drawing", "generators"):
+for _name in ("constants", "distributions", "drawing", "generators"):
     del globals()[_name]

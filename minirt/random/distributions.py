@@ -12,7 +12,7 @@ import minirt.numpy as mnp
 from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.compile import ir
-from minirt.compile.kernels import random_overloads
+from minirt.compile.kernels.library import random as in_kernels
 from minirt.errors import ArgumentTypeError, UnimplementedError
 from minirt.numpy.arguments import DType, Operand, Place, ShapeLike
 from minirt.numpy.dispatch import query
@@ -49,9 +49,7 @@ def _key(seed: Tracer, device: Place) -> Tracer:
     if seed.ndim or seed.dtype.kind not in "iu":
         raise ArgumentTypeError(f"A seed is one integer, but got {seed.dtype}{list(seed.shape)}.")
     partition, b = tr.partition_for((2,), device), current_trace().builder
-    # As in JAX, a narrow seed's sign does not reach the high word.
-    unsigned = b.convert(b.convert(seed.value, f"u{seed.dtype.itemsize}"), np.uint64)
-    words = generators.stack_words(b, generators.words(b, unsigned))
+    words = generators.stack_words(b, generators.seed_words(b, seed.value))
     return tr.reshard(Tracer(words, partition.whole(0)), partition)
 
 
@@ -179,4 +177,4 @@ def _permutation(key: Tracer, x: Tracer, axis: int, independent: bool) -> Tracer
     return tr.take(x, mnp.argsort(ranks, stable=True), axis)
 
 
-random_overloads.register(key, split, fold_in, bits, uniform, normal, randint, bernoulli)
+in_kernels.register(generators, globals())

@@ -14,7 +14,7 @@ from minirt.core.validation import as_int64s
 from minirt.devices.execution import python_context
 from minirt.errors import ArgumentTypeError
 from minirt.numpy.arguments import Place, ShapeLike
-from minirt.random.generators import Generator
+from minirt.random.generators import Generator, key_words
 from minirt.sharding.current_mesh import get_mesh
 from minirt.sharding.partition_spec import PartitionSpec
 from minirt.tracing import Tracer
@@ -75,7 +75,8 @@ def _random(
                 "multiply", position, trace.scalar(math.prod(shape[dim + 1 :]))
             )
         index = b.elementwise("add", index, position)
-    block = generator(b, tr.replicate(key).value, b.convert(index, np.uint64), dtype, *blocks)
+    own = key_words(b, tr.replicate(key).value)
+    block = generator(b, own, b.convert(index, np.uint64), dtype, *blocks)
     words = [((), (2,))] * (block.ndim - len(shape))
     return Tracer(block, tr.Partition.of_dims(trace.mesh, [*partition.dims, *words]))
 
@@ -100,5 +101,6 @@ def _in_numpy(
     arguments = [key, index.reshape(shape), *(np.broadcast_to(x, shape) for x in parameters)]
     b = ir.Builder()
     values = [b.parameter(x.dtype, x.shape) for x in arguments]
-    [result] = interpret(b.finish([generator(b, *values[:2], dtype, *values[2:])]), arguments)
+    drawn = generator(b, key_words(b, values[0]), values[1], dtype, *values[2:])
+    [result] = interpret(b.finish([drawn]), arguments)
     return np.array(result)[()]

@@ -6,8 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from minirt.compile import ir
-from minirt.core.random_constants import KEY_PARITY, QUANTILES, ROTATIONS
+from minirt.random.constants import KEY_PARITY, QUANTILES, ROTATIONS
 
+Key = tuple[ir.Value, ir.Value]
+"""Its two uint32 words."""
 Generator = Callable[..., ir.Value]
 """From a builder, a key, uint64 indices, a dtype and its own parameters, to the elements."""
 
@@ -23,9 +25,17 @@ def words(b: ir.Builder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
     return b.convert(_apply(b, "shift_right_logical", x, 32), np.uint32), b.convert(x, np.uint32)
 
 
-def threefry(b: ir.Builder, key: ir.Value, index: ir.Value) -> tuple[ir.Value, ir.Value]:
-    keys = [b.element(key, 0), b.element(key, 1)]
-    keys.append(_apply(b, "xor", keys[0], keys[1], KEY_PARITY))
+def seed_words(b: ir.Builder, seed: ir.Value) -> Key:
+    """As in JAX, a narrow seed's sign does not reach the high word."""
+    return words(b, b.convert(b.convert(seed, f"u{seed.dtype.itemsize}"), np.uint64))
+
+
+def key_words(b: ir.Builder, key: ir.Value) -> Key:
+    return b.element(key, 0), b.element(key, 1)
+
+
+def threefry(b: ir.Builder, key: Key, index: ir.Value) -> tuple[ir.Value, ir.Value]:
+    keys = [*key, _apply(b, "xor", *key, KEY_PARITY)]
     x, y = (_apply(b, "add", word, k) for word, k in zip(words(b, index), keys, strict=False))
     for step in range(1, 6):
         for distance in ROTATIONS[(step - 1) % 2]:
@@ -41,19 +51,19 @@ def stack_words(b: ir.Builder, pair: tuple[ir.Value, ir.Value]) -> ir.Value:
     return b.concatenate([b.reshape(x, (*x.shape, 1)) for x in pair], pair[0].ndim)
 
 
-def keys(b: ir.Builder, key: ir.Value, index: ir.Value, dtype: ir.DType) -> ir.Value:
+def keys(b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType) -> ir.Value:
     """A new key for each index, along a last axis."""
     return stack_words(b, threefry(b, key, index))
 
 
-def bits(b: ir.Builder, key: ir.Value, index: ir.Value, dtype: ir.DType) -> ir.Value:
+def bits(b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType) -> ir.Value:
     x, y = threefry(b, key, index)
     if dtype.itemsize < 8:
         return b.convert(_apply(b, "xor", x, y), dtype)
     return _apply(b, "or", _apply(b, "shift_left", b.convert(x, dtype), 32), b.convert(y, dtype))
 
 
-def _unit(b: ir.Builder, key: ir.Value, index: ir.Value, dtype: ir.DType) -> ir.Value:
+def _unit(b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType) -> ir.Value:
     """In [0, 1): random bits as the mantissa of a float in [1, 2). JAX draws 8 for a bfloat16."""
     mantissa = 7 if ir.is_bfloat16(dtype) else np.finfo(dtype).nmant
     unsigned = np.dtype(f"u{dtype.itemsize}")
@@ -65,7 +75,7 @@ def _unit(b: ir.Builder, key: ir.Value, index: ir.Value, dtype: ir.DType) -> ir.
 
 
 def uniform(
-    b: ir.Builder, key: ir.Value, index: ir.Value, dtype: ir.DType, low: ir.Value, high: ir.Value
+    b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType, low: ir.Value, high: ir.Value
 ) -> ir.Value:
     low, high = b.convert(low, dtype), b.convert(high, dtype)
     unit, span = _unit(b, key, index, dtype), _apply(b, "subtract", high, low)
@@ -75,14 +85,12 @@ def uniform(
     return _apply(b, "maximum", b.elementwise("fma", unit, span, low), low)
 
 
-def bernoulli(
-    b: ir.Builder, key: ir.Value, index: ir.Value, dtype: ir.DType, p: ir.Value
-) -> ir.Value:
+def bernoulli(b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType, p: ir.Value) -> ir.Value:
     """`dtype` is that of the comparison."""
     return b.compare("LT", _unit(b, key, index, dtype), b.convert(p, dtype))
 
 
-def normal(b: ir.Builder, key: ir.Value, index: ir.Value, dtype: ir.DType) -> ir.Value:
+def normal(b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType) -> ir.Value:
     wide = np.dtype(f"f{max(dtype.itemsize, 4)}")
     quantile, above_minus_one = QUANTILES[wide.itemsize], float(np.finfo(wide).epsneg) - 1
     u = _apply(b, "add", _apply(b, "multiply", _unit(b, key, index, wide), 2), above_minus_one)
@@ -119,7 +127,7 @@ def _high_product(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
 
 
 def randint(
-    b: ir.Builder, key: ir.Value, index: ir.Value, dtype: ir.DType, low: ir.Value, last: ir.Value
+    b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType, low: ir.Value, last: ir.Value
 ) -> ir.Value:
     """From `low` to `last`, inclusive. A fraction of 128 bits scales the span without a division
     or a bias that could be measured."""

@@ -47,7 +47,7 @@ from minirt.core.tree_nodes import Node, dataclass_node, is_dataclass_instance
 from minirt.native.loader import sources
 
 UNRELATED_SOURCE = (
-    *("tracing", "numpy", "jax", "pjrt", "io", "arrays", "sharding", "transforms"),
+    *("tracing", "numpy", "random", "jax", "pjrt", "io", "arrays", "sharding", "transforms"),
     *("distributed", "profiler", "compile/ir", "compile/passes", "compile/llvm", "compile/loops"),
     *("compile/library", "compile/lowering", "compile/stablehlo"),
 )

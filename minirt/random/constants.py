@@ -1,4 +1,4 @@
-"""The numbers that define `minirt.random`, for both the array compiler and numba."""
+"""The numbers that define `minirt.random`."""
 
 from typing import NamedTuple
 
