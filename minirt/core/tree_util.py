@@ -252,6 +252,3 @@ def donated_leaves(argnums: Any, arguments: tuple[Any, ...]) -> list[bool]:
             )
     donated = {number % count for number in numbers}
     return [index in donated for index, argument in enumerate(arguments) for _ in leaves(argument)]
-
-
-all_leaves, map_tree, with_leaves = leaves, tree_map, unflatten

@@ -338,6 +338,6 @@ def test_jaxs_spellings(client):
     assert unchecked.shape == x.sharding.shard_shape(x.shape) == (2, 3)
     assert (x.device, x.itemsize, x.mT.tolist()) == (x.sharding, 4, np.asarray(x).T.tolist())
     block = x.addressable_data(1)
-    assert (block.device, block.tolist()) == (mesh.devices[1, 0], x[2:].tolist())
+    assert (block.devices(), block.tolist()) == ({mesh.devices[1, 0]}, x[2:].tolist())
     with pytest.raises(ValueError, match="differ"):
         x.sharding.shard_shape((3, 3))
