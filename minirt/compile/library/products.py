@@ -128,8 +128,24 @@ def _product(b: ir.Builder, name: str, left: _Factor, right: _Factor, dtype: ir.
     shape = [left.x.shape[axis] for axis in (*left.batch, *left.free)]
     shape += (right.x.shape[axis] for axis in right.free)
     groups = (left.batch, left.free, left.summed), (right.batch, right.summed, right.free)
-    config = {"layouts": tuple(tuple(map(tuple, layout)) for layout in groups), "packed": ""}
+    config: dict[str, object] = {
+        "layouts": tuple(tuple(map(tuple, layout)) for layout in groups),
+        "packed": "",
+    }
+    config["row_axes"] = _row_axes(left, right)
     return b.custom_call(name, [left.x, right.x], [ir.Type(dtype, tuple(shape))], config)[0]
+
+
+def _row_axes(left: _Factor, right: _Factor) -> tuple[int, int]:
+    """How many of its first axes each factor shares with the product."""
+    count, rows = 0, (*left.batch, *left.free)
+    while (
+        count < len(rows)
+        and rows[count] == count
+        and set(right.batch[count : count + 1]) <= {count}
+    ):
+        count += 1
+    return count, min(count, len(right.batch))
 
 
 def _has_dot_product(narrow: str, dtype: ir.DType) -> bool:

@@ -6,7 +6,7 @@ import scipy.sparse
 from ir_running import build, run
 
 import minirt as mrt
-from minirt.compile import ir
+from minirt.compile import ir, passes
 from minirt.compile.library import registry
 from minirt.compile.llvm import parallel
 
@@ -153,3 +153,20 @@ def test_points_are_paired_with_their_coordinates_in_front(clients):
         found = run(clients[1], build(body, x), x)
         for got, right in zip(found, (pulls.sum(0), pulls.sum(1), pulls), strict=True):
             np.testing.assert_allclose(got, right, atol=1e-11)
+
+
+@pytest.mark.parametrize("stack", [(), (40,)])
+def test_products_take_turns_with_nests_on_panels(clients, stack):
+    def body(b, x, w):
+        axes = ([x.ndim - 1], [w.ndim - 2]), (range(len(stack)),) * 2
+        y = b.elementwise("tanh", b.dot_general(x, w, *axes))
+        return b.dot_general(y, w, *axes)
+
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(*stack, 101 if stack else 4001, 48)), rng.normal(size=(*stack, 48, 48))
+    function = build(body, x, w)
+    (step,) = passes.plan(passes.optimize(function, registry.expand)).block.steps
+    assert len(step.members) == 3
+    first, *others = (run(client, function, x, w)[0] for client in clients)
+    np.testing.assert_allclose(first, np.tanh(x @ w) @ w, atol=1e-11)
+    assert all(first.tobytes() == other.tobytes() for other in others)
