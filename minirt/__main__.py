@@ -1,66 +1,26 @@
-"""`python -m minirt`: what is installed, and whether it works."""
+"""Usage: python -m minirt [SCRIPT [ARGUMENT ...]]
 
-import platform
+Run SCRIPT as Python would, with minirt.numpy in the place of numpy. Under mpiexec, the processes
+share its large arrays. With no script, check the installation.
+"""
+
 import sys
-import time
-from importlib import metadata
 
-import numpy as np
-
-import minirt as mrt
-from minirt.core import config
-from minirt.core.cores import usable_cores
-from minirt.distributed.mpi.loading import MissingMpiError, load_mpi
-
-_CALLS = 20_000
-
-
-def _sum_repeatedly(x: np.ndarray, calls: int) -> float:
-    total = 0.0
-    for _ in range(calls):
-        total = mrt.psum(x[0])
-    return total
-
-
-def _mpi_library() -> str:
-    try:
-        import mpi4py
-
-        mpi4py.rc.initialize = False
-        first_line = load_mpi().Get_library_version().splitlines()[0]
-    except (ImportError, MissingMpiError):
-        return "not found (pip install 'minirt[mpi]' mpich)"
-    return f"mpi4py {mpi4py.__version__}, {' '.join(first_line.split())}"
-
-
-def main() -> int:
-    packages = ("minirt", "numba", "llvmlite", "numpy", "scipy")
-    count = mrt.device_count()
-    print(", ".join(f"{name} {metadata.version(name)}" for name in packages))
-    print(f"Python:  {platform.python_version()} on {platform.system()} {platform.machine()}")
-    print(f"cores:   {usable_cores()}")
-    print(f"devices: {count}")
-    print(f"cache:   {config.cache_folder()}")
-    print(f"MPI:     {_mpi_library()}", flush=True)
-
-    mesh, x = mrt.make_mesh(count, "x"), np.arange(1.0, count + 1)
-    run = mrt.shard_map(
-        _sum_repeatedly, mesh=mesh, in_specs=(mrt.P("x"), mrt.P()), out_specs=mrt.P()
-    )
-    total, calls = (
-        float(run(x, 1)),
-        max(1, 10 if run.is_interpreted else _CALLS // count),
-    )
-    start = time.perf_counter()
-    run(x, calls).block_until_ready()
-    each = (time.perf_counter() - start) / calls
-    status = "ok" if total == x.sum() else f"WRONG, expected {x.sum():g}"
-    print(f"all-reduce of 1..{count}: {total:g} ({status}), {each * 1e6:.2f} microseconds each")
-    return int(total != x.sum())
-
+from minirt.errors import Error
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except mrt.Error as error:
-        sys.exit(f"error: {error}")
+    if len(sys.argv) == 1:
+        from minirt.runner.installation import check
+
+        try:
+            sys.exit(check())
+        except Error as error:
+            sys.exit(f"error: {error}")
+    elif sys.argv[1].startswith("-"):
+        is_asked = sys.argv[1] in ("-h", "--help")
+        print(__doc__, end="", file=sys.stdout if is_asked else sys.stderr)
+        sys.exit(0 if is_asked else 2)
+    else:
+        from minirt.runner.script import run
+
+        run(sys.argv[1:])

@@ -1,0 +1,186 @@
+"""`python -m minirt SCRIPT` does what `python SCRIPT` does."""
+
+import os
+import signal
+import textwrap
+
+import numpy as np
+import pytest
+from support import run_job, run_python
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(source, name="script.py"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source))
+        return path
+
+    return write
+
+
+def assert_as_python(*command, code=0, **options):
+    ours, theirs = run_python("-m", "minirt", *command, **options), run_python(*command, **options)
+    assert theirs.returncode == code, theirs.stderr
+    assert (ours.stderr, ours.stdout, ours.returncode) == (theirs.stderr, theirs.stdout, code)
+
+
+def test_the_script_is_main(write, tmp_path):
+    write(
+        '''
+        """Its docstring."""
+        import multiprocessing, pickle, sys, threading, __main__
+        import numpy as np
+
+        class Point: pass
+        DATA = np.arange(6.0)
+
+        def work(x):
+            return x * DATA.sum()
+
+        if __name__ == "__main__":
+            print(sys.argv, sys.path, __file__, __doc__, __spec__, __package__, sorted(globals()))
+            print(type(pickle.loads(pickle.dumps(Point()))), __main__.Point is Point)
+            print(threading.active_count(), input(), flush=True)
+            for method in ("fork", "spawn"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    print(pool.map(work, [1, np.ones(2)]))
+        ''',
+        "folder/script.py",
+    )
+    assert_as_python("folder/script.py", "-h", "two words", cwd=tmp_path, input="typed\n")
+
+
+@pytest.mark.parametrize(
+    ("source", "code"),
+    [
+        ("import sys; print(1); sys.exit(3)", 3),
+        ("raise SystemExit('why')", 1),
+        ("import numpy as np\ndef f(): return np.zeros(3)[7]\nf()", 1),
+        ("try:\n import failing\nexcept KeyError as error:\n raise ValueError from error", 1),
+        ("import numpy\nx = (", 1),
+        ("import broken", 1),
+        ("raise KeyboardInterrupt", -signal.SIGINT),
+    ],
+)
+def test_it_ends_as_under_python(write, source, code):
+    write("import numpy\n{}[1]", "failing.py"), write("import numpy\ndef", "broken.py")
+    assert_as_python(write(source), code=code)
+
+
+def test_a_missing_script(tmp_path):
+    assert_as_python(tmp_path / "absent.py", code=2)
+
+
+def test_only_the_script_and_its_neighbours_get_minirt(write, tmp_path):
+    write("import numpy as np", "beside.py"), write("from .inner import *", "package/__init__.py")
+    write("from numpy import zeros", "package/inner.py"), write("import numpy", "env/library.py")
+    write("import numba, numpy", "compiled.py")
+    script = write(
+        """
+        import os, sys, numpy.linalg, numpy.random as rand
+        from numpy.lib.stride_tricks import as_strided
+        sys.path.append(os.path.join(sys.path[0], "env"))
+        import beside, compiled, library, package
+        print(*(m.__name__ for m in (numpy, rand, beside.np, library.numpy, compiled.numpy)))
+        print(package.zeros.__module__, as_strided.__module__)
+        """
+    )
+    done = run_python("-m", "minirt", script)
+    assert done.stdout.split() == [
+        *["minirt.numpy", "minirt.numpy.random", "minirt.numpy", "numpy", "numpy"],
+        *["minirt.numpy", "minirt.numpy.lib.stride_tricks"],
+    ], done.stderr
+    assert "minirt" not in run_python(script).stdout  # No rewritten code was cached.
+
+
+def test_arrays_print_and_pass_as_numpys(write):
+    script = write(
+        """
+        import json, numpy as np, scipy.linalg
+        from numpy import ndarray
+
+        class Tagged(np.ndarray):
+            def __new__(cls, values):
+                return np.asarray(values).view(cls)
+
+        x = np.random.default_rng(0).normal(size=(3, 3))
+        inverse = scipy.linalg.inv(x)
+        print([x, x.sum()], np.where(x > 0), json.dumps(x.max()), np.finfo(np.float32).eps)
+        print([isinstance(y, (list, ndarray)) for y in (x, inverse, x[0, 0], 1)])
+        print(repr(Tagged([1, 2]) + 1), np.array(["a", "b"])[np.arange(2)[::-1]])
+        """
+    )
+    assert_as_python(script)
+
+
+def test_a_kernel_in_a_script_uses_numpy(write):
+    script = write(
+        """
+        import minirt, numpy as np
+        from numpy import sqrt
+
+        @minirt.kernel
+        def roots(x):
+            y = np.empty_like(x)
+            for i in range(len(x)):
+                y[i] = sqrt(x[i]) + np.linalg.norm(x[:1])
+            return y
+
+        print(roots(np.array([1.0, 4, 9])))
+        """
+    )
+    done = run_python("-m", "minirt", script)
+    assert done.stdout == "[2. 3. 4.]\n", done.stderr
+
+
+def test_a_long_compilation_shows_that_it_is_working(write, tmp_path):
+    script = write(
+        """
+        import time, minirt, numpy as np
+        from minirt.compile.lowering import compiler
+
+        def slowly(*arguments, compile=compiler._cached):
+            time.sleep(3)
+            return compile(*arguments)
+
+        compiler._cached = slowly
+        print(minirt.jit(lambda x: x + 1)(np.zeros(2)))
+        """
+    )
+    done = run_python("-m", "minirt", script)
+    assert done.stdout == "[1. 1.]\n" and done.stderr.startswith("minirt: compiling"), done.stderr
+
+
+def test_a_job_acts_as_one_process(write, tmp_path):
+    script = write(
+        """
+        import os, random, sys, tempfile, minirt, numpy as np
+
+        x = np.arange(2_000_000.0)
+        draws = [np.random.rand(), np.random.default_rng().random(), random.random()]
+        with open(f"{sys.argv[1]}/draws{minirt.process_index()}", "w") as file:
+            file.write(repr(draws))
+        np.save(f"{sys.argv[1]}/x{minirt.process_index()}", x + 1)
+        x[:3].tofile(f"{sys.argv[1]}/raw")
+        with tempfile.TemporaryDirectory() as folder:
+            np.savetxt(f"{folder}/text", x[:3])
+            print(np.loadtxt(f"{folder}/text"), np.load(f"{sys.argv[1]}/x0.npy").sum())
+        print(x, x.is_fully_addressable)
+        print("once", file=sys.stderr)
+        """
+    )
+    done = run_job(2, "-m", "minirt", script, tmp_path)
+    x = np.arange(2_000_000.0)
+    assert (done.stderr, done.stdout) == ("once\n", f"{x[:3]} {(x + 1).sum()}\n{x} False\n")
+    assert (tmp_path / "draws0").read_text() == (tmp_path / "draws1").read_text()
+    assert sorted(os.listdir(tmp_path)) == ["draws0", "draws1", "raw", "script.py", "x0.npy"]
+    assert np.fromfile(tmp_path / "raw").tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("failing", ["True", "minirt.process_index()"])
+def test_a_job_reports_an_error_once(write, failing):
+    source = f"import minirt, numpy as np\nassert not {failing}\nprint(np.ones(10**7).sum())"
+    done = run_job(2, "-m", "minirt", write(source))
+    assert done.returncode and done.stderr.count("AssertionError") == 1, done.stderr
