@@ -31,6 +31,7 @@ VALUES = {
 CASES = """
 xp.arange(7), xp.arange(0.1, 2.7, 0.3), xp.arange(5, -8, -3, dtype=xp.int16), xp.arange(3, 1)
 xp.linspace(-1, 2, 7), xp.linspace(0, 9, 4, endpoint=False, dtype=int), xp.logspace(0, 2, 3)
+xp.arange(0, 1, xp.inf), xp.linspace(0, 2.5e-323, 10) * 1e300 * 1e23
 xp.eye(3, 4, k=1), xp.tri(3, k=-1, dtype=bool), xp.full((2, 3), [1, 2, 3]), xp.zeros(2, 'u1')
 xp.zeros_like(k), xp.full_like(b, 2.5), xp.ones_like(a, shape=(2, 5)), xp.indices((2, 3))
 xp.meshgrid(v, i), xp.triu_indices(3)

@@ -136,12 +136,18 @@ def full_like(
     return _full_like(x, _checked(fill_value, dtype), dtype, shape)
 
 
+def _dtype_like(x: Operand, dtype: DType) -> np.dtype[Any]:
+    """One that devices can hold, as nothing else is sure to be filled with the number 0."""
+    dtype = (x if isinstance(x, Array) else np.asarray(x)).dtype if dtype is None else dtype
+    return storage_dtype(dtype, "The array")
+
+
 @public()
 def zeros(
     shape: ShapeLike, dtype: DType = None, order: str = "C", *, device: Place = None
 ) -> Array:
-    """An array of zeros, which is also what `empty` gives. Each device fills its own block."""
-    return full(shape, 0, np.dtype(dtype), device=device)
+    """An array of zeros. Each device fills its own block."""
+    return full(shape, 0, storage_dtype(dtype, "The array"), device=device)
 
 
 @public()
@@ -160,8 +166,8 @@ def zeros_like(
     shape: ShapeLike | None = None,
     device: Place = None,
 ) -> Array:
-    """Zeros with the shape, dtype and sharding of `x`. `empty_like` gives the same."""
-    return full_like(x, 0, dtype, shape=shape, device=device)
+    """Zeros with the shape, dtype and sharding of `x`."""
+    return full_like(x, 0, _dtype_like(x, dtype), shape=shape, device=device)
 
 
 @public()
@@ -178,7 +184,26 @@ def ones_like(
     return full_like(x, 1, dtype, shape=shape, device=device)
 
 
-empty, empty_like = zeros, zeros_like
+@public()
+def empty(
+    shape: ShapeLike, dtype: DType = None, order: str = "C", *, device: Place = None
+) -> Array:
+    """An array whose elements are yet to be assigned."""
+    return zeros(shape, storage_dtype(dtype, "The array"), device=device)
+
+
+@public()
+def empty_like(
+    x: Operand,
+    /,
+    dtype: DType = None,
+    order: str = "K",
+    *,
+    shape: ShapeLike | None = None,
+    device: Place = None,
+) -> Array:
+    """`empty` with the shape, dtype and sharding of `x`."""
+    return zeros_like(x, _dtype_like(x, dtype), shape=shape, device=device)
 
 
 @tr.operation()
@@ -210,16 +235,17 @@ def arange(
     if any(x.dtype.kind == "c" for x in bounds) or dtype.kind == "b":
         raise NotBuiltError("complex bounds or bools")
     start, stop, step = (x.item() for x in bounds)
-    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+    if step == 0 or not all(map(math.isfinite, (start, stop))) or step != step:
         raise InvalidArgumentError(
-            f"arange got {start}, {stop} and {step}. Give finite numbers, and a step that is not 0."
+            f"arange got {start}, {stop} and {step}. Give finite ends, and a step that is not 0."
         )
     is_exact = all(isinstance(x, int) for x in (start, stop, step))
     n = max(0, -((start - stop) // step) if is_exact else math.ceil((stop - start) / step))
+    n = max(n, start < stop if step > 0 else start > stop)  # The quotient may underflow.
     if n == 0 or (start, step) == (0, 1):
         return _iota((n,), 0, dtype, device)
     # NumPy makes the first two elements, and goes on by their difference.
-    pair = np.array([start, start + step * (n > 1)], dtype)
+    pair = np.array([start, start + step if n > 1 else start], dtype)
     is_half = kind_of(dtype) == "f" and dtype.itemsize == 2
     return _progression(n, *pair, np.diff(pair.astype(np.float32) if is_half else pair)[0], device)
 
@@ -247,7 +273,14 @@ def linspace(
     step = (stop - start) / (intervals if intervals > 0 else np.nan)
     index = tr.iota(tr.partition_for((*shape[:axis], num, *shape[axis:]), device), axis)
     across = (slice(None),) * axis + (None,)
-    values = tr.convert(index, work) * step[across] + start[across]
+    steps = tr.convert(index, work)
+    if intervals > 0 and work.kind == "f":  # The step may underflow.
+        offsets = tr.where(
+            step[across] == 0, steps / intervals * (stop - start)[across], steps * step[across]
+        )
+    else:
+        offsets = steps * step[across]
+    values = offsets + start[across]
     values = tr.where(index == 0, start[across], values)
     if endpoint:
         values = tr.where(index == max(intervals, 1), stop[across], values)
@@ -263,13 +296,16 @@ def logspace(
     stop: Operand,
     num: int = 50,
     endpoint: bool = True,
-    base: float = 10.0,
+    base: Operand = 10.0,
     dtype: DType = None,
+    axis: int = 0,
     *,
     device: Place = None,
 ) -> Array:
     """`base` to the powers that `linspace` gives."""
-    return asarray(base ** linspace(start, stop, num, endpoint, device=device), dtype)
+    if np.ndim(base):
+        raise NotBuiltError("an array of bases")
+    return asarray(base ** linspace(start, stop, num, endpoint, axis=axis, device=device), dtype)
 
 
 @tr.operation("k")

@@ -71,7 +71,11 @@ class _Redirection(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         """Libraries return NumPy's arrays, which must pass for instances too."""
         is_test = isinstance(node.func, ast.Name) and node.func.id in ("isinstance", "issubclass")
-        if is_test and len(node.args) == 2 and any(map(self._is_array_class, ast.walk(node.args[1]))):
+        if (
+            is_test
+            and len(node.args) == 2
+            and any(map(self._is_array_class, ast.walk(node.args[1])))
+        ):
             given = node.args[1]
             either = ast.Tuple([given, _numpys_array(given)], ast.Load())
             node.args[1] = ast.copy_location(either, given)
@@ -79,7 +83,10 @@ class _Redirection(ast.NodeTransformer):
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
         """A subclass of the array derives from NumPy's, whose hooks it relies on."""
-        outer, self._is_in_subclass = self._is_in_subclass, any(map(self._is_array_class, node.bases))
+        outer, self._is_in_subclass = (
+            self._is_in_subclass,
+            any(map(self._is_array_class, node.bases)),
+        )
         self.generic_visit(node)
         self._is_in_subclass = outer
         return node

@@ -13,7 +13,11 @@ from minirt.arrays.array import pose_as_numpy
 from minirt.core import config
 from minirt.runner import imports, progress
 
-_OUR_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen importlib", "<frozen runpy"
+_OUR_FILES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<frozen importlib",
+    "<frozen runpy",
+)
 
 
 def run(command: list[str]) -> None:

@@ -85,6 +85,8 @@ def test_submodules_are_imported_as_numpys_are(mesh):
         "xp.ma.masked_less(x, 0).filled(1) + x, xp.polynomial.legendre.legval(x, [1, 2])",
         "xp.transpose(a=x), xp.eye(2, order='C', like=None), xp.zeros_like(x, subok=False)",
         "xp.cross(x[:, :3].T, x[:, 1:].T, axisa=0, axisb=0), xp.add(x, 1, order='K')",
+        "xp.pad(x, xp.array([1, 2]), 'edge'), xp.roll(x, xp.array([1, 2]), xp.array([0, 1]))",
+        "xp.split(x, xp.array([2, 5])), xp.frexp(x, x * 0, None, subok=True)",
         "xp.subtract.reduce(x, 1), xp.add.reduce(x, 0, None, None, True)",
     ],
 )
@@ -98,6 +100,7 @@ def test_what_is_not_built_gives_numpys_answer(case, mesh):
         "xp.array(['b', 'a']), xp.sort(['b', 'a']), xp.full(2, None), xp.unique(['a', 'a'])",
         "xp.zeros(2, [('p', 'i4')]), xp.arange('2020-01', '2020-04', dtype='datetime64[M]')",
         "xp.arange(6, dtype=np.longdouble), xp.indices((2,), np.longdouble), xp.eye(2, dtype='O')",
+        "xp.zeros(2, 'S3'), xp.empty(1, object), xp.zeros_like(x, 'U1'), xp.empty_like(x, object)",
         "xp.where(x[0] > 0, 'up', 'down'), xp.square(np.ma.masked_less([4.0, -1], 0))",
     ],
 )
