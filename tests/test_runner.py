@@ -1,6 +1,7 @@
 """`python -m minirt SCRIPT` does what `python SCRIPT` does."""
 
 import os
+import re
 import signal
 import textwrap
 
@@ -20,10 +21,14 @@ def write(tmp_path):
     return write
 
 
+def complaints(done):
+    return re.sub(r"minirt: compiling .*\n", "", done.stderr)
+
+
 def assert_as_python(*command, code=0, **options):
     ours, theirs = run_python("-m", "minirt", *command, **options), run_python(*command, **options)
     assert theirs.returncode == code, theirs.stderr
-    assert (ours.stderr, ours.stdout, ours.returncode) == (theirs.stderr, theirs.stdout, code)
+    assert (complaints(ours), ours.stdout, ours.returncode) == (theirs.stderr, theirs.stdout, code)
 
 
 def test_the_script_is_main(write, tmp_path):
@@ -173,7 +178,7 @@ def test_a_job_acts_as_one_process(write, tmp_path):
     )
     done = run_job(2, "-m", "minirt", script, tmp_path)
     x = np.arange(2_000_000.0)
-    assert (done.stderr, done.stdout) == ("once\n", f"{x[:3]} {(x + 1).sum()}\n{x} False\n")
+    assert (complaints(done), done.stdout) == ("once\n", f"{x[:3]} {(x + 1).sum()}\n{x} False\n")
     assert (tmp_path / "draws0").read_text() == (tmp_path / "draws1").read_text()
     assert sorted(os.listdir(tmp_path)) == ["draws0", "draws1", "raw", "script.py", "x0.npy"]
     assert np.fromfile(tmp_path / "raw").tolist() == [0, 1, 2]

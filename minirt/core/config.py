@@ -67,6 +67,12 @@ def launcher_size() -> int | None:
     return max(map(int, texts), default=None)
 
 
+def launcher_rank() -> int:
+    """This process's number among those that a launcher started, known before MPI is."""
+    texts = map(_text, ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"))
+    return next(map(int, filter(str.isdecimal, texts)), 0)
+
+
 def slurm_tasks() -> int:
     """How many tasks `srun` has started together with this one."""
     text = _text("SLURM_STEP_NUM_TASKS")

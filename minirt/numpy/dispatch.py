@@ -1,5 +1,6 @@
 """What every public function does with a call: run it on the devices, or leave it to NumPy."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -142,10 +143,10 @@ def _has_own_meaning(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _signature(function: Function) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except ValueError:  # It is written in C, and may take anything.
-        return inspect.signature(lambda *arguments, **options: None)
+    with contextlib.suppress(ValueError):
+        if not isinstance(function, np.ufunc):  # Theirs leave out some ways to give `out`.
+            return inspect.signature(function)
+    return inspect.signature(lambda *arguments, **options: None)
 
 
 def _bound(function: Function, arguments: Arguments, options: Options) -> Options | None:

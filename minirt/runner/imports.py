@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
+from typing import Any
 
 _NEED_NUMPY = frozenset({"numba", "torch", "cv2"})
 """These refuse all arrays but NumPy's own, so a file that imports one of them keeps NumPy."""
@@ -17,7 +18,7 @@ _NUMPYS_ARRAY = "__import__('numpy').ndarray"
 
 
 def compiled(source: bytes, path: str) -> CodeType:
-    tree = ast.parse(source, path)
+    tree: Any = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     imported = {
         (getattr(node, "module", None) or alias.name).partition(".")[0]
         for node in ast.walk(tree)

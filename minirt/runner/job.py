@@ -18,7 +18,7 @@ from minirt.arrays.array import Array
 from minirt.arrays.host_exchange import run_and_gather, run_in_one
 from minirt.client import Client
 from minirt.numpy.dispatch import Function
-from minirt.numpy.fallback import to_host
+from minirt.numpy.fallback import on_host
 
 _HEAD_START_SECONDS = 2
 """When all processes fail alike, process 0 has this long to report it and to end the job."""
@@ -49,9 +49,7 @@ def _seed_alike(seed: int) -> None:
 def _written_once(client: Client, write: Function) -> Function:
     """`write(file, ...)` in process 0. The others wait, so that they can read the file next."""
 
-    @functools.wraps(write)
     def once(*arguments: Any, **options: Any) -> None:
-        arguments, options = to_host((arguments, options), [])
         file = arguments[0] if arguments else options.get("file", options.get("fname"))
         path = os.path.abspath(os.fsdecode(file)) if isinstance(file, str | os.PathLike) else ""
         first = run_and_gather(client, write.__name__, lambda: path)[0]
@@ -63,7 +61,11 @@ def _written_once(client: Client, write: Function) -> Function:
         writes = is_own or not client.process_index
         run_and_gather(client, write.__name__, lambda: writes and write(*arguments, **options))
 
-    return once
+    @functools.wraps(write)
+    def gathered(*arguments: Any, **options: Any) -> None:
+        on_host(None, once, arguments, options)
+
+    return gathered
 
 
 def _method_written_once(client: Client, method: Function) -> Function:

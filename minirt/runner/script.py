@@ -39,8 +39,9 @@ def run(command: list[str]) -> None:
         sys.path[0] = folder
     imports.redirect_beside(folder)
     pose_as_numpy()
-    mnp.finfo = np.finfo  # type: ignore[assignment]  # Its limits print as their own dtype does.
-    progress.report_long_compilations()
+    mnp.finfo = np.finfo  # Its limits print as their own dtype does.
+    if not config.launcher_rank():
+        progress.report_long_compilations()
 
     main = sys.modules["__main__"] = ModuleType("__main__")
     loader = SourceFileLoader("__main__", path)

@@ -126,6 +126,14 @@ def test_under_mpiexec(command, text):
     assert (done.returncode, done.stdout.count(text)) == (0, 1), done.stderr
 
 
+def test_shallow_water_prints_the_same_under_the_runner():
+    command = ROOT / "examples/shallow_water.py", "--size", 300, "--steps", 200
+    expected = run_python(*command).stdout
+    assert len({line.split()[-2] for line in expected.splitlines()}) == 1  # No water is lost.
+    for done in run_python("-m", "minirt", *command), run_job(2, "-m", "minirt", *command):
+        assert done.stdout == expected, done.stderr
+
+
 def test_python_dash_m():
     done = run_python("-m", "minirt")
     assert done.returncode == 0, done.stderr
