@@ -72,6 +72,8 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "partition": (_middle, given.vector),
     "median": (on("median"), given.vector),
+    "median of rows": (on("median", 1), given.matrix),
+    "percentiles": (on("percentile", (5, 50, 95)), given.vector),
     "unique": (on("unique"), given.integers),
     "matmul": (on("matmul"), lambda d, n: tuple(d.normal(2, n // 2, n // 2))),
     "matmul of 4 rows": (lambda xp, x, y: x[:4] @ y, given.two_matrices),

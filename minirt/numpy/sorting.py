@@ -10,6 +10,7 @@ import numpy as np
 from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.compile import ir
+from minirt.compile.library.sort import select
 from minirt.errors import InvalidArgumentError
 from minirt.numpy.arguments import Operand, ShapeLike, choice, integers, one_axis
 from minirt.numpy.conversion import asarray
@@ -19,7 +20,7 @@ from minirt.numpy.joining import append
 from minirt.numpy.ranks import is_long_vector, partitioned
 from minirt.numpy.reductions import cumsum
 from minirt.numpy.sample_sort import search_vector, sort_vectors
-from minirt.numpy.shapes import along, ravel, reshape
+from minirt.numpy.shapes import along, moveaxis, ravel, reshape
 from minirt.tracing import Tracer
 
 __all__ = [
@@ -45,6 +46,21 @@ def sort_together(operands: Sequence[Tracer], axis: int, stable: bool) -> tuple[
     partitions = (lines.partition,) * len(operands)
     results = tr.per_device(piece, [lines, *operands[1:]], partitions, partitions)
     return tuple(tr.reshard(x, key.partition) for x in results)
+
+
+@tr.operation("x", "ranks")
+def select_ranks(x: Tracer, ranks: Tracer, axis: int) -> Tracer:
+    """`x` with the elements of a vector of ranks where `sort` would put them along `axis`."""
+    if not x.size or (x.partition.is_sharded(axis) and x.size == x.shape[axis]):
+        return sort_together([x], axis, False)[0]
+    lines, ranks = moveaxis(tr.unshard_axis(x, axis), axis, -1), tr.replicate(ranks)
+    parted = tr.per_device(
+        lambda trace, *blocks: select(trace.builder, *blocks),
+        [lines, ranks],
+        [lines.partition, ranks.partition],
+        lines.partition,
+    )
+    return tr.reshard(moveaxis(parted, -1, axis), x.partition)
 
 
 @public("x")
@@ -101,9 +117,10 @@ def _partition(a: Operand, kth: ShapeLike, axis: int | None, gives_order: bool) 
     ranks = [k + n * (k < 0) for k in integers(kth)]
     if x.size and not all(0 <= k < n for k in ranks):
         raise InvalidArgumentError(f"kth is {kth}, which is out of bounds for a length of {n}.")
-    if is_long_vector(x) and ranks and max(ranks) - min(ranks) <= n // 64:
+    is_local = not gives_order and len(x.sharding.device_set) == 1
+    if is_long_vector(x) and not is_local and ranks and max(ranks) - min(ranks) <= n // 64:
         return _partitioned(x, np.array([min(ranks), max(ranks)]), gives_order)
-    return argsort(x, axis) if gives_order else sort(x, axis)
+    return argsort(x, axis) if gives_order else select_ranks(x, np.array(ranks, np.int64), axis)
 
 
 @public()

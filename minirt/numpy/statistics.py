@@ -32,7 +32,7 @@ from minirt.numpy.joining import concatenate
 from minirt.numpy.ranks import is_long_vector, of_ranks
 from minirt.numpy.selection import diagonal
 from minirt.numpy.shapes import moveaxis, ravel, squeeze, with_rank
-from minirt.numpy.sorting import searchsorted, sort
+from minirt.numpy.sorting import searchsorted, select_ranks, sort
 from minirt.tracing import Tracer
 
 __all__ = [
@@ -57,7 +57,7 @@ _HOW = [
 
 
 class _Ranked:
-    """The elements that are reduced together, sorted along a last axis."""
+    """The elements that are reduced together, along a last axis."""
 
     def __init__(
         self, x: Tracer, axis: Axes, keepdims: bool, skips_nan: bool, is_one: bool
@@ -73,7 +73,8 @@ class _Ranked:
         self.is_sorted = not (is_one and is_long_vector(lines))
         if not n:
             lines = tr.pad(inexact(lines), [(0, 0)] * len(kept) + [(0, 1)], np.nan)
-        self.lines = sort(lines) if self.is_sorted and n else lines
+        self.lines = sort(lines) if self.is_sorted and n and skips_nan else lines
+        self.selects = not skips_nan  # as all lines want the same ranks
         self.skips_nan = skips_nan or kind_of(self.lines.dtype) not in "fc"
         if skips_nan:
             self.count = reductions.sum(lines == lines, -1, keepdims=True)
@@ -92,7 +93,9 @@ class _Ranked:
                 found = tr.where(reductions.any(self.lines != self.lines), np.nan, found)
             return [found[:1], found[1:]][: len(ranks)]
         wanted = clip(tr.concatenate([*parts, last], axis), None, last)
-        found = tr.take_along_axis(self.lines, clip(wanted, 0), axis)
+        wanted = clip(wanted, 0)
+        lines = select_ranks(self.lines, ravel(wanted), axis) if self.selects else self.lines
+        found = tr.take_along_axis(lines, wanted, axis)
         if not self.skips_nan:
             found = tr.where(found[..., -1:] != found[..., -1:], np.nan, found)
         return [found[..., k * width : (k + 1) * width] for k in range(len(ranks))]
