@@ -20,9 +20,8 @@ from minirt.devices.transfer.dlpack import DLPACK_CPU, export_dlpack
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayDevice, ArrayType, NamedSharding, on_device
-from minirt.sharding.partition import Partition
+from minirt.sharding.partition import Lengths, Partition
 from minirt.sharding.partition_spec import PartitionSpec
-from minirt.sharding.tiling import Lengths
 
 if TYPE_CHECKING:
     from minirt.numpy.indexing import At, Flat

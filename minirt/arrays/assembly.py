@@ -17,7 +17,7 @@ from minirt.devices.execution.loaded_program import ProgramSpec
 from minirt.devices.transfer import transfers
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.sharding.named_sharding import NamedSharding
-from minirt.sharding.tiling import Sizes
+from minirt.sharding.partition import Sizes
 
 
 def make_array_from_callback(
@@ -31,7 +31,7 @@ def make_array_from_callback(
     """An array whose block at `index` is `data_callback(index)`. The whole is never on the host."""
     shape, sharding = as_int64s(shape, "shape", 0), as_sharding(sharding)
     tiling = sharding.tiling(len(shape), "The shape")
-    lengths = tiling.lengths(shape, sizes)
+    lengths = tiling.block_lengths(shape, sizes)
     found = None if dtype is None else storage_dtype(dtype, "The array")
 
     indices = tiling.slices(lengths)

@@ -21,7 +21,7 @@ from minirt.devices.transfer import transfers
 from minirt.errors import DeletedError, FailedPreconditionError
 from minirt.native.handles import python_object_at
 from minirt.sharding.named_sharding import ArrayType
-from minirt.sharding.tiling import Lengths
+from minirt.sharding.partition import Lengths
 
 SMALL = 2**13
 """Work on at most this many elements takes NumPy no longer than it takes to put it off."""

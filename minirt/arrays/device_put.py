@@ -18,8 +18,8 @@ from minirt.devices.transfer import transfers
 from minirt.errors import ArgumentTypeError
 from minirt.sharding.current_mesh import required_mesh
 from minirt.sharding.named_sharding import ArrayType, NamedSharding, on_device
+from minirt.sharding.partition import Sizes
 from minirt.sharding.partition_spec import PartitionSpec
-from minirt.sharding.tiling import Sizes
 
 _Values = TypeVar("_Values")
 
@@ -81,7 +81,7 @@ def place(x: object, sharding: NamedSharding, what: str, sizes: Sizes | None = N
         return _reshard(x, sharding.array_type(x.dtype, x.ndim, what), what, sizes)
     source = host_array(snapshot(x) if isinstance(x, Array) else x, what)
     kind = sharding.array_type(source.dtype, source.ndim, what)
-    lengths = kind.tiling.lengths(source.shape, sizes)
+    lengths = kind.tiling.block_lengths(source.shape, sizes)
     storage = transfers.scatter(
         mesh.client.scheduler, mesh.flat_ids, source, kind.tiling.boxes(lengths)
     )
@@ -92,7 +92,7 @@ def _reshard(x: Array, kind: ArrayType, what: str, sizes: Sizes | None) -> Array
     source, target = x.array_type.tiling, kind.tiling
     storage, given = x.live_storage(what), target.checked_sizes(sizes)
     # Given sizes are checked against the shape, so they wait for it. Even cuts never do.
-    lengths = target.lengths(x.shape, given) if given or x.known_lengths is not None else None
+    lengths = target.block_lengths(x.shape, given) if given or x.known_lengths is not None else None
     value = AbstractValue(x.dtype, x.ndim)
     return from_storage(reshard(storage, value, source, target, given), kind, lengths)
 

@@ -14,7 +14,7 @@ from minirt.core.dtypes import host_array
 from minirt.core.tree_util import Tree, tree_map
 from minirt.core.validation import as_int64s
 from minirt.errors import InvalidArgumentError
-from minirt.sharding.tiling import Lengths, Tiling, edges, split_evenly
+from minirt.sharding.partition import Lengths, Tiling, edges, split_evenly
 
 _Part = tuple[np.dtype, list[dict[int, int]]]
 """A process's data: its dtype and, for each dimension, the lengths of the blocks that it has."""

@@ -16,7 +16,7 @@ from minirt.devices.execution.launcher import LaunchArgument, pack_scalar
 from minirt.devices.execution.loaded_program import ProgramSpec
 from minirt.devices.transfer import transfers
 from minirt.native.language.structs import Arena
-from minirt.sharding.tiling import Tiling, edges
+from minirt.sharding.partition import Tiling, edges
 
 _Given = Mapping[int, tuple[int, ...]]
 """The target's block lengths, in the dimensions that are not cut evenly."""

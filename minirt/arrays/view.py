@@ -13,8 +13,8 @@ from minirt.arrays.geometry import Export, Geometry, geometry_of, phantom
 from minirt.devices.execution.handles import DeviceValue, EventHandle, ShardedStorage
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayType, NamedSharding
+from minirt.sharding.partition import Lengths
 from minirt.sharding.partition_spec import PartitionSpec
-from minirt.sharding.tiling import Lengths
 
 SCALAR: Any = type("Scalar", (), {})()
 """In place of an owner: the array is a scalar, which views nothing and never changes."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from minirt.errors import ArgumentTypeError
 from minirt.sharding.named_sharding import ArrayType
-from minirt.sharding.tiling import Lengths, edges
+from minirt.sharding.partition import Lengths, edges
 
 _COLOURS = ["#a6cee3", "#b2df8a", "#fdbf6f", "#cab2d6", "#fb9a99", "#ffff99", "#8dd3c7", "#d9d9d9"]
 _MOST_ROWS, _MOST_COLUMNS, _MOST_IDS = 32, 8, 8

@@ -26,7 +26,7 @@ from minirt.client import default_client
 from minirt.core.drafts import Draft
 from minirt.core.dtypes import host_array, storage_dtype
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
-from minirt.sharding.tiling import Sizes, edges
+from minirt.sharding.partition import Sizes, edges
 
 _Piece = tuple[Sequence[int], np.ndarray]
 """Where a part of the array starts in each dimension, and its values."""

@@ -17,7 +17,7 @@ from minirt.numpy.arguments import Casting, DType, Out, ShapeLike, kind_of, one_
 from minirt.numpy.dispatch import public
 from minirt.numpy.fallback import NotBuiltError
 from minirt.numpy.shapes import atleast_3d, expand_dims, ravel, with_rank
-from minirt.sharding.tiling import split_evenly
+from minirt.sharding.partition import split_evenly
 from minirt.tracing import Tracer
 
 __all__ = [

@@ -33,6 +33,8 @@ from minirt.numpy.ranks import is_long_vector, of_ranks
 from minirt.numpy.selection import diagonal
 from minirt.numpy.shapes import moveaxis, ravel, squeeze, with_rank
 from minirt.numpy.sorting import searchsorted, select_ranks, sort
+from minirt.sharding.named_sharding import NamedSharding
+from minirt.sharding.partition_spec import PartitionSpec
 from minirt.tracing import Tracer
 
 __all__ = [
@@ -225,7 +227,7 @@ def _even_edges(x: Tracer, count: int, ends: list[Tracer]) -> Tracer:
     fits = tr.elementwise(np.isfinite, low) & tr.elementwise(np.isfinite, high) & (low <= high)
     tr.check(fits, InvalidArgumentError, "A histogram's range must be finite, and must not fall.")
     margin = tr.convert(low == high, dtype) / 2
-    whole = tr.Partition.replicated(x.partition.mesh, (count + 1,)).sharding
+    whole = NamedSharding(x.partition.mesh, PartitionSpec())
     edges = linspace(low - margin, high + margin, count + 1, device=whole)
     tr.check(
         ~fits | (edges[:-1] < edges[1:]),

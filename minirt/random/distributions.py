@@ -18,6 +18,7 @@ from minirt.numpy.arguments import DType, Operand, Place, ShapeLike
 from minirt.numpy.dispatch import query
 from minirt.random import generators
 from minirt.random.drawing import default_place, draw, is_in_kernel
+from minirt.sharding.named_sharding import NamedSharding
 from minirt.tracing import Tracer
 from minirt.tracing.trace import current_trace
 
@@ -171,7 +172,7 @@ def permutation(
 def _permutation(key: Tracer, x: Tracer, axis: int, independent: bool) -> Tracer:
     # With 64 bits to sort by, a billion elements have one tie in about 40 draws.
     partition = x.partition if independent else x.partition.select([axis])
-    ranks = bits(key, partition.shape, device=partition.sharding)
+    ranks = bits(key, partition.shape, device=NamedSharding.of(partition))
     if independent:
         return tr.take_along_axis(x, mnp.argsort(ranks, axis=axis, stable=True), axis)
     return tr.take(x, mnp.argsort(ranks, stable=True), axis)

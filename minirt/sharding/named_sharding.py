@@ -10,12 +10,12 @@ from minirt.core.validation import as_int64s
 from minirt.devices.device import Device
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.sharding.mesh import Mesh
+from minirt.sharding.partition import Tiling
 from minirt.sharding.partition_spec import PartitionSpec, checked_spec
-from minirt.sharding.tiling import Tiling
 
 
 class NamedSharding:
-    """A mesh, and which of its axes cut each dimension. The other axes hold copies."""
+    """A mesh, and along which of its axes each dimension is sharded. The others hold copies."""
 
     def __init__(self, mesh: Mesh, spec: PartitionSpec) -> None:
         if not isinstance(mesh, Mesh):
@@ -26,6 +26,10 @@ class NamedSharding:
         self._spec = checked_spec(spec, "The spec")
         self._spec.check_names(mesh.axis_names, "The spec")
         self._hash = hash((mesh, self._spec))
+
+    @staticmethod
+    def of(tiling: Tiling) -> "NamedSharding":
+        return NamedSharding(tiling.mesh, tiling.spec)
 
     @property
     def mesh(self) -> Mesh:
@@ -44,15 +48,17 @@ class NamedSharding:
         return all(self._mesh.shape[name] == 1 for names in self._spec.axes() for name in names)
 
     def devices_indices_map(self, shape: Sequence[int]) -> dict[Device, tuple[slice, ...]]:
-        """Which part of an evenly cut array of this shape each device holds."""
+        """Which part of an evenly sharded array of this shape each device holds."""
         shape = as_int64s(shape, "shape", 0)
         tiling = self.tiling(len(shape), "The shape")
-        return dict(zip(self._mesh.flat_devices, tiling.slices(tiling.lengths(shape)), strict=True))
+        return dict(
+            zip(self._mesh.flat_devices, tiling.slices(tiling.block_lengths(shape)), strict=True)
+        )
 
     def shard_shape(self, global_shape: Sequence[int]) -> tuple[int, ...]:
-        """The shape of each block of an evenly cut array. As in JAX, they must all be equal."""
+        """The shape of each block of an evenly sharded array. As in JAX, all must be equal."""
         shape = as_int64s(global_shape, "global_shape", 0)
-        lengths = self.tiling(len(shape), "The shape").lengths(shape)
+        lengths = self.tiling(len(shape), "The shape").block_lengths(shape)
         if any(len(set(blocks)) > 1 for blocks in lengths):
             raise InvalidArgumentError(
                 f"The blocks of shape {shape} under {self._spec} differ. Use devices_indices_map."

@@ -1,4 +1,4 @@
-"""`PartitionSpec`: which mesh axes cut each dimension of an array."""
+"""`PartitionSpec`: along which mesh axes each dimension of an array is sharded."""
 
 from collections.abc import Iterator, Sequence
 
@@ -40,8 +40,8 @@ class PartitionSpec:
                 )
             if used.count(name) > 1:
                 raise InvalidArgumentError(
-                    f"{what} is {self}, which names axis {name!r} twice. An axis can cut only one "
-                    "dimension."
+                    f"{what} is {self}, which names axis {name!r} twice. An axis can shard only "
+                    "one dimension."
                 )
 
     def __len__(self) -> int:

@@ -30,9 +30,8 @@ from minirt.devices.execution.launcher import (
 from minirt.errors import InvalidArgumentError
 from minirt.sharding.current_mesh import current
 from minirt.sharding.mesh import Mesh
-from minirt.sharding.named_sharding import ArrayType
-from minirt.sharding.partition import RAGGED, Partition
-from minirt.sharding.tiling import Lengths
+from minirt.sharding.named_sharding import ArrayType, NamedSharding
+from minirt.sharding.partition import RAGGED, Lengths, Partition, hashed_once
 from minirt.tracing.trace import Input, Retrace, Source, Target, Trace, Tracer, active, widest_mesh
 
 Body = Callable[[list[Tracer]], Any]
@@ -108,7 +107,7 @@ def _finish(trace: Trace, results: Any, donated: Collection[int]) -> Traced:
         outputs[position] = _Computed(
             values.setdefault(x.value, len(values)),
             x.sharding.array_type(x.dtype, x.ndim, "A result"),
-            None if any(RAGGED in along for along in lengths) else lengths,
+            None if any(RAGGED in along for along in lengths) else hashed_once(lengths),
         )
     function = trace.builder.finish(values)
     inputs = {value: item for item, value in trace.inputs.items()}
@@ -145,7 +144,7 @@ def _argument(item: Input, value: Any) -> LaunchArgument:
         value = snapshot(value)
     if item.partition.ndim or isinstance(value, Array):
         sizes = dict(enumerate(item.partition.lengths))
-        return place(value, item.partition.sharding, "An operand", sizes).live_storage()
+        return place(value, NamedSharding.of(item.partition), "An operand", sizes).live_storage()
     return pack_scalar(np.array(value, item.dtype))
 
 

@@ -18,7 +18,7 @@ from minirt.core.caching import BoundedCache
 from minirt.core.tree_util import tree_map
 from minirt.errors import ArgumentTypeError
 from minirt.sharding.named_sharding import ArrayType
-from minirt.sharding.tiling import Lengths
+from minirt.sharding.partition import Lengths
 from minirt.tracing.call_keys import labelled, operand_key, static_key
 from minirt.tracing.computation import (
     Computation,

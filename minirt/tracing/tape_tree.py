@@ -28,7 +28,7 @@ from minirt.core.caching import BoundedCache
 from minirt.devices.execution.handles import EventHandle
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayType
-from minirt.sharding.tiling import Lengths
+from minirt.sharding.partition import Lengths
 from minirt.tracing import eager
 from minirt.tracing.steps import Step
 

@@ -313,7 +313,7 @@ class Tracer(Array):
     @property
     def sharding(self) -> NamedSharding:
         spelt = active.trace and active.trace.spellings.get(self.partition.axes)
-        return spelt or self.partition.sharding
+        return spelt or NamedSharding.of(self.partition)
 
     def block_sizes(self, dim: int) -> tuple[int, ...]:
         return self.partition.lengths[dim]

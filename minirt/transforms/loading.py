@@ -9,7 +9,7 @@ from minirt.core.dtypes import AbstractValue
 from minirt.devices.execution.loaded_program import ProgramSpec
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayType, NamedSharding
-from minirt.sharding.tiling import Tiling
+from minirt.sharding.partition import Tiling
 from minirt.transforms import replication_checks
 
 

@@ -4,31 +4,31 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from minirt.devices.execution.loaded_program import Check
 from minirt.devices.execution.shape_checks_native import SAME_BITS, SAME_LENGTH, SAME_PARTITION
 from minirt.sharding.mesh import Mesh
-from minirt.sharding.tiling import Tiling
+from minirt.sharding.partition import Tiling, device_groups
 
 
 def argument_checks(tilings: Sequence[Tiling | None], names: Sequence[str]) -> Iterator[Check]:
-    """Dimensions of one length that are cut by the same axes must be cut in the same places."""
-    cut = [
+    """Dimensions of one length along the same mesh axes must have the same block lengths."""
+    sharded = [
         (index, dim, tiling)
         for index, tiling in enumerate(tilings)
         if tiling is not None
         for dim in range(tiling.ndim)
         if tiling.counts[dim] > 1
     ]
-    for (first, first_dim, tiling), (second, second_dim, other) in itertools.combinations(cut, 2):
+    for (first, first_dim, tiling), (second, second_dim, other) in itertools.combinations(
+        sharded, 2
+    ):
         if tiling.axes[first_dim] == other.axes[second_dim]:
             where = (
                 f"Dimension {first_dim} of {names[first]} and "
                 f"dimension {second_dim} of {names[second]}"
             )
             complain = functools.partial(
-                _cut_differently, where, tiling.axes[first_dim], tiling.mesh.flat_ids
+                _lengths_differ, where, tiling.axes[first_dim], tiling.mesh.flat_ids
             )
             yield Check(
                 complain,
@@ -41,12 +41,12 @@ def argument_checks(tilings: Sequence[Tiling | None], names: Sequence[str]) -> I
             )
 
 
-def _cut_differently(
+def _lengths_differ(
     where: str, axes: tuple[str, ...], ids: Sequence[int], position: int, a: int, b: int
 ) -> str:
     return (
-        f"{where} have one length and lie along {_axes_text(axes)}, but they are cut differently: "
-        f"device {ids[position]} has {a} and {b}. Cut them alike with device_put(x, sharding, "
+        f"{where} have one length and lie along {_axes_text(axes)}, but their blocks differ: "
+        f"device {ids[position]} has {a} and {b}. Make them agree with device_put(x, sharding, "
         "sizes=...), even out a ragged one with device_put(x, x.sharding), or pass check_vma=False "
         "if they are unrelated."
     )
@@ -81,15 +81,17 @@ def _host_values_differ(name: str, first: int, second: int, *_: int) -> str:
 def result_checks(index: int, tiling: Tiling, name: str, check_copies: bool) -> Iterator[Check]:
     """Blocks must tile an array, and copies of a block must agree."""
     ids, lines = tiling.mesh.flat_ids, [tiling.line(dim) for dim in range(tiling.ndim)]
-    used = {axis for axes in tiling.axes for axis in axes}
-    for position, (at, block) in enumerate(zip(tiling.coordinates, tiling.blocks, strict=True)):
-        copied_along = [axis for axis in at if at[axis] and axis not in used]
-        if copied_along:
-            # Its twin differs along one axis only, so a failure can name that axis.
-            axis = copied_along[-1]
-            twin = int(
-                np.ravel_multi_index(tuple((at | {axis: 0}).values()), tiling.mesh.axis_sizes)
-            )
+    # A copy's twin differs from it along one axis only, so a failure can name that axis.
+    twins = {
+        position: (axis, first)
+        for axis in tiling.mesh.axis_names
+        if axis not in tiling.used_axes
+        for first, *copies in device_groups(tiling.mesh, (axis,))
+        for position in copies
+    }
+    for position, block in enumerate(tiling.blocks):
+        if position in twins:
+            axis, twin = twins[position]
             differ = functools.partial(_copies_differ, name, axis, ids[twin], ids[position])
             for dim in range(tiling.ndim):
                 yield Check(functools.partial(differ, dim), SAME_LENGTH, index, dim, twin, position)

@@ -115,7 +115,7 @@ def test_arguments_that_are_cut_differently_are_an_error():
         return np.array([len(x) - len(y)])
 
     arguments = rows(X), rows(X, sizes={0: [1, 1, 5]})
-    with pytest.raises(ValueError, match="cut differently"):
+    with pytest.raises(ValueError, match="blocks differ"):
         np.asarray(on_line(lengths, 3)(*arguments))
     assert on_line(lengths, 3, check_vma=False)(*arguments).tolist() == [2, 1, -3]
 

@@ -19,8 +19,8 @@ from minirt.io.checkpoints import manifest
 from minirt.sharding.current_mesh import required_mesh
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
+from minirt.sharding.partition import edges
 from minirt.sharding.partition_spec import PartitionSpec
-from minirt.sharding.tiling import edges
 
 _Block = tuple[int, ...]
 
