@@ -54,8 +54,6 @@ def _is_constant(leaf: object) -> bool:
 
 def tree_key(tree: Any, operands: list[Any], label: int | str) -> Hashable:
     """For argument `label` of a user's function. Its arrays and numbers are added to `operands`."""
-    if type(tree) in (float, int) or isinstance(tree, Array):
-        return operand_key(tree, operands)
     leaves, nesting = flatten(tree)
     parts: list[Hashable] = [nesting]
     for leaf in leaves:

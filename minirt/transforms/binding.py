@@ -113,6 +113,7 @@ class Binder:
         self._names = self._leading + [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
         self._orders: BoundedCache[tuple[object, ...], tuple[list[str], type[Node] | None]]
         self._orders = BoundedCache(64)
+        self._statics: BoundedCache[tuple[type, int], list[int]] = BoundedCache(64)
         self._keywords: set[str] = set()
 
     def bind(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> tuple[object, ...]:
@@ -122,7 +123,10 @@ class Binder:
             args = (*args, *(kwargs[name] for name in names))
             args = node._make(args) if node else args
         if self.has_statics:
-            static = self._among(self._static, args, max(len(args), len(self._names)))
+            count = max(len(args), len(self._names))
+            static = self._statics.lookup(
+                (type(args), len(args)), lambda: self._among(self._static, args, count)
+            )
             return self.with_statics(args, static.__contains__)
         return args
 

@@ -9,12 +9,20 @@ from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 import numpy as np
 
+from minirt.arrays.array import Array
 from minirt.core.config import logger
 from minirt.core.python_code import Wrapper
 from minirt.core.tree_util import Tree, tree_map
 from minirt.devices.layout import ShapeSpec
 from minirt.errors import ArgumentTypeError
-from minirt.tracing.call_keys import is_array_or_number, is_operand, labelled, static_key, tree_key
+from minirt.tracing.call_keys import (
+    is_array_or_number,
+    is_operand,
+    labelled,
+    operand_key,
+    static_key,
+    tree_key,
+)
 from minirt.tracing.computation import (
     Computation,
     ComputationCache,
@@ -116,6 +124,8 @@ class Jitted(Transformed, Wrapper):
         return self._static.has(label, len(args))
 
     def _dynamic(self, args: _Args, kwargs: _Kwargs) -> list[object]:
+        if not self._static.labels:
+            return [*args, *kwargs.values()]
         return [x for label, x in labelled(args, kwargs) if not self._is_static(label, args)]
 
     def _key(self, args: _Args, kwargs: _Kwargs) -> tuple[Hashable, list[Any]]:
@@ -124,8 +134,12 @@ class Jitted(Transformed, Wrapper):
         operands: list[Any] = []
         has_statics = self._static.labels
         for label, value in labelled(args, kwargs):
-            is_static = has_statics and self._is_static(label, args)
-            parts.append(static_key(value) if is_static else tree_key(value, operands, label))
+            if has_statics and self._is_static(label, args):
+                parts.append(static_key(value))
+            elif type(value) in (Array, float, int):
+                parts.append(operand_key(value, operands))
+            else:
+                parts.append(tree_key(value, operands, label))
         return (*parts, context_key(operands)), operands
 
     def _lookup(
