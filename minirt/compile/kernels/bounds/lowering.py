@@ -92,6 +92,8 @@ class _CheckedLower(Lower):
             holds, proofs = self._guard(loop)
             guard = self.builder.block
             checked = self._lower_loop(loop, {})
+            if proofs:
+                _keep_small(checked)
             fast = self._lower_loop(loop, proofs) if proofs else checked
             self.builder.position_at_end(guard)
             self.builder.cbranch(holds, fast, checked).set_weights([99, 1])
@@ -219,6 +221,18 @@ class _CheckedLower(Lower):
         for temporary in temporaries:
             self.decref(_INDICES, temporary)
         return result, call.return_type
+
+
+def _keep_small(header: llvm.Block) -> None:
+    """Asks LLVM to make no copies of a loop that rarely runs, as they take long to compile."""
+    module, names = header.module, ("unswitch.nontrivial", "unswitch.injection", "unroll")
+    options = [module.add_metadata([f"llvm.loop.{name}.disable"]) for name in names]
+    identity = llvm.MDValue(module, options, str(len(module.metadata)))
+    identity.operands = (identity, *options)
+    blocks = header.function.blocks
+    for block in blocks[blocks.index(header) :]:
+        if block.is_terminated and header in block.terminator.operands:
+            block.terminator.set_metadata("llvm.loop", identity)
 
 
 def _has_other_advanced_items(index: types.Type) -> bool:
