@@ -27,6 +27,8 @@ class Instructions(Numbers):
     def __init__(self, function: llvm.Function) -> None:
         self.module = function.module
         self.builder = llvm.IRBuilder()
+        self.hot: set[llvm.Function] = set()
+        """The functions whose code runs many times."""
         self._begin(function)
 
     def _begin(self, function: llvm.Function) -> None:
@@ -87,6 +89,7 @@ class Instructions(Numbers):
         if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step:
             yield I64(start)
             return
+        self.hot.add(builder.function)
         before, body, after = builder.block, self.block(), self.block()
         start, stop = as_i64(start), as_i64(stop)
         builder.cbranch(builder.icmp_signed("<", start, stop), body, after)
@@ -98,6 +101,13 @@ class Instructions(Numbers):
         index.add_incoming(following, builder.block)
         builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
         builder.position_at_end(after)
+
+    def spare_optimization(self, function: llvm.Function) -> None:
+        """For a finished function that runs once in a launch: unless it has loops, LLVM would take
+        longer to improve it than that could ever save."""
+        if function not in self.hot:
+            function.attributes.add("noinline")
+            function.attributes.add("optnone")
 
     def block(self) -> llvm.Block:
         return self.builder.append_basic_block()

@@ -81,7 +81,9 @@ class Partials:
             reduction.write(point, reduction.total(), is_initialized=True)
 
         with e.builder.if_then(e.builder.icmp_signed(">", as_i64(self._pieces), I64(1))):
+            hot = set(e.hot)
             self._each_result(result, fold_pieces)
+            e.hot = hot  # Its share of the work is small.
         for x, first in zip(self._op.results, self._firsts, strict=True):
             e.bind(x, e.pointers[first])
 

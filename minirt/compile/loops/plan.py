@@ -66,7 +66,7 @@ class LoopPlan:
     masks_tail: bool
     """Whether a tail of unknown length is one vector under a mask, or else a scalar loop."""
     masks_all: bool
-    """Whether every vector has a mask, which spares a long body its second copy."""
+    """Whether every vector has a mask, which spares the body a second copy."""
     bounds: list[Polynomial]
     """Where a choice changes along the vector loop."""
     invariants: list[Node]
@@ -165,6 +165,7 @@ class _Planner:
         strided = [a for a in moving if self._step(a, vector) not in (1, -1) and a not in turned]
         width = self._width(vector, is_dense=not strided)
         masks_tail = target().has_masks and all(a.array.dtype.itemsize >= 4 for a in strided)
+        is_unknown = vector.length.constant is None
         self._choose_calls()
         nbytes = sum(a.array.dtype.itemsize for a in moving)
         return LoopPlan(
@@ -175,7 +176,7 @@ class _Planner:
             self._reduced,
             width,
             masks_tail,
-            masks_tail and not strided and self._work >= 2 * self._lanes,
+            masks_tail and not strided and (is_unknown or self._work >= 2 * self._lanes),
             list(dict.fromkeys(b for b in self._bounds if b.stride(vector) != ZERO)),
             self._invariants(outer, vector),
             len(self._nodes),

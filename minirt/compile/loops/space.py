@@ -61,7 +61,7 @@ class Space:
         """Like `nest`, but unrolled if the loops are short."""
         count = static_size(counters)
         is_short = len(counters) == 1 and 1 < count <= SHORT_AXIS
-        is_long = count * self.plan.size > _MOST_UNROLLED_NODES * (5 if is_short else 1)
+        is_long = count * max(self.plan.size, 8) > _MOST_UNROLLED_NODES * (5 if is_short else 1)
         if counters and (is_long or any(counter in self._spans for counter in counters)):
             with self.nest(point, counters) as inner:
                 body(inner)

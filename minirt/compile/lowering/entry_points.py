@@ -57,6 +57,8 @@ def add_launch_entry(
         else:
             emitter.call(slots_native.return_slot.symbol, VOID, [*call, lowering.variable(slot)])
     emitter.builder.ret(I64(0))
+    if any(each.blocks for each in module.functions if each is not function):
+        emitter.spare_optimization(function)  # The work is elsewhere.
     has_while_loop = any(step.ops[0].name == "while" for step in plan.block.walk())
     return Interface(
         tuple(lowering.runtime_calls.group_keys), tuple(emitter.causes), has_while_loop

@@ -36,7 +36,11 @@ def _with_lengths(values: Iterable[ir.Value]) -> dict[ir.Value, None]:
 
 
 def write_block(
-    e: Emitter, block: ScheduledRegion, write: Callable[[Sequence[Step]], None]
+    e: Emitter,
+    block: ScheduledRegion,
+    write: Callable[[Sequence[Step]], None],
+    *,
+    is_repeated: bool,
 ) -> None:
     """What a piece makes for later ones waits in memory. A constant needs none."""
     pieces = _split(block.steps)
@@ -75,6 +79,8 @@ def write_block(
             for slot in e.slots:
                 e.release(slot)
         e.slots, e.scratch_slots = slots, scratch_slots
+        if not is_repeated:
+            e.spare_optimization(closure.function)
         status = e.builder.call(closure.function, [closure.captures])
         if e.exits > exits:
             e.pass_on(status)

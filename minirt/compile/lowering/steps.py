@@ -83,7 +83,12 @@ class Lowering:
 
     def block(self, block: ScheduledRegion) -> None:
         last = block.steps[-1] if block.steps else None
-        pieces.write_block(self._emitter, block, lambda steps: self._steps(steps, last))
+        pieces.write_block(
+            self._emitter,
+            block,
+            lambda steps: self._steps(steps, last),
+            is_repeated=self._loops > 0,
+        )
 
     def _steps(self, steps: Sequence[Step], last: Step | None) -> None:
         emitter = self._emitter
@@ -220,6 +225,7 @@ class Lowering:
         builder.branch(head)
         builder.position_at_end(head)
         self._loops += 1
+        emitter.hot.add(builder.function)
         self._bind(step, condition.region.parameters, variables)
         self.block(condition)
         builder.cbranch(emitter.scalars[condition.region.results[0]], inside, done)
