@@ -102,7 +102,7 @@ class Ufunc:
         )
 
     def __repr__(self) -> str:
-        return f"<minirt.numpy ufunc {self.__name__!r}>"
+        return repr(self._ufunc)
 
     def __reduce__(self) -> Any:
         return self.__name__ if UFUNCS.get(self.__name__) is self else (Ufunc, (self._ufunc,))

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from minirt.arrays.array import Array, from_storage, posing
 from minirt.arrays.base import lock
 from minirt.arrays.device_put import block_until_ready
@@ -141,7 +143,7 @@ class _Operation:
         def traced(label: str | int, value: Any) -> Any:
             role = self._roles.get(label, self._other_role)
             if role == _STATIC or value is None:
-                return value
+                return np.array(value) if type(value) is Array else value
             return tracer(value) if role == _OPERAND else [*map(tracer, value)]
 
         positional = [traced(*pair) for pair in enumerate(args)]

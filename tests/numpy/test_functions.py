@@ -114,6 +114,22 @@ def test_a_mask_selects_from_long_blocks(dtype, mesh):
     assert_same((placed[placed != 1], mnp.flatnonzero(placed)), (x[x != 1], np.flatnonzero(x)))
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        "xp.sort(x), x[x > 0], x[i], xp.cumsum(i), xp.nonzero(i)",
+        "xp.median(x), xp.fft.rfft(x), xp.unique(i), xp.histogram(x, 'auto')",
+    ],
+)
+def test_large_calls_agree_before_and_after_they_are_compiled(case):
+    rng = np.random.default_rng(0)
+    values = {"x": rng.normal(size=2**21), "i": rng.integers(-9, 9, 2**21)}
+    placed = {name: mnp.asarray(x) for name, x in values.items()}
+    expected = eval(case, {"xp": np, **values})
+    for _ in range(2):
+        assert_same(eval(case, {"xp": mnp, **placed}), expected)
+
+
 def test_many_indices_into_a_short_array(mesh):
     index, total = np.random.default_rng(0).integers(-11, 11, 5000), VALUES["v"].copy()
     placed = uneven(total, mesh)

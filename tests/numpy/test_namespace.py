@@ -85,7 +85,7 @@ def test_submodules_are_imported_as_numpys_are(mesh):
         "xp.ma.masked_less(x, 0).filled(1) + x, xp.polynomial.legendre.legval(x, [1, 2])",
         "xp.transpose(a=x), xp.eye(2, order='C', like=None), xp.zeros_like(x, subok=False)",
         "xp.cross(x[:, :3].T, x[:, 1:].T, axisa=0, axisb=0), xp.add(x, 1, order='K')",
-        "xp.roll(x, xp.array([1, 2]), xp.array([0, 1]))",
+        "xp.pad(x, xp.array([1, 2]), 'edge'), xp.roll(x, xp.array([1, 2]), xp.array([0, 1]))",
         "xp.split(x, xp.array([2, 5])), xp.frexp(x, x * 0, None, subok=True)",
         "xp.subtract.reduce(x, 1), xp.add.reduce(x, 0, None, None, True)",
     ],
