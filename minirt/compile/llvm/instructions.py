@@ -104,8 +104,15 @@ class Instructions(Numbers):
 
     def spare_optimization(self, function: llvm.Function) -> None:
         """For a finished function that runs once in a launch: unless it has loops, LLVM would take
-        longer to improve it than that could ever save."""
-        if function not in self.hot:
+        longer to improve it than that could ever save. Vectors rule it out, as their variables must
+        become registers, and LLVM's quick back end fails on some masks."""
+        instructions = (each for block in function.blocks for each in block.instructions)
+        has_vectors = any(
+            isinstance(x.type, llvm.VectorType)
+            for each in instructions
+            for x in (each, *each.operands)
+        )
+        if function not in self.hot and not has_vectors:
             function.attributes.add("noinline")
             function.attributes.add("optnone")
 
