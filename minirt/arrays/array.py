@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minirt.arrays.base import Base, held_elsewhere
-from minirt.arrays.view import SCALAR, Module, Switch, View
+from minirt.arrays.view import BLOCK, SCALAR, Module, Switch, View
 from minirt.arrays.visualize import as_html
 from minirt.core.host_recording import recorded
 from minirt.devices.device import Device
@@ -116,7 +116,7 @@ class Array(View):
     @property
     def base(self) -> "Array | None":
         """The array that it is a view of, if it is one."""
-        return None if self._owner is SCALAR else self._owner
+        return self._owner if isinstance(self._owner, Array) else None
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -185,7 +185,7 @@ class Array(View):
             Shard(
                 device,
                 indices[position],
-                from_storage(
+                _block(
                     storage.part(position),
                     on_device(device).array_type(self.dtype, tiling.ndim, ""),
                 ),
@@ -667,6 +667,12 @@ def from_storage(
         None if array_type.tiling.ndim else SCALAR,
     )
     x._data = x._root = x._home = None
+    return x
+
+
+def _block(storage: ShardedStorage, array_type: ArrayType) -> Array:
+    x = from_storage(storage, array_type)
+    x._owner = x._owner or BLOCK
     return x
 
 

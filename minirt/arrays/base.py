@@ -10,6 +10,7 @@ import math
 import sys
 import threading
 import time
+from types import CodeType, FrameType
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,6 +26,10 @@ from minirt.sharding.partition import Lengths
 
 SMALL = 2**13
 """Work on at most this many elements takes NumPy no longer than it takes to put it off."""
+MEDIUM = 2**18
+calm_sites: dict[int, CodeType] = {}
+"""The instructions whose work has not gained by being put off. Up to `MEDIUM` it no longer is."""
+SITE_SHIFT = 46
 _SHARED_BYTES = 2**15
 """Less memory than this is copied to a launch, which is as quick as lending it."""
 
@@ -39,6 +44,11 @@ _WRITER_SECONDS = 1.0
 
 class Tape(Protocol):
     def run(self) -> None: ...
+
+
+def site_of(frame: FrameType) -> int:
+    """A number for its current instruction, for as long as its code is kept."""
+    return id(frame.f_code) ^ (frame.f_lasti << SITE_SHIFT)
 
 
 def held_elsewhere() -> FailedPreconditionError:
@@ -106,6 +116,7 @@ class Base:
         if self.found_lengths is None:
             tiling = self.array_type.tiling
             if not tiling.ndim:
+                self.found_lengths = ()
                 return ()
             if not tiling.local_positions:
                 raise held_elsewhere()

@@ -4,14 +4,19 @@ An object is its address. `shortcuts.py` checks each layout before any is relied
 """
 
 from minirt.native import cpython
-from minirt.native.language.functions import native
+from minirt.native.language.functions import CompilationUnit, native
 from minirt.native.language.structs import I32, U8, WORD, Struct, Words, inline
+
+UNIT = CompilationUnit()
+"""All the shortcuts."""
 
 C_CONTIGUOUS, WRITEABLE = 0x1, 0x400
 _LONG_DOUBLE, _COMPLEX_DOUBLE, _HALF = 13, 15, 23
 """NumPy's numbers for dtypes. Those up to the second are bools, integers, floats and complex."""
 _SWAPPED = ord(">")
 SCALAR_TYPES = 16
+SPARE_SCALARS = 16
+_MANY = 2**16
 
 
 class Object(Struct):
@@ -31,6 +36,12 @@ class Slot(Object):
     value: int
 
 
+class Number(Object):
+    """Python's float, or NumPy's float64."""
+
+    value: float
+
+
 class DType(Object):
     scalar_type: int
     letter: U8
@@ -38,6 +49,8 @@ class DType(Object):
     byte_order: U8
     unused: U8
     number: I32
+    flags: int
+    size: int
 
 
 class NumPyArray(Object):
@@ -90,6 +103,8 @@ class World(Struct):
     ndarray: int
     none: int
     true: int
+    false: int
+    two: int
     ellipsis: int
     scalar: int
     """The owner of a scalar."""
@@ -107,6 +122,14 @@ class World(Struct):
     auto: Slot
     job: Slot
     writers: Words
+    calm_sites: int
+    operators: int
+    """A dict from some ufuncs to the operators that do the same to scalars, and more quickly."""
+    spare_scalars: int
+    """A list of arrays that were given out, and can be again once it has their only reference."""
+    next_spare: int
+    weak_references: int
+    """The offset of an array's list of them."""
     out: int
     call: int
     view: int
@@ -118,6 +141,7 @@ class World(Struct):
 
 _BASE_SLOTS = (BaseObject.SIZE - Object.SIZE) // WORD
 _HEADER = Object.SIZE
+TUPLE_ITEMS = Sequence.SIZE
 
 
 @native
@@ -129,6 +153,38 @@ def kind_of(address: int) -> int:
 def held(address: int) -> int:
     cpython.Py_IncRef(address)
     return address
+
+
+@native
+def replace(old: int, new: int) -> int:
+    """For `field = replace(field, new)`, where dropping the old value runs no Python code."""
+    cpython.Py_DecRef(old)
+    return new
+
+
+@native
+def items_of(world: World, sequence: int) -> Words:
+    first = Words(sequence + TUPLE_ITEMS)
+    return first if kind_of(sequence) == world.tuple_type else Words(first[0])
+
+
+@native
+def integers_in(world: World, key: int) -> int:
+    """How many Python ints a key has. Negative unless the rest are slices, None and `...`.
+
+    It is more than any rank if there is such a rest.
+    """
+    is_tuple = kind_of(key) == world.tuple_type
+    integers = 0
+    for index in range(Sequence(key).length if is_tuple else 1):
+        item = Words(key + TUPLE_ITEMS)[index] if is_tuple else key
+        if kind_of(item) == world.int_type:
+            integers += 1
+        elif kind_of(item) == world.slice_type or item == world.none or item == world.ellipsis:
+            integers += _MANY
+        else:
+            return -1
+    return integers
 
 
 @native
@@ -166,18 +222,73 @@ def new_array(world: World, data: int, root: int, base: int, owner: int, home: i
 
 
 @native
+def _spare_scalar(world: World, home: int) -> ArrayObject:
+    """A reference to a scalar on `home` that nobody else has, or to a new one that holds None."""
+    spares = items_of(world, world.spare_scalars)
+    for _ in range(SPARE_SCALARS // 4):
+        world.next_spare = (world.next_spare + 1) & (SPARE_SCALARS - 1)
+        x = ArrayObject(spares[world.next_spare])
+        is_free = x.references == 1 and x.kind == world.array and x.base == world.none
+        if is_free and x.home == home and Words(x.address + world.weak_references)[0] == 0:
+            return ArrayObject(held(x.address))
+    made = new_array(world, held(world.none), world.none, world.none, world.scalar, home)
+    if made:
+        old, spares[world.next_spare] = spares[world.next_spare], held(made)
+        cpython.Py_DecRef(old)
+    return ArrayObject(made)
+
+
+@native
+def _fill_scalar(x: ArrayObject, value: int) -> None:
+    x.data, x.root = replace(x.data, value), replace(x.root, held(value))
+
+
+@native
+def new_scalar(world: World, value: int, home: int) -> int:
+    """A result for NumPy's scalar, whose reference it takes over. 0 if there is no memory."""
+    if world.posing.value == world.true:
+        return value
+    x = _spare_scalar(world, home)
+    if x.address:
+        _fill_scalar(x, value)
+    else:
+        cpython.Py_DecRef(value)
+    return x.address
+
+
+@native
+def blank_scalar(world: World, kind: int, home: int) -> ArrayObject:
+    """A scalar whose `data`, of this class, the caller is to fill. Null if there is no memory."""
+    x = _spare_scalar(world, home)
+    if x.address != 0 and (kind_of(x.data) != kind or Object(x.data).references != 2):
+        value = cpython.PyType_GenericAlloc(kind, 0)
+        if value == 0:
+            cpython.Py_DecRef(x.address)
+            return ArrayObject(0)
+        _fill_scalar(x, value)
+    return x
+
+
+@native
+def new_base(world: World) -> BaseObject:
+    """With None in each slot. Null if there is no memory."""
+    base = cpython.PyType_GenericAlloc(world.base, 0)
+    for index in range(_BASE_SLOTS if base else 0):
+        Words(base + _HEADER)[index] = held(world.none)
+    return BaseObject(base)
+
+
+@native
 def has_base(world: World, x: ArrayObject) -> bool:
     """Give an array that is alone on its memory a base. False if there is no memory for that."""
     if x.base != world.none:
         return True
-    base = BaseObject(cpython.PyType_GenericAlloc(world.base, 0))
+    base = new_base(world)
     if base.address == 0:
         return False
-    base.memory, base.readable, base.writable = held(x.root), held(x.root), held(x.root)
-    slots = Words(base.address + _HEADER)
-    for index in range(_BASE_SLOTS):
-        if slots[index] == 0:
-            slots[index] = held(world.none)
+    base.memory = replace(base.memory, held(x.root))
+    base.readable = replace(base.readable, held(x.root))
+    base.writable = replace(base.writable, held(x.root))
     if x.base != world.none:  # The allocation has run the collector, and that other threads.
         cpython.Py_DecRef(base.address)
     else:

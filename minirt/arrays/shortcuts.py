@@ -2,7 +2,10 @@
 
 import ctypes
 import functools
+import gc
+import operator
 import sys
+import weakref
 from collections.abc import Callable
 from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
@@ -13,12 +16,21 @@ from minirt.arrays import host
 from minirt.arrays import shortcuts_native as entries
 from minirt.arrays.array import Array, posing
 from minirt.arrays.auto_shard import auto
-from minirt.arrays.base import SMALL, Base, writers
-from minirt.arrays.objects_native import ArrayObject, BaseObject, NumPyArray, Sequence, Slot, World
+from minirt.arrays.base import SMALL, Base, calm_sites, writers
+from minirt.arrays.objects_native import (
+    SPARE_SCALARS,
+    ArrayObject,
+    BaseObject,
+    NumPyArray,
+    Sequence,
+    Slot,
+    World,
+)
 from minirt.arrays.view import SCALAR, job
+from minirt.client import default_client
 from minirt.native.language.functions import NativeFunction
 from minirt.native.language.structs import Arena, Words
-from minirt.sharding.mesh import Mesh
+from minirt.sharding.mesh import Mesh, current
 
 Function = Callable[..., Any]
 
@@ -37,8 +49,25 @@ class Parameters(NamedTuple):
 _CALL, _DESCR_GET, _MEMBERS = 50, 54, 72
 """The numbers of a type's slots, in CPython's stable interface."""
 _VECTORCALL, _METHOD_DESCRIPTOR = 1 << 11, 1 << 17
+_OLDEST_GENERATION = 2
 _OBJECT, _SIZE, _READ_ONLY = 6, 19, 1
 _PLAIN = frozenset({NoneType, bool, complex, str, EllipsisType, type})
+
+
+_OPERATORS = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
+_OPERATORS[np.true_divide] = operator.truediv
+_spare_scalars: list[object] = [None] * SPARE_SCALARS
+
+
+def _drop_spare_scalars(phase: str, details: dict[str, int]) -> None:
+    """They would keep their mesh's client alive."""
+    if phase == "start" and details["generation"] == _OLDEST_GENERATION:
+        for index in range(SPARE_SCALARS):
+            _spare_scalars[index] = None
+
+
+def exactly(count: int) -> Callable[[], Parameters]:
+    return functools.partial(Parameters, frozenset(), count, count)
 
 
 class _Member(ctypes.Structure):
@@ -65,7 +94,7 @@ class _TypeSpec(ctypes.Structure):
     )
 
 
-def _for_ever(value: Any) -> Any:
+def for_ever(value: Any) -> Any:
     """Native code borrows it, and may run while the interpreter clears its modules."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
@@ -88,7 +117,7 @@ def _type(is_method: bool) -> type:
     flags = _VECTORCALL | _METHOD_DESCRIPTOR * is_method
     spec = _TypeSpec(name, entries.Shortcut.SIZE, 0, flags, slots)
     make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(_TypeSpec))
-    kind = make(("PyType_FromSpec", ctypes.pythonapi))(_for_ever((spec, members))[0])
+    kind = make(("PyType_FromSpec", ctypes.pythonapi))(for_ever((spec, members))[0])
     kind.__repr__ = lambda self: f"<function {self.__module__}.{self.__qualname__}>"
     kind.__reduce__ = lambda self: self.__qualname__
     if not is_method:
@@ -96,8 +125,17 @@ def _type(is_method: bool) -> type:
     return kind
 
 
+_last_home: tuple[Callable[[], object], Callable[[], Mesh | None]] = NoneType, NoneType
+
+
 def _default_home() -> Mesh | None:
-    return host.mesh_for_numpy(())
+    """As `host.mesh_for_numpy(())`, which takes longer than NumPy does to make an array."""
+    global _last_home
+    context = current.mesh or auto.mesh or default_client()
+    if _last_home[0]() is not context or (home := _last_home[1]()) is None:
+        home = host.mesh_for_numpy(())
+        _last_home = weakref.ref(context), NoneType if home is None else weakref.ref(home)
+    return home
 
 
 def _adopt(result: object, home: Mesh | None, *arguments: object) -> Any:
@@ -127,15 +165,15 @@ def _has_known_layouts() -> bool:
         if getattr(struct(id(value)), field) != id(marker):
             return False
     seen = NumPyArray(id(probe))
-    found = seen.shape.read(seen.ndim), seen.base, seen.dtype.number, seen.flags
-    return found == (probe.shape, id(probe.base), probe.dtype.num, probe.flags.num)
+    found = seen.shape.read(seen.ndim), seen.base, seen.dtype.number, seen.dtype.size, seen.flags
+    return found == (probe.shape, id(probe.base), probe.dtype.num, probe.itemsize, probe.flags.num)
 
 
 @functools.cache
 def _world() -> World | None:
     if not _has_known_layouts():
         return None
-    world = World(_for_ever(Arena()).allocate(World.SIZE))
+    world = World(for_ever(Arena()).allocate(World.SIZE))
     objects = {
         "array": Array,
         "base": Base,
@@ -143,6 +181,8 @@ def _world() -> World | None:
         "scalar": SCALAR,
         "none": None,
         "true": True,
+        "false": False,
+        "two": 2,
         "ellipsis": ...,
         "dtype_meta": type(np.dtype),
         **{f"{kind.__name__}_type": kind for kind in (int, float, slice, tuple, list)},
@@ -150,26 +190,31 @@ def _world() -> World | None:
         "out": "out",
         "call": "__call__",
         "view": "view",
+        "calm_sites": calm_sites,
+        "operators": _OPERATORS,
+        "spare_scalars": _spare_scalars,
         "learn": _learn,
         "default_home": _default_home,
         "adopt": _adopt,
     }
-    for name, value in _for_ever(objects).items():
+    for name, value in for_ever(objects).items():
         setattr(world, name, id(value))
     common = [np.float64, np.int64, np.bool, np.float32, np.int32]
     for index, kind in enumerate([*common, *host.SCALAR_TYPES.difference(common)]):
         world.scalar_types[index] = id(kind)
     world.traces, world.writers = (
-        Sequence(id(_for_ever(traces))),
-        Words(ctypes.addressof(_for_ever(writers))),
+        Sequence(id(for_ever(traces))),
+        Words(ctypes.addressof(for_ever(writers))),
     )
-    world.posing, world.auto, world.job = (Slot(id(_for_ever(x))) for x in (posing, auto, job))
+    world.posing, world.auto, world.job = (Slot(id(for_ever(x))) for x in (posing, auto, job))
+    world.weak_references = Array.__weakrefoffset__
+    gc.callbacks.append(_drop_spare_scalars)
     return world
 
 
 def shortcut(
     fallback: Function,
-    function: Function | str,
+    function: object,
     describe: Callable[[], Parameters],
     *,
     measure: int = entries.LARGEST,
@@ -177,6 +222,7 @@ def shortcut(
     options: int = 0,
     entry: NativeFunction[..., int] = entries.call,
     is_method: bool = False,
+    **fields_given: int,
 ) -> Any:
     """What stands for `fallback`, and calls NumPy's `function` while the work is within `limit`.
 
@@ -184,7 +230,7 @@ def shortcut(
     """
     if (world := _world()) is None:
         return fallback
-    made = _for_ever(object.__new__(_type(is_method)))
+    made = for_ever(object.__new__(_type(is_method)))
     functools.update_wrapper(made, fallback, updated=())
     made.function, made.fallback, made.describe = function, fallback, describe
     fields = entries.Shortcut(id(made))
@@ -192,4 +238,6 @@ def shortcut(
     fields.function, fields.fallback, fields.keywords = id(function), id(fallback), id(_PLAIN)
     fields.measure, fields.limit = measure, limit
     fields.options = options | entries.BY_NAME * isinstance(function, str)
+    for name, value in fields_given.items():
+        setattr(fields, name, value)
     return made

@@ -6,9 +6,11 @@ NumPy, which orders all its accesses. `base.writers` tells other threads of a wr
 """
 
 from minirt.arrays.auto_shard import LARGE
-from minirt.arrays.base import WRITER_SLOTS
+from minirt.arrays.base import MEDIUM, SITE_SHIFT, WRITER_SLOTS
 from minirt.arrays.objects_native import (
     C_CONTIGUOUS,
+    TUPLE_ITEMS,
+    UNIT,
     WRITEABLE,
     ArrayObject,
     BaseObject,
@@ -17,21 +19,21 @@ from minirt.arrays.objects_native import (
     Sequence,
     Ufunc,
     World,
-    has_base,
     held,
+    integers_in,
     is_scalar_type,
     is_storable,
+    items_of,
     kind_of,
     new_array,
+    new_scalar,
     new_view,
     size_of,
 )
 from minirt.native import cpython
-from minirt.native.language.functions import CompilationUnit, native
+from minirt.native.language.functions import native
 from minirt.native.language.intrinsics import stack
 from minirt.native.language.structs import WORD, Struct, Words, inline
-
-UNIT = CompilationUnit()
 
 # What a call's work is measured by.
 LARGEST, BROADCAST, PRODUCT, SELECTED = range(4)
@@ -39,9 +41,10 @@ LARGEST, BROADCAST, PRODUCT, SELECTED = range(4)
 WRITES_FIRST, REFLECTED, BY_NAME, NO_ARRAYS = 1, 2, 4, 8
 
 _MOST_ARGUMENTS, _MOST_ITEMS, _MOST_DIMS, _DEEPEST = 8, 32, 8, 2
-_COUNT = 2**63 - 1
-_TUPLE_ITEMS = Sequence.SIZE
+COUNT = 2**63 - 1
 _ARGUMENT_BYTES = _MOST_ARGUMENTS * WORD
+_HUGE = 2**30
+"""A product of two such lengths still fits a word."""
 _FRESH = C_CONTIGUOUS | WRITEABLE
 
 
@@ -61,6 +64,10 @@ class Shortcut(Object):
     measure: int
     limit: int
     options: int
+    arithmetic: int
+    """For an operator: what it does to two float64s, or 0."""
+    state: int
+    """For an entry of a higher layer."""
 
 
 class Scan(Struct):
@@ -90,7 +97,7 @@ def _note(scan: Scan, x: NumPyArray) -> bool:
         size *= length
         scan.dims[dim] = max(length, scan.dims[dim]) if dim < scan.ndim else length
     scan.ndim, scan.largest = max(scan.ndim, x.ndim), max(scan.largest, size)
-    scan.product = min(scan.product, LARGE) * min(size, LARGE)
+    scan.product = min(scan.product, _HUGE) * min(size, _HUGE)
     return True
 
 
@@ -108,12 +115,6 @@ def _elements(world: World, scan: Scan, x: ArrayObject, writes: bool) -> int:
             return 0
     scan.home = x.home
     return held(x.data)
-
-
-@native
-def _items(world: World, sequence: int) -> Words:
-    first = Words(sequence + _TUPLE_ITEMS)
-    return first if kind_of(sequence) == world.tuple_type else Words(first[0])
 
 
 @native
@@ -137,7 +138,7 @@ def _unwrapped(world: World, scan: Scan, value: int, writes: bool, depth: int) -
         if count > _MOST_ITEMS or depth == _DEEPEST:
             return 0
         simple = 0
-        while simple < count and _is_simple(world, _items(world, value)[simple]):
+        while simple < count and _is_simple(world, items_of(world, value)[simple]):
             simple += 1
         if simple == count:
             return held(value)
@@ -145,14 +146,14 @@ def _unwrapped(world: World, scan: Scan, value: int, writes: bool, depth: int) -
         for index in range(count if made else 0):
             is_there = index < Sequence(value).length  # The collector may have run any code.
             item = (
-                _unwrapped(world, scan, _items(world, value)[index], writes, depth + 1)
+                _unwrapped(world, scan, items_of(world, value)[index], writes, depth + 1)
                 if is_there
                 else 0
             )
             if item == 0:
                 cpython.Py_DecRef(made)
                 return 0
-            _items(world, made)[index] = item
+            items_of(world, made)[index] = item
         if made == 0:
             cpython.PyErr_Clear()
         return made
@@ -170,30 +171,11 @@ def _unwrapped(world: World, scan: Scan, value: int, writes: bool, depth: int) -
 
 
 @native
-def _integers_in(world: World, key: int) -> int:
-    """How many Python ints a key has. Negative unless the rest are slices, None and `...`.
-
-    It is more than any rank if there is such a rest.
-    """
-    is_tuple = kind_of(key) == world.tuple_type
-    integers = 0
-    for index in range(Sequence(key).length if is_tuple else 1):
-        item = _items(world, key)[index] if is_tuple else key
-        if kind_of(item) == world.int_type:
-            integers += 1
-        elif kind_of(item) == world.slice_type or item == world.none or item == world.ellipsis:
-            integers += LARGE
-        else:
-            return -1
-    return integers
-
-
-@native
 def _selected(world: World, scan: Scan, limit: int) -> int:
     """How many elements an assignment writes, or for an index with arrays, a guess."""
     if scan.largest <= limit or scan.roots[0] == 0:
         return 0
-    target, integers = NumPyArray(scan.given[0]), _integers_in(world, scan.given[1])
+    target, integers = NumPyArray(scan.given[0]), integers_in(world, scan.given[1])
     if integers < 0:
         key = scan.given[1]
         is_mask = kind_of(key) == world.ndarray and NumPyArray(key).dtype.number == 0
@@ -219,8 +201,22 @@ def _work(shortcut: Shortcut, scan: Scan) -> int:
         return scan.product
     size = 1
     for dim in range(scan.ndim):
-        size = min(size, LARGE) * min(scan.dims[dim], LARGE)
+        size = min(size, _HUGE) * min(scan.dims[dim], _HUGE)
     return size
+
+
+@native
+def _is_calm(world: World) -> bool:
+    """Whether the caller's instruction is in `calm_sites`, as `site_of` numbers it."""
+    frame = cpython.PyEval_GetFrame()
+    if frame == 0:
+        return False
+    code = cpython.PyFrame_GetCode(frame)
+    cpython.Py_DecRef(code)
+    site = cpython.PyLong_FromLongLong(code ^ (cpython.PyFrame_GetLasti(frame) << SITE_SHIFT))
+    is_calm = site != 0 and cpython.PyDict_GetItem(world.calm_sites, site) != 0
+    cpython.Py_DecRef(site)
+    return is_calm
 
 
 @native
@@ -262,9 +258,10 @@ def _wrapped(world: World, scan: Scan, arguments: Words, count: int, result: int
         return result
     home = held(scan.home) if scan.home else cpython.PyObject_CallNoArgs(world.default_home)
     made = 0
-    if home != 0 and home != world.none and (is_scalar or is_fresh):
-        owner = world.scalar if is_scalar else world.none
-        made = new_array(world, held(result), result, world.none, owner, home)
+    if home != 0 and home != world.none and is_scalar:
+        made = new_scalar(world, held(result), home)
+    elif home != 0 and home != world.none and is_fresh:
+        made = new_array(world, held(result), result, world.none, world.none, home)
     elif home:
         call = Words(stack(_ARGUMENT_BYTES + _ARGUMENT_BYTES))
         call[0], call[1] = result, home
@@ -282,7 +279,7 @@ def _written(shortcut: Shortcut, count: int, keywords: int, reads: int) -> int:
     named = Sequence(keywords).length if keywords else 0
     written = count + named if count > reads else shortcut.options & WRITES_FIRST
     for index in range(named):
-        name = Words(keywords + _TUPLE_ITEMS)[index]
+        name = Words(keywords + TUPLE_ITEMS)[index]
         if name == shortcut.world.out:
             written = count + named
         elif cpython.PySet_Contains(shortcut.keywords, name) != 1:
@@ -321,7 +318,8 @@ def _attempt(
     is_allowed = scan.largest == 0 or shortcut.options & NO_ARRAYS == 0
     if taken == total and is_placed and is_allowed:
         _count_writers(world, scan, 1)
-        if _work(shortcut, scan) <= shortcut.limit:
+        work = _work(shortcut, scan)
+        if work <= shortcut.limit or (work <= MEDIUM and _is_calm(world)):
             given = scan.given
             if shortcut.options & REFLECTED:
                 given = Words(stack(_ARGUMENT_BYTES))
@@ -340,11 +338,7 @@ def _attempt(
 
 
 @native
-def _or_fallback(
-    result: int, shortcut: Shortcut, arguments: Words, flags: int, keywords: int
-) -> int:
-    if result >= 0:
-        return result
+def fall_back(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
     return cpython.PyObject_Vectorcall(shortcut.fallback, arguments, flags, keywords)
 
 
@@ -357,122 +351,27 @@ def call(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int
             return 0
         cpython.Py_DecRef(learnt)
     result = _attempt(
-        shortcut, shortcut.function, arguments, flags & _COUNT, keywords, shortcut.reads
+        shortcut, shortcut.function, arguments, flags & COUNT, keywords, shortcut.reads
     )
-    return _or_fallback(result, shortcut, arguments, flags, keywords)
-
-
-@native
-def _own(world: World, arguments: Words, flags: int, keywords: int, count: int) -> ArrayObject:
-    """The first of `count` plain arguments, if it is an array that has its `data`. Else null."""
-    if keywords != 0 or flags & _COUNT != count or world.traces.length != 0:
-        return ArrayObject(0)
-    x = ArrayObject(arguments[0])
-    is_usable = x.kind == world.array and x.data != 0 and x.data != world.none
-    return x if is_usable else ArrayObject(0)
-
-
-@UNIT.function
-def operate(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
-    """A binary operator. Loops over elements spend most of their time on two scalars."""
-    world = shortcut.world
-    x = _own(world, arguments, flags, keywords, 2)
-    if x.address == 0 or x.owner != world.scalar:
-        return call(shortcut, arguments, flags, keywords)
-    other = arguments[1]
-    if kind_of(other) == world.array:
-        y = ArrayObject(other)
-        other = y.data if y.owner == world.scalar and y.home == x.home else world.none
-    kind = kind_of(other)
-    if not (kind == world.int_type or kind == world.float_type or is_scalar_type(world, kind)):
-        return call(shortcut, arguments, flags, keywords)
-    given, own = Words(stack(_ARGUMENT_BYTES)), int(shortcut.options & REFLECTED != 0)
-    given[own], given[1 - own] = x.data, other
-    result = cpython.PyObject_Vectorcall(shortcut.function, given, 2, 0)
-    if (
-        result == 0
-        or world.posing.value == world.true
-        or not is_scalar_type(world, kind_of(result))
-    ):
-        return result
-    return new_array(world, result, result, world.none, world.scalar, x.home)
-
-
-@UNIT.function
-def convert(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
-    """From a scalar to one of Python's values."""
-    x = _own(shortcut.world, arguments, flags, keywords, 1)
-    if x.address != 0 and x.owner == shortcut.world.scalar:
-        return cpython.PyObject_CallOneArg(shortcut.function, x.data)
-    return _or_fallback(-1, shortcut, arguments, flags, keywords)
-
-
-@UNIT.function
-def get_item(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
-    """A view reads nothing, so it can be taken wherever the base's elements are."""
-    world = shortcut.world
-    x = _own(world, arguments, flags, keywords, 2)
-    integers = (
-        _integers_in(world, arguments[1]) if x.address != 0 and x.owner != world.scalar else -1
-    )
-    if integers < 0:
-        return call(shortcut, arguments, flags, keywords)
-    is_open = x.base == world.none or BaseObject(x.base).readable == x.root
-    is_element = integers == NumPyArray(x.data).ndim
-    if not is_open and (is_element or world.job.value == world.true):
-        return _or_fallback(-1, shortcut, arguments, flags, keywords)
-    data, root = held(x.data), held(x.root)
-    result = cpython.PyObject_GetItem(data, arguments[1])
-    if result != 0 and not is_element:
-        result = new_view(world, x, result, root)
-    elif result != 0 and world.posing.value != world.true:
-        result = new_array(world, result, result, world.none, world.scalar, x.home)
-    cpython.Py_DecRef(data)
-    cpython.Py_DecRef(root)
-    return result
+    return result if result >= 0 else fall_back(shortcut, arguments, flags, keywords)
 
 
 @UNIT.function
 def array_ufunc(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
     """Its arguments are an array, a ufunc, the name of that one's method, and the inputs."""
-    count, result = flags & _COUNT, -1
+    count, result = flags & COUNT, -1
     is_ufunc = count > 3 and kind_of(arguments[1]) == shortcut.function
     name = shortcut.world.call
     if is_ufunc and cpython.PyObject_RichCompareBool(arguments[2], name, cpython.EQUAL) == 1:
         inputs, reads = Words(arguments.address + 3 * WORD), Ufunc(arguments[1]).nin
-        result = _attempt(shortcut, arguments[1], inputs, count - 3, keywords, reads)
-    return _or_fallback(result, shortcut, arguments, flags, keywords)
-
-
-@UNIT.function
-def show(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
-    """As `View._show`: a NumPy view whose base is the token that counts such views."""
-    world = shortcut.world
-    x = _own(world, arguments, flags, keywords, 1)
-    if x.address == 0 or x.owner == world.scalar or size_of(NumPyArray(x.root)) >= LARGE:
-        return _or_fallback(-1, shortcut, arguments, flags, keywords)
-    token = cpython.PyTuple_New(1)
-    if token == 0 or not has_base(world, x):
-        cpython.Py_DecRef(token)
-        return 0
-    base = BaseObject(x.base)
-    if base.writable != x.root:
-        cpython.Py_DecRef(token)
-        return _or_fallback(-1, shortcut, arguments, flags, keywords)
-    if base.shown == world.none:
-        Words(token + _TUPLE_ITEMS)[0] = held(x.root)
-        cpython.Py_DecRef(world.none)
-        base.shown = held(token)
-    else:
-        cpython.Py_DecRef(token)
-        token = held(base.shown)
-    given = Words(stack(_ARGUMENT_BYTES))
-    given[0] = x.data
-    view = NumPyArray(cpython.PyObject_VectorcallMethod(world.view, given, 1, 0))
-    if view.address:
-        view.base, token = token, view.base
-    cpython.Py_DecRef(token)
-    return view.address
+        function = arguments[1]
+        if count == 5 and keywords == 0 and is_scalar_type(shortcut.world, kind_of(inputs[0])):
+            y = ArrayObject(inputs[1])  # NumPy's scalar on the left of an operator comes here.
+            if y.kind == shortcut.world.array and y.owner == shortcut.world.scalar:
+                quicker = cpython.PyDict_GetItem(shortcut.world.operators, function)
+                function = quicker if quicker else function
+        result = _attempt(shortcut, function, inputs, count - 3, keywords, reads)
+    return result if result >= 0 else fall_back(shortcut, arguments, flags, keywords)
 
 
 @UNIT.function

@@ -20,6 +20,10 @@ SCALAR: Any = type("Scalar", (), {})()
 """In place of an owner: the array is a scalar, which views nothing and never changes."""
 
 
+BLOCK: Any = type("Block", (), {})()
+"""In place of an owner: it is a shard's data. A write to it would not reach the sharded array."""
+
+
 class Switch:
     """A flag that the shortcuts can read."""
 
@@ -76,7 +80,7 @@ class View(DeviceValue):
     _data: Any
     """This array's elements, as a view of `_root`. For a scalar that was read, both are that."""
     _owner: Any
-    """The array that it is a view of, None or `SCALAR`."""
+    """The array that it is a view of, None, `SCALAR` or `BLOCK`."""
     _home: Any
     """Its mesh, once NumPy has worked on it."""
     _value: Any
@@ -103,6 +107,11 @@ class View(DeviceValue):
 
     def _layout(self) -> tuple[np.ndarray, np.ndarray]:
         """`_data` and `_root`, which are good only for making views."""
+        base = None if self.is_traced else self._base
+        if base is not None and type(base.readable) is np.ndarray:
+            data, root = self._open()  # Its views then need not each be brought up to date.
+            if self._owner is not SCALAR:
+                return data, root
         if self._data is None:
             root = phantom(self.shape, self.dtype)
             if self._owner is SCALAR:
@@ -174,6 +183,8 @@ class View(DeviceValue):
         """A NumPy array that stays one with this array, or else is read-only."""
         if self._owner is SCALAR:
             return np.array(self._read())
+        if self._owner is BLOCK:
+            return self._snapshot()
         base = self._based()
         if self._is_open_to_read():
             base.open()

@@ -131,3 +131,35 @@ def PyObject_Vectorcall(function: int, arguments: Words, count: int, keywords: i
 
 @external
 def PyObject_VectorcallMethod(name: int, arguments: Words, count: int, keywords: int) -> int: ...
+
+
+@external
+def PyObject_GetAttr(owner: int, name: int) -> int: ...
+
+
+@external
+def PyBytes_FromStringAndSize(data: int, size: int) -> int: ...
+
+
+@external
+def PyDict_GetItem(dictionary: int, key: int) -> int: ...
+
+
+@external
+def PyList_Append(items: int, item: int) -> I32: ...
+
+
+@external
+def PyContextVar_Get(variable: int, default: int, found: Words) -> I32: ...
+
+
+@external
+def PyEval_GetFrame() -> int: ...
+
+
+@external
+def PyFrame_GetCode(frame: int) -> int: ...
+
+
+@external
+def PyFrame_GetLasti(frame: int) -> I32: ...

@@ -16,32 +16,9 @@ from minirt.tracing.deferred import perform
 from minirt.tracing.eager import stacked
 from minirt.tracing.masked import Masked
 from minirt.tracing.python_numbers import is_python_number, python_arithmetic
-from minirt.tracing.steps import cast_in_place, split_exponent, updating
+from minirt.tracing.steps import OPERATORS, cast_in_place, split_exponent, updating
 from minirt.tracing.trace import active
 
-_NAMES: dict[np.ufunc, tuple[str, str]] = {
-    np.add: ("add", "radd"),
-    np.subtract: ("sub", "rsub"),
-    np.multiply: ("mul", "rmul"),
-    np.matmul: ("matmul", "rmatmul"),
-    np.true_divide: ("truediv", "rtruediv"),
-    np.floor_divide: ("floordiv", "rfloordiv"),
-    np.remainder: ("mod", "rmod"),
-    np.power: ("pow", "rpow"),
-    np.bitwise_and: ("and", "rand"),
-    np.bitwise_or: ("or", "ror"),
-    np.bitwise_xor: ("xor", "rxor"),
-    np.left_shift: ("lshift", "rlshift"),
-    np.right_shift: ("rshift", "rrshift"),
-    np.divmod: ("divmod", "rdivmod"),
-    np.equal: ("eq", "eq"),
-    np.not_equal: ("ne", "ne"),
-    np.less: ("lt", "gt"),
-    np.less_equal: ("le", "ge"),
-    np.greater: ("gt", "lt"),
-    np.greater_equal: ("ge", "le"),
-}
-"""Of each operator's method, and of the one by which the other operand has its turn."""
 _COMMON = frozenset({Array, Tracer, int, float, complex, bool, list, tuple, range})
 
 
@@ -61,7 +38,7 @@ def _for_others(x: Array) -> Any:
 def _on_host(ufunc: np.ufunc, left: object, right: object) -> Any:
     if any(isinstance(x, Array) and not x.is_fully_replicated for x in (left, right)):
         note_transfer(f"Combining {type(left).__name__} and {type(right).__name__} gathers one")
-    python: Any = getattr(operator, f"__{_NAMES[ufunc][0]}__", divmod)
+    python: Any = getattr(operator, f"__{OPERATORS[ufunc][0]}__", divmod)
     return python(*(_for_others(x) if isinstance(x, Array) else x for x in (left, right)))
 
 
@@ -79,7 +56,7 @@ def binary(ufunc: np.ufunc, x: Array, other: object) -> Any:
         return apply(ufunc, x, other)
     if getattr(other, "__array_ufunc__", True) is None:
         return NotImplemented
-    theirs = getattr(other, f"__{_NAMES[ufunc][1]}__", None)
+    theirs = getattr(other, f"__{OPERATORS[ufunc][1]}__", None)
     if theirs and not hasattr(other, "__array__") and (result := theirs(x)) is not NotImplemented:
         return result
     return _on_host(ufunc, x, other)

@@ -1,5 +1,7 @@
 """Which way a call of a public function goes: to a view, the tape, NumPy or a launch."""
 
+import collections
+import contextlib
 import copy
 import functools
 import inspect
@@ -18,13 +20,16 @@ from minirt.arrays.transfer_guard import note_transfer
 from minirt.arrays.view import whole_type
 from minirt.core.caching import BoundedCache
 from minirt.numpy import views
-from minirt.numpy.fallback import on_host
+from minirt.numpy.fallback import NotBuiltError, on_host
 from minirt.sharding.mesh import Mesh
 from minirt.tracing import deferred
 from minirt.tracing.call_keys import static_key
+from minirt.tracing.rules.elementwise import elementwise
+from minirt.tracing.rules.reductions import reduce
+from minirt.tracing.rules.shapes import expand_dims
 from minirt.tracing.steps import Step, is_strict
 from minirt.tracing.tape_tree import AT_ONCE
-from minirt.tracing.trace import active
+from minirt.tracing.trace import Tracer, active
 
 Function = Callable[..., Any]
 
@@ -51,11 +56,25 @@ COSTS = {
     ),
 }
 """The functions that may wait on a tape, with NumPy's time for an element, as for `Step.cost`."""
-_PRODUCTS = _names("dot matmul vdot")
+_PRODUCTS = _names("dot matmul")
 """These wait only if they are sharded: NumPy's BLAS is the devices' too."""
-_OF_STACKS = _names("cholesky det inv matmul slogdet solve")
-LEAST_STACK = 2**18
-"""With so many elements, a stack of matrices is worth compiling for."""
+_HEAVY = {
+    **dict.fromkeys(_names("interp searchsorted"), 75),
+    **dict.fromkeys(_names("argsort percentile quantile unique"), 20),
+    **dict.fromkeys(
+        _names("fft fft2 fftn ifft ifft2 ifftn irfft irfft2 irfftn rfft rfft2 rfftn"), 10
+    ),
+    **dict.fromkeys(_names("median sort take_along_axis"), 7),
+    **dict.fromkeys(_names("convolve cumsum nonzero"), 3),
+    "tile": 1,
+}
+"""The other functions that one device does more quickly, with NumPy's nanoseconds an element."""
+_OF_STACKS = dict.fromkeys(_names("cholesky det inv matmul slogdet solve"), 10)
+"""So too, for stacks of small matrices."""
+LEAST_LAUNCHED = 2**18
+_WORTH_COMPILING = 8_000_000
+"""Such a function is launched on so many elements, once its calls have taken NumPy so long."""
+_time_taken = collections.Counter[str]()
 _NUMBERS_ARE_OPERANDS = _names("clip where")
 OURS_ALONE = _names("array asanyarray asarray ascontiguousarray copy from_dlpack fromfunction")
 """These choose their own way."""
@@ -187,24 +206,53 @@ def _without_launch(
             is_simple = options.keys() <= {"out"} and all(type(x) is Array for x in written)
             if is_simple and theirs.nout == 1:
                 return NotImplemented  # It is then a ufunc and an assignment, which both can wait.
+        elif name in _PRODUCTS and not options and _is_unmade_times_vector(arguments):
+            if (result := deferred.defer(_TIMES_VECTOR, arguments)) is not AT_ONCE:
+                return result
         elif not written and (name in COSTS or (name in _PRODUCTS and mesh is None)):
             result = _deferred(name, ours, theirs, arguments, options)
             if result is not AT_ONCE:
                 return result
-        if (
-            mesh
-            and name in _OF_STACKS
-            and any(x.ndim > 2 and x.size >= LEAST_STACK for x in arrays)
-        ):
-            is_tiny = all(max(x.shape[-2:], default=0) <= _MOST_ITEMS for x in arrays)
-            if is_tiny and not mesh.client.scheduler.in_flight.is_closed:
-                return NotImplemented
+        if mesh and not written and _is_worth_a_launch(name, arrays, mesh):
+            with contextlib.suppress(NotBuiltError, TypeError):  # NumPy takes more arguments.
+                return ours(*arguments, **options)
     if mesh is not None:
         return host.call(in_its_place(theirs), arguments, options, mesh, written)
     if arrays and is_strict() and (name in COSTS or name in _PRODUCTS or type(theirs) is np.ufunc):
         note_transfer(f"Under np.errstate, {name} runs on the host")
         return on_host(None, theirs, arguments, options, written)
     return NotImplemented
+
+
+def _is_worth_a_launch(name: str, arrays: Sequence[Array], mesh: Mesh) -> bool:
+    size, time = max(x.size for x in arrays), _HEAVY.get(name, 0)
+    if name in _OF_STACKS and all(max(x.shape[-2:], default=0) <= _MOST_ITEMS for x in arrays):
+        time = _OF_STACKS[name]
+    if not time or size < LEAST_LAUNCHED or (name == "argsort" and posing.is_on):
+        return False
+    _time_taken[name] += size * time
+    is_alone = mesh.size == 1 and not mesh.client.scheduler.in_flight.is_closed
+    return is_alone and _time_taken[name] >= _WORTH_COMPILING
+
+
+def _is_unmade_times_vector(arguments: Sequence[Any]) -> bool:
+    """Whether a product with a vector has a factor that need never be stored, if it is fused."""
+    if len(arguments) != 2 or not all(type(x) is Array and x.dtype.kind == "f" for x in arguments):
+        return False
+    x, y = arguments
+    if sorted([x.ndim, y.ndim]) not in ([1, 1], [1, 2]) or x.shape[-1] != y.shape[0]:
+        return False
+    large = x if x.size >= y.size else y
+    is_pending = large._base is not None and large._base.is_written
+    return bool(is_pending) and x.dtype == y.dtype and x.itemsize >= 4 and large._suits_numpy()
+
+
+def _times_vector(x: Tracer, y: Tracer) -> Tracer:
+    terms = elementwise(np.multiply, expand_dims(x, [1] * (y.ndim - 1)), y)
+    return reduce(terms, "sum", [x.ndim - 1])
+
+
+_TIMES_VECTOR = Step("matmul", _times_vector, np.matmul)
 
 
 def _whole_mesh(device: Any) -> Mesh | None:

@@ -7,14 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from minirt.arrays import indexing_native as indexing
 from minirt.arrays import shortcuts_native as native
 from minirt.arrays.array import Array
 from minirt.arrays.base import SMALL
-from minirt.arrays.shortcuts import Parameters, shortcut
+from minirt.arrays.shortcuts import Parameters, exactly, shortcut
 from minirt.numpy import routes, views
+from minirt.tracing.deferred import recording
+from minirt.tracing.recording_native import record_assignment, record_operator
+from minirt.tracing.steps import ASSIGN, OPERATORS, applying, updating
 
 Function = Callable[..., Any]
 
+_ARITHMETIC: dict[np.ufunc, int] = {
+    np.add: indexing.ADD,
+    np.subtract: indexing.SUBTRACT,
+    np.multiply: indexing.MULTIPLY,
+    np.true_divide: indexing.DIVIDE,
+}
 _NO_LIMIT = 2**62
 _UFUNC_KEYWORDS = frozenset({"dtype", "casting", "where", "axis", "keepdims", "initial"})
 _NOT_PLAIN = frozenset({"out", "device", "like", "copy", "order", "overwrite_input"})
@@ -27,15 +37,11 @@ def _parameters(theirs: Function) -> Parameters:
     return Parameters((keywords or _UFUNC_KEYWORDS) - _NOT_PLAIN, least, reads)
 
 
-def _exactly(count: int) -> Callable[[], Parameters]:
-    return functools.partial(Parameters, frozenset(), count, count)
-
-
 def _limit(name: str) -> int:
     """Beyond it, there may be a better way than NumPy at once."""
     if name in views.NAMES:
         return _NO_LIMIT
-    return SMALL if name in routes.COSTS or name in routes.OURS_ALONE else routes.LEAST_STACK - 1
+    return SMALL if name in routes.COSTS or name in routes.OURS_ALONE else routes.LEAST_LAUNCHED - 1
 
 
 def of_function(fallback: Function, theirs: Function) -> Any:
@@ -53,6 +59,8 @@ def of_function(fallback: Function, theirs: Function) -> Any:
         if name == "outer"
         else native.LARGEST
     )
+    if is_elementwise and type(theirs) is np.ufunc and theirs.nout == 1 and theirs.nin <= 2:
+        fallback = _recording(fallback, theirs)
     return shortcut(
         fallback,
         routes.in_its_place(theirs),
@@ -73,50 +81,58 @@ def _replace(name: str, function: Function | str, describe: Any, **options: Any)
     setattr(Array, name, shortcut(vars(Array)[name], function, describe, is_method=True, **options))
 
 
-def _of_operators() -> None:
-    binary: dict[str, Any] = {"entry": native.operate, "measure": native.BROADCAST}
-    product: dict[str, Any] = {"limit": _limit("matmul")}
-    for name in [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-        "matmul",
-    ]:
-        function, options = (
-            getattr(operator, f"__{name}__"),
-            product if name == "matmul" else binary,
-        )
-        _replace(f"__{name}__", function, _exactly(2), **options)
-        _replace(f"__r{name}__", function, _exactly(2), options=native.REFLECTED, **options)
-        in_place = getattr(operator, f"__i{name}__")
-        _replace(f"__i{name}__", in_place, _exactly(2), options=native.WRITES_FIRST, **options)
-    for name in ["eq", "ne", "lt", "le", "gt", "ge"]:
-        _replace(f"__{name}__", getattr(operator, name), _exactly(2), **binary)
-    for name in ["neg", "pos", "abs", "invert"]:
-        _replace(f"__{name}__", getattr(operator, name), _exactly(1))
-    conversions = {"bool": operator.truth, "index": operator.index, "int": int, "float": float}
-    for name, function in conversions.items():
-        _replace(f"__{name}__", function, _exactly(1), entry=native.convert)
+def _recording(fallback: Function, ufunc: np.ufunc, options: int = 0) -> Any:
+    """For larger work, and for operands that are on the tape."""
+    make = updating if options & native.WRITES_FIRST else applying
+    steps = make(ufunc), make(ufunc, 2) if ufunc is np.power else None
+    return recording(fallback, steps, ufunc.nin, record_operator, options)
+
+
+def _replace_operator(name: str, function: Function, ufunc: np.ufunc, options: int = 0) -> None:
+    if ufunc is np.matmul:
+        return _replace(name, function, exactly(2), options=options, limit=_limit("matmul"))
+    quick = shortcut(
+        _recording(vars(Array)[name], ufunc, options),
+        function,
+        exactly(ufunc.nin),
+        measure=native.BROADCAST,
+        options=options,
+        entry=indexing.operate,
+        is_method=True,
+        arithmetic=_ARITHMETIC.get(ufunc, 0),
+    )
+    return setattr(Array, name, quick)
 
 
 def give_array_shortcuts() -> None:
     """Put one in front of each method that loops call often. The methods stay as they are."""
-    _of_operators()
-    _replace("__getitem__", operator.getitem, _exactly(2), entry=native.get_item, limit=_NO_LIMIT)
-    assigning: dict[str, Any] = {"measure": native.SELECTED, "options": native.WRITES_FIRST}
-    _replace("__setitem__", operator.setitem, _exactly(3), **assigning)
-    _replace("__array__", np.asarray, _exactly(1), entry=native.show)
+    for ufunc, (name, theirs) in OPERATORS.items():
+        if ufunc.nout == 1:
+            function = getattr(operator, f"__{name}__")
+            _replace_operator(f"__{name}__", function, ufunc)
+            if theirs == "r" + name:
+                _replace_operator(f"__{theirs}__", function, ufunc, native.REFLECTED)
+                in_place = getattr(operator, f"__i{name}__")
+                _replace_operator(f"__i{name}__", in_place, ufunc, native.WRITES_FIRST)
+    for name, ufunc in {"neg": np.negative, "abs": np.absolute, "invert": np.invert}.items():
+        _replace_operator(f"__{name}__", getattr(operator, name), ufunc)
+    conversions = {"bool": operator.truth, "index": operator.index, "int": int, "float": float}
+    for name, function in conversions.items():
+        _replace(f"__{name}__", function, exactly(1), entry=indexing.convert)
+    _replace("__len__", len, exactly(1), entry=indexing.measure)
+    _replace("__getitem__", operator.getitem, exactly(2), entry=indexing.get_item, limit=_NO_LIMIT)
+    Array.__setitem__ = shortcut(  # type: ignore[method-assign]
+        recording(Array.__setitem__, ASSIGN, 3, record_assignment),
+        operator.setitem,
+        exactly(3),
+        measure=native.SELECTED,
+        options=native.WRITES_FIRST,
+        entry=indexing.set_item,
+        is_method=True,
+    )
+    _replace("__array__", np.asarray, exactly(1), entry=indexing.show)
     _replace(
-        "__array_ufunc__", np.ufunc, _exactly(0), entry=native.array_ufunc, measure=native.BROADCAST
+        "__array_ufunc__", np.ufunc, exactly(0), entry=native.array_ufunc, measure=native.BROADCAST
     )
     for name in [
         "all",
@@ -145,9 +161,9 @@ def give_array_shortcuts() -> None:
         "var",
     ]:
         _replace(name, name, functools.partial(_parameters, getattr(np, name)), limit=_limit(name))
-    _replace("flatten", "flatten", _exactly(1))
-    _replace("fill", "fill", _exactly(2), options=native.WRITES_FIRST)
+    _replace("flatten", "flatten", exactly(1))
+    _replace("fill", "fill", exactly(2), options=native.WRITES_FIRST)
     for name in "T", "real", "imag":
         old = vars(Array)[name]
-        read = shortcut(old.fget, operator.attrgetter(name), _exactly(1), limit=_NO_LIMIT)
+        read = shortcut(old.fget, operator.attrgetter(name), exactly(1), limit=_NO_LIMIT)
         setattr(Array, name, property(read, old.fset, doc=old.__doc__))

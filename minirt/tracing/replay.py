@@ -20,10 +20,12 @@ from minirt.tracing.tape_tree import Node
 from minirt.tracing.trace import Tracer
 from minirt.tracing.views import TracedView
 
-# Rough times in nanoseconds. A unit of a node's `work` takes one.
+# Rough times, in nanoseconds.
 _TO_COMPILE, _TO_COMPILE_A_STEP = 40_000_000, 3_000_000
 _FOR_A_CALL, _FOR_A_LAUNCH = 2_000, 15_000
-_TO_FUSE = 60_000
+_TO_RUN, _TO_LOCATE = 40_000, 3_000
+"""To run a tape in any way, and to find a view that has moved."""
+_TO_FUSE = 50_000
 """What a tape must take call by call, for its one launch to be any quicker."""
 _SHARES = 1 / 64, 1 / 16, 1 / 4, 2
 """A tape that comes again is compiled once it has taken this share of the time to compile it: for
@@ -89,8 +91,9 @@ class Plan:
         self._shapes = [tuple(map(sum, lengths)) for _, lengths in leaf.slots]
         self._is_for_numpy = all(suits_numpy(kind) for kind, _ in leaf.slots)
         overhead = _FOR_A_CALL if self._is_for_numpy else _FOR_A_LAUNCH
-        self._time = leaf.work + overhead * len(self._calls)
+        self._time = leaf.time + overhead * len(self._calls)
         self._can_fuse = self._time >= _TO_FUSE and any(c.step.name != "copy" for c in self._calls)
+        self._start, self._overhead = leaf.start, leaf.overhead + _TO_RUN
         self._spent = 0
         """The time that it has taken call by call, since it was last compiled."""
         self._fused: _Fused | None = None
@@ -100,9 +103,13 @@ class Plan:
 
     def choose(self, numbers: list[Any], offsets: list[int]) -> _Fused | None:
         """The program that serves this call. It is compiled now, if the time has come."""
+        has_moved, is_again = offsets != self._offsets, bool(self._spent or self._fused)
+        if self._is_for_numpy:
+            gain = self._time * 2 // 3 if self._can_fuse and is_again else 0
+            self._start.count(gain - self._overhead - has_moved * _TO_LOCATE * len(offsets))
         if not self._can_fuse:
             return None
-        if offsets != self._offsets:
+        if has_moved:
             boxes, starts = self._locate(offsets)
             if boxes == self._places[0]:
                 pairs = enumerate(zip(starts, self._places[1], strict=True))

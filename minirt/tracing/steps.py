@@ -23,6 +23,29 @@ from minirt.tracing.rules.slicing import unmoved
 from minirt.tracing.trace import Tracer
 from minirt.tracing.views import overwrite
 
+OPERATORS: dict[np.ufunc, tuple[str, str]] = {
+    np.add: ("add", "radd"),
+    np.subtract: ("sub", "rsub"),
+    np.multiply: ("mul", "rmul"),
+    np.matmul: ("matmul", "rmatmul"),
+    np.true_divide: ("truediv", "rtruediv"),
+    np.floor_divide: ("floordiv", "rfloordiv"),
+    np.remainder: ("mod", "rmod"),
+    np.power: ("pow", "rpow"),
+    np.bitwise_and: ("and", "rand"),
+    np.bitwise_or: ("or", "ror"),
+    np.bitwise_xor: ("xor", "rxor"),
+    np.left_shift: ("lshift", "rlshift"),
+    np.right_shift: ("rshift", "rrshift"),
+    np.divmod: ("divmod", "rdivmod"),
+    np.equal: ("eq", "eq"),
+    np.not_equal: ("ne", "ne"),
+    np.less: ("lt", "gt"),
+    np.less_equal: ("le", "ge"),
+    np.greater: ("gt", "lt"),
+    np.greater_equal: ("ge", "le"),
+}
+"""Of each operator's method, and of the one by which the other operand has its turn."""
 _CHEAP = frozenset(
     [
         "absolute",
@@ -51,7 +74,7 @@ _CHEAP = frozenset(
         "subtract",
     ]
 )
-_DEAR = 4
+_DEAR = 12
 """How many times as long an element takes for a ufunc that is not cheap."""
 
 
@@ -69,6 +92,12 @@ class Step:
     takes_out: bool = False
     """Whether `theirs` has a ufunc's keywords."""
     cost: int = 1
+    """NumPy's time for an element, in additions."""
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether a shortcut records it."""
+        return self.takes_out or self.writes
 
 
 def _cost(ufunc: np.ufunc, constants: tuple[Any, ...]) -> int:
@@ -132,17 +161,26 @@ def updating(ufunc: np.ufunc, *constants: float) -> Step:
 ASSIGN = Step("assign", overwrite, lambda x, value: operator.setitem(x, ..., value), True, True)
 COPY = Step("copy", lambda x: x, lambda x: x.copy(), is_elementwise=True)
 
-_lenient_state: object = None
+
+class _Lenient:
+    """The last `np.errstate` that was found to ask for no more than warnings."""
+
+    __slots__ = ("state",)
+
+    def __init__(self) -> None:
+        self.state: object = None
+
+
+lenient = _Lenient()
 
 
 def is_strict() -> bool:
     """Whether `np.errstate` asks for more than a warning, which only NumPy's own loops can give."""
-    global _lenient_state
-    if (state := error_state.get()) is _lenient_state:
+    if (state := error_state.get()) is lenient.state:
         return False
     if {*np.geterr().values()} <= {"ignore", "warn"}:
-        _lenient_state = state
-    return _lenient_state is not state
+        lenient.state = state
+    return lenient.state is not state
 
 
 def at_once(step: Step, operands: Sequence[Any]) -> Any:

@@ -18,7 +18,7 @@ import numpy as np
 
 from minirt.arrays.array import Array
 from minirt.arrays.auto_shard import auto
-from minirt.arrays.base import SMALL, Base, lock
+from minirt.arrays.base import MEDIUM, SMALL, Base, calm_sites, lock, site_of
 from minirt.arrays.geometry import phantom
 from minirt.arrays.host import DTYPES, is_exotic
 from minirt.arrays.view import SCALAR, spans_processes, whole_type
@@ -34,8 +34,12 @@ from minirt.tracing.steps import Step
 
 _LONGEST = 256
 _MOST_NODES = 20_000
-_ENOUGH_WORK, _ENOUGH_STEPS = 2**19, 24
+_ENOUGH_TIME, _ENOUGH_STEPS = 150_000, 48
 """With less than both, a tape takes another pass of its loop, to share the cost of its launch."""
+_CACHED_BYTES = 2**20
+_TO_RECORD_IN_PYTHON = 12_000
+_PATIENCE = 300_000
+"""What the tapes that start at one instruction may lose, before it works at once."""
 _AT_FIRST_SIGHT = 2**16
 """A step on fewer elements waits only if one of the same shapes has been seen before."""
 _WORTH_A_TRACE = 2**18
@@ -52,20 +56,44 @@ class Verdict(enum.Enum):
 AT_ONCE, CUT = Verdict
 
 
-def users_position() -> Hashable:
-    """Of the instruction that made the call, and of the call of its function."""
-    frame: Any = sys._getframe(3)
-    while frame.f_back and frame.f_globals.get("__package__") in _OURS:
-        frame = frame.f_back
-    return frame.f_code.co_firstlineno, frame.f_lasti, frame.f_back and frame.f_back.f_lasti
-
+Edge = tuple["Node", dict[bytes, Any], int, ArrayType | None, Lengths | None, Any, object]
+"""What recording needs of a node: itself, its children, its target, and its result's fields."""
 
 _OURS = frozenset({"minirt.arrays", "minirt.numpy", "minirt.tracing"})
 
 
+def _users_frame() -> Any:
+    frame = sys._getframe(3)
+    while frame.f_back and frame.f_globals.get("__package__") in _OURS:
+        frame = frame.f_back
+    return frame
+
+
+def _position(frame: Any) -> Hashable:
+    """Of the instruction that made the call, and of the call of its function."""
+    return frame.f_code.co_firstlineno, frame.f_lasti, frame.f_back and frame.f_back.f_lasti
+
+
+class Start:
+    """An instruction at which tapes start, and the time that they have gained in all."""
+
+    def __init__(self, frame: Any) -> None:
+        self._site, self._code = site_of(frame), frame.f_code
+        self._gain = 0
+
+    def is_calm(self) -> bool:
+        return self._site in calm_sites
+
+    def count(self, gain: int) -> None:
+        self._gain = min(self._gain + gain, 16 * _PATIENCE)
+        if self._gain < -_PATIENCE and len(calm_sites) < _MOST_NODES:
+            calm_sites[self._site] = self._code
+
+
 class Tree:
     def __init__(self) -> None:
-        self.root, self.size = Node(self), 0
+        self.roots: dict[Hashable, Node] = {}
+        self.size = 0
         self.results: BoundedCache[Hashable, list[Any]] = BoundedCache(4096)
         """By a step and its operands' types: the elements so far, and then its result."""
         self.compiled: collections.Counter[Hashable] = collections.Counter()
@@ -73,6 +101,15 @@ class Tree:
         self.launches: list[EventHandle] = []
         """Of the last two tapes."""
         _trees.add(self)
+
+    def start(self) -> "Node":
+        """The empty tape at the user's current instruction."""
+        frame = _users_frame()
+        key = site_of(frame), frame.f_back and frame.f_back.f_lasti
+        if (root := self.roots.get(key)) is None:
+            self.size += 1
+            root = self.roots[key] = Node(self, Start(frame))
+        return root
 
 
 _trees: weakref.WeakSet[Tree] = weakref.WeakSet()
@@ -112,14 +149,10 @@ class Node:
     """For each operand: a slot; a slot with a view's shape, strides and dtype; or else a number."""
     target: int
     """The slot that the step writes or makes."""
-    array_type: ArrayType
-    lengths: Lengths
-    phantom: np.ndarray | None
-    owner: object
 
-    def __init__(self, tree: Tree, parent: "Node | None" = None) -> None:
-        self.tree, self.parent = tree, parent
-        self.children: dict[Hashable, Node | Verdict] = {}
+    def __init__(self, tree: Tree, start: Start, parent: "Node | None" = None) -> None:
+        self.tree, self.start, self.parent = tree, start, parent
+        self.children: dict[bytes, Edge | Verdict] = {}
         self.plans: dict[Hashable, Any] = {}
         self.mesh: Mesh | None = None
         self.slots: tuple[Result, ...] = ()
@@ -127,8 +160,10 @@ class Node:
         self.positions: tuple[Hashable, ...] = ()
         self.anchor: Hashable = None
         """The first position that came round again. Tapes start there, so that they repeat."""
-        self.work = 0
-        """Elements, each weighted by its step's cost."""
+        self.time = 0
+        """Roughly what NumPy takes for all the steps. Here all times are in nanoseconds."""
+        self.overhead = 0
+        """Roughly what it takes to record them."""
 
     def path(self) -> list["Node"]:
         nodes, node = [], self
@@ -138,72 +173,104 @@ class Node:
         return nodes[::-1]
 
     def grow(
-        self, edge: Any, step: Step, operands: Sequence[Any], new: list[Base]
-    ) -> "Node | Verdict":
-        """What follows this tape, for a step that has not followed it before."""
-        tree, refs = self.tree, edge[1 : 1 + len(operands)]
-        slots = [ref[0] if type(ref) is tuple else ref for ref in refs]
-        is_tied = any(slot in self.written for slot in slots if type(slot) is int)
-        is_tied |= step.writes and slots[0] < len(self.slots)
-        arrays = [x for x, slot in zip(operands, slots, strict=True) if type(slot) is int]
-        meshes = {x._mesh() for x in arrays}
-        if len(meshes) != 1:
-            return AT_ONCE
-        [mesh] = meshes
-        size = _size(step, operands)
+        self, key: bytes, step: Step, operands: Sequence[Any], bases: list[Base]
+    ) -> Edge | Verdict:
+        """What follows this tape, whose `bases` these are, for a step that has not before."""
+        arrays = [x for x in operands if _has_slot(x)]
+        new = [base for base in dict.fromkeys(x._based() for x in arrays) if base.tape is None]
+        slots = {base: slot for slot, base in enumerate([*bases, *new])}
+        is_tied = any(x._base.is_written for x in arrays) or (step.writes and arrays[0]._base.tape)
+        mesh, size = arrays[0]._mesh(), _size(step, operands)
         is_whole = all(x._suits_numpy() for x in arrays)
-        if not _can_wait(arrays[0]._based().array_type) or (size <= SMALL and not is_tied):
-            return AT_ONCE if self.parent else self._add(edge, AT_ONCE)
+        if any(x._mesh() != mesh for x in arrays[1:]):
+            return AT_ONCE
         if self.mesh not in (None, mesh):
-            return CUT
-        if is_whole and auto.mesh is not None and not is_tied:
-            return AT_ONCE  # Its result is then sharded.
-        signature = step, *map(_signature, operands)
-        seen = tree.results.lookup(signature, lambda: [0])
+            return CUT if size > SMALL else AT_ONCE
+        if not _can_wait(arrays[0]._base.array_type) or (size <= SMALL and not is_tied):
+            return self._add(key, AT_ONCE)
+        if is_whole and not is_tied:
+            if auto.mesh is not None:
+                return AT_ONCE  # Its result is then sharded.
+            if size <= MEDIUM and not self.parent and self.start.is_calm():
+                return AT_ONCE
+        result = self._result(step, operands, size, is_whole, bool(is_tied))
+        if result is None or result[0].sharding.mesh != mesh:
+            if is_whole and not self.parent:
+                self.start.count(-_TO_RECORD_IN_PYTHON)
+            return AT_ONCE
+        node = Node(self.tree, self.start, self)
+        node.slots = *self.slots, *((base.array_type, base.block_lengths()) for base in new)
+        node.target = slots[arrays[0]._base] if step.writes else len(node.slots)
+        if not step.writes:
+            node.slots += (result,)
+        elif not is_whole:
+            kind, lengths = node.slots[node.target]
+            if (result[0].tiling.axes, result[1]) != (kind.tiling.axes, lengths):
+                return AT_ONCE  # The write changes the target's sharding.
+        position = _position(_users_frame())
+        node.anchor = self.anchor or (position if position in self.positions else None)
+        is_enough = self.time >= _ENOUGH_TIME or len(self.positions) >= _ENOUGH_STEPS
+        if (position == node.anchor and is_enough) or len(self.positions) >= _LONGEST:
+            return self._add(key, CUT)
+        node.step, node.mesh, node.positions = step, mesh, (*self.positions, position)
+        node.refs = [_ref(x, slots) for x in operands]
+        node.written = self.written + (node.target,) * (node.target not in self.written)
+        node.time = self.time + _time(step, arrays, result[0].dtype, size)
+        node.overhead = self.overhead + (0 if step.is_quick else _TO_RECORD_IN_PYTHON)
+        if step.writes:
+            return self._add(key, (node, node.children, node.target, None, None, None, None))
+        shape = tuple(map(sum, result[1]))
+        fields = (phantom(shape, result[0].dtype), None) if shape else (None, SCALAR)
+        return self._add(key, (node, node.children, node.target, *result, *fields))
+
+    def _result(
+        self, step: Step, operands: Sequence[Any], size: int, is_whole: bool, is_tied: bool
+    ) -> Result | None:
+        """None if the step cannot wait, or if it is too early to spend time on finding out."""
+        seen = self.tree.results.lookup((step, *map(_signature, operands)), lambda: [0])
         if len(seen) == 1:
             is_known, seen[0] = seen[0] > 0, seen[0] + max(size, 1)
             has_samples = step.is_elementwise and not any(map(is_exotic, operands))
-            if is_whole and has_samples:
-                if not (is_known or is_tied or size >= _AT_FIRST_SIGHT):
-                    return AT_ONCE
-                seen.append(_by_broadcasting(step, operands, mesh))
-            elif is_whole and seen[0] < _WORTH_A_TRACE:
-                return AT_ONCE
-            elif has_samples and not _by_broadcasting(step, operands, mesh):
-                seen.append(None)
-            else:
-                seen.append(eager.result_of(step.name, step.ours, operands, step.writes))
-        if (result := seen[1]) is None or result[0].sharding.mesh != mesh:
-            return AT_ONCE
-        node = Node(tree, self)
-        node.slots = *self.slots, *((base.array_type, base.block_lengths()) for base in new)
-        if step.writes:
-            node.target, (kind, lengths) = slots[0], node.slots[slots[0]]
-            if not is_whole and (result[0].tiling.axes, result[1]) != (kind.tiling.axes, lengths):
-                return AT_ONCE  # The write changes the target's sharding.
-        else:
-            node.target, node.slots = len(node.slots), (*node.slots, result)
-            node.array_type, node.lengths = result
-            shape = tuple(map(sum, node.lengths))
-            node.phantom = phantom(shape, node.array_type.dtype) if shape else None
-            node.owner = None if shape else SCALAR
-        position = users_position()
-        node.anchor = self.anchor or (position if position in self.positions else None)
-        is_enough = self.work >= _ENOUGH_WORK or len(self.positions) >= _ENOUGH_STEPS
-        if (position == node.anchor and is_enough) or len(self.positions) >= _LONGEST:
-            return self._add(edge, CUT)
-        node.step, node.refs, node.mesh = step, refs, mesh
-        node.written = self.written + (node.target,) * (node.target not in self.written)
-        node.positions, node.work = (*self.positions, position), self.work + size * step.cost
-        return self._add(edge, node)
+            is_worth_it = is_known or is_tied or size >= _AT_FIRST_SIGHT
+            if is_whole and not (is_worth_it if has_samples else seen[0] >= _WORTH_A_TRACE):
+                return None
+            mesh = next(filter(_has_slot, operands))._mesh()
+            found = _by_broadcasting(step, operands, mesh) if has_samples else None
+            if not has_samples or (found and not is_whole):
+                found = eager.result_of(step.name, step.ours, operands, step.writes)
+            seen.append(found)
+        result: Result | None = seen[1]
+        return result
 
-    def _add(self, edge: Hashable, child: "Node | Verdict") -> "Node | Verdict":
+    def _add(self, key: bytes, child: Edge | Verdict) -> Edge | Verdict:
         tree = self.tree
         tree.size += 1
         if tree.size > _MOST_NODES:  # Tapes that keep coming will soon be back.
-            tree.root, tree.size = Node(tree), 0
-        self.children[edge] = child
+            tree.roots, tree.size = {}, 0
+        self.children[key] = child
         return child
+
+
+def _has_slot(x: Any) -> bool:
+    """A scalar that has been read is a number."""
+    return type(x) is Array and (x._owner is not SCALAR or x._data is None)
+
+
+def _ref(x: Any, slots: dict[Base, int]) -> Any:
+    if not _has_slot(x):
+        return None
+    data = x._data
+    return (
+        slots[x._base]
+        if data is x._root
+        else (slots[x._base], data.shape, data.strides, data.dtype)
+    )
+
+
+def _time(step: Step, arrays: Sequence[Array], dtype: np.dtype[Any], size: int) -> int:
+    nbytes = size * max(dtype.itemsize, *(x.itemsize for x in arrays))
+    is_strided = any(x._data is not None and not x._data.flags.c_contiguous for x in arrays)
+    return nbytes * (step.cost + is_strided + (nbytes > _CACHED_BYTES)) // 24
 
 
 def _can_wait(kind: ArrayType) -> bool:
