@@ -179,7 +179,7 @@ def _selected(world: World, scan: Scan, limit: int) -> int:
     if integers < 0:
         key = scan.given[1]
         is_mask = kind_of(key) == world.ndarray and NumPyArray(key).dtype.number == 0
-        return scan.largest if is_mask else 0
+        return scan.largest if is_mask and kind_of(scan.given[2]) != world.ndarray else 0
     if integers == target.ndim:
         return 1
     part = cpython.PyObject_GetItem(target.address, scan.given[1])

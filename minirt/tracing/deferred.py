@@ -1,7 +1,7 @@
 """Deferred execution: steps are recorded on a tape, which runs when one of its values is needed.
 
 The tapes seen so far form a tree, with a `Node` for each step. All that can be known of a step
-without values is found the first time, so recording it again is one look-up, which is native. Numbers
+without values is found the first time, so recording it again is one native look-up. Numbers
 and the offsets of views are not part of a node, so the passes of a loop take the same path.
 """
 

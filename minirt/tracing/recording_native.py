@@ -118,7 +118,7 @@ def _add_integer(draft: Draft, number: int) -> bool:
 
 @native
 def _add_base(world: World, draft: Draft, tape: TapeObject, base: BaseObject) -> bool:
-    """One that the tape does not have yet. False unless `Tape.record` would have nothing to prepare."""
+    """One that the tape does not have yet. False if `Tape.record` must prepare it."""
     for index in range(draft.new_count):
         if draft.new[index] == base.address:
             _add(draft, tape.bases.length + index)
@@ -270,7 +270,7 @@ def _record(
 
 @UNIT.function
 def record_prepared(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
-    """For `Tape.record`. Its arguments are the tape, the step, whether that writes, and operands."""
+    """For `Tape.record`. It takes the tape, the step, whether that writes, and operands."""
     world, operands = shortcut.world, Words(arguments.address + 3 * WORD)
     writes, count = arguments[2] == world.true, (flags & COUNT) - 3
     result = _record(world, TapeObject(arguments[0]), arguments[1], operands, count, writes, True)

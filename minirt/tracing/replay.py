@@ -16,7 +16,7 @@ from minirt.tracing.computation import Computation, trace_function
 from minirt.tracing.rules.resharding import reshard
 from minirt.tracing.rules.views import Box, find_box
 from minirt.tracing.steps import Step, at_once
-from minirt.tracing.tape_tree import Node
+from minirt.tracing.tape_tree import Node, Start
 from minirt.tracing.trace import Tracer
 from minirt.tracing.views import TracedView
 
@@ -92,8 +92,9 @@ class Plan:
         self._is_for_numpy = all(suits_numpy(kind) for kind, _ in leaf.slots)
         overhead = _FOR_A_CALL if self._is_for_numpy else _FOR_A_LAUNCH
         self._time = leaf.time + overhead * len(self._calls)
-        self._can_fuse = self._time >= _TO_FUSE and any(c.step.name != "copy" for c in self._calls)
-        self._start, self._overhead = leaf.start, leaf.overhead + _TO_RUN
+        only_moves = all(call.step.name in ("assign", "copy") for call in self._calls)
+        self._can_fuse = self._time >= _TO_FUSE and not (only_moves and self._is_for_numpy)
+        self._overhead = leaf.overhead + _TO_RUN
         self._spent = 0
         """The time that it has taken call by call, since it was last compiled."""
         self._fused: _Fused | None = None
@@ -101,12 +102,12 @@ class Plan:
         self._places: _Places = (), []
         self._varying: set[int] = set()
 
-    def choose(self, numbers: list[Any], offsets: list[int]) -> _Fused | None:
+    def choose(self, start: Start, numbers: list[Any], offsets: list[int]) -> _Fused | None:
         """The program that serves this call. It is compiled now, if the time has come."""
         has_moved, is_again = offsets != self._offsets, bool(self._spent or self._fused)
         if self._is_for_numpy:
             gain = self._time * 2 // 3 if self._can_fuse and is_again else 0
-            self._start.count(gain - self._overhead - has_moved * _TO_LOCATE * len(offsets))
+            start.count(gain - self._overhead - has_moved * _TO_LOCATE * len(offsets))
         if not self._can_fuse:
             return None
         if has_moved:
@@ -335,8 +336,10 @@ def run(
     if not kept:
         with interrupts.Held():
             return clear()
-    plan = leaf.plans.get(kept) or leaf.plans.setdefault(kept, Plan(leaf, kept))
-    fused = plan.choose(numbers, offsets) if plan.await_inputs(bases) else None
+    if (plan := leaf.plans.get(kept)) is None:
+        key, plans = (*(node.key for node in leaf.path()), kept), leaf.tree.plans
+        plan = leaf.plans[kept] = plans.get(key) or plans.setdefault(key, Plan(leaf, kept))
+    fused = plan.choose(leaf.start, numbers, offsets) if plan.await_inputs(bases) else None
     if fused is None:
         plan.await_last_launch()
     with interrupts.Held():

@@ -96,6 +96,8 @@ class Tree:
         self.size = 0
         self.results: BoundedCache[Hashable, list[Any]] = BoundedCache(4096)
         """By a step and its operands' types: the elements so far, and then its result."""
+        self.plans: dict[Hashable, Any] = {}
+        """By a tape's keys and the slots that it keeps, wherever it starts."""
         self.compiled: collections.Counter[Hashable] = collections.Counter()
         """For each sequence of steps, for how many shapes it has been compiled."""
         self.launches: list[EventHandle] = []
@@ -147,6 +149,8 @@ class Node:
     step: Step
     refs: Sequence[Any]
     """For each operand: a slot; a slot with a view's shape, strides and dtype; or else a number."""
+    key: bytes
+    """What tells it from its parent's other children."""
     target: int
     """The slot that the step writes or makes."""
 
@@ -213,14 +217,16 @@ class Node:
         if (position == node.anchor and is_enough) or len(self.positions) >= _LONGEST:
             return self._add(key, CUT)
         node.step, node.mesh, node.positions = step, mesh, (*self.positions, position)
-        node.refs = [_ref(x, slots) for x in operands]
+        node.key, node.refs = key, [_ref(x, slots) for x in operands]
         node.written = self.written + (node.target,) * (node.target not in self.written)
         node.time = self.time + _time(step, arrays, result[0].dtype, size)
         node.overhead = self.overhead + (0 if step.is_quick else _TO_RECORD_IN_PYTHON)
         if step.writes:
             return self._add(key, (node, node.children, node.target, None, None, None, None))
         shape = tuple(map(sum, result[1]))
-        fields = (phantom(shape, result[0].dtype), None) if shape else (None, SCALAR)
+        fields: tuple[Any, Any] = (
+            (phantom(shape, result[0].dtype), None) if shape else (None, SCALAR)
+        )
         return self._add(key, (node, node.children, node.target, *result, *fields))
 
     def _result(
@@ -246,7 +252,7 @@ class Node:
         tree = self.tree
         tree.size += 1
         if tree.size > _MOST_NODES:  # Tapes that keep coming will soon be back.
-            tree.roots, tree.size = {}, 0
+            tree.roots, tree.plans, tree.size = {}, {}, 0
         self.children[key] = child
         return child
 
