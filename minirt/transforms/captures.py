@@ -11,7 +11,6 @@ import dataclasses
 import dis
 import functools
 import inspect
-import math
 import operator
 import pickle
 import random
@@ -23,16 +22,16 @@ import numpy as np
 
 from minirt.arrays.array import Array
 from minirt.arrays.view import Version
+from minirt.core.config import logger
 from minirt.core.python_code import Wrapper, is_library
 from minirt.errors import FailedPreconditionError, InvalidArgumentError
 from minirt.tracing.call_keys import static_key
 from minirt.tracing.trace import Tracer
 from minirt.transforms.written_arguments import nodes
 
-_MOST_WATCHES = 2000
-_LARGEST_COMPARED = 8192
-"""In elements. Of a larger NumPy array, each call compares only a grid of `_SAMPLES`."""
-_SAMPLES = 256
+_WATCHES_BEFORE_HINT = 10_000
+_BYTES_BEFORE_HINT = 2**24
+_DESCRIPTIONS = ("shape", "ndim", "size", "dtype")
 _VALUES = (bool, int, float, complex, str, bytes, np.generic)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _DELETED = (LookupError, ValueError, AttributeError)
@@ -73,6 +72,8 @@ class Captures:
     ) -> None:
         self.arrays: list[object] = []
         self._watches: list[_Watch] = []
+        self._large: list[str] = []
+        """The names of the NumPy arrays that take long to compare."""
         self._generators: list[_Watch] = []
         self._names = {"__call__"}
         """The attributes and strings in the code that has been found."""
@@ -119,6 +120,15 @@ class Captures:
         # is part of a static argument, each call must change it, and so must run the function.
         self._watches = [w for w in self._watches if w.holds() or w.name.startswith(_ARGUMENTS)]
         self._seen, self._owners, self._generators = {}, [], []
+        if len(self._watches) > _WATCHES_BEFORE_HINT:
+            self._large.append(f"{len(self._watches):,} values")
+        if self._large:
+            logger.warning(
+                "%s captures %s, which jit must compare in each call. To save that time, capture "
+                "minirt.numpy.asarray of the data, or a NumPy array that is not writeable.",
+                function,
+                " and ".join(self._large),
+            )
 
     def changed(self) -> str | None:
         """The name of something that is no longer as it was traced."""
@@ -147,20 +157,27 @@ class Captures:
                         self._visit_attribute(f"{name}.{attribute}", owner, attribute)
 
     def _watch(
-        self, name: str, read: Callable[[], object], write: Callable[[object], object] | None = None
+        self,
+        name: str,
+        read: Callable[[], object],
+        write: Callable[[object], object] | None = None,
+        reads_elements: bool = True,
     ) -> None:
-        if len(self._watches) < _MOST_WATCHES:
-            with contextlib.suppress(ValueError, AttributeError):  # It has no value yet.
-                value = read()
-                if not (inspect.ismodule(value) and is_library(value)):
-                    self._watches.append(_Watch(name, read, value, write))
+        with contextlib.suppress(ValueError, AttributeError):  # It has no value yet.
+            value = read()
+            if not (inspect.ismodule(value) and is_library(value)):
+                self._watches.append(_Watch(name, read, value, write))
+            if reads_elements or not isinstance(value, np.ndarray):
                 self._pending.append((name, value))
 
-    def _watch_attribute(self, name: str, owner: object, attribute: str) -> None:
-        self._watch(name, *(functools.partial(f, owner, attribute) for f in (getattr, setattr)))
+    def _watch_attribute(
+        self, name: str, owner: object, attribute: str, reads_elements: bool = True
+    ) -> None:
+        read, write = (functools.partial(f, owner, attribute) for f in (getattr, setattr))
+        self._watch(name, read, write, reads_elements)
 
     def _watch_items(self, name: str, container: Any, keys: Sequence[object]) -> None:
-        for key in keys[:_MOST_WATCHES]:
+        for key in keys:
             # Not `container[key]`, with which a defaultdict would make an item that was deleted.
             get = container.get if isinstance(container, dict) else container.__getitem__
             self._watch(
@@ -174,9 +191,12 @@ class Captures:
             self._watch(name, Version(value))
         elif isinstance(value, np.ndarray):
             self.arrays.append(value)
-            self._watch(name, _sample(value).tobytes)
+            if _can_change(value):
+                self._watch(name, _contents(value))
+                if value.nbytes > _BYTES_BEFORE_HINT:
+                    self._large.append(name)
         elif isinstance(value, tuple):
-            self._pending += ((name, item) for item in value[:_MOST_WATCHES])
+            self._pending += ((name, item) for item in value)
         elif isinstance(value, list):
             self._watch(name, value.__len__)
             self._watch_items(name, value, range(len(value)))
@@ -205,8 +225,9 @@ class Captures:
             self._pending.append((name, getattr(function, "__wrapped__", None)))
             return
         code, scope = function.__code__, function.__globals__
-        used = set()
-        for instruction in _instructions(code):
+        instructions = list(_instructions(code))
+        used, read = set(), _names_read(instructions)
+        for instruction in instructions:
             argument = instruction.argval
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 used.add(argument)
@@ -214,11 +235,10 @@ class Captures:
                 strings = argument if type(argument) is tuple else [argument]
                 self._names.update(each for each in strings if isinstance(each, str))
         for each in sorted(used & scope.keys()):
-            self._watch(
-                each, functools.partial(scope.get, each), functools.partial(scope.__setitem__, each)
-            )
+            get, put = (functools.partial(f, each) for f in (scope.get, scope.__setitem__))
+            self._watch(each, get, put, each in read)
         for each, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._watch_attribute(each, cell, "cell_contents")
+            self._watch_attribute(each, cell, "cell_contents", each in read)
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         self._pending.append((f"a default of {name}", defaults))
 
@@ -244,12 +264,39 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-def _sample(x: np.ndarray) -> np.ndarray:
-    """A view that a write to all of `x`, or to a large part, changes."""
-    if x.size <= _LARGEST_COMPARED:
-        return x
-    count = _SAMPLES ** (1 / sum(length > 1 for length in x.shape))
-    return x[tuple(slice(None, None, math.ceil(length / count)) for length in x.shape)]
+def _names_read(instructions: Sequence[dis.Instruction]) -> set[str]:
+    """The variables that the code uses for more than `len(x)`, `x.shape` and the like.
+
+    A step on a batch often asks for the size of the whole data set, which is slow to compare.
+    """
+    found = set()
+    for before, load, after in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        if not any(scope in load.opname for scope in ("GLOBAL", "NAME", "DEREF")):
+            continue
+        is_described = after.opname == "LOAD_ATTR" and after.argval in _DESCRIPTIONS
+        is_measured = (
+            (before.opname, before.argval) == ("LOAD_GLOBAL", "len")
+            and (after.opname, after.arg) in (("PRECALL", 1), ("CALL", 1))
+            and not load.is_jump_target
+        )
+        if not (is_described or is_measured):
+            found.add(load.argval)
+    return found
+
+
+def _can_change(x: object) -> bool:
+    """Whether this NumPy array, or one that it is a view of, is writeable."""
+    if isinstance(x, np.ndarray) and x.flags.writeable:
+        return True
+    return x is not None and _can_change(getattr(x, "base", None))
+
+
+def _contents(x: np.ndarray) -> Callable[[], object]:
+    """What gives another value once any element of `x` has changed."""
+    if type(x) not in (np.ndarray, np.memmap) or x.dtype.hasobject or not x.flags.forc:
+        return x.tobytes
+    memory = x.ravel("K").view(np.uint8).data
+    return functools.partial(operator.eq, bytearray(memory), memory)  # One `memcmp`, and no copy.
 
 
 def _generator_state(value: object) -> Callable[[], bytes] | None:

@@ -205,6 +205,46 @@ def test_captured_values_are_current_and_others_cost_no_trace():
     check()
 
 
+@pytest.mark.parametrize(
+    "view", [np.asarray, np.transpose, lambda x: x[::2], lambda x: np.broadcast_to(x, x.shape)]
+)
+def test_a_write_to_one_element_of_a_large_captured_array_is_seen(view):
+    table = np.zeros((300, 301))
+    seen = view(table)
+    traced = mrt.jit(lambda x: x + seen.sum() + len(seen))
+    for total, index in enumerate([(2, 7), (298, 299), (156, 1)]):
+        assert_array_equal(traced(X), X + total + len(seen))
+        table[index] = 1
+
+
+def test_the_last_of_many_captured_values_is_watched():
+    rates = [0.0] * 5000
+    traced = mrt.jit(lambda x: x + rates[-1])
+    assert_array_equal(traced(X), X)
+    rates[-1] = 2.0
+    assert_array_equal(traced(X), X + 2)
+
+
+def test_only_elements_that_can_matter_are_compared(caplog):
+    data, frozen, traces = np.zeros(2**21 + 1), np.zeros(2**21 + 1), []
+    frozen.flags.writeable = False
+
+    @mrt.jit
+    def traced(x):
+        traces.append(1)
+        return x + len(data) + data.shape[0] + frozen[0]
+
+    traced(X)
+    data[:] = 1
+    traced(X)
+    assert len(traces) == 1 and not caplog.text
+    data = data[1:]
+    assert_array_equal(traced(X), X + 2**22)
+    data = data.base
+    mrt.jit(lambda x: x + data[0])(X)
+    assert "captures data, which jit must compare" in caplog.text
+
+
 def test_an_object_that_holds_its_own_jit_is_freed():
     model = Model()
     model.step = mrt.jit(model.__call__)
