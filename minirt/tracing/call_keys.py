@@ -75,6 +75,8 @@ def operand_key(x: Any, operands: list[Any]) -> Hashable:
     kind: Any = type(x)
     if isinstance(x, Array):
         operands.append(x)
+        if kind is Array and x._data is x._root and (base := x._base) and base.lengths:
+            return base.array_type, base.lengths  # It is no view, so its properties can be saved.
         return x.array_type, x.known_lengths or x.block_lengths()
     if kind is float or kind is complex or (kind is int and x.bit_length() < 64):
         operands.append(x)

@@ -168,6 +168,8 @@ class Computation:
 
     def __init__(self, traced: Traced) -> None:
         self._nesting, self._outputs = traced.nesting, traced.outputs
+        is_one_array = traced.nesting == (None,) and type(traced.outputs[0]) is _Computed
+        self._only: _Computed | None = traced.outputs[0] if is_one_array else None
         self._donated_operands = traced.donated
         self._donated = [
             item.source.index in traced.donated and item.partition.ndim > 0
@@ -207,7 +209,7 @@ class Computation:
                 arguments[slot] = _argument(item, operands[index])
             options = self._options(operands) if self._has_options else None
             storages = self._launcher.launch(arguments, options)
-        if self._nesting == (None,) and type(only := self._outputs[0]) is _Computed:
+        if (only := self._only) is not None:
             return from_storage(storages[0], only.array_type, only.lengths)
         leaves = []
         for output in self._outputs:
@@ -264,11 +266,12 @@ class ComputationCache:
 
 def context_key(operands: Sequence[Any]) -> Hashable:
     """What decides a trace's mesh besides its operands."""
+    mesh = current.mesh
     if auto.mesh is not None:
-        return current.mesh, auto.mesh
-    if current.mesh is None:
+        return mesh, auto.mesh
+    if mesh is None:
         for x in operands:
             if isinstance(x, Array):
                 return None
         return default_client()
-    return current.mesh
+    return mesh

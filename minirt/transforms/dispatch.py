@@ -149,8 +149,14 @@ class SpmdFunction(Transformed):
         arguments: list[LaunchArgument] = []
         for arg in args:
             kind = type(arg)
-            if isinstance(arg, Array) and (storage := arg.storage) is not None:
-                key += kind, arg.array_type
+            if kind is Array:
+                # One that is no view and awaits no write needs none of the slower properties.
+                base = arg._base
+                is_plain = base and arg._data is arg._root and not base.is_written
+                holder = base if is_plain and base.storage is not None else arg
+                if (storage := holder.storage) is None:
+                    break
+                key += kind, holder.array_type
                 arguments.append(storage)
             elif kind in PACK_NUMBER and (kind is not int or arg.bit_length() < 64):
                 key += kind, None

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 
 _MOST_TRACES = 256
 _RETRACES_BEFORE_HINT = 8
+_PLAIN_OPERANDS = frozenset({Array, float, int})
 
 _Args = tuple[object, ...]
 _Kwargs = dict[str, object]
@@ -76,7 +77,8 @@ class Jitted(Transformed, Wrapper):
         self._static, self._donated, self._out_shardings = static, donated, out_shardings
         self._cache = ComputationCache(_MOST_TRACES)
         # Not in the cache, which a client owns: what is captured may lead back to this object.
-        self._host_parts = weakref.WeakKeyDictionary[Computation, _HostPart]()
+        # A WeakKeyDictionary would cost each call a twentieth of its time.
+        self._host_parts: dict[weakref.ref[Computation], _HostPart] = {}
         self._retraces = 0
 
     def as_helper(self) -> tuple[Callable[..., object], Mapping[str, object]]:
@@ -133,20 +135,21 @@ class Jitted(Transformed, Wrapper):
         parts: list[Hashable] = [*kwargs]
         operands: list[Any] = []
         has_statics = self._static.labels
-        for label, value in labelled(args, kwargs):
+        for label, value in labelled(args, kwargs) if kwargs else enumerate(args):
             if has_statics and self._is_static(label, args):
                 parts.append(static_key(value))
-            elif type(value) in (Array, float, int):
+            elif type(value) in _PLAIN_OPERANDS:
                 parts.append(operand_key(value, operands))
             else:
                 parts.append(tree_key(value, operands, label))
-        return (*parts, context_key(operands)), operands
+        parts.append(context_key(operands))
+        return tuple(parts), operands
 
     def _lookup(
         self, key: Hashable, operands: list[Any], args: _Args, kwargs: _Kwargs
     ) -> tuple[Computation, _HostPart]:
         computation = self._cache.get(key) or self._cache.find(key, operands)
-        if computation and (host := self._host_parts.get(computation)):
+        if computation and (host := self._host_parts.get(weakref.ref(computation))):
             if not (changed := host.captures.changed()):
                 return computation, host
             self._retraces += 1
@@ -159,7 +162,8 @@ class Jitted(Transformed, Wrapper):
                 )
         traced, host = self._trace(args, kwargs, operands)
         computation = self._cache.store(key, traced)
-        self._host_parts[computation] = host
+        live = {ref: part for ref, part in self._host_parts.copy().items() if ref()}
+        self._host_parts = live | {weakref.ref(computation): host}
         return computation, host
 
     def _trace(self, args: _Args, kwargs: _Kwargs, operands: list[Any]) -> tuple[Traced, _HostPart]:
