@@ -27,7 +27,7 @@ def instructions(op: Op) -> int:
     """Roughly how many an elementwise operation takes, for one register of elements."""
     count, dtype = _BY_NAME.get(op.name, _OTHER_FUNCTIONS), op.operands[-1].dtype
     if kind(dtype) in "iu" and op.name in ("divide", "remainder"):
-        return _OTHER_FUNCTIONS
+        return 20
     if dtype.kind == "c" and op.name not in ("real", "imag"):
         return {"multiply": 6, "abs": 20}.get(op.name, 2 * count)
     return count

@@ -8,7 +8,7 @@ from llvmlite import ir as llvm
 
 from minirt.compile import ir
 from minirt.compile.ir.target import target
-from minirt.compile.llvm import conversions, vector_math
+from minirt.compile.llvm import conversions, division, vector_math
 from minirt.compile.llvm.registers import (
     FLOAT,
     I1,
@@ -153,7 +153,7 @@ def _integer(builder: llvm.IRBuilder, name: str, is_signed: bool, *x: llvm.Value
         case "count_leading_zeros":
             return intrinsic(builder, "ctlz", x[0], I1(0))
         case "divide" | "remainder":
-            return _divide(builder, name, is_signed, *x)
+            return division.divide(builder, name, is_signed, *x)
         case "power":
             function = _integer_power(builder.module, element_of(kind), is_signed)
             return _lane_by_lane(builder, function, x)
@@ -162,21 +162,6 @@ def _integer(builder: llvm.IRBuilder, name: str, is_signed: bool, *x: llvm.Value
         return builder.ashr(x[0], intrinsic(builder, "umin", x[1], last))
     shifted = builder.shl(*x) if name == "shift_left" else builder.lshr(*x)
     return builder.select(builder.icmp_unsigned(">", x[1], last), zero, shifted)
-
-
-def _divide(
-    builder: llvm.IRBuilder, name: str, is_signed: bool, x: llvm.Value, y: llvm.Value
-) -> llvm.Value:
-    zero, one, ones = (filled(x.type, number) for number in (0, 1, -1))
-    traps = by_zero = builder.icmp_unsigned("==", y, zero)
-    if is_signed:
-        least = filled(x.type, -1 << element_of(x.type).width - 1)
-        overflows = [builder.icmp_signed("==", x, least), builder.icmp_signed("==", y, ones)]
-        traps = builder.or_(by_zero, builder.and_(*overflows))
-    safe = builder.select(traps, one, y)
-    if name == "divide":
-        return builder.select(by_zero, ones, (builder.sdiv if is_signed else builder.udiv)(x, safe))
-    return builder.select(by_zero, x, (builder.srem if is_signed else builder.urem)(x, safe))
 
 
 def _integer_power(module: llvm.Module, kind: llvm.Type, is_signed: bool) -> llvm.Function:

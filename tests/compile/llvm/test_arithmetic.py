@@ -111,3 +111,17 @@ def test_bfloat16_keeps_the_bits_of_its_nans(client):
     moved, narrowed = run(client, function, x, nans)
     np.testing.assert_array_equal(moved.view(np.uint16), x.view(np.uint16)[::-1])
     assert narrowed.view(np.uint16).tolist() == [0x7F81, 0xFFFF]
+
+
+@pytest.mark.parametrize("dtype", ["i2", "u2", "i4", "u4", "i8", "u8"])
+def test_integer_quotients_are_exact_next_to_a_multiple(client, dtype):
+    rng, top = np.random.default_rng(0), int(np.iinfo(dtype).max)
+    limits = [min(top, 2**bits) for bits in (15, 31, 50, 51, 52, 53, 54, 64) for _ in range(64)]
+    y = [int(rng.integers(1, 2 ** int(rng.integers(1, 15)) + 1)) for _ in limits]
+    x = [n // k * k - int(rng.integers(2)) for n, k in zip(limits, y, strict=True)]
+    function = build(
+        lambda b, x, y: [b.elementwise(name, x, y) for name in ("divide", "remainder")],
+        *(arrays := [np.array(x, dtype), np.array(y, dtype)]),
+    )
+    quotients, remainders = (found.tolist() for found in run(client, function, *arrays))
+    assert list(zip(quotients, remainders, strict=True)) == list(map(divmod, x, y))

@@ -10,8 +10,9 @@ import pytest
 from ir_running import assert_matches_interpreter
 
 import minirt as mrt
-from minirt.compile import ir
+from minirt.compile import ir, passes
 from minirt.compile.ir.target import target
+from minirt.compile.library import registry
 from minirt.compile.loops import plan, scatters
 from minirt.compile.lowering import pieces
 
@@ -339,4 +340,5 @@ def test_a_random_program_matches_the_interpreter(many_workers, monkeypatch, see
     results = [generator.pool[-1], generator.pick(generator.pool), generator.pick(generator.pool)]
     function = generator.b.finish(x for x, _ in results)
     donate = [x.index for x in function.parameters if x.ndim and generator.integer(0, 1)]
+    ir.verify(passes.optimize(function, registry.expand))
     assert_matches_interpreter(many_workers, function, [generator.arguments], donate=donate)
