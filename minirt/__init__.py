@@ -111,6 +111,7 @@ if _TYPE_CHECKING:  # see _ON_FIRST_USE
     from minirt import jax as jax
     from minirt import numpy as numpy
     from minirt import random as random
+    from minirt import sparse as sparse
     from minirt.io.checkpoints.folder import load_checkpoint, save_checkpoint
     from minirt.numpy.placed import arange, full, ones, zeros
     from minirt.profiler.profile import annotate, profile
@@ -264,7 +265,7 @@ _ON_FIRST_USE = {
 
 
 def __getattr__(name: str) -> object:
-    if name in ("jax", "numpy", "random"):
+    if name in ("jax", "numpy", "random", "sparse"):
         return _import_module(f"{__name__}.{name}")
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

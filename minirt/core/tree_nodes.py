@@ -163,11 +163,12 @@ def static_node(value: object, what: str) -> Node:
 
 
 def is_dataclass_instance(value: object) -> bool:
-    """minirt's own dataclasses, such as `ShapeSpec`, are leaves, as is what passes for an array."""
+    """What passes for an array is a leaf. So are minirt's own dataclasses, such as `ShapeSpec`,
+    unless they say `is_pytree`."""
     kind = type(value)
     return (
         hasattr(kind, "__dataclass_fields__")
-        and kind.__module__.partition(".")[0] != "minirt"
+        and (kind.__module__.partition(".")[0] != "minirt" or hasattr(kind, "is_pytree"))
         and not hasattr(kind, "__array__")
     )
 

@@ -170,6 +170,26 @@ def reserve(
     return storage
 
 
+def reserve_blocks(
+    scheduler: Scheduler,
+    device_ids: tuple[int, ...],
+    shapes: Sequence[Sequence[int]],
+    dtype: np.dtype[Any],
+) -> ShardedStorage:
+    """As `reserve`, on several devices. Of one in another process, only the shape is kept."""
+    storage = scheduler.new_storage(device_ids, AbstractValue(dtype, len(shapes[0])))
+    for position, (device_id, shape) in enumerate(zip(device_ids, shapes, strict=True)):
+        nbytes, lengths = math.prod(shape) * dtype.itemsize, words(shape)
+        if storage[position].memory_stats.is_remote:
+            nothing = np.broadcast_to(np.zeros((), dtype), shape)
+            _copy_in(storage, position, [device_id], nothing, words([0, *[0] * len(shape), *shape]))
+        elif nbytes > NO_LIMIT or not transfers_native.reserve(
+            storage[position], pointer_to(lengths)
+        ):
+            raise failures.exhausted(nbytes, device_id, scheduler.in_flight.memory_limit)
+    return storage
+
+
 def can_alias(source: np.ndarray) -> bool:
     is_aligned = source.ctypes.data % CACHE_LINE == 0
     return source.ndim > 0 and source.size > 0 and source.flags.c_contiguous and is_aligned

@@ -6,9 +6,11 @@ after that are the old checkpoint's files removed, so the folder is whole at eve
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import re
+from collections.abc import Callable
 
 from minirt.arrays.array import Array
 from minirt.arrays.host_exchange import is_alone, run_and_gather, run_in_one
@@ -20,6 +22,7 @@ from minirt.io.checkpoints import blocks, manifest, sharing
 from minirt.io.npy import checked_path
 from minirt.sharding.current_mesh import get_mesh
 from minirt.sharding.mesh import Mesh
+from minirt.sparse import csr
 
 _PREFIX = re.compile(r"[0-9a-f]{16}")
 
@@ -99,11 +102,14 @@ def save_checkpoint(path: str | os.PathLike[str], tree: Tree) -> None:
         run_in_one(client, "save_checkpoint", commit)
 
 
-def _read(folder: str, content: dict[str, manifest.Json], mesh: Mesh | None) -> Tree:
+def _read(folder: str, content: dict[str, manifest.Json], mesh: Mesh | None) -> Callable[[], Tree]:
+    """Returns what makes the tree. Planning a sparse matrix takes all processes, so it must wait
+    until all have read their part."""
     path = os.path.join(folder, manifest.NAME)
     if "checksum" in content and content != manifest.with_checksum(content):
         raise manifest.damaged(path, "its text is not what was saved")
 
+    @functools.cache
     def array(number: int) -> Tree:
         record, prefix = blocks.ArrayRecord(**content["arrays"][number]), content["files"]
         if not _PREFIX.fullmatch(prefix) or type(number) is not int:  # they make a file's name
@@ -111,11 +117,12 @@ def _read(folder: str, content: dict[str, manifest.Json], mesh: Mesh | None) -> 
         return blocks.Reader(folder, prefix, number, record, content["checksums"]).read(mesh)
 
     try:
-        return manifest.decode(content["tree"], array)
+        manifest.decode(content["tree"], array, dict)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         if isinstance(error, Error) and folder in str(error):
             raise
         raise manifest.damaged(path, repr(error)) from error
+    return lambda: manifest.decode(content["tree"], array, csr.from_record)
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, mesh: Mesh | None = None) -> Tree:
@@ -128,7 +135,7 @@ def load_checkpoint(path: str | os.PathLike[str], *, mesh: Mesh | None = None) -
     mesh = mesh or get_mesh()
     client = mesh.client if mesh else default_client()
     contents: list[dict[str, manifest.Json]] = []
-    found: list[Tree] = []
+    found: list[Callable[[], Tree]] = []
 
     def open_manifest() -> tuple[str, str]:
         folder = checked_path(path, "load_checkpoint(path)")
@@ -152,6 +159,7 @@ def load_checkpoint(path: str | os.PathLike[str], *, mesh: Mesh | None = None) -
                 raise failure
             try:
                 run_and_gather(client, "load_checkpoint", read)
-                return found[-1]
+                break
             except InvalidArgumentError as error:
                 failure, tried = error, versions
+    return found[-1]()

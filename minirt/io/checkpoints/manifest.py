@@ -23,6 +23,7 @@ import numpy as np
 from minirt.arrays.array import Array
 from minirt.core.tree_util import Tree
 from minirt.errors import ArgumentTypeError, FailedPreconditionError, InvalidArgumentError
+from minirt.sparse import csr
 
 NAME = "manifest.json"
 FORMAT = "minirt checkpoint"
@@ -50,6 +51,8 @@ def encode(tree: Tree, arrays: list[Stored], where: str = "tree") -> Json:
         return tree
     if isinstance(tree, complex):
         return {"complex": [repr(tree.real), repr(tree.imag)]}
+    if isinstance(tree, csr.csr_array):
+        return {"csr_array": pairs(csr.to_record(tree))}
     if isinstance(tree, Mapping):
         return {"dict": pairs(tree)}
     name = [type(tree).__module__, type(tree).__qualname__]
@@ -103,12 +106,13 @@ def _dataclass(module: str, name: str, items: dict[str, Tree]) -> Tree:
     return instance
 
 
-def decode(node: Json, array: Callable[[int], Tree]) -> Tree:
+def decode(node: Json, array: Callable[[int], Tree], sparse: Callable[..., Tree]) -> Tree:
+    """`sparse` gets the keywords of `csr.from_record`."""
     if not isinstance(node, dict | list):
         return node
 
     def items(pairs: Json) -> dict[Any, Tree]:
-        return {key: decode(item, array) for key, item in pairs}
+        return {key: decode(item, array, sparse) for key, item in pairs}
 
     readers: dict[str, Callable[[Json], Tree]] = {
         "array": array,
@@ -118,8 +122,9 @@ def decode(node: Json, array: Callable[[int], Tree]) -> Tree:
         "dict result": items,  # 0.2.0's name for a dict that a kernel returned
         "namedtuple": lambda body: _namedtuple(body[0][0], body[0][1], items(body[1])),
         "dataclass": lambda body: _dataclass(body[0][0], body[0][1], items(body[1])),
-        "list": lambda nodes: [decode(item, array) for item in nodes],
-        "tuple": lambda nodes: tuple(decode(item, array) for item in nodes),
+        "csr_array": lambda body: sparse(**items(body)),
+        "list": lambda nodes: [decode(item, array, sparse) for item in nodes],
+        "tuple": lambda nodes: tuple(decode(item, array, sparse) for item in nodes),
     }
     [(kind, body)] = dict(node).items()
     return readers[kind](body)

@@ -1,0 +1,63 @@
+"""Arrays whose blocks the host writes, or reads, in the devices' own memory."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from minirt.arrays.array import Array, from_storage
+from minirt.arrays import host
+from minirt.arrays.auto_shard import sharding_for
+from minirt.arrays.device_put import Place, as_sharding
+from minirt.sharding.partition_spec import PartitionSpec
+from minirt.devices.transfer import transfers
+from minirt.sharding.named_sharding import NamedSharding
+from minirt.sharding.partition import Block, Lengths
+
+Blocks = dict[Block, np.ndarray]
+
+
+def sharding_of_new(shape: Sequence[int], device: Place) -> NamedSharding:
+    """Where `minirt.numpy` puts a new array."""
+    if device is not None:
+        return as_sharding(device)
+    mesh = host.default_mesh()
+    return sharding_for(shape, mesh) or NamedSharding(mesh, PartitionSpec())
+
+
+def filled(
+    sharding: NamedSharding, lengths: Lengths, dtype: DTypeLike, fill: Callable[[Blocks], object]
+) -> Array:
+    """The array that `fill` writes. It gets each of this process's distinct blocks, unset."""
+    kind, mesh = sharding.array_type(np.dtype(dtype), len(lengths), "The array"), sharding.mesh
+    tiling, dtype = kind.tiling, np.dtype(dtype)
+    shapes = [tuple(map(tuple.__getitem__, lengths, block)) for block in tiling.blocks]
+    storage = transfers.reserve_blocks(mesh.client.scheduler, mesh.flat_ids, shapes, dtype)
+    views = {at: storage.view(at, dtype, writable=True) for at in tiling.local_positions}
+    try:
+        fill({block: views[at] for block, at in tiling.local_holders.items()})
+        for at, view in views.items():
+            if (first := tiling.local_holders[tiling.blocks[at]]) != at:
+                view[...] = views[first]
+    finally:
+        transfers.mark_ready(storage)
+    return from_storage(storage, kind, lengths)
+
+
+def from_blocks(
+    sharding: NamedSharding,
+    lengths: Lengths,
+    dtype: DTypeLike,
+    values: Callable[[Block], ArrayLike],
+) -> Array:
+    def fill(blocks: Blocks) -> None:
+        for block, view in blocks.items():
+            view[...] = values(block)
+
+    return filled(sharding, lengths, dtype, fill)
+
+
+def local_blocks(x: Array) -> Blocks:
+    """This process's distinct blocks, once they are ready. They cannot be written."""
+    storage, holders = x.ready_storage(), x.array_type.tiling.local_holders
+    return {block: storage.view(at, x.dtype) for block, at in holders.items()}

@@ -1,0 +1,33 @@
+"""Each process of an MPI job runs this, with a folder that they share."""
+
+import sys
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose
+from scipy.sparse import linalg
+
+import minirt as mrt
+from minirt import P, sparse
+
+mrt.distributed.initialize(2)
+mrt.set_mesh(mrt.make_mesh((4,), ("x",)))
+m = sp.random_array((41, 41), density=0.1, rng=0)
+m, b = (m + m.T + 5 * sp.eye_array(41)).tocsr(), np.arange(41.0)
+own = m[:30] if mrt.process_index() == 0 else m[30:]
+a = sparse.csr_array.from_local_rows(own, m.shape, device=P("x"))
+assert (a.nnz, (a @ b).block_sizes(0)) == (m.nnz, (15, 15, 6, 5))
+assert (a.to_scipy() != m).nnz == 0
+assert_allclose(mrt.process_allgather(sparse.csr_array(m, device=P("x")).T @ b), m.T @ b)
+
+mrt.save_checkpoint(sys.argv[1], {"a": a})
+other = mrt.make_mesh((2, 2), ("x", "y"))
+for matrix, solve in (a, sparse.cg), (mrt.load_checkpoint(sys.argv[1], mesh=other)["a"], sparse.gmres):
+    x, info = solve(matrix, b, rtol=1e-12)
+    assert info == 0
+    assert_allclose(mrt.process_allgather(x), linalg.spsolve(m, b))
+
+with pytest.raises(ValueError, match="with all columns"):
+    sparse.csr_array.from_local_rows(own[:, mrt.process_index() :], m.shape, device=P("x"))
+print("passed")
