@@ -73,7 +73,7 @@ def host_array(value: object, what: str) -> np.ndarray:
 def _converted(value: Any, what: str) -> np.ndarray:
     if hasattr(value, "mask") and np.ma.is_masked(value):
         raise NotStorableError(f"{what} has masked entries, which devices lack. Use its filled().")
-    if hasattr(value, "toarray"):
+    if hasattr(value, "tocsr"):
         raise NotStorableError(
             f"{what} is a sparse matrix. Use minirt.sparse, or its toarray(). To a kernel, pass its "
             "data, indices and indptr as separate arrays."

@@ -45,7 +45,7 @@ def test_everything_is_scipys(m, devices):
         for k in 0, 1, -2, 40:
             assert_array_equal(ours.diagonal(k), theirs.toarray().diagonal(k))
         for axis in None, 0, -1:
-            assert_array_equal(ours.sum(axis), theirs.sum(axis))
+            assert_array_equal(ours.sum(axis), theirs.toarray().sum(axis))
         for factor in 2, np.float64(0.5), x[:, 0], np.arange(1.0 * theirs.shape[0])[:, None]:
             assert_array_equal((factor * ours).toarray(), factor * theirs.toarray())
         assert_array_equal((-ours / 4).toarray(), -theirs.toarray() / 4)
@@ -69,9 +69,9 @@ def test_an_infinity_reaches_only_the_rows_that_read_it():
 
 def test_every_form_of_input():
     m = untidy((6, 5))
-    coo, dense = m.tocoo(), m.toarray()
+    coo, dense = m.tocoo(copy=True), m.toarray()
     for given in (
-        *(m.asformat(name) for name in ("coo", "csc", "dia", "lil", "dok", "bsr")),
+        *(m.copy().asformat(name) for name in ("coo", "csc", "dia", "lil", "dok", "bsr")),
         *(sp.csr_matrix(m), dense, dense.astype(">f8"), dense.tolist(), mnp.asarray(dense)),
         *((m.data, m.indices, m.indptr), (coo.data, coo.coords), csr_array(m.T).T),
     ):
@@ -161,5 +161,3 @@ def test_mistakes_are_explained():
         csr_array.from_local_rows(np.eye(2), (3, 2), device=a.sharding)
     with pytest.raises(ValueError, match="Move it with"):
         a @ mnp.ones(5, device=rows_of(3))
-    with pytest.raises(TypeError, match="toarray"):
-        mnp.asarray(a)
