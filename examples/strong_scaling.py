@@ -6,7 +6,7 @@ from pathlib import Path
 
 import common
 import numpy as np
-from conjugate_gradient import poisson, sharded_solver, split_by_rows
+from conjugate_gradient import poisson
 from scipy import sparse
 from scipy.sparse import linalg
 
@@ -24,17 +24,13 @@ def predict(
     """The seconds of one iteration on each network, and the solution after all of them."""
     with mrt.Client(num_devices=devices) as client:
         mesh = mrt.make_mesh((devices,), ("rows",), devices=client.devices())
-        solve, matrix = sharded_solver(mesh), split_by_rows(a, mesh)
-        b = mrt.device_put(np.ones(a.shape[0]), mrt.NamedSharding(mesh, mrt.P("rows")))
-        solve(matrix, b, 0.0, 0)[0].block_until_ready()
+        rows = mrt.NamedSharding(mesh, mrt.P("rows"))
+        matrix, b = mrt.sparse.csr_array(a, device=rows), mrt.ones(a.shape[0], sharding=rows)
+        mrt.sparse.cg(matrix, b, rtol=0.0, maxiter=1)
         with mrt.profile(folder / "trace.json", max_events=8 * devices * (iterations + 4)) as run:
-            x, _ = solve(matrix, b, 0.0, iterations)
-            x.block_until_ready()
-        simulations = {name: run.simulate(network) for name, network in NETWORKS.items()}
-        return {
-            name: simulation.seconds_of("iterate") / iterations
-            for name, simulation in simulations.items()
-        }, np.asarray(x)
+            x, _ = mrt.sparse.cg(matrix, b, rtol=0.0, maxiter=iterations)
+        seconds = {name: run.simulate(network).seconds for name, network in NETWORKS.items()}
+        return {name: total / iterations for name, total in seconds.items()}, np.asarray(x)
 
 
 def main(options: argparse.Namespace) -> None:
@@ -63,7 +59,7 @@ def main(options: argparse.Namespace) -> None:
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--up-to", type=common.positive, default=1024, help="devices (%(default)s)")
 parser.add_argument("--size", type=common.positive, default=512, help="Poisson grid (%(default)s)")
-parser.add_argument("--iterations", type=common.positive, default=10, help="(%(default)s)")
+parser.add_argument("--iterations", type=common.positive, default=30, help="(%(default)s)")
 parser.add_argument("--plot", type=common.output_path, metavar="PATH", help="draw the speed-up")
 parser.set_defaults(mpi=False, devices=None)
 

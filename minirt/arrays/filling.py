@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minirt.arrays.array import Array, from_storage
 from minirt.arrays import host
+from minirt.arrays.array import Array, from_storage
 from minirt.arrays.auto_shard import sharding_for
 from minirt.arrays.device_put import Place, as_sharding
-from minirt.sharding.partition_spec import PartitionSpec
 from minirt.devices.transfer import transfers
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition import Block, Lengths
+from minirt.sharding.partition_spec import PartitionSpec
 
 Blocks = dict[Block, np.ndarray]
 

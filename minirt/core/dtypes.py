@@ -75,8 +75,8 @@ def _converted(value: Any, what: str) -> np.ndarray:
         raise NotStorableError(f"{what} has masked entries, which devices lack. Use its filled().")
     if hasattr(value, "tocsr"):
         raise NotStorableError(
-            f"{what} is a sparse matrix. Use minirt.sparse, or its toarray(). To a kernel, pass its "
-            "data, indices and indptr as separate arrays."
+            f"{what} is a sparse matrix. Use minirt.sparse, or its toarray(). To a kernel, pass "
+            "its data, indices and indptr as separate arrays."
         )
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise InvalidArgumentError(

@@ -177,7 +177,7 @@ def diagonal(counts: Counts, parts: list[Tracer], k: int) -> Tracer:
     is_on = b.compare("EQ", a.global_columns(), a.at_rows(tr.iota(rows, 0) + k))
     sums = Tracer(a.sum_rows(b.select(is_on, a.data, b.constant(0, a.data.dtype))), rows)
     start = min(max(-k, 0), sum(counts.rows))
-    return sums[start : max(sum(counts.columns) - k, start)]  # type: ignore[return-value]
+    return sums[start : max(sum(counts.columns) - k, start)]
 
 
 @tr.operation("*parts")

@@ -56,18 +56,22 @@ class csr_array:
         device: Place = None,
     ) -> None:
         if isinstance(m, csr_array):
-            m, device = m.to_scipy(), m.sharding if device is None else device
+            device, m = m.sharding if device is None else device, m.to_scipy()
         matrix = planning.checked(m, shape, dtype)
-        self._take(planning.from_whole(matrix, planning.row_sharding(device, matrix.shape[0])))
+        sharding = planning.row_sharding(device, matrix.shape[0])
+        self.data, self._structure, self._counts = planning.from_whole(matrix, sharding)
+        self._is_transposed = False
 
-    def _take(self, planned: planning.Planned, is_transposed: bool = False) -> csr_array:
+    @classmethod
+    def _of(cls, planned: planning.Planned, is_transposed: bool = False) -> csr_array:
+        self = object.__new__(cls)
         self.data, self._structure, self._counts = planned
         self._is_transposed = is_transposed
         return self
 
     def _with(self, data: Array, *, transpose: bool = False) -> csr_array:
         planned = data, tree_map(_twin, self._structure), self._counts
-        return object.__new__(csr_array)._take(planned, self._is_transposed != transpose)
+        return self._of(planned, self._is_transposed != transpose)
 
     @classmethod
     def from_local_rows(cls, rows: object, shape: Sequence[int], *, device: Place) -> csr_array:
@@ -79,7 +83,7 @@ class csr_array:
         if len(shape := as_int64s(shape, "shape", 0)) != 2:
             raise InvalidArgumentError(f"A csr_array has two dimensions, not the shape {shape}.")
         planned = planning.from_local_rows(rows, shape, planning.row_sharding(device, shape[0]))
-        return object.__new__(cls)._take(planned)
+        return cls._of(planned)
 
     def _run(self, program: Callable[..., Any], *arguments: object) -> Any:
         return program(self._counts, [self.data, *self._structure], *arguments)
@@ -194,7 +198,7 @@ class csr_array:
 
     def sum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
         """The sum of all elements, or those of the columns (`axis=0`) or the rows (`axis=1`)."""
-        dtype = np.zeros(0, self.dtype).sum().dtype if dtype is None else storage_dtype(dtype, "sum")
+        dtype = storage_dtype(np.zeros(0, self.dtype).sum(dtype=dtype).dtype, "The sum")
         axes = normalize_axis_tuple((0, 1) if axis is None else axis, 2)
         if len(axes) == 2:
             return self.data.sum(dtype=dtype)
@@ -216,6 +220,16 @@ class csr_array:
         kind = scipy.sparse.csc_array if self._is_transposed else scipy.sparse.csr_array
         return kind((data, columns.astype(index), offsets), self.shape).tocsr()
 
+    def to_record(self) -> dict[str, Any]:
+        """What a checkpoint stores. It has no plan, which holds for one mesh only."""
+        arrays = dict(zip(("data", "columns", "lengths"), self._run(blocks.unplanned), strict=True))
+        return arrays | {"width": sum(self._counts.columns), "is_transposed": self._is_transposed}
+
+    @classmethod
+    def from_record(cls, *, is_transposed: bool, **parts: Any) -> csr_array:
+        """The inverse of `to_record`, on the mesh where its arrays now lie."""
+        return cls._of(planning.from_unplanned(**parts), is_transposed)
+
 
 def _twin(x: Array) -> Array:
     """Another array on the same storage, which outlives a donation of the first."""
@@ -230,16 +244,3 @@ def _dense(x: object) -> Array | np.ndarray:
         )
     x = stacked(x)
     return x if isinstance(x, Array) else host_array(x, "The other operand")
-
-
-def to_record(a: csr_array) -> dict[str, Any]:
-    """What a checkpoint stores. It has no plan, which holds for one mesh only."""
-    arrays = dict(zip(("data", "columns", "lengths"), a._run(blocks.unplanned), strict=True))
-    return arrays | {"width": sum(a._counts.columns), "is_transposed": a._is_transposed}
-
-
-def from_record(
-    data: Array, columns: Array, lengths: Array, width: int, is_transposed: bool
-) -> csr_array:
-    planned = planning.from_unplanned(data, columns, lengths, width)
-    return object.__new__(csr_array)._take(planned, is_transposed)

@@ -28,7 +28,7 @@ class System(NamedTuple):
 class State(NamedTuple):
     x: Any
     residual: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
     has_converged: Any
     goes_on: Any
     own: Any
@@ -84,7 +84,7 @@ def _get(x: Any, index: Any) -> Any:
 def _set(x: Any, index: Any, row: Any) -> Any:
     """`x` with `row` at an index that is known to be in bounds, of a dimension that is whole."""
     b, row = current_trace().builder, tr.convert(row, x.dtype).value
-    starts = [tr.lift(index).value, *[0] * row.ndim]
+    starts: list[Any] = [tr.lift(index).value, *[0] * row.ndim]
     return Tracer(b.update_slice(x.value, b.reshape(row, (1, *row.shape)), starts), x.partition)
 
 
@@ -145,7 +145,8 @@ class Gmres:
             return w - share * v, _set(column, k, share)
 
         def rotate(k: Any, column: Any) -> Any:
-            cos, sin, f, g = _get(s.cosines, k), _get(s.sines, k), *(_get(column, i) for i in (k, k + 1))
+            cos, sin = _get(s.cosines, k), _get(s.sines, k)
+            f, g = _get(column, k), _get(column, k + 1)
             return _set(_set(column, k, cos * f + sin * g), k + 1, cos * g - sin.conj() * f)
 
         j, w = s.steps, system.precondition(system.multiply(_get(s.basis, s.steps)))

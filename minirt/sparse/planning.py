@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minirt.arrays.array import Array
-from minirt.arrays.filling import from_blocks, local_blocks, sharding_of_new
 from minirt.arrays.device_put import Place, place
+from minirt.arrays.filling import from_blocks, local_blocks, sharding_of_new
 from minirt.arrays.host_exchange import run_and_gather
 from minirt.arrays.multihost import process_allgather
 from minirt.core.dtypes import host_array, storage_dtype
@@ -73,8 +73,8 @@ def checked(
 
 def _split(matrix: scipy.sparse.csr_array, rows: Mapping[int, int]) -> dict[int, _Block]:
     """Views of the consecutive blocks, which have these numbers and lengths."""
-    found = {}
-    for number, (start, stop) in zip(rows, itertools.pairwise(edges([*rows.values()])), strict=True):
+    found, bounds = {}, itertools.pairwise(edges([*rows.values()]))
+    for number, (start, stop) in zip(rows, bounds, strict=True):
         offsets = matrix.indptr[start : stop + 1]
         entries = slice(offsets[0], offsets[-1])
         found[number] = _Block(matrix.data[entries], matrix.indices[entries], offsets - offsets[0])

@@ -40,7 +40,7 @@ def cg(
 
     It is one launch. With a `callback`, which gets each iterate, each iteration is one.
     """
-    report = callback and (lambda state: callback(state.x))
+    report = None if callback is None else lambda state: callback(state.x)
     return _solve(iterations.ConjugateGradients(), A, b, x0, rtol, atol, maxiter, M, report)
 
 
@@ -80,7 +80,7 @@ def gmres(
 
     is_legacy = callback is not None and callback_type in (None, "legacy")
     method = iterations.Gmres(restart, counts_steps=is_legacy)
-    return _solve(method, A, b, x0, rtol, atol, maxiter, M, callback and report)
+    return _solve(method, A, b, x0, rtol, atol, maxiter, M, None if callback is None else report)
 
 
 def _array(x: object, name: str) -> Any:
@@ -107,12 +107,12 @@ def _operator(m: Any, name: str, n: int, beside: list[Any]) -> Any:
         m = _array(m, name)
     if tuple(shape := getattr(m, "shape", (n, n))) != (n, n):
         raise InvalidArgumentError(
-            f"{name} has shape {shape}, but must be square, with a row for each of b's {n} elements."
+            f"{name} has shape {shape}, but must be square, with as many rows as b has: {n}."
         )
     if hasattr(m, "_matvec"):
         # A LinearOperator's own call makes a NumPy array. jit cannot see what it captures either,
         # so it gets a new function, which is traced anew.
-        return lambda x: m._matvec(x)
+        return lambda x: m._matvec(x)  # noqa: SLF001
     return m
 
 

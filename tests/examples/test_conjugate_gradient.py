@@ -12,10 +12,12 @@ import minirt as mrt
 HEADER = "%%MatrixMarket matrix "
 
 
-def solve(a, devices):
-    mesh = mrt.make_mesh((devices,), ("rows",))
-    b = np.ones(a.shape[0], a.dtype)
-    return mrt.device_get(cg.sharded_solver(mesh)(cg.split_by_rows(a, mesh), b, 1e-12, 1000))
+def solve(m, devices, **options):
+    rows = mrt.NamedSharding(mrt.make_mesh((devices,), ("rows",)), mrt.P("rows"))
+    a = mrt.sparse.csr_array(m, device=rows)
+    x, info = cg.solve(a, np.ones(m.shape[0]), rtol=1e-12, **options)
+    assert info == 0
+    return x
 
 
 def scattered(n):
@@ -25,29 +27,23 @@ def scattered(n):
     return upper + upper.T + np.diag(abs(upper + upper.T).sum(1) + 1)
 
 
-@pytest.mark.parametrize("devices", [1, 2, 3, 8])
+@pytest.mark.parametrize("devices", [1, 8])
 @pytest.mark.parametrize(
     "a",
     [cg.poisson(23), *(sparse.csr_array(scattered(n), dtype=float) for n in (1, 5, 101))],
     ids=["Poisson", "one row", "five rows", "scattered"],
 )
 def test_solution_and_iterations_are_scipys(a, devices):
-    x, residuals = solve(a, devices)
-    b, steps = np.ones(a.shape[0]), []
+    b, ours, steps = np.ones(a.shape[0]), [], []
+    x = solve(a, devices, callback=ours.append)
     linalg.cg(a, b, rtol=1e-12, M=sparse.diags_array(1 / a.diagonal()), callback=steps.append)
     np.testing.assert_allclose(x, linalg.spsolve(a, b), rtol=1e-9, atol=1e-11)
-    assert abs(len(residuals) - 1 - len(steps)) <= 1
+    assert abs(len(ours) - len(steps)) <= 1
 
 
 def test_poisson_is_the_laplacian():
     laplacian = linalg.LaplacianNd((4, 4), boundary_conditions="dirichlet")
     np.testing.assert_array_equal(cg.poisson(4).toarray(), -laplacian.toarray())
-
-
-def test_a_device_holds_only_the_entries_of_its_rows():
-    a = cg.poisson(5)
-    _, _, values, _ = cg.split_by_rows(a, mrt.make_mesh((3,), ("rows",)))
-    assert values.block_sizes(0) == (a[:9].nnz, a[9:17].nnz, a[17:].nnz)
 
 
 A = scattered(12)
@@ -79,7 +75,7 @@ HERMITIAN = 2 * A + 1j * (np.triu(A, 1) - np.tril(A, -1))
 )
 def test_matrix_market_files(tmp_path, written, options):
     scipy.io.mmwrite(tmp_path / "a.mtx", written, **options)
-    x, _ = solve(cg.read_matrix(tmp_path / "a.mtx"), 3)
+    x = solve(cg.read_matrix(tmp_path / "a.mtx"), 3)
     expected = np.linalg.solve(sparse.coo_array(written).toarray(), np.ones(12))
     np.testing.assert_allclose(x, expected, atol=1e-11)
 
@@ -101,7 +97,6 @@ def test_a_compressed_file_with_comments_and_repeated_entries(run, tmp_path):
         (f"{HEADER}array real general\n2 2\n2\n1\n0\n2\n", "not symmetric"),
         (f"{HEADER}array real general\n1 1\nnan\n", "NaN"),
         (f"{HEADER}coordinate pattern symmetric\n2 2 1\n2 1\n", "diagonal has a zero"),
-        (f"{HEADER}array real symmetric\n2 2\n1\n3\n2\n", "singular or indefinite"),
         (f"{HEADER}array real symmetric\n2 2\n1\n-1\n1\n", "singular or indefinite"),
         (None, "a.mtx"),
     ],

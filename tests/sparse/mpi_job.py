@@ -22,12 +22,12 @@ assert (a.to_scipy() != m).nnz == 0
 assert_allclose(mrt.process_allgather(sparse.csr_array(m, device=P("x")).T @ b), m.T @ b)
 
 mrt.save_checkpoint(sys.argv[1], {"a": a})
-other = mrt.make_mesh((2, 2), ("x", "y"))
-for matrix, solve in (a, sparse.cg), (mrt.load_checkpoint(sys.argv[1], mesh=other)["a"], sparse.gmres):
+loaded = mrt.load_checkpoint(sys.argv[1], mesh=mrt.make_mesh((2, 2), ("x", "y")))["a"]
+for matrix, solve in (a, sparse.cg), (loaded, sparse.gmres):
     x, info = solve(matrix, b, rtol=1e-12)
     assert info == 0
     assert_allclose(mrt.process_allgather(x), linalg.spsolve(m, b))
 
 with pytest.raises(ValueError, match="with all columns"):
     sparse.csr_array.from_local_rows(own[:, mrt.process_index() :], m.shape, device=P("x"))
-print("passed")
+sys.stdout.write("passed\n")

@@ -26,7 +26,12 @@ def mesh():
 def compare(name, m, b=B, tolerance=1e-9, **options):
     x, info = getattr(sparse, name)(sparse.csr_array(m, device=P("x")), b, **options)
     expected, expected_info = getattr(linalg, name)(m, b, **options)
-    assert (type(info), info, x.dtype, x.sharding.spec) == (int, expected_info, expected.dtype, P("x"))
+    assert (type(info), info, x.dtype, x.sharding.spec) == (
+        int,
+        expected_info,
+        expected.dtype,
+        P("x"),
+    )
     assert_allclose(x, expected, atol=tolerance)
     return info
 
@@ -50,7 +55,9 @@ def test_with_a_guess_and_a_preconditioner(name):
 
 @both
 def test_other_dtypes(name):
-    assert compare(name, (MATRICES[name] + 1j * SKEW).astype(np.complex64), B.astype("f4"), 1e-4) == 0
+    assert (
+        compare(name, (MATRICES[name] + 1j * SKEW).astype(np.complex64), B.astype("f4"), 1e-4) == 0
+    )
 
 
 def test_restarts_are_scipys():
@@ -110,7 +117,9 @@ def test_in_a_trace(name):
 def test_callbacks_get_what_scipys_do(name, options):
     ours, theirs, m = [], [], MATRICES[name]
     _, info = getattr(sparse, name)(m, B, callback=lambda x: ours.append(np.array(x)), **options)
-    _, wanted = getattr(linalg, name)(m, B, callback=lambda x: theirs.append(np.array(x)), **options)
+    _, wanted = getattr(linalg, name)(
+        m, B, callback=lambda x: theirs.append(np.array(x)), **options
+    )
     assert info == wanted
     assert_allclose(ours, theirs, atol=1e-10)
 

@@ -8,12 +8,15 @@ from minirt.compile.ir.polynomials import ZERO, Counter, Polynomial
 from minirt.compile.llvm import conversions, parallel, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, Variable
-from minirt.compile.loops.expressions import Expressions, Load, counters_for
+from minirt.compile.llvm.registers import I32, VOID
+from minirt.compile.loops.expressions import Expressions, Load, all_nodes, counters_for
 from minirt.compile.loops.lanes import Point
 from minirt.compile.loops.plan import plan_loops
 from minirt.compile.loops.space import Space
 
 _CYCLES_PER_SEGMENT = 10
+_PREFETCHED_ROWS = 256
+"""How far ahead. Among gathers, the CPU's own prefetching does not keep up with the streams."""
 
 
 def emit_segments(e: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:
@@ -27,6 +30,8 @@ def emit_segments(e: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:
     place = offset_of((Position(Polynomial.of(segment), result.shape[0]), *index))
     plan = plan_loops(counters, [node], [Load(result, place)], bodies=op.regions)
     count = e.product(result.shape[:1])
+    loads = (each for each in all_nodes([node]) if isinstance(each, Load) and not each.jumps)
+    streams = [load.array for load in loads if load.offset == Polynomial.of(row)]
 
     def offset(k: Number) -> Number:
         found = e.load(e.pointers[offsets], k, offsets.dtype)
@@ -45,6 +50,9 @@ def emit_segments(e: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:
     cycles = e.add(e.divide(work, e.maximum(count, 1)), _CYCLES_PER_SEGMENT)
     with parallel.ranges(e, count, cycles) as (first, last), e.loop(last, first) as k:
         start, stop = offset(k), offset(e.add(k, 1))
+        for array in streams:  # A prefetch past the end does no harm.
+            ahead = e.at(e.pointers[array], e.add(start, _PREFETCHED_ROWS), array.dtype)
+            e.call("llvm.prefetch.p0", VOID, [ahead, I32(0), I32(3), I32(1)])
         space = Space(e, plan, {})
         space.start = space.start.at(segment, k)
         space.run(fold)

@@ -22,7 +22,7 @@ from minirt.io.checkpoints import blocks, manifest, sharing
 from minirt.io.npy import checked_path
 from minirt.sharding.current_mesh import get_mesh
 from minirt.sharding.mesh import Mesh
-from minirt.sparse import csr
+from minirt.sparse import csr_array
 
 _PREFIX = re.compile(r"[0-9a-f]{16}")
 
@@ -122,7 +122,7 @@ def _read(folder: str, content: dict[str, manifest.Json], mesh: Mesh | None) -> 
         if isinstance(error, Error) and folder in str(error):
             raise
         raise manifest.damaged(path, repr(error)) from error
-    return lambda: manifest.decode(content["tree"], array, csr.from_record)
+    return lambda: manifest.decode(content["tree"], array, csr_array.from_record)
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, mesh: Mesh | None = None) -> Tree:

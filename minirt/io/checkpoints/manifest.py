@@ -23,7 +23,7 @@ import numpy as np
 from minirt.arrays.array import Array
 from minirt.core.tree_util import Tree
 from minirt.errors import ArgumentTypeError, FailedPreconditionError, InvalidArgumentError
-from minirt.sparse import csr
+from minirt.sparse import csr_array
 
 NAME = "manifest.json"
 FORMAT = "minirt checkpoint"
@@ -51,8 +51,8 @@ def encode(tree: Tree, arrays: list[Stored], where: str = "tree") -> Json:
         return tree
     if isinstance(tree, complex):
         return {"complex": [repr(tree.real), repr(tree.imag)]}
-    if isinstance(tree, csr.csr_array):
-        return {"csr_array": pairs(csr.to_record(tree))}
+    if isinstance(tree, csr_array):
+        return {"csr_array": pairs(tree.to_record())}
     if isinstance(tree, Mapping):
         return {"dict": pairs(tree)}
     name = [type(tree).__module__, type(tree).__qualname__]
@@ -107,7 +107,7 @@ def _dataclass(module: str, name: str, items: dict[str, Tree]) -> Tree:
 
 
 def decode(node: Json, array: Callable[[int], Tree], sparse: Callable[..., Tree]) -> Tree:
-    """`sparse` gets the keywords of `csr.from_record`."""
+    """`sparse` gets the keywords of `csr_array.from_record`."""
     if not isinstance(node, dict | list):
         return node
 
