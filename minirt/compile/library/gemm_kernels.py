@@ -10,7 +10,7 @@ from llvmlite import ir as llvm
 from minirt.compile import ir
 from minirt.compile.ir.target import target
 from minirt.compile.library import vectors
-from minirt.compile.library.loops import multiply_add
+from minirt.compile.library.loops import multiply_add, vector_loop
 from minirt.compile.llvm import conversions, registers
 from minirt.compile.llvm.emitter import Evaluator
 from minirt.compile.llvm.instructions import Variable
@@ -100,7 +100,8 @@ class _Tiles:
         for r in range(height):
             for line in range(0, self._width * self._bytes, 64):
                 vectors.prefetch(e, e.offset(self._row_of_c(e.add(first, r)), line))
-        with e.loop(self._depth) as t:
+
+        def add_term(t: llvm.Value) -> None:
             column = e.load(self._a_columns, t, ir.INDEX)
             source = e.offset(self._b, e.load(self._b_rows, t, ir.INDEX))
             row = [self._load(source, v) for v in range(self._width)]
@@ -109,6 +110,11 @@ class _Tiles:
                 factor = registers.splat(builder, element, self._kind.count)
                 for total, x in zip(own, row, strict=True):
                     total.set(self._multiply_add(factor, x, total.get()))
+
+        # The narrowest tile does little for each term, so four share the loop's own loads.
+        for first_term, count in vector_loop(e, self._depth, 4 if self._width == 1 else 1):
+            for t in range(count):
+                add_term(e.add(first_term, t))
         return [[total.get() for total in own] for own in totals]
 
     def _load(self, row: llvm.Value, vector: int) -> llvm.Value:
