@@ -12,7 +12,7 @@ from minirt.compile.library import gemm_kernels, gemm_native
 from minirt.compile.library.loops import call_routine, record
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.numbers import Number
-from minirt.compile.llvm.registers import I64
+from minirt.compile.llvm.registers import I64, padded_width
 from minirt.compile.llvm.ufunc_loops import call_info_symbol
 
 
@@ -62,9 +62,10 @@ def _kernels(e: Emitter, p: Problem) -> dict[str, Number]:
     given = dtype if p.packed or given == p.c.array.dtype else given
     lanes, widest = target().lanes(dtype.itemsize), gemm_kernels.widest_tile()
     order = "rows" if isinstance(p.b.column, int) and p.b.column == 1 else "columns"
+    height = padded_width(p.m) if isinstance(p.m, int) and p.m <= 4 else ""
 
     def kernel(width: int) -> llvm.Value:
-        return e.address(gemm_kernels.multiply_panel(dtype, width, p.packed))
+        return e.address(gemm_kernels.multiply_panel(dtype, width, p.packed, height))
 
     if isinstance(p.n, int):
         width: Number = _width(p.n, lanes)

@@ -45,10 +45,11 @@ def _sum(e: Evaluator, dtype: ir.DType, x: llvm.Value, y: llvm.Value) -> llvm.Va
 
 
 @shared_function(VOID, I64, I64, I64, POINTER, I64, *[POINTER] * 5, I64, I64)
-def multiply_panel(e: Evaluator, dtype_name: str, width: str, packed: str) -> None:
-    """For tiles of `width` vectors. `packed` is a key of `DOT_PRODUCTS`, or empty."""
+def multiply_panel(e: Evaluator, dtype_name: str, width: str, packed: str, rows: str) -> None:
+    """For tiles of `width` vectors. `packed` is a key of `DOT_PRODUCTS`, or empty. `rows` is the
+    one height of a tile, or empty for products with any number of rows."""
     tiles, builder = _Tiles(e, np.dtype(dtype_name), int(width), packed), e.builder
-    heights = (6, 4, 2, 1) if int(width) == widest_tile() else (8, 4)
+    heights = (int(rows),) if rows else (6 if int(width) == widest_tile() else 8, 2)
     first = Variable(e, I64(0))
     head, stored, done = e.block(), e.block(), e.block()
     builder.branch(head)
@@ -74,6 +75,7 @@ class _Tiles:
         self.m, self._columns, self._depth, self._a, self._a_row, *rest = e.builder.function.args
         self._a_rows, self._a_columns, self._b, self._b_rows, self._c, self._c_row, adds = rest
         self._adds = e.builder.icmp_signed("!=", adds, I64(0))
+        self._zeros = e.data(bytes(width * self._bytes))
         self._spilled = e.stack(self._kind, 8 * width)
 
     def _start_of(self, row: llvm.Value) -> llvm.Value:
@@ -129,14 +131,12 @@ class _Tiles:
         with builder.if_then(
             builder.and_(is_wide, builder.icmp_signed(">=", left, I64(len(tile))))
         ):
-            rows = [self._row_of_c(e.add(first, r)) for r in range(len(tile))]
-            with builder.if_else(self._adds) as branches:
-                for adds, branch in zip((True, False), branches, strict=True):
-                    with branch:
-                        for row, own in zip(rows, tile, strict=True):
-                            for v, x in enumerate(own):
-                                total = _sum(e, self._dtype, self._load(row, v), x) if adds else x
-                                vectors.store(e, total, e.offset(row, v * self._bytes))
+            for r, own in enumerate(tile):
+                row = self._row_of_c(e.add(first, r))
+                old = builder.select(self._adds, row, self._zeros)
+                for v, x in enumerate(own):
+                    total = _sum(e, self._dtype, self._load(old, v), x)
+                    vectors.store(e, total, e.offset(row, v * self._bytes))
             builder.branch(then)
         for index, x in enumerate(x for own in tile for x in own):
             vectors.store(e, x, e.offset(self._spilled, index * self._bytes))

@@ -16,6 +16,7 @@ from minirt.compile.llvm.registers import I1, I8, I64, VOID, Register
 from minirt.errors import ResourceExhaustedError
 from minirt.native.language.functions import NativeFunction
 from minirt.native.language.structs import Struct
+from minirt.native.loader import object_code
 
 
 def strides_of(e: Emitter, shape: ir.Shape) -> list[Number]:
@@ -124,6 +125,7 @@ def call_routine(
     e: Emitter, function: NativeFunction[..., bool], what: str, *arguments: Number
 ) -> None:
     """Call a function that gives False if it runs out of memory."""
+    object_code.prepare([function.symbol])  # which then compiles beside the program
     failed = e.builder.icmp_signed(
         "==", e.call(function.symbol, I64, [*map(as_i64, arguments)]), I64(0)
     )
