@@ -120,6 +120,32 @@ def test_arrays_print_and_pass_as_numpys(write):
     assert_as_python(script)
 
 
+def test_libraries_get_numpys_arrays(write):
+    write("import numba\n@numba.njit\ndef double(x): x *= 2", "compiled.py")
+    script = write(
+        """
+        "Its docstring."
+        from __future__ import annotations
+        import hashlib, io, numpy as np, pandas as pd
+        import scipy.sparse.linalg as solvers
+        from scipy import sparse
+        from sklearn.model_selection import ParameterGrid
+        import compiled
+
+        x, file = np.arange(3.0), io.BytesIO()
+        print(solvers.splu(sparse.eye_array(3).tocsc()).solve(x), hashlib.md5(x).hexdigest())
+        print(list(ParameterGrid({"alpha": np.logspace(0, 1, 2)})), file.write(x), __doc__)
+        frame, limit = pd.DataFrame({"a": x}), 1
+        print(frame[x > 0], frame.groupby(x > 0).sum(), frame.query("a > @limit"))
+        compiled.double(x[1:])
+        x.resize(4, refcheck=False)
+        print(x, np.ndarray[tuple[int], np.dtype[np.float64]] is not None)
+        limit(x)
+        """
+    )
+    assert_as_python(script, code=1)
+
+
 def test_a_kernel_in_a_script_uses_numpy(write):
     script = write(
         """

@@ -96,6 +96,9 @@ class Array(View):
     """
 
     __slots__ = ("__weakref__",)
+    __class_getitem__: Any = classmethod(types.GenericAlias)
+    _typ = "npy_extension"
+    """By this pandas knows a wrapper of NumPy's array, which can be a mask and has `to_numpy`."""
 
     def __init__(
         self, shape: int | Sequence[int], dtype: DTypeLike = float, *, order: str = "C"
@@ -505,6 +508,27 @@ class Array(View):
     def tofile(self, fid: Any, sep: str = "", format: str = "%s") -> None:
         """Write the elements' bytes, or with `sep` their text, to a file."""
         np.asarray(self._here()._read()).tofile(fid, sep, format)
+
+    def dumps(self) -> bytes:
+        """The pickle of the elements, which loads as NumPy's array."""
+        return np.array(self).dumps()
+
+    def dump(self, file: Any) -> None:
+        """Write `dumps` to a file."""
+        np.array(self).dump(file)
+
+    def resize(self, *shape: Any, refcheck: bool = True) -> None:
+        """Change the shape in place, dropping elements or adding zeros at the end. Views that were
+        taken before then keep the old elements."""
+        resized = np.array(self)
+        resized.resize(*shape, refcheck=False)
+        if resized.size == self.size and self.flags.c_contiguous:
+            self.shape = resized.shape
+        elif self.base is not None:
+            raise InvalidArgumentError("A view cannot be resized. Resize a copy of it.")
+        else:
+            made = _numpy.array(resized, device=self.device)
+            self._base, self._data, self._root = made._based(), made._data, made._root
 
     def byteswap(self, inplace: bool = False) -> Self:
         """The elements with the order of their bytes reversed."""

@@ -30,6 +30,11 @@ def is_library(value: object) -> bool:
     return package_of(value) in LIBRARY_PACKAGES
 
 
+def is_installed(path: str) -> bool:
+    """Whether this file is part of a package that an installer put in place."""
+    return "site-packages" in path or "dist-packages" in path
+
+
 def numpys_own(value: object) -> object:
     """NumPy's namesake of `minirt.numpy`, or of a module or function in it. Else `value` itself."""
     is_module = inspect.ismodule(value)

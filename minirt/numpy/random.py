@@ -9,6 +9,7 @@ from typing import Any as _Any
 
 import numpy as _np
 
+from minirt.core.python_code import is_installed as _is_installed
 from minirt.numpy.borrowed import lend as _lend
 from minirt.numpy.dispatch import in_numpy as _in_numpy
 
@@ -17,8 +18,7 @@ def _drawing(name: str, method: _Any) -> _Any:
     def draw(self: _Any, *arguments: _Any, **options: _Any) -> _Any:
         # NumPy's methods call one another, so they must not find these: a twin does the work.
         bound = getattr(self._twin, name)
-        caller = _sys._getframe(1).f_code.co_filename
-        if "site-packages" in caller or "dist-packages" in caller:
+        if _is_installed(_sys._getframe(1).f_code.co_filename):
             return bound(*arguments, **options)
         return _in_numpy(f"numpy.random.{name}", bound, arguments, options)
 

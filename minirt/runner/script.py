@@ -11,7 +11,7 @@ import numpy as np
 import minirt.numpy as mnp
 from minirt.arrays.array import pose_as_numpy
 from minirt.core import config
-from minirt.runner import imports, progress
+from minirt.runner import imports, progress, rewriting
 
 _OUR_FILES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
@@ -37,7 +37,7 @@ def run(command: list[str]) -> None:
     sys.argv[:] = command
     if not sys.flags.safe_path:
         sys.path[0] = folder
-    imports.redirect_beside(folder)
+    imports.redirect_beside(folder, rewriter := rewriting.Rewriter())
     pose_as_numpy()
     mnp.finfo = np.finfo  # Its limits print as their own dtype does.
     if not config.launcher_rank():
@@ -53,7 +53,7 @@ def run(command: list[str]) -> None:
             from minirt.runner import job
 
             job.join()
-        exec(imports.compiled(source, path), vars(main))
+        exec(rewriter.compiled(source, path), vars(main))
     except SystemExit:
         raise
     except BaseException:
