@@ -125,6 +125,20 @@ def test_arrays_of_indices_and_assignments_are_checked():
     assert_like_python(_fancy, cases, messages=False)
 
 
+def _paired(x, which, n):
+    y, columns = x.copy(), np.arange(n)
+    if which == 0:
+        return x[np.arange(2), columns]
+    if which == 1:
+        return x[np.array([True, False, True]), columns]
+    y[np.arange(6).reshape(2, 3) % 3, columns] = -1
+    return y.ravel()
+
+
+def test_arrays_in_one_index_must_broadcast():
+    assert_like_python(_paired, itertools.product([X], range(3), range(5)), messages=False)
+
+
 def _overloaded(x, i):
     return x[i]
 

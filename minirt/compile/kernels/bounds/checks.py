@@ -1,5 +1,7 @@
 """The code of one check, and of the `IndexError` that it raises."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 
 from llvmlite import ir
@@ -60,6 +62,18 @@ def check_mask(lower: Lower, own: ir.Value, length: ir.Value, axis: int) -> None
         "size of corresponding boolean axis is {}"
     )
     _raise_if(lower, lower.builder.icmp_signed("!=", own, length), message, length, own)
+
+
+def check_broadcast(lower: Lower, shapes: Sequence[Sequence[ir.Value]]) -> None:
+    """Of the arrays in one index."""
+    builder = lower.builder
+    message = (
+        "shape mismatch: indexing arrays could not be broadcast together with lengths {} and {}"
+    )
+    for first, second in itertools.combinations(shapes, 2):
+        for a, b in zip(reversed(first), reversed(second), strict=False):
+            differ = (builder.icmp_signed("!=", *p) for p in [(a, b), (a, I64(1)), (b, I64(1))])
+            _raise_if(lower, functools.reduce(builder.and_, differ), message, a, b)
 
 
 def _raise_if(lower: Lower, condition: ir.Value, message: str, *numbers: ir.Value) -> None:

@@ -212,6 +212,11 @@ class _CheckedLower(Lower):
                     temporaries.append(items[position])
             elif isinstance(item, types.Array):
                 context = context.subtarget(enable_boundscheck=True)
+        pairs = (
+            pair for pair in zip(kinds, items, strict=True) if isinstance(pair[0], types.Array)
+        )
+        shapes = [context.make_helper(builder, *pair).shape for pair in pairs]
+        checks.check_broadcast(self, [cgutils.unpack_tuple(builder, each) for each in shapes])
         index_kind = types.Tuple(kinds) if is_tuple else kinds[0]
         index = context.make_tuple(builder, index_kind, items) if is_tuple else items[0]
         callee = context.typing_context.resolve_value_type(function)
