@@ -2,40 +2,63 @@
 
 import _signal  # type: ignore[import-not-found]  # `signal`'s wrappers take 30 times as long
 import concurrent.futures
+import contextlib
+import signal
+import sys
 import threading
+import time
 from _thread import start_new_thread
 from collections.abc import Callable
+from itertools import compress
 from types import FrameType
 from typing import TypeVar
 
 _T = TypeVar("_T")
+_Handler = Callable[[int, FrameType | None], object]
+
+SECOND_PRESS_SECONDS = 1.0
+"""Two presses of Ctrl-C that are closer than this count as one."""
+_HELD = [
+    int(getattr(signal, f"SIG{name}"))
+    for name in ("ALRM", "TERM", "HUP", "USR1", "USR2", "XCPU", "VTALRM", "QUIT", "INT")
+]
+"""Those by which users, timers and batch systems tell a program to stop or to save."""
 
 
 class Held:
-    """In a `with`, the first Ctrl-C waits for the end of the block. A second one does not."""
+    """In a `with`, signals wait for the end of the block, unless one comes again a while later.
 
-    __slots__ = ("_caught", "_previous")
+    Their handlers may raise, as that of Ctrl-C does, or may read the program's arrays to save them.
+    """
+
+    __slots__ = ("_caught", "_is_holding", "_previous")
 
     def __enter__(self) -> None:
-        self._caught: list[FrameType | None] = []
-        self._previous = previous = _signal.getsignal(_signal.SIGINT)
-        if callable(previous) and threading.current_thread() is threading.main_thread():
-            _signal.signal(_signal.SIGINT, self._catch)
-        else:
-            self._previous = None
+        self._caught: dict[int, float] = {}
+        self._previous: dict[int, _Handler] = {}
+        # Only while all handlers are replaced, since one that raises may leave others so for good.
+        self._is_holding = False
+        if threading.current_thread() is threading.main_thread():
+            for number in compress(_HELD, map(callable, map(_signal.getsignal, _HELD))):
+                self._previous[number] = _signal.getsignal(number)
+                _signal.signal(number, self._catch)
+        self._is_holding = True
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
-        if self._caught:
-            self._caught.clear()
-            self._previous(number, frame)
-        else:
-            self._caught.append(frame)
+        now = time.monotonic()
+        is_second = now - self._caught.setdefault(number, now) >= SECOND_PRESS_SECONDS
+        if is_second or not self._is_holding:
+            del self._caught[number]
+            self._previous[number](number, frame)
 
     def __exit__(self, *_: object) -> None:
-        if self._previous is not None:
-            _signal.signal(_signal.SIGINT, self._previous)
-            if self._caught:
-                self._previous(_signal.SIGINT, self._caught.pop())
+        self._is_holding = False
+        for number, handler in self._previous.items():
+            _signal.signal(number, handler)
+        if self._caught:
+            with contextlib.ExitStack() as handlers:  # All run, whichever raises.
+                for number in reversed(self._caught):
+                    handlers.callback(self._previous[number], number, sys._getframe(1))
 
 
 def run_to_completion(step: Callable[[], object]) -> None:

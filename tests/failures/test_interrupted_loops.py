@@ -14,13 +14,15 @@ import minirt.numpy as mnp
 from minirt import P
 from minirt.devices.execution import stopping
 from minirt.native.loader.object_code import compiler_lock
+from minirt.tracing import replay
 
 LONG = 60
 
 
 @pytest.fixture(autouse=True)
 def _alarm_is_ctrl_c():
-    before = {number: signal.getsignal(number) for number in (signal.SIGALRM, signal.SIGINT)}
+    numbers = signal.SIGALRM, signal.SIGINT, signal.SIGTERM
+    before = {number: signal.getsignal(number) for number in numbers}
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     yield
     signal.setitimer(signal.ITIMER_REAL, 0)
@@ -156,3 +158,25 @@ def test_the_compilers_locks_are_never_left_held():
         except KeyboardInterrupt:
             pass
         assert not llvm.ffi.lib._lock._lock._is_owned() and not global_compiler_lock.is_locked()
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGALRM, signal.SIGTERM])
+def test_a_signal_waits_for_deferred_work(monkeypatch, number, presses):
+    def run_interrupted(*arguments):
+        for _ in range(presses):
+            signal.raise_signal(number)
+        run(*arguments)
+
+    def save_and_stop(*_):
+        saved.append(np.array(u))
+        raise KeyboardInterrupt
+
+    u, saved, run = mnp.asarray(np.zeros(10**5)), [], replay.Plan.call_by_call
+    u += 1
+    monkeypatch.setattr(replay.Plan, "call_by_call", run_interrupted)
+    signal.signal(number, save_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        u.block_until_ready()
+    assert signal.getsignal(number) is save_and_stop
+    assert np.array_equal(saved, np.ones((1, 10**5))) and np.array_equal(u, saved[0])

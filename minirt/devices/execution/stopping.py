@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 from minirt.core.config import logger
+from minirt.core.interrupts import SECOND_PRESS_SECONDS
 from minirt.devices.execution.launch_native import UNDECIDED, Launch
 from minirt.devices.execution.loaded_program import program_of
 from minirt.errors import CancelledError
@@ -18,8 +19,6 @@ from minirt.native.threads.wait_native import MILLISECOND, SECOND, wait_plainly
 
 GRACE_SECONDS = 5.0
 """How long each launch may go on, unless its program is known to need longer and to end."""
-SECOND_PRESS_SECONDS = 1.0
-"""Two presses that are closer than this count as one."""
 _GRACE_PER_LONGEST_RUN = 3
 _LOOK_NS = 20 * MILLISECOND
 
