@@ -12,6 +12,7 @@ from mpi4py import MPI
 from minirt.client import Client
 from minirt.devices.scheduler import Scheduler
 from minirt.devices.service.exit_and_fork import DEFAULT_GRACE_SECONDS
+from minirt.distributed.coordination.stopping_point import StoppingPoint
 from minirt.distributed.kv_store import SharedStore
 from minirt.distributed.mpi.bootstrap import Membership
 from minirt.distributed.scheduler import JobScheduler
@@ -28,6 +29,7 @@ class JobClient(Client):
         super().__init__(membership.device_counts[membership.process], **options)
         control = self.scheduler.control
         self._kv_store = SharedStore(control.channel, control.is_alone)
+        StoppingPoint(self.scheduler.in_flight, control.channel, len(membership.device_counts))
         control.start()
         self._pid, self._has_ended = os.getpid(), False
         atexit.register(self._end_job)

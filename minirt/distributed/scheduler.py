@@ -35,7 +35,9 @@ class JobScheduler(Scheduler):
             return super()._place(spec, device_ids, stream)
         communicators = SpanningCommunicators(spec, device_ids, self._job, self.control.report)
         spec = dataclasses.replace(spec, communicators=communicators)
-        return super()._place(spec, device_ids, stream)
+        loaded = super()._place(spec, device_ids, stream)
+        loaded.plan.spans_job = len(communicators.others) == self._job.process_count - 1
+        return loaded
 
     def transport_stats(self) -> dict[str, int]:
         endpoints = [self._job.endpoints[index] for index in range(self._local_count)]

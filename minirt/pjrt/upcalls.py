@@ -101,6 +101,8 @@ def _await_room(owner: ClientHandle, plan: LaunchPlan, submission: Submission) -
     """An idle stream may always take a launch, as those that fill the limit may wait for it."""
     in_flight, program = owner.client.scheduler.in_flight, python_object_at(plan.loaded_program)
     in_flight.check_open()
+    if plan.spans_job and in_flight.state.stop_before == in_flight.state.job_launches + 1:
+        return in_flight.stop(program.device_ids)
     device_id = program.device_ids[submission.throttled_position]
     completed = in_flight.devices[device_id].completed
     following = peek(completed) + 1

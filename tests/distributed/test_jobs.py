@@ -125,6 +125,40 @@ def test_an_interpreted_kernel_may_free_what_a_failed_reduction_was_sending():
     assert_succeeds(done, "")
 
 
+def test_ctrl_c_stops_all_processes_at_one_step(tmp_path):
+    done = run(f"""
+        import signal, time
+        from minirt.distributed.coordination import stopping_point
+
+        stopping_point.PATIENCE_SECONDS = 60
+        mrt.set_mesh(mrt.make_mesh(2, "x"))
+        specs = dict(in_specs=mrt.P("x"), out_specs=mrt.P("x"))
+        for advance in (mrt.shard_map(lambda x: x + 1, donate_argnums=0, **specs), lambda x: x + 1):
+            x, steps = mrt.device_put(np.zeros(4), mrt.P("x")), 0
+            try:
+                while True:
+                    x = advance(x)
+                    steps += 1
+                    if steps == 3 + 2 * me:
+                        signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                mrt.save_checkpoint({str(tmp_path)!r}, x)
+            say(mrt.process_allgather(mrt.load_checkpoint({str(tmp_path)!r})).tolist() == [5] * 4)
+
+        stopping_point.PATIENCE_SECONDS = 0.2
+        for signalled in ([0, 1], [1]):  # with no launch to come; in one process alone
+            mrt.process_allgather(0)
+            try:
+                if me in signalled:
+                    signal.raise_signal(signal.SIGINT)
+                    time.sleep(1000)
+            except KeyboardInterrupt:
+                say(True)
+        mrt.process_allgather(0)
+    """)
+    assert_succeeds(done, "True " * 7)
+
+
 def test_errors_that_are_hard_to_pickle_reach_all(tmp_path):
     source = """
         class Diverged(Exception):

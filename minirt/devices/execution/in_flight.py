@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
 
 from minirt.devices.execution import python_context, submit_native
@@ -63,6 +63,8 @@ class InFlight:
         self.is_stale_after_fork = False
         self.closed_because = ""
         self._stopper = Stopper()
+        self.on_stop: Callable[[], None] | None = None
+        """In a job: lifts `stop_before`, and delivers the Ctrl-C that was put off until then."""
 
     def open(self) -> None:
         """Call once, before the first launch or transfer."""
@@ -83,6 +85,12 @@ class InFlight:
         with self._noting_interrupt(launching_on):
             target = device.submitted - self.state.inflight_limit + 1
             wait_plainly(device.completed, target, SLICE_NS)
+
+    def stop(self, launching_on: Iterable[int]) -> None:
+        """For a launch that `stop_before` has refused."""
+        assert self.on_stop is not None
+        with self._noting_interrupt(launching_on):
+            self.on_stop()
 
     def wait(self, event: int, timeout: float | None = None) -> None:
         """Return when the event has succeeded, or raise its error."""

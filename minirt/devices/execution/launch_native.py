@@ -104,6 +104,10 @@ class ClientState(Struct):
     submitted: int
     inflight_limit: int
     is_closed: int
+    job_launches: int
+    """How many launches have spanned all the processes of a job."""
+    stop_before: int
+    """0, or after Ctrl-C the number of the first such launch that is refused."""
     host_queue: Atomic = new_line()
 
 
@@ -177,6 +181,7 @@ class LaunchPlan(Struct):
     needs_thread: bool
     """Whether the program runs Python code, which cannot move between stacks or threads."""
     transport: Transport
+    spans_job: bool
     spins: int
     threads_per_core: int
     cores: int

@@ -15,7 +15,13 @@ from minirt.devices.execution.handles import DeviceValue, EventHandle, JoinedSto
 from minirt.devices.execution.in_flight import InFlight, this_thread
 from minirt.devices.execution.launch_native import Launch
 from minirt.devices.execution.loaded_program import LoadedProgram
-from minirt.devices.execution.submit_native import NO_MEMORY, THROTTLED, PlanReference, Submission
+from minirt.devices.execution.submit_native import (
+    NO_MEMORY,
+    STOPPED,
+    THROTTLED,
+    PlanReference,
+    Submission,
+)
 from minirt.devices.memory.handles_native import Argument
 from minirt.devices.memory.storage_native import SCALAR_BYTES
 from minirt.errors import ResourceExhaustedError
@@ -172,6 +178,8 @@ class Launcher(Handle):
         self.in_flight.check_open()
         if refusal == NO_MEMORY:
             raise ResourceExhaustedError("There is no memory left to make a launch.")
+        if refusal == STOPPED:
+            self.in_flight.stop(self.loaded.device_ids)
         if refusal == THROTTLED:
             device_ids = self.loaded.device_ids
             self.in_flight.wait_for_slot(device_ids[position], device_ids)

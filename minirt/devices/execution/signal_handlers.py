@@ -8,6 +8,7 @@ the signal is put off until the caller's loop comes round, or for a moment at mo
 import _signal  # type: ignore[import-not-found]  # `signal`'s wrappers take 30 times as long
 import _thread
 import dis
+import enum
 import signal
 import threading
 import time
@@ -31,6 +32,14 @@ on_interrupt: list[Callable[[], None]] = []
 """Called when a wrapped handler raises."""
 
 
+class Timing(enum.Enum):
+    ANY, NOW, LATER = range(3)
+
+
+job_timing: list[Callable[[], Timing]] = []
+"""For the client of a job: says when a Ctrl-C is to be raised. After LATER, it signals again."""
+
+
 class _Handler:
     def __init__(self, number: int, previous: Callable[[int, FrameType | None], object]) -> None:
         self._number, self._previous = number, previous
@@ -38,7 +47,12 @@ class _Handler:
         """Set while a signal is put off."""
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self._previous is signal.default_int_handler and frame is not None:
+        is_default, timing = self._previous is signal.default_int_handler, Timing.ANY
+        if is_default and number == signal.SIGINT and self._deadline is None and job_timing:
+            timing = job_timing[-1]()
+        if timing is Timing.LATER:
+            return
+        if is_default and timing is Timing.ANY and frame is not None:
             if self._waits_for_launch(frame):
                 return
             if self._puts_off(frame):

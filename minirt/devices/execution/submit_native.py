@@ -42,7 +42,7 @@ from minirt.native.threads.clock_native import roughly_now
 from minirt.native.threads.process_state_native import process
 from minirt.native.threads.wait_native import push, value_of
 
-SUBMITTED, CLOSED, NO_MEMORY, THROTTLED = range(4)
+SUBMITTED, CLOSED, NO_MEMORY, THROTTLED, STOPPED = range(5)
 
 _REAP_ALL_EVERY = 256
 
@@ -172,6 +172,7 @@ def _register(launch: Launch) -> None:
     for index in range(plan.local_count):
         local_device(plan, index).submitted += 1
     client.submitted += 1
+    client.job_launches += int(plan.spans_job)
     launch.sequence = client.submitted
     if client.newest.address:
         client.newest.newer = launch
@@ -215,6 +216,8 @@ def _submit(plan: LaunchPlan, arguments: Argument, results: Words, options: Subm
     client = plan.client
     if client.is_closed:
         return CLOSED
+    if plan.spans_job and client.stop_before == client.job_launches + 1:
+        return STOPPED
     position = (
         -1 if options.address != 0 and options.skips_throttle != 0 else _throttled_position(plan)
     )

@@ -15,7 +15,7 @@ class ControlChannel:
         self._comm, self._wake = comm, wake
         self.handlers: dict[str, Callable[..., None]] = {}
         self._sends: list[MPI.Request] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler sends too
         self._has_stopped = False
         self._barrier: MPI.Request | None = None
 
