@@ -96,22 +96,31 @@ class ScopedBuilder:
         depth: int | None = None,
     ) -> tuple[Value, ...]:
         """Add an operation as it is given, to the innermost region or the one at `depth`."""
-        depth = len(self._scopes) - 1 if depth is None else depth
         op = Op(name, tuple(operands), attrs or {}, tuple(regions), location=self.location)
         op.has_effect = _has_effect(op)
-        types = tuple(Type(np.dtype(dtype), as_shape(shape)) for dtype, shape in types)
-        if name not in CONTROL and not op.has_effect:
-            key = (_op_key(op, {}), types)
+        op.results = tuple(
+            [
+                Value(np.dtype(dtype), as_shape(shape), op, i)
+                for i, (dtype, shape) in enumerate(types)
+            ]
+        )
+        return self.append(op, depth)
+
+    def append(self, op: Op, depth: int | None = None) -> tuple[Value, ...]:
+        """As `emit`, for an operation that is complete. The results may be an equal one's."""
+        depth = len(self._scopes) - 1 if depth is None else depth
+        own = self._scopes[depth]
+        if op.name not in CONTROL and not op.has_effect:
+            key = _op_key(op, {})
             for scope in self._scopes[depth::-1]:
-                if key in scope.known:
-                    return scope.known[key].results
+                if (equal := scope.known.get(key)) is not None:
+                    return equal.results
                 # Devices that take different branches may meet in different collectives.
-                if scope.isolated or name in COLLECTIVES:
+                if scope.isolated or op.name in COLLECTIVES:
                     break
-            self._scopes[depth].known[key] = op
-        op.results = tuple(Value(dtype, shape, op, i) for i, (dtype, shape) in enumerate(types))
+            own.known[key] = op
         self._define(op.results, depth)
-        self._scopes[depth].region.ops.append(op)
+        own.region.ops.append(op)
         return op.results
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Value:
@@ -202,15 +211,24 @@ class ScopedBuilder:
 def _has_effect(op: Op) -> bool:
     if op.name in OPERATIONS and OPERATIONS[op.name].has_effect:
         return True
-    inner = (each.has_effect for region in op.regions for each in region.ops)
-    return op.attrs.get("effect", False) or any(inner)
+    if op.regions and any(each.has_effect for region in op.regions for each in region.ops):
+        return True
+    return op.attrs.get("effect", False)
 
 
 def _op_key(op: Op, local: dict[Value, int]) -> Hashable:
     """What makes operations equal. `local` numbers the values of the regions being compared."""
-    attrs = tuple((name, _attribute_key(item)) for name, item in op.attrs.items())
-    operands = tuple(local.get(value, value) for value in op.operands)
-    return op.name, operands, attrs, tuple(_region_key(region, local) for region in op.regions)
+    key: list[Hashable] = [
+        op.name,
+        tuple(map(local.get, op.operands, op.operands)) if local else op.operands,
+    ]
+    for x in op.results:
+        key += x.dtype, x.shape
+    for name, item in op.attrs.items():
+        key += name, _attribute_key(item)
+    for region in op.regions:
+        key.append(_region_key(region, local))
+    return tuple(key)
 
 
 def _region_key(region: Region, local: dict[Value, int]) -> Hashable:
@@ -218,7 +236,7 @@ def _region_key(region: Region, local: dict[Value, int]) -> Hashable:
     for parameter in region.parameters:
         local[parameter] = len(local)
     for op in region.ops:
-        parts.append((_op_key(op, local), tuple(result.type for result in op.results)))
+        parts.append(_op_key(op, local))
         for result in op.results:
             local[result] = len(local)
     return tuple(parts), tuple(local.get(value, value) for value in region.results)
@@ -240,8 +258,8 @@ class _Content:
 def _attribute_key(item: Any) -> Hashable:
     if isinstance(item, np.ndarray):
         return item.dtype, item.shape, _Content(item) if is_large(item) else item.tobytes()
+    if isinstance(item, tuple | list):
+        return tuple([part if type(part) is int else _attribute_key(part) for part in item])
     if isinstance(item, Mapping):
         return tuple((name, _attribute_key(part)) for name, part in item.items())
-    if isinstance(item, tuple | list):
-        return tuple(part if type(part) is int else _attribute_key(part) for part in item)
     return item.hex() if isinstance(item, float) else item

@@ -1,5 +1,6 @@
 """The text form of a function, for people and as the key of its compiled code."""
 
+import functools
 import hashlib
 from collections.abc import Iterable, Mapping
 
@@ -10,6 +11,7 @@ from minirt.compile.ir.dtypes import widened
 from minirt.compile.ir.values import Function, Op, Region, Value, binary_name
 
 _LONGEST_LITERAL = 8
+_dtype_name = functools.cache(str)  # NumPy works it out anew each time.
 
 
 def to_text(function: Function) -> str:
@@ -47,15 +49,17 @@ class _Printer:
             self.region(region, "", indent + "  ")
 
     def _name(self, value: Value) -> str:
-        return self._names.setdefault(value, f"%{len(self._names)}")
+        return self._names.get(value) or self._names.setdefault(value, f"%{len(self._names)}")
 
     def _typed(self, values: Iterable[Value]) -> str:
         return ", ".join(
-            f"{self._name(x)}: {x.dtype}[{', '.join(map(self._attribute, x.shape))}]"
+            f"{self._name(x)}: {_dtype_name(x.dtype)}[{', '.join(map(self._attribute, x.shape))}]"
             for x in values
         )
 
     def _attribute(self, item: object) -> str:
+        if type(item) is int:
+            return str(item)
         if isinstance(item, Value):
             return self._name(item)
         if isinstance(item, tuple | list):

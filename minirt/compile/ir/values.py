@@ -66,19 +66,19 @@ class Op:
         (only,) = self.results
         return only
 
-    def lengths(self) -> Iterator[Value]:
+    def lengths(self) -> list[Value]:
         """The run-time lengths in the attributes and in the results' shapes."""
-        for attribute in self.attrs.values():
-            yield from _values_in(attribute)
-        for result in self.results:
-            yield from _values_in(result.shape)
+        found: list[Value] = []
+        for item in (*self.attrs.values(), *[result.shape for result in self.results]):
+            _collect_values(item, found)
+        return found
 
-    def inputs(self) -> Iterator[Value]:
+    def inputs(self) -> list[Value]:
         """All that the operation reads: operands, lengths, and what its regions capture."""
-        yield from self.operands
-        yield from self.lengths()
+        found = [*self.operands, *self.lengths()]
         for region in self.regions:
-            yield from region.captures()
+            found += region.captures()
+        return found
 
 
 @dataclass(eq=False, slots=True)
@@ -93,7 +93,7 @@ class Region:
         """The values of enclosing regions that this one uses."""
         used = [value for op in self.ops for value in op.inputs()]
         used += self.results
-        used += (n for parameter in self.parameters for n in _values_in(parameter.shape))
+        _collect_values(tuple(parameter.shape for parameter in self.parameters), used)
         own = {*self.parameters, *(result for op in self.ops for result in op.results)}
         return [value for value in dict.fromkeys(used) if value not in own]
 
@@ -120,13 +120,13 @@ class Callee(Protocol):
         """Text that differs whenever the code does."""
 
 
-def _values_in(item: object) -> Iterator[Value]:
+def _collect_values(item: object, found: list[Value]) -> None:
     if isinstance(item, Value):
-        yield item
+        found.append(item)
     elif isinstance(item, tuple):
         for part in item:
             if not isinstance(part, int):
-                yield from _values_in(part)
+                _collect_values(part, found)
 
 
 def binary_name(body: Region) -> str | None:

@@ -9,6 +9,8 @@ from minirt.compile.ir.scopes import as_length
 Rule: TypeAlias = Callable[[ir.Builder, ir.Op], Sequence[ir.Value] | None]
 """Builds what replaces an operation, whose inputs are already rebuilt. None keeps it."""
 
+_PLAIN = frozenset({int})
+
 
 def rewrite(function: ir.Function, rule: Rule) -> ir.Function:
     return _Rewriter(function, rule).run()
@@ -21,6 +23,8 @@ class _Rewriter:
         self._new = {old: self._builder.parameter(old.dtype) for old in function.parameters}
         # A parameter's lengths are computed by the function itself, so they are known only later.
         self._unshaped = set(function.parameters)
+        for parameter in function.parameters:
+            self._value(parameter)
 
     def run(self) -> ir.Function:
         results = self._ops(self._function)
@@ -38,7 +42,9 @@ class _Rewriter:
     def _attribute(self, item: Any) -> Any:
         if isinstance(item, ir.Value):
             return as_length(self._new[item])
-        return tuple(map(self._attribute, item)) if type(item) is tuple else item
+        if type(item) is not tuple or _PLAIN.issuperset(map(type, item)):
+            return item
+        return tuple(map(self._attribute, item))
 
     def _type(self, old: ir.Value) -> ir.Type:
         return ir.Type(old.dtype, self._attribute(old.shape))
@@ -56,19 +62,25 @@ class _Rewriter:
         return self._builder.region(map(self._type, region.parameters), body, isolated=isolated)
 
     def _op(self, old: ir.Op) -> Sequence[ir.Value]:
-        attrs = {
-            name: item if name in ("groups", "pairs") else self._attribute(item)
-            for name, item in old.attrs.items()
-        }
-        regions = tuple(self._region(r, old.name not in ir.CONTROL) for r in old.regions)
-        op = ir.Op(old.name, tuple(map(self._value, old.operands)), attrs, regions)
-        types = [self._type(result) for result in old.results]
-        op.results = tuple(ir.Value(*kind, op, index) for index, kind in enumerate(types))
+        operands = tuple(
+            map(self._value if self._unshaped else self._new.__getitem__, old.operands)
+        )
+        op = ir.Op(old.name, operands, old.attrs, (), (), old.has_effect, old.location)
+        if old.attrs:
+            op.attrs = {
+                name: item if name in ("groups", "pairs") else self._attribute(item)
+                for name, item in old.attrs.items()
+            }
+        if old.regions:
+            op.regions = tuple(self._region(r, old.name not in ir.CONTROL) for r in old.regions)
+        op.results = tuple(
+            [ir.Value(x.dtype, self._attribute(x.shape), op, k) for k, x in enumerate(old.results)]
+        )
         self._builder.location = old.location
         replacement = self._rule(self._builder, op)
         if replacement is None:
-            return self._builder.emit(op.name, op.operands, types, attrs, regions)
-        return [self._as_precise(x, kind.shape) for x, kind in zip(replacement, types, strict=True)]
+            return self._builder.append(op)
+        return [self._as_precise(x, y.shape) for x, y in zip(replacement, op.results, strict=True)]
 
     def _as_precise(self, x: ir.Value, shape: ir.Shape) -> ir.Value:
         """A constant length must stay one: a broadcast stretches only a constant 1."""

@@ -33,9 +33,8 @@ _FOLDS = {
 
 
 def simplify(b: ir.Builder, op: ir.Op) -> _Replacement:
-    if op.name in ir.ELEMENTWISE and (
-        found := _fold(b, op) or _before_broadcast(b, op) or _before_merging(b, op)
-    ):
+    maker = op.operands[0].op if op.name in ir.ELEMENTWISE else None
+    if maker and maker.name in _AFTER and (found := _AFTER[maker.name](b, op)):
         return found
     return _RULES[op.name](b, op) if op.name in _RULES else None
 
@@ -98,6 +97,8 @@ def _broadcast(b: ir.Builder, op: ir.Op) -> _Replacement:
     (x,), axes = op.operands, op.attrs["axes"]
     if inner := made_by(x, "broadcast_in_dim"):
         x, axes = inner.operands[0], [axes[axis] for axis in inner.attrs["axes"]]
+    elif x.ndim < op.result.ndim:
+        return None
     return [b.broadcast_in_dim(x, op.result.shape, axes)]
 
 
@@ -297,6 +298,8 @@ def _collective(b: ir.Builder, op: ir.Op) -> _Replacement:
     return op.operands[: len(op.results)] if is_alone else None
 
 
+_AFTER = {"constant": _fold, "broadcast_in_dim": _before_broadcast, "reshape": _before_merging}
+"""Rules for an elementwise operation, by what makes its first operand."""
 _RULES: dict[str, Callable[[ir.Builder, ir.Op], _Replacement]] = {
     **dict.fromkeys(("reshape", "transpose", "slice", "reverse"), _rearranged),
     **dict.fromkeys(ir.COLLECTIVES - {"collective_permute"}, _collective),

@@ -11,6 +11,7 @@ from minirt.compile.stablehlo.attributes import flat_types, plain
 from minirt.compile.stablehlo.custom_calls import Handler, custom_call_rule
 from minirt.compile.stablehlo.modules import device_grid, parse_module, symbols_of, without_chlo
 from minirt.compile.stablehlo.nodes import Node, Rule
+from minirt.core.collector import collector_paused
 from minirt.errors import CompileError
 
 _RULES: dict[str, Rule] = {
@@ -20,6 +21,7 @@ _RULES: dict[str, Rule] = {
 }
 
 
+@collector_paused()
 def read_module(
     program: mlir.Module | str | bytes,
     *,
