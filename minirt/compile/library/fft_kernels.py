@@ -22,7 +22,6 @@ from minirt.compile.llvm.shared_code import shared_function
 from minirt.compile.llvm.vector_math import trigonometry
 from minirt.compile.llvm.vector_math.reals import Real
 
-RADICES = (8, 4, 2, 3, 5, 7)
 _SEED_PERIOD = 16
 
 
@@ -142,7 +141,7 @@ def tabulate_roots(e: Emitter, dtype: str) -> None:
 
 
 @shared_function(VOID, POINTER, POINTER, I64, I64, I64, POINTER, I64, I64, DOUBLE)
-def run_pass(e: Emitter, dtype: str) -> None:
+def run_pass(e: Emitter, dtype: str, *radices: str) -> None:
     """One pass of Stockham's algorithm, which leaves the elements in order."""
     result, source, radix, m, s, roots, root_step, swaps, scale = e.builder.function.args
     code = _Code(e, dtype)
@@ -161,7 +160,7 @@ def run_pass(e: Emitter, dtype: str) -> None:
             for j, y in enumerate(ys):
                 code.store(y, result, e.add(e.add(target_first, q), e.multiply(s, j)), swaps)
 
-    for size in RADICES:
+    for size in map(int, radices):
         with e.builder.if_then(e.builder.icmp_signed("==", radix, I64(size))):
             butterflies(size, 0, [])
             with e.loop(m, 1) as p:

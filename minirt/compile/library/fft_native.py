@@ -1,6 +1,6 @@
 """Fourier transforms along one axis, split over idle cores.
 
-Signals whose length has no prime factor above 7 are transformed side by side, one in each lane. A
+Signals whose length has only small prime factors are transformed side by side, one in each lane. A
 long one is folded into a matrix, and transformed along both its axes (Bailey, "FFTs in external or
 hierarchical memory", 1990). The rest go to NumPy's pocketfft.
 """
@@ -81,6 +81,9 @@ class Transform(Struct):
     columns_out: _Move
     tabulate_roots: _TabulateRoots
     run_pass: _RunPass
+    run_rare_pass: _RunPass
+    largest_radix: int
+    """If this is above 8, `run_rare_pass` has the prime factors of `n` that are."""
     twist: _Twist
     untangle_lanes: _UntangleLanes
     untangle_row: _UntangleRow
@@ -120,13 +123,16 @@ def _is_real(t: Transform) -> bool:
 
 
 @native
-def _radix(n: int) -> int:
+def _radix(t: Transform, n: int) -> int:
     """That of the next pass, or 0. Sixteen is two fours, as a pass of two gains little."""
     if n & 7 == 0 and n & 31 != 16:
         return 8
     if n & 1 == 0:
         return 2 if n & 2 else 4
-    return 3 if n % 3 == 0 else 5 if n % 5 == 0 else 7 if n % 7 == 0 else 0
+    for radix in range(3, t.largest_radix + 1, 2):
+        if n % radix == 0:
+            return radix
+    return 0
 
 
 @native
@@ -145,10 +151,11 @@ def _transform_group(w: _Sweep, plane: int, line: int, x: int, y: int) -> None:
         x, y = y, x
     m, s = n, 1
     while m > 1:
-        radix = _radix(m)
+        radix = _radix(t, m)
         m //= radix
         scale = w.scale if m == 1 else 1.0
-        t.run_pass(y, x, radix, m, s, w.roots, 1 + untangles, t.is_inverse, scale)
+        run_pass = t.run_pass if radix <= 8 else t.run_rare_pass
+        run_pass(y, x, radix, m, s, w.roots, 1 + untangles, t.is_inverse, scale)
         x, y, s = y, x, s * radix
     if untangles and not t.is_inverse:
         copy_bytes(x + n * _ELEMENT_BYTES, x, _ELEMENT_BYTES)
@@ -284,8 +291,8 @@ def transform(t: Transform) -> bool:
     w.is_by_rows, w.scale = t.inner == 1, 1.0 / t.n if t.is_inverse else 1.0
     w.planes, w.lines = 1 if w.is_by_rows else t.outer, t.outer if w.is_by_rows else t.inner
     rest = n
-    while rest > 1 and _radix(rest):
-        rest //= _radix(rest)
+    while rest > 1 and _radix(t, rest):
+        rest //= _radix(t, rest)
     spectrum = t.source_length if t.is_inverse else t.result_length
     fits = t.source_length == n if not _is_real(t) else t.n == 2 * n and spectrum == n + 1
     if fits and rest == 1 and n > 1 and t.run_pass.address:

@@ -24,7 +24,7 @@ from minirt.errors import CompileError
 _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 _INT = np.dtype(np.int32)
 _SWAPPED = {"L": "U", "U": "L"}
-_LEAST_THREADED_ORDER = 768
+LEAST_THREADED_ORDER = 768
 """From here on, one factorisation gets the library's own threads, which spin long afterwards."""
 _SOLVED_TOGETHER = 96
 """Right-hand sides. Each such piece packs the triangle anew."""
@@ -105,7 +105,7 @@ class _Stack:
         """A loop on idle cores, over work that takes about as long as a factorisation."""
         e = self._e
         size = cast(int, parallel.chunk_items(e, count, 300 + order**2 * (20 + order / 8)))
-        is_threaded = may_thread and count == 1 and order >= _LEAST_THREADED_ORDER
+        is_threaded = may_thread and count == 1 and order >= LEAST_THREADED_ORDER
         with parallel.chunks(
             e, -(-count // size), uses_blas=order > 24 and not is_threaded
         ) as chunk:

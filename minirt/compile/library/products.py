@@ -65,6 +65,9 @@ class _Factor:
         is_even = all(group == list(range(group[0], group[-1] + 1)) for group in groups if group)
         return is_even and not (long and long[-1] in self.batch)
 
+    def sums_along_rows(self) -> bool:
+        return self.x.ndim - 1 in self.summed
+
     def reorder(self, *groups: _Axes) -> None:
         order = [axis for group in groups for axis in group]
         self.x = self._b.transpose(self.x, order)
@@ -102,6 +105,8 @@ def expand(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value]:
     if _is_thin(dtype, k, n):
         right.reorder(right.batch, right.summed, right.free)
         product = _product(b, "thin_matmul", left, right, dtype)
+    elif _is_below(b.size_mul(m, n), 33) and left.sums_along_rows() and right.sums_along_rows():
+        product = b.reshape(_as_sums(b, left, right, dtype), op.result.shape)
     elif _has_dot_product(packed, dtype) and not _is_below(m, _LEAST_PACKED_ROWS):
         product = b.reshape(_packed_product(b, left, right, dtype), op.result.shape)
     elif _is_below(n, target().lanes(dtype.itemsize) // 4 + 1) and not _is_below(m, 32):
@@ -146,6 +151,18 @@ def _row_axes(left: _Factor, right: _Factor) -> tuple[int, int]:
     ):
         count += 1
     return count, min(count, len(right.batch))
+
+
+def _as_sums(b: ir.Builder, left: _Factor, right: _Factor, dtype: ir.DType) -> ir.Value:
+    """For a few results, vectors are better spent on the terms."""
+    x, y = (
+        b.convert(each.dense(each.batch, each.free, each.summed), dtype) for each in (left, right)
+    )
+    shape = (*x.shape[:2], *y.shape[1:])
+    terms = b.elementwise(
+        "multiply", b.broadcast_in_dim(x, shape, (0, 1, 3)), b.broadcast_in_dim(y, shape, (0, 2, 3))
+    )
+    return b.reduce([terms], [b.constant(0, dtype)], [3], "add")[0]
 
 
 def _has_dot_product(narrow: str, dtype: ir.DType) -> bool:

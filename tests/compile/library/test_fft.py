@@ -45,6 +45,18 @@ def test_transforms_of_any_length(client, real):
             assert_close(found, wanted)
 
 
+@pytest.mark.parametrize("n", [11 * 13 * 2, 23 * 16, 1009, 2 * 101])
+def test_constant_lengths_with_large_prime_factors(client, n):
+    def transforms(b, x, z):
+        return b.fft(z, "FFT", [n]), b.fft(z, "IFFT", z.shape), b.fft(x, "RFFT", [n])
+
+    x, y = RNG.standard_normal((2, 29, n))
+    z = x + 1j * y
+    expected = np.fft.fft(z), np.fft.ifft2(z), np.fft.rfft(x)
+    for found, wanted in zip(run(client, build(transforms, x, z), x, z), expected, strict=True):
+        assert_close(found, wanted)
+
+
 def test_a_nan_stays_in_its_own_signal(client):
     x = RNG.standard_normal((21, 64))
     x[[3, 20], 5] = np.nan

@@ -14,6 +14,7 @@ from minirt import errors
 from minirt.compile import ir
 from minirt.compile.library.ffi import api_native, targets
 from minirt.compile.library.ffi.api_native import CallFrame, Context, Error
+from minirt.compile.library.lapack import LEAST_THREADED_ORDER
 from minirt.compile.llvm import parallel
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, Variable
@@ -183,6 +184,13 @@ def emit(e: Emitter, op: ir.Op) -> None:
     if count > 1:
         with parallel.ranges(e, count, call.item_cycles) as (start, stop):
             run(start, e.subtract(stop, start))
+    elif (
+        count
+        and call.target.startswith("lapack_")
+        and 24**3 < call.item_cycles < LEAST_THREADED_ORDER**3
+    ):
+        with parallel.chunks(e, 1, uses_blas=True):  # which holds the library to one thread
+            run(0, 1)
     elif count:
         run(0, 1)
     error = e.read(Context, context, "error", I64)
