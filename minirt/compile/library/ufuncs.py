@@ -129,7 +129,8 @@ def _complex_exponential(b: ir.Builder, z: ir.Value) -> ir.Value:
     )
     is_infinite = b.compare("EQ", op("abs", x), b.constant(math.inf, x.dtype))
     has_no_angle = op("and", is_infinite, op("not", op("is_finite", y)))
-    imag = b.select(op("and", has_no_angle, b.compare("LT", x, zero)), zero, imag)
+    nothing = b.select(b.compare("LT", y, zero, total_order=True), op("negate", zero), zero)
+    imag = b.select(op("and", has_no_angle, b.compare("LT", x, zero)), nothing, imag)
     return op(
         "complex", b.select(has_no_angle, size, real), b.select(b.compare("EQ", y, zero), y, imag)
     )
