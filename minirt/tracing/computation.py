@@ -199,7 +199,7 @@ class Computation:
                 mesh.flat_ids,
             )
 
-    def __call__(self, operands: Sequence[Any]) -> Any:
+    def launch(self, operands: Sequence[Any]) -> Any:
         storages = []
         if self._launcher is not None:
             arguments = self._arguments.copy()

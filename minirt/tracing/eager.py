@@ -118,7 +118,7 @@ class _Operation:
                 parts.append(tuple([_key(x, operands, views) for x in value]))
         key = *parts, context_key(operands)
         computation = self._cache.get(key) or self._lookup(key, operands, views, args, kwargs)
-        return _checked(computation(operands))
+        return _checked(computation.launch(operands))
 
     def _lookup(
         self,
@@ -290,7 +290,8 @@ def _step_call(
 
         return trace_function(name, donating, operands, is_eager=True, donated=donated)
 
-    return functools.partial(_steps.get(key) or _steps.lookup(key, operands, trace), operands)
+    computation = _steps.get(key) or _steps.lookup(key, operands, trace)
+    return functools.partial(computation.launch, operands)
 
 
 def result_of(

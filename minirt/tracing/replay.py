@@ -201,14 +201,14 @@ class Plan:
             launch.in_flight.outcome(launch.event)
 
     def launch(self, fused: _Fused, bases: list[Base], numbers: list[Any]) -> None:
-        starts, operands = self._places[1], []
+        varying, operands = [self._places[1][index] for index in fused.varying], []
         try:
             for slot in self._inputs:
                 base = bases[slot]
                 storage = base.surrender() if slot in self._written else base.live_storage()
                 operands.append(from_storage(storage, *self._types[slot]))
             del storage  # A reference here would keep the launch from reusing the memory.
-            results = fused.computation([*operands, *numbers, *[starts[i] for i in fused.varying]])
+            results = fused.computation.launch([*operands, *numbers, *varying])
         except BaseException as error:
             for slot in self._kept:
                 bases[slot].fail(error)

@@ -71,7 +71,7 @@ class Captures:
         self, function: object, arguments: Iterable[tuple[int | str, object]], dynamic: list[object]
     ) -> None:
         self.arrays: list[object] = []
-        self._watches: list[_Watch] = []
+        self.watches: list[_Watch] = []
         self._large: list[str] = []
         """The names of the NumPy arrays that take long to compare."""
         self._generators: list[_Watch] = []
@@ -100,7 +100,7 @@ class Captures:
                     "every call would get the same ones. Draw them outside and pass them in, use "
                     "minirt.random with a key, or use minirt.kernel."
                 )
-        state = [w for w in self._watches if w.write and isinstance(w.value, Array | np.ndarray)]
+        state = [w for w in self.watches if w.write and isinstance(w.value, Array | np.ndarray)]
         if replaced := [w for w in state if not w.holds() and isinstance(w.now(), Tracer)]:
             for watch in replaced:
                 watch.write(watch.value)  # type: ignore[misc]
@@ -118,10 +118,10 @@ class Captures:
         self._search()
         # What the function changes itself, such as a count of its traces, is no input. But if that
         # is part of a static argument, each call must change it, and so must run the function.
-        self._watches = [w for w in self._watches if w.holds() or w.name.startswith(_ARGUMENTS)]
+        self.watches = [w for w in self.watches if w.holds() or w.name.startswith(_ARGUMENTS)]
         self._seen, self._owners, self._generators = {}, [], []
-        if len(self._watches) > _WATCHES_BEFORE_HINT:
-            self._large.append(f"{len(self._watches):,} values")
+        if len(self.watches) > _WATCHES_BEFORE_HINT:
+            self._large.append(f"{len(self.watches):,} values")
         if self._large:
             logger.warning(
                 "%s captures %s, which jit must compare in each call. To save that time, capture "
@@ -133,7 +133,7 @@ class Captures:
     def changed(self) -> str | None:
         """The name of something that is no longer as it was traced."""
         try:
-            for watch in self._watches:
+            for watch in self.watches:
                 if watch.read() is not watch.value and not watch.holds():
                     return watch.name
         except _DELETED:
@@ -166,7 +166,7 @@ class Captures:
         with contextlib.suppress(ValueError, AttributeError):  # It has no value yet.
             value = read()
             if not (inspect.ismodule(value) and is_library(value)):
-                self._watches.append(_Watch(name, read, value, write))
+                self.watches.append(_Watch(name, read, value, write))
             if reads_elements or not isinstance(value, np.ndarray):
                 self._pending.append((name, value))
 

@@ -200,7 +200,7 @@ def scan(
         return _traced_scan(f, init, tree_map(lift, xs), count, reverse)
     if not count:  # Only a trace can tell the shapes of the results.
         traced = trace_function("scan", lambda _: scan(f, init, xs, 0), [], is_eager=True)
-        return Computation(traced)([])
+        return Computation(traced).launch([])
     carry, steps = fresh(init), []
     for index in reversed(range(count)) if reverse else range(count):
         carry, y = f(carry, tree_map(operator.itemgetter(index), xs))

@@ -61,9 +61,12 @@ class _Entry:
     launcher: Launcher
     parameters: Sequence[Parameter]
     donated: Sequence[bool]
+    """For each parameter, or empty if none is."""
     is_direct: bool
     """Whether the arguments can go into the launch as they are, with no option but donation."""
     result_types: Sequence[ArrayType]
+    is_flat: bool
+    """Whether the kernel returns a plain tuple of arrays and numbers."""
     own_mesh: Mesh | None = None
     """If the arguments and results lie on this process's part of `mesh` only: that part."""
 
@@ -71,7 +74,8 @@ class _Entry:
         tree = self.program.result_tree
         if type(tree) is AbstractValue:
             return from_storage(storages[0], self.result_types[0])
-        return tree_util.restore(tree, map(from_storage, storages, self.result_types))
+        arrays = map(from_storage, storages, self.result_types)
+        return tuple(arrays) if self.is_flat else tree_util.restore(tree, arrays)
 
 
 _Cache = BoundedCache[Hashable, _Entry]
@@ -145,15 +149,19 @@ class SpmdFunction(Transformed):
             if not self._has_fast_path or type(args) is not tuple:
                 return self._call(args)
         # The fast path, for arrays and numbers: it makes the key that `_entry_for` would.
-        key: list[object] = [current.mesh if self._follows_current_mesh else None]
+        key: tuple[object, ...] = (current.mesh if self._follows_current_mesh else None,)
         arguments: list[LaunchArgument] = []
         for arg in args:
             kind = type(arg)
             if kind is Array:
-                # One that is no view and awaits no write needs none of the slower properties.
-                base = arg._base
-                is_plain = base and arg._data is arg._root and not base.is_written
-                holder = base if is_plain and base.storage is not None else arg
+                # If it is no view and awaits no write, its base saves the slower properties.
+                holder = arg._base
+                if (
+                    not (holder and holder.storage)
+                    or holder.is_written
+                    or arg._data is not arg._root
+                ):
+                    holder = arg
                 if (storage := holder.storage) is None:
                     break
                 key += kind, holder.array_type
@@ -165,9 +173,9 @@ class SpmdFunction(Transformed):
                 break
         else:
             cache = self._latest_cache()
-            if cache and (entry := cache.get(tuple(key))) and entry.is_direct:
+            if cache and (entry := cache.get(key)) and entry.is_direct:
                 options = storage = None  # a reference left here would keep a block from reuse
-                if True in entry.donated:
+                if entry.donated:
                     options = LaunchOptions(
                         donated=entry.donated, donors=_donors(entry, args, args)
                     )
@@ -246,7 +254,8 @@ class SpmdFunction(Transformed):
             ]
             program = self._kernel.program(tree_util.unflatten(tree, values))
             whole = self._launch_mesh(mesh, program)
-            outputs = result_types(program, self._place_results(whole, program.result_tree))
+            results = program.result_tree
+            outputs = result_types(program, self._place_results(whole, results))
             spec = spec_on_mesh(program, whole, parameters, outputs, self._check_vma)
             launcher = mesh.client.scheduler.load(spec, whole.flat_ids, stream)
             needs_options = isinstance(program, PythonProgram) or whole != mesh
@@ -256,9 +265,10 @@ class SpmdFunction(Transformed):
                 program,
                 launcher,
                 parameters,
-                donated,
+                donated if any(donated) else (),
                 is_direct,
                 outputs,
+                type(results) is tuple and all(type(each) is AbstractValue for each in results),
                 None if whole == mesh else mesh,
             )
 
@@ -295,7 +305,7 @@ class SpmdFunction(Transformed):
         options: LaunchOptions,
     ) -> Callable[[], Tree]:
         """Returns what gives the results. For an interpreted kernel, that waits for them."""
-        if any(entry.donated):
+        if entry.donated:
             options.donated, options.donors = entry.donated, _donors(entry, given, placed)
         options.python_task = task = entry.program.python_task()
         arguments: list[LaunchArgument] = [

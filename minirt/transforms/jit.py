@@ -99,8 +99,8 @@ class Jitted(Transformed, Wrapper):
             key = key, surprise
             computation, host = self._lookup(key, operands, args, kwargs)
         if not host.writes:
-            return computation(operands)
-        result, written = computation(operands)
+            return computation.launch(operands)
+        result, written = computation.launch(operands)
         write_back(self._name, self._dynamic(args, kwargs), written, operands, host.captures.arrays)
         return result
 
@@ -150,7 +150,7 @@ class Jitted(Transformed, Wrapper):
     ) -> tuple[Computation, _HostPart]:
         computation = self._cache.get(key) or self._cache.find(key, operands)
         if computation and (host := self._host_parts.get(weakref.ref(computation))):
-            if not (changed := host.captures.changed()):
+            if not (host.captures.watches and (changed := host.captures.changed())):
                 return computation, host
             self._retraces += 1
             if self._retraces == _RETRACES_BEFORE_HINT:
