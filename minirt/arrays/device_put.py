@@ -47,7 +47,7 @@ def device_put(
 ) -> Tree:
     """A snapshot of a host array, or a reshard of an `Array`, which returns at once.
 
-    The cut is even, except in the dimensions for which `sizes={dim: block_lengths}` gives one.
+    The blocks are even, except in the dimensions for which `sizes={dim: block_lengths}` is given.
     Tuples, dicts and lists of arrays are placed leaf by leaf, and the sharding may be nested too.
     `device` is JAX's name for the second argument.
     """
@@ -91,7 +91,7 @@ def place(x: object, sharding: NamedSharding, what: str, sizes: Sizes | None = N
 def _reshard(x: Array, kind: ArrayType, what: str, sizes: Sizes | None) -> Array:
     source, target = x.array_type.tiling, kind.tiling
     storage, given = x.live_storage(what), target.checked_sizes(sizes)
-    # Given sizes are checked against the shape, so they wait for it. Even cuts never do.
+    # Given sizes are checked against the shape, so they wait for it. Even blocks never do.
     lengths = target.block_lengths(x.shape, given) if given or x.known_lengths is not None else None
     value = AbstractValue(x.dtype, x.ndim)
     return from_storage(reshard(storage, value, source, target, given), kind, lengths)

@@ -77,7 +77,7 @@ def make_array_from_process_local_data(
 ) -> Array:
     """An array of which each process gives the part that its own devices hold.
 
-    Along a cut dimension the parts may have any lengths, and each is cut evenly among its process's
+    Along a sharded dimension the parts may have any lengths. Each is cut evenly among its process's
     blocks. Where `local_data` is as long as `global_shape` says, it is the whole dimension instead.
     """
     named = as_sharding(sharding)
@@ -118,10 +118,10 @@ def make_array_from_process_local_data(
     def block_at(index: tuple[slice, ...]) -> np.ndarray:
         return data[
             tuple(
-                cut
-                if cut.start is None
-                else slice(cut.start - at[cut.start], cut.stop - at[cut.start])
-                for cut, at in zip(index, shifts, strict=True)
+                span
+                if span.start is None
+                else slice(span.start - at[span.start], span.stop - at[span.start])
+                for span, at in zip(index, shifts, strict=True)
             )
         ]
 

@@ -40,12 +40,12 @@ def _picture(array: Sharded) -> tuple[str, list[list[_Tile]]]:
     holders = collections.defaultdict(list)
     for block, device_id in zip(tiling.blocks, tiling.mesh.flat_ids, strict=True):
         holders[block].append(device_id)
-    cuts = [[f"{a}:{b}" for a, b in itertools.pairwise(edges(along))] for along in lengths]
+    spans = [[f"{a}:{b}" for a, b in itertools.pairwise(edges(along))] for along in lengths]
 
     def tile(block: tuple[int, ...]) -> _Tile:
         ids = holders[block]
         names = ", ".join(map(str, ids[:_MOST_IDS])) + ", ..." * (len(ids) > _MOST_IDS)
-        index = ", ".join(map(list.__getitem__, cuts, block))
+        index = ", ".join(map(list.__getitem__, spans, block))
         colour = _COLOURS[tiling.holders[block] % len(_COLOURS)]
         return _Tile(f"device{'s' * (len(ids) > 1)} {names}", f"[{index or '()'}]", colour)
 

@@ -98,7 +98,7 @@ def _from_host(given: Any, dtype: Any, device: Place) -> Array:
 
 
 def _moved(x: Any, device: Any) -> Any:
-    """An array that already has this sharding keeps its cut."""
+    """An array that already has this sharding keeps its block lengths."""
     if isinstance(x, Tracer):
         partition = tr.partition_for(x.shape, device)
         return x if partition.axes == x.partition.axes else tr.reshard(x, partition)

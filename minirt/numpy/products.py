@@ -1,4 +1,4 @@
-"""Matrix and tensor products. Where a summed dimension is cut, the devices add their parts."""
+"""Matrix and tensor products. Where a summed dimension is sharded, devices add their parts."""
 
 from __future__ import annotations
 

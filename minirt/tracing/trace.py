@@ -1,6 +1,6 @@
 """A trace records operations on global arrays as one device's program.
 
-Shapes and cuts are known while tracing, so the rules compute all geometry on the host, as vectors
+Partitions are known while tracing, so the rules compute all geometry on the host, as vectors
 over devices. What differs between devices reaches the program through one table of int64s.
 """
 

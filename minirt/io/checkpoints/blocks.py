@@ -130,7 +130,7 @@ class Reader:
         return values.view(self._dtype)
 
     def _part(self, index: tuple[slice, ...]) -> np.ndarray:
-        box = [cut.indices(along[-1])[:2] for cut, along in zip(index, self._edges, strict=True)]
+        box = [span.indices(along[-1])[:2] for span, along in zip(index, self._edges, strict=True)]
         part = np.empty([stop - start for start, stop in box], self._dtype)
         overlaps = [  # for each dimension: a block, and the overlap in it and in the part
             [

@@ -1,6 +1,6 @@
 """Discrete Fourier transforms.
 
-Along a cut axis, the devices trade that cut for one of another axis. A lone vector is first folded
+Along a sharded axis, the devices shard another axis in its place. A lone vector is first folded
 into a matrix, so that it has another axis.
 """
 
@@ -53,7 +53,7 @@ def _resized(x: Tracer, axis: int, n: int) -> Tracer:
 
 
 def _spread(x: Tracer, axes: tuple[str, ...]) -> Tracer:
-    """`x` with its first dimension cut evenly over `axes`, and no other cut."""
+    """`x` with its first dimension sharded evenly over `axes`, and no other."""
     return tr.reshard(x, tr.Partition.even(x.partition.mesh, (axes, *[()] * (x.ndim - 1)), x.shape))
 
 
@@ -121,7 +121,7 @@ def _transform(x: Tracer, kind: str, axis: int, n: int) -> Tracer:
 def _transform_all(
     x: Tracer, kind: str, lengths: Sequence[int | None] | None, axes: Axes, norm: str | None
 ) -> Tracer:
-    """A real kind applies to the last of `axes`. The result is cut by the same mesh axes."""
+    """A real kind applies to the last of `axes`. The result lies along the same mesh axes."""
     choice("norm", norm, (None, "backward", "ortho", "forward"))
     if kind == "RFFT" and x.dtype.kind == "c":
         raise ArgumentTypeError(f"A real transform cannot take {x.dtype}. Use fft, or x.real.")

@@ -41,21 +41,23 @@ def narrowed(x: Tracer, model: Tracer) -> Tracer:
 def call(
     name: str, operands: Sequence[Tracer], *results: tuple[Any, tuple[int, ...]]
 ) -> tuple[Tracer, ...]:
-    """Run a loop on stacks of matrices. A stack may stay cut, but each matrix is gathered.
+    """Run a loop on stacks of matrices. A stack may stay sharded, but each matrix is gathered.
 
     Each of `results` is a dtype, and the shape that follows the stack's.
     """
     stack = np.broadcast_shapes(*(x.shape[:-2] for x in operands))
     batch, cores = list(range(len(stack))), [[(i, 0), (i, 1)] for i in range(len(operands))]
-    operands, cuts = tr.align(
+    operands, alignment = tr.align(
         [doubled(tr.broadcast_to(x, stack + x.shape[-2:])) for x in operands],
         [[*batch, *core] for core in cores],
         whole=[label for core in cores for label in core],
     )
-    cut = cuts.partition(batch)
+    stacks = alignment.partition(batch)
     partitions = tuple(
         tr.Partition(
-            cut.mesh, cut.axes + ((),) * len(shape), cut.lengths + tuple((n,) for n in shape)
+            stacks.mesh,
+            stacks.axes + ((),) * len(shape),
+            stacks.lengths + tuple((n,) for n in shape),
         )
         for _, shape in results
     )

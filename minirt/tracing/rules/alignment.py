@@ -18,8 +18,8 @@ Labels = Sequence[Hashable]
 
 
 @dataclasses.dataclass(frozen=True)
-class Cuts:
-    """How the dimensions with each label are cut."""
+class Alignment:
+    """How the dimensions with each label are sharded."""
 
     mesh: Mesh
     by_label: dict[Hashable, tuple[Axes, BlockLengths]]
@@ -28,9 +28,9 @@ class Cuts:
         return Partition.of_dims(self.mesh, map(self.by_label.__getitem__, labels))
 
 
-def choose_cuts(
+def choose_alignment(
     operands: Sequence[Tracer], labels: Sequence[Labels], whole: Collection[Hashable] = ()
-) -> Cuts:
+) -> Alignment:
     """Larger operands choose first, so that the smaller ones move. A length of 1 broadcasts."""
     totals: dict[Hashable, int] = {}
     for x, own in zip(operands, labels, strict=True):
@@ -43,13 +43,13 @@ def choose_cuts(
     used: set[str] = set()
     pairs = zip(operands, labels, strict=True)
     for x, own in sorted(pairs, key=lambda pair: -math.prod(n or 1 for n in pair[0].shape)):
-        for label, (axes, cut) in zip(own, x.partition.dims, strict=True):
-            is_open = label not in chosen and label not in whole and sum(cut) == totals[label]
+        for label, (axes, lengths) in zip(own, x.partition.dims, strict=True):
+            is_open = label not in chosen and label not in whole and sum(lengths) == totals[label]
             if axes and is_open and used.isdisjoint(axes):
-                chosen[label] = axes, cut
+                chosen[label] = axes, lengths
                 used.update(axes)
-    uncut = {label: ((), (total,)) for label, total in totals.items()}
-    return Cuts(current_trace().mesh, {**uncut, **chosen})
+    unsharded = {label: ((), (total,)) for label, total in totals.items()}
+    return Alignment(current_trace().mesh, {**unsharded, **chosen})
 
 
 def mismatch(shapes: Iterable[Sequence[int]]) -> InvalidArgumentError:
@@ -59,19 +59,21 @@ def mismatch(shapes: Iterable[Sequence[int]]) -> InvalidArgumentError:
 
 def align(
     operands: Sequence[Any], labels: Sequence[Labels], whole: Collection[Hashable] = ()
-) -> tuple[list[Tracer], Cuts]:
-    """The operands with equal labels cut alike, and the labels in `whole` uncut."""
+) -> tuple[list[Tracer], Alignment]:
+    """The operands with equal labels sharded alike, and the labels in `whole` not at all."""
     lifted = [*map(lift, operands)]
-    cuts = choose_cuts(lifted, labels, whole)
-    return [fit(x, cuts.partition(own)) for x, own in zip(lifted, labels, strict=True)], cuts
+    alignment = choose_alignment(lifted, labels, whole)
+    return [
+        fit(x, alignment.partition(own)) for x, own in zip(lifted, labels, strict=True)
+    ], alignment
 
 
 def fit(x: Tracer, partition: Partition) -> Tracer:
-    """`x` cut as the last dimensions of `partition` are, but whole where it is to be stretched."""
+    """`x` sharded as the last dimensions of `partition`, but whole where it is stretched."""
     dims = partition.dims[partition.ndim - x.ndim :]
     fitted = (
-        (axes, cut) if sum(cut) == length else ((), (length,))
-        for (axes, cut), length in zip(dims, x.shape, strict=True)
+        (axes, lengths) if sum(lengths) == length else ((), (length,))
+        for (axes, lengths), length in zip(dims, x.shape, strict=True)
     )
     return reshard(x, Partition.of_dims(partition.mesh, fitted))
 
@@ -83,7 +85,7 @@ def broadcast_partition(operands: Sequence[Tracer]) -> Partition:
         return first
     rank = max(x.ndim for x in operands)
     labels = [range(rank - x.ndim, rank) for x in operands]
-    return choose_cuts(operands, labels).partition(range(rank))
+    return choose_alignment(operands, labels).partition(range(rank))
 
 
 def broadcast_blocks(operands: Sequence[Tracer], partition: Partition) -> list[ir.Value]:

@@ -1,6 +1,6 @@
 """Reading and writing at integer arrays, and keeping the elements that a mask selects.
 
-Where the indexed dimension and the indices are both cut, each index travels to the device that
+Where the indexed dimension and the indices are both sharded, each index travels to the device that
 owns it. No device holds the whole array, unless that is small beside its share of the indices.
 """
 
@@ -12,7 +12,12 @@ import numpy as np
 from minirt.compile import ir
 from minirt.errors import ArgumentTypeError, InvalidArgumentError, OutOfRangeError
 from minirt.sharding.partition import RAGGED, Axes, Partition, even_lengths
-from minirt.tracing.rules.alignment import align, broadcast_blocks, check_broadcasts, choose_cuts
+from minirt.tracing.rules.alignment import (
+    align,
+    broadcast_blocks,
+    check_broadcasts,
+    choose_alignment,
+)
 from minirt.tracing.rules.blocks import (
     all_reduce,
     combiner,
@@ -101,8 +106,8 @@ def take_in_bounds(x: Tracer, indices: Tracer, dim: int) -> Tracer:
         if is_shared:
             longest = int(np.argmax(indices.shape))
             names = indices.partition.axes[longest] + axes
-            cut = even_lengths(trace.mesh, names, indices.shape[longest])
-            indices = reshard(indices, indices.partition.with_dim(longest, names, cut))
+            lengths = even_lengths(trace.mesh, names, indices.shape[longest])
+            indices = reshard(indices, indices.partition.with_dim(longest, names, lengths))
         block = _take_from_owners(trace, x, indices.value, dim)
     dims = [*partition.dims[:dim], *indices.partition.dims, *partition.dims[dim + 1 :]]
     return Tracer(block, Partition.of_dims(trace.mesh, dims))
@@ -178,14 +183,14 @@ def take_along_axis(x: Any, indices: Any, axis: int) -> Tracer:
     indices = checked_indices(indices, x.shape[axis], axis)
     labels = [replaced(range(x.ndim), axis, -1), range(x.ndim)]
     if x.partition.is_sharded(axis):
-        partition = choose_cuts([x, indices], labels, whole=[-1]).partition(range(x.ndim))
+        partition = choose_alignment([x, indices], labels, whole=[-1]).partition(range(x.ndim))
         flat = full(partition, 0, ir.INDEX)
         for dim, length in enumerate(x.shape):
             index = indices if dim == axis else 0 if length == 1 else iota(partition, dim)
             flat = elementwise(np.add, elementwise(np.multiply, flat, length), index)
         return take_in_bounds(reshape(x, (x.size,)), flat, 0)
-    (x, indices), cuts = align([x, indices], labels, whole=[-1])
-    b, partition = trace.builder, cuts.partition(range(x.ndim))
+    (x, indices), alignment = align([x, indices], labels, whole=[-1])
+    b, partition = trace.builder, alignment.partition(range(x.ndim))
     [along] = broadcast_blocks([indices], partition)
     position = b.full(along.shape, 0, ir.INDEX)
     for dim, length in enumerate(x.value.shape):
@@ -215,18 +220,18 @@ def scatter_in_bounds(x: Tracer, indices: Tracer, updates: Any, dim: int, op: st
     check_broadcasts(updates.shape, shape)
     updates = reshape(broadcast_to(updates, shape), replaced(x.shape, dim, indices.size))
     indices = reshape(indices, (indices.size,))
-    axes, cut = (
+    axes, lengths = (
         indices.partition.dims[0] if indices.partition.axes[0] else updates.partition.dims[dim]
     )
     if not x.partition.used_axes and op == "set" and 2 * indices.size >= x.shape[dim]:
-        # Rather than gather most of the array on each device, cut it as the updates are cut.
+        # Rather than gather most of the array on each device, shard it as the updates are.
         x = reshard(
             x, x.partition.with_dim(dim, axes, even_lengths(trace.mesh, axes, x.shape[dim]))
         )
-    axes, cut = _cut_of_updates(x.partition, dim, axes, cut, op)
+    axes, lengths = _sharding_of_updates(x.partition, dim, axes, lengths, op)
     b, partition = trace.builder, x.partition
-    places = reshard(indices, Partition(trace.mesh, (axes,), (cut,))).value
-    values = reshard(updates, partition.with_dim(dim, axes, cut)).value
+    places = reshard(indices, Partition(trace.mesh, (axes,), (lengths,))).value
+    values = reshard(updates, partition.with_dim(dim, axes, lengths)).value
     if partition.is_sharded(dim) and axes:
         route = _route(trace, places, partition, dim)
         rows = move_dims(b, b.take(values, route.order, dim), [dim], [0])
@@ -234,24 +239,24 @@ def scatter_in_bounds(x: Tracer, indices: Tracer, updates: Any, dim: int, op: st
         places, values = route.indices, move_dims(b, rows, [0], [dim])
     elif partition.is_sharded(dim):
         places = b.elementwise("subtract", places, trace.scalar(partition.starts(dim)))
-    elif len(cut) > 1:
+    elif len(lengths) > 1:
         neutral = b.full(x.value.shape, identity(op, x.dtype), x.dtype)
         total = all_reduce(trace, scatter_block(b, neutral, places, values, dim, op), axes, op)
         return Tracer(b.elementwise(combiner(op, x.dtype), x.value, total), partition)
     return Tracer(scatter_block(b, x.value, places, values, dim, op), partition)
 
 
-def _cut_of_updates(
-    partition: Partition, dim: int, axes: Axes, cut: tuple[int, ...], op: str
+def _sharding_of_updates(
+    partition: Partition, dim: int, axes: Axes, lengths: tuple[int, ...], op: str
 ) -> tuple[Axes, tuple[int, ...]]:
-    """How a scatter's indices must be cut, given how they are."""
-    if len(cut) > 1 and partition.is_sharded(dim):
+    """How a scatter's indices must be sharded, given how they are."""
+    if len(lengths) > 1 and partition.is_sharded(dim):
         own = partition.axes[dim]
-        return own, cut if axes == own else even_lengths(partition.mesh, own, sum(cut))
+        return own, lengths if axes == own else even_lengths(partition.mesh, own, sum(lengths))
     can_combine = (
         op != "set" and not partition.is_sharded(dim) and partition.used_axes.isdisjoint(axes)
     )
-    return (axes, cut) if can_combine else ((), (sum(cut),))
+    return (axes, lengths) if can_combine else ((), (sum(lengths),))
 
 
 def compact(x: Tracer, mask: Tracer, dim: int) -> Tracer:

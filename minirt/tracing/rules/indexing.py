@@ -217,7 +217,9 @@ def set_item(
     if arrays[0].dtype == ir.BOOL:
         value = assignable(value, (*view.shape[:first], 1, *view.shape[first + 1 :]))
         mask = reshape(arrays[0], (arrays[0].size, *[1] * (view.ndim - first - 1)))
-        return selection.with_view(x, where(_as_cut(mask, view), combined(view, value), view))
+        return selection.with_view(
+            x, where(_sharded_alike(mask, view), combined(view, value), view)
+        )
     indices = _checked(selection, arrays)
     if _picks_from_each_row(view, indices):
         value = assignable(value, view.shape[:1])
@@ -230,7 +232,7 @@ def set_item(
     return selection.with_view(x, reshape(updated, view.shape))
 
 
-def _as_cut(mask: Tracer, view: Tracer) -> Tracer:
+def _sharded_alike(mask: Tracer, view: Tracer) -> Tracer:
     return fit(mask, view.partition) if view.partition.used_axes else mask
 
 

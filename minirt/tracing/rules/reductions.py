@@ -113,7 +113,7 @@ def cumulative(x: Any, op: str, axis: int) -> Tracer:
 
 
 def dot_general(a: Any, b: Any, contracting: Dims, batch: Dims = ((), ())) -> Tracer:
-    """As `jax.lax.dot_general`. A contracted dimension that is cut is summed over the devices."""
+    """As `jax.lax.dot_general`. A contracted dimension that is sharded takes an all-reduce."""
     operands, trace = [lift(a), lift(b)], current_trace()
     labels: list[list[tuple[str, int]]] = []
     for side, x in enumerate(operands):
@@ -130,10 +130,10 @@ def dot_general(a: Any, b: Any, contracting: Dims, batch: Dims = ((), ())) -> Tr
             f"the lengths {paired[0]} and {paired[1]} must be equal."
         )
     dtype = result_type(*operands)
-    (left, right), cuts = align([convert(x, dtype) for x in operands], labels)
+    (left, right), alignment = align([convert(x, dtype) for x in operands], labels)
     builder = trace.builder
     wide = FLOAT32 if dtype == ir.BOOL else accumulator_dtype(dtype)
     block = builder.dot_general(left.value, right.value, contracting, batch, wide)
     block = all_reduce(trace, block, _mesh_axes(left.partition, contracting[0]), "sum")
     kept = sorted({label for own in labels for label in own if label[0] != "contracted"})
-    return Tracer(builder.convert(block, dtype), cuts.partition(kept))
+    return Tracer(builder.convert(block, dtype), alignment.partition(kept))

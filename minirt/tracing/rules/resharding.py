@@ -70,8 +70,8 @@ def unshard_axis(x: Any, axis: int) -> Tracer:
 
 def with_axes_moved(partition: Partition, source: int, target: int) -> Partition:
     axes = partition.axes[target] + partition.axes[source]
-    cut = even_lengths(partition.mesh, axes, partition.shape[target])
-    return partition.whole(source).with_dim(target, axes, cut)
+    lengths = even_lengths(partition.mesh, axes, partition.shape[target])
+    return partition.whole(source).with_dim(target, axes, lengths)
 
 
 def per_device(
@@ -193,8 +193,8 @@ def _move(x: Tracer, source: int, target: int, moved: Axes, goal: Partition) -> 
         return Tracer(x.value, partition)
     # For each device: the lengths of its group's blocks, along `source` now and `target` after.
     held, wanted = (
-        np.reshape(cuts.lengths[dim], (-1, members))[member_index(trace.mesh, others.axes[dim])]
-        for cuts, others, dim in (
+        np.reshape(own.lengths[dim], (-1, members))[member_index(trace.mesh, others.axes[dim])]
+        for own, others, dim in (
             (x.partition, partition, source),
             (partition, x.partition, target),
         )

@@ -41,7 +41,7 @@ def transpose(x: Any, permutation: Sequence[int]) -> Tracer:
 
 
 def reshape(x: Any, shape: Sequence[int]) -> Tracer:
-    """Of each group of dimensions that are merged or split, only the first stays cut."""
+    """Of each group of dimensions that are merged or split, only the first stays sharded."""
     x, shape = lift(x), tuple(shape)
     if x.shape == shape:
         return x
@@ -68,8 +68,8 @@ def _reshape_groups(x: Tracer, shape: tuple[int, ...], groups: list[Group]) -> T
     held: list[tuple[Axes, BlockLengths]] = []  # Each group as one dimension, before and after.
     wanted: list[BlockLengths] = []
     for before, after in groups:
-        axes, cut = x.partition.dims[before[0]]
-        flat = np.array(cut) * math.prod(x.shape[dim] for dim in before[1:])
+        axes, along = x.partition.dims[before[0]]
+        flat = np.array(along) * math.prod(x.shape[dim] for dim in before[1:])
         row = math.prod(shape[dim] for dim in after[1:])
         rows = even_lengths(mesh, axes, shape[after[0]]) if (flat % row).any() else flat // row
         result = result.with_dim(after[0], axes, rows)
@@ -80,11 +80,11 @@ def _reshape_groups(x: Tracer, shape: tuple[int, ...], groups: list[Group]) -> T
         for dim in after:
             is_kept = len(before) == len(after) == 1
             lengths[dim] = block.shape[before[0]] if is_kept else trace.block_length(result, dim)
-    if [cut for _, cut in held] != wanted:
+    if [along for _, along in held] != wanted:
         merged = [b.size_mul(*(block.shape[dim] for dim in before)) for before, _ in groups]
         x = Tracer(b.reshape(block, merged), Partition.of_dims(mesh, held))
-        for dim, cut in enumerate(wanted):
-            x = window(x, dim, 0, cut)
+        for dim, along in enumerate(wanted):
+            x = window(x, dim, 0, along)
     else:
         # With constants for the lengths of 1, the compiler sees that no element moves.
         grouped = {dim for before, _ in groups for dim in before}

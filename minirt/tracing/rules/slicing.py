@@ -61,7 +61,7 @@ def slice_range(x: Tracer, dim: int, picked: range) -> Tracer:
         return x
     trimmed = length - len(picked)
     if not trace.is_eager and picked.step == 1 and trimmed <= min(EDGE, length // 2):
-        # A stencil's shifted slices all take the cut of the middle one. So each exchanges one
+        # A stencil's shifted slices all lie as the middle one does. So each exchanges one
         # edge of the array itself, and the arithmetic on them exchanges nothing.
         middle = length // 2 - len(picked) // 2
         return window(x, dim, picked.start, overlaps(x.partition, dim, middle, len(picked)))
@@ -121,8 +121,8 @@ def _joined(parts: Sequence[Tracer], dim: int, partition: Partition) -> Tracer:
     return Tracer(block, partition)
 
 
-def _widened(cut: BlockLengths, before: int, after: int) -> BlockLengths:
-    lengths = list(cut)
+def _widened(along: BlockLengths, before: int, after: int) -> BlockLengths:
+    lengths = list(along)
     lengths[0] += before
     lengths[-1] += after
     return tuple(lengths)
@@ -135,10 +135,10 @@ def pad(x: Any, widths: Sequence[tuple[int, int]], value: Any) -> Tracer:
     low: list[ir.Length] = []
     high: list[ir.Length] = []
     for dim, (before, after) in enumerate(widths):
-        me, cut = partition.block_index(dim), partition.lengths[dim]
+        me, lengths = partition.block_index(dim), partition.lengths[dim]
         low.append(before and trace.integer(before * (me == 0)))
-        high.append(after and trace.integer(after * (me == len(cut) - 1)))
-        partition = partition.with_lengths(dim, _widened(cut, before, after))
+        high.append(after and trace.integer(after * (me == len(lengths) - 1)))
+        partition = partition.with_lengths(dim, _widened(lengths, before, after))
     return Tracer(trace.builder.pad(x.value, convert(value, x.dtype).value, low, high), partition)
 
 
@@ -155,11 +155,11 @@ def concatenate(operands: Sequence[Any], axis: int) -> Tracer:
     starts = np.cumsum([0, *(x.shape[axis] for x in xs)]).tolist()
     main = max(range(len(xs)), key=lambda i: (bool(xs[i].partition.used_axes), xs[i].shape[axis]))
     partition, before, after = xs[main].partition, starts[main], starts[-1] - starts[main + 1]
-    cut = _widened(partition.lengths[axis], before, after)
+    lengths = _widened(partition.lengths[axis], before, after)
     even = even_lengths(partition.mesh, partition.axes[axis], starts[-1])
     is_edge = before + after <= min(EDGE, xs[main].shape[axis] // 2)
     partition = partition.with_lengths(
-        axis, cut if is_edge or 4 * max(cut) <= 5 * max(even) else even
+        axis, lengths if is_edge or 4 * max(lengths) <= 5 * max(even) else even
     )
     parts = [
         reshard(x, partition.with_lengths(axis, overlaps(partition, axis, start, x.shape[axis])))
@@ -182,7 +182,7 @@ def update_ranges(x: Tracer, update: Tracer, ranges: Sequence[range]) -> Tracer:
         if ranges[dim].step < 0 and update.shape[dim] > 1:
             update = flip(update, dim + update.ndim)
     if not x.partition.used_axes and update.partition.used_axes and 2 * update.size >= x.size:
-        # Rather than gather most of the array on each device, cut it as the update is cut.
+        # Rather than gather most of the array on each device, shard it as the update is.
         axes = ((),) * (x.ndim - update.ndim) + update.partition.axes
         x = reshard(x, Partition.even(trace.mesh, axes, x.shape))
     region = x.partition
