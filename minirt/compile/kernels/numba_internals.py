@@ -32,7 +32,8 @@ from numba.core.registry import CPUDispatcher, cpu_target
 from numba.np import ufunc_db
 from numba.np.ufunc.gufunc import GUFunc
 
-_SERIES = "0.68"
+from minirt.native.numba_check import check_numba
+
 _NEEDED = {
     "cloudpickle.cloudpickle": "_get_or_create_tracker_id _make_skeleton_class _make_skeleton_enum "
     "_class_setstate _DYNAMIC_CLASS_TRACKER_BY_ID",
@@ -47,21 +48,7 @@ _NEEDED = {
     "np.ufunc.gufunc.GUFunc": "_reduce_states _rebuild",
     "np.ufunc_db": "_ufunc_db",
 }
-
-
-def check_numba() -> None:
-    needs = f"minirt needs numba {_SERIES}, whose private parts it uses"
-    cure = f"Run: pip install 'numba=={_SERIES}.*'"
-    if not numba.__version__.startswith(f"{_SERIES}."):
-        raise ImportError(f"{needs}, but numba {numba.__version__} is installed. {cure}")
-    for path in (f"{owner}.{name}" for owner, names in _NEEDED.items() for name in names.split()):
-        try:
-            operator.attrgetter(path)(numba)
-        except AttributeError:
-            raise ImportError(f"{needs}, but this one has no numba.{path}. {cure}") from None
-
-
-check_numba()
+check_numba(_NEEDED)
 
 # Private attributes
 

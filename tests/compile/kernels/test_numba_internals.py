@@ -142,7 +142,7 @@ def test_patches_are_gone_after_a_compilation():
 def test_another_numba_is_refused_with_the_cure(monkeypatch):
     monkeypatch.delattr(ir_utils, "_the_max_label")
     with pytest.raises(ImportError, match=r"no numba.core.ir_utils._the_max_label.*pip install"):
-        numba_internals.check_numba()
+        numba_internals.check_numba(numba_internals._NEEDED)
     monkeypatch.setattr(numba, "__version__", "0.69.0")
     with pytest.raises(ImportError, match=r"numba 0\.69\.0 is installed.*pip install"):
-        numba_internals.check_numba()
+        numba_internals.check_numba(numba_internals._NEEDED)
