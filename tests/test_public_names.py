@@ -1,6 +1,7 @@
 """What `import minirt` gives, and what it leaves for later."""
 
 import importlib.util
+import inspect
 import json
 import os
 import pickle
@@ -37,3 +38,34 @@ def test_importing_leaves_the_tracer_and_jax_which_do_not_change_the_runtimes_ke
     assert all(map(importlib.util.find_spec, LATER))
     assert not set(LATER) & set(modules)
     assert keys[0] and set(keys + other_keys) == {keys[0]}
+
+
+@pytest.mark.parametrize("module", ["minirt", "minirt.random", "minirt.distributed", "minirt.jax"])
+def test_functions_and_classes_document_themselves_in_the_users_types(module):
+    module = pytest.importorskip(module)
+    for name in module.__all__:
+        if not callable(value := getattr(module, name)):
+            continue
+        # A dataclass that has no docstring is given its signature for one.
+        assert value.__doc__ and not value.__doc__.startswith(f"{name}("), name
+        members = inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else []
+        for label, function in [(name, value), *members]:
+            is_ours = inspect.isfunction(function) and function.__module__.startswith("minirt")
+            if is_ours and not label.startswith("_"):
+                signature = inspect.signature(function)
+                assert "Tracer" not in str(signature), label
+                assert signature.return_annotation is not signature.empty, label
+
+
+def test_another_numba_is_refused_before_its_private_parts_are_used():
+    source = """
+        import numba
+
+        numba.__version__ = "0.99.0"
+        del numba.core.compiler_lock.global_compiler_lock._lock
+        try:
+            import minirt
+        except ImportError as error:
+            print(error)
+    """
+    assert "numba 0.99.0 is installed. Run: pip install" in run_script(source).stdout
