@@ -76,7 +76,7 @@ def with_captures(
 
 
 class Wrapper:
-    """A `jit` function. Within a kernel, it is a helper like any other."""
+    """What `jit` or `kernel` returns. Within a kernel, it is a helper like any other."""
 
     def as_helper(self) -> tuple[Callable[..., object], Mapping[str, object]]:
         """The Python function, and its compile options."""

@@ -1,7 +1,7 @@
 """`NamedSharding`, and the type of array that a sharding, a dtype and a rank make."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -108,12 +108,21 @@ class ArrayDevice(NamedSharding):
     """A sharding as the array API's device. Two of them are equal if they have one mesh.
 
     Libraries compare devices to ask whether arrays can be used together, and those on one mesh can.
+    And an array that was made with `device=d` must have a device that equals `d`.
     """
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, Device):
+            return self.mesh.flat_devices == (other,)
         return self.mesh == other.mesh if isinstance(other, ArrayDevice) else super().__eq__(other)
 
     __hash__ = NamedSharding.__hash__  # Caches must still tell the specs apart.
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"An array's device is a sharding, which has no {name!r}. For a Device, use the "
+            "array's devices()."
+        )
 
     def array_type(self, *arguments: Any, **options: Any) -> "ArrayType":
         return NamedSharding(self.mesh, self.spec).array_type(*arguments, **options)

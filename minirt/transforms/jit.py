@@ -13,6 +13,7 @@ from minirt.arrays.array import Array
 from minirt.core.config import logger
 from minirt.core.python_code import Wrapper
 from minirt.core.tree_util import Tree, tree_map
+from minirt.devices.execution.python_context import this_thread
 from minirt.devices.layout import ShapeSpec
 from minirt.errors import ArgumentTypeError
 from minirt.tracing.call_keys import (
@@ -200,8 +201,12 @@ class Jitted(Transformed, Wrapper):
                 self._dynamic(positional, keywords),
                 [tracers[position] for position in donated],
             )
-            with explaining_foreign_errors():
-                result = self.function(*positional, **keywords)
+            try:
+                this_thread.is_under_jit = True
+                with explaining_foreign_errors():
+                    result = self.function(*positional, **keywords)
+            finally:
+                this_thread.is_under_jit = False
             result = self._placed(
                 tree_map(lambda x: lift(x) if is_array_or_number(x) else x, result)
             )

@@ -95,3 +95,12 @@ def test_jit_adds_donation_without_changing_the_original():
     assert not x.is_deleted()
     assert donating(x).tolist() == [4] * 3
     assert x.is_deleted()
+
+
+def test_an_array_on_one_device_has_a_device_that_equals_it():
+    first, second = mrt.devices()[:2]
+    x = mrt.device_put(X, second)
+    assert x.device == second == x.device != first
+    assert mrt.device_put(X, mrt.NamedSharding(line(2), P())).device != first
+    with pytest.raises(AttributeError, match=r"no 'id'.*devices\(\)"):
+        _ = x.device.id

@@ -69,6 +69,8 @@ def _adds_in_place(x):
         _fills,
         _fills_a_slice,
         _adds_in_place,
+        lambda x: x + mrt.clock(),
+        lambda x: mrt.sleep(0.001) or x,
     ],
 )
 def test_what_only_a_kernel_can_do_names_it(f):

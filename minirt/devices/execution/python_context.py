@@ -21,6 +21,8 @@ class Context(Protocol):
 
 class _Thread(threading.local):
     context: Context | None = None
+    is_under_jit = False
+    """Whether `jit` is tracing a user's function, which it runs once for many calls."""
 
 
 this_thread = _Thread()

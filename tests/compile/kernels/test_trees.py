@@ -93,6 +93,11 @@ def test_python_idioms_mean_what_they_do_in_python():
     assert as_lists(found) == as_lists(_python_idioms(*arguments()))
 
 
+def test_reading_a_dicts_item_as_an_attribute_names_the_cure():
+    with pytest.raises(mrt.CompileError, match=r'write `p\["w"\]`'):
+        mrt.kernel(lambda p: p.w)({"w": 1.0})
+
+
 def test_a_dict_with_two_names_is_not_changed_behind_the_other():
     def shared(x):
         first = {"a": x}
