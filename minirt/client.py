@@ -108,27 +108,34 @@ class Client:
 
     @property
     def process_index(self) -> int:
+        """This process's number in its job."""
         return self.scheduler.process_index
 
     @property
     def topology(self) -> Topology:
+        """A description of its devices."""
         descriptions = [device.description for device in self._devices.values()]
         return Topology(self.platform, self.platform_version, descriptions)
 
     @property
     def kv_store(self) -> KeyValueStore:
+        """The key-value store that its processes share."""
         return self._kv_store
 
     def devices(self) -> list[Device]:
+        """All its devices, in all processes of a job."""
         return list(self._devices.values())
 
     def local_devices(self) -> list[Device]:
+        """Its devices in this process."""
         return [device for device in self._devices.values() if device.is_addressable]
 
     def device_count(self) -> int:
+        """How many devices it has, in all processes of a job."""
         return len(self._devices)
 
     def lookup_device(self, id: int) -> Device:
+        """The device with this id."""
         device = self._devices.get(as_int64(id, "A device id"))
         if device is None:
             raise InvalidArgumentError(
@@ -339,24 +346,30 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def devices() -> list[Device]:
+    """The default client's devices, in all processes of a job."""
     return default_client().devices()
 
 
 def local_devices() -> list[Device]:
+    """The default client's devices in this process."""
     return default_client().local_devices()
 
 
 def device_count() -> int:
+    """How many devices the default client has, in all processes of a job."""
     return default_client().device_count()
 
 
 def local_device_count() -> int:
+    """How many of the default client's devices are in this process."""
     return len(local_devices())
 
 
 def process_index() -> int:
+    """This process's number in its job. It is 0 without a job."""
     return default_client().process_index
 
 
 def process_count() -> int:
+    """How many processes the default client spans."""
     return len({device.process_index for device in devices()})

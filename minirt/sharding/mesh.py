@@ -68,14 +68,17 @@ class Mesh:
 
     @property
     def device_ids(self) -> np.ndarray:
+        """The devices' ids, as an array of the mesh's shape."""
         return np.reshape(self.flat_ids, self.axis_sizes)
 
     @property
     def axis_names(self) -> tuple[str, ...]:
+        """The names of its axes, in order."""
         return tuple(self._shape)
 
     @property
     def axis_sizes(self) -> tuple[int, ...]:
+        """The number of devices along each axis."""
         return tuple(self._shape.values())
 
     @property

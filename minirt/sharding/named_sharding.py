@@ -33,18 +33,22 @@ class NamedSharding:
 
     @property
     def mesh(self) -> Mesh:
+        """The mesh whose devices hold the blocks."""
         return self._mesh
 
     @property
     def spec(self) -> PartitionSpec:
+        """For each dimension, the mesh axes along which it is sharded."""
         return self._spec
 
     @property
     def device_set(self) -> set[Device]:
+        """All devices of the mesh."""
         return set(self._mesh.flat_devices)
 
     @property
     def is_fully_replicated(self) -> bool:
+        """Whether each device holds the whole array."""
         return all(self._mesh.shape[name] == 1 for names in self._spec.axes() for name in names)
 
     def devices_indices_map(self, shape: Sequence[int]) -> dict[Device, tuple[slice, ...]]:

@@ -25,8 +25,8 @@ _ADVICE = {
     r"Untyped global name": "A kernel can capture numbers, arrays, functions, and containers of "
     "those. Pass other values as arguments.",
     r"attribute 'at' of type": "A kernel assigns to a copy: `y = x.copy()`, then `y[i] = value`.",
-    r"attribute '\w+' of type dict\[": 'A kernel\'s dict is a dict: write `p["w"]` for `p.w`, or pass '
-    "a dataclass.",
+    r"attribute '\w+' of type dict\[": 'A kernel\'s dict is a dict: write `p["w"]` for `p.w`, '
+    "or pass a dataclass.",
     r"transforms/control_flow\.py": "fori_loop, while_loop, scan and cond are for traces. A kernel "
     "uses Python's own for, while and if.",
     r"Cannot unify|Can't unify": "Give each variable, and each result, one type on every path.",
