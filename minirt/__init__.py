@@ -113,6 +113,7 @@ if _TYPE_CHECKING:  # see _ON_FIRST_USE
     from minirt import random as random
     from minirt import sparse as sparse
     from minirt.io.checkpoints.folder import load_checkpoint, save_checkpoint
+    from minirt.io.stores import store
     from minirt.numpy.placed import arange, full, ones, zeros
     from minirt.profiler.profile import annotate, profile
     from minirt.transforms.control_flow import (
@@ -123,6 +124,7 @@ if _TYPE_CHECKING:  # see _ON_FIRST_USE
         with_sharding_constraint,
     )
     from minirt.transforms.jit import jit
+    from minirt.transforms.overlap import map_overlap
 
 __all__ = [
     "ANY",
@@ -211,6 +213,7 @@ __all__ = [
     "make_array_from_process_local_data",
     "make_array_from_single_device_arrays",
     "make_mesh",
+    "map_overlap",
     "mark",
     "ones",
     "outfeed",
@@ -241,6 +244,7 @@ __all__ = [
     "set_mesh",
     "shard_map",
     "sleep",
+    "store",
     "transfer_guard",
     "tree_map",
     "visualize_sharding",
@@ -261,6 +265,8 @@ _ON_FIRST_USE = {
         "transforms.control_flow",
     ),
     "jit": "transforms.jit",
+    "map_overlap": "transforms.overlap",
+    "store": "io.stores",
 }
 
 

@@ -13,6 +13,7 @@ from minirt.core.error_pickling import pack_error, unpack_error
 from minirt.devices.execution.handles import EventHandle
 from minirt.devices.execution.launcher import LaunchOptions, PythonTask
 from minirt.devices.scheduler import Scheduler
+from minirt.sharding.mesh import Mesh
 
 _Result = TypeVar("_Result")
 
@@ -46,22 +47,32 @@ def gather_bytes(
     return found
 
 
-def run_and_gather(client: Client, purpose: str, step: Callable[[], _Result]) -> list[_Result]:
+def run_and_gather(
+    client: Client, purpose: str, step: Callable[[], _Result], among: Sequence[int] = ()
+) -> list[_Result]:
     """Each process's result of its `step`, in process order. If one of them failed, all raise."""
     if is_alone(client):
         return [step()]
     try:
         outcome = pickle.dumps((None, step()))
     except Exception as error:
-        gather_bytes(client.scheduler, pickle.dumps((pack_error(error), None)), purpose)
+        gather_bytes(client.scheduler, pickle.dumps((pack_error(error), None)), purpose, among)
         raise
-    outcomes = list(map(pickle.loads, gather_bytes(client.scheduler, outcome, purpose)))
+    outcomes = list(map(pickle.loads, gather_bytes(client.scheduler, outcome, purpose, among)))
     for process, (packed, _) in enumerate(outcomes):
         if packed is not None:
             failure = unpack_error(packed)
-            failure.add_note(f"This happened in process {process}.")
+            failure.add_note(f"This happened in process {process}{' of the mesh' * bool(among)}.")
             raise failure
     return [result for _, result in outcomes]
+
+
+def run_on_mesh(mesh: Mesh, purpose: str, step: Callable[[], _Result]) -> list[_Result]:
+    """As `run_and_gather`, among the mesh's processes. Any other runs its `step` alone."""
+    processes = {device.process_index for device in mesh.flat_devices}
+    if len(processes) == 1 or mesh.client.process_index not in processes:
+        return [step()]
+    return run_and_gather(mesh.client, purpose, step, mesh.flat_ids)
 
 
 def run_in_one(

@@ -234,10 +234,13 @@ def _write_piece(file: BinaryIO, data_offset: int, shape: tuple[int, ...], piece
             run = run[file.write(run) :]
 
 
-def mapped(name: str) -> np.ndarray:
+def is_archive(name: str | os.PathLike[str]) -> bool:
     with open(name, "rb") as file:
-        is_archive = file.read(2) == b"PK"
-    if is_archive:
+        return file.read(2) == b"PK"
+
+
+def mapped(name: str) -> np.ndarray:
+    if is_archive(name):
         raise InvalidArgumentError(
             f"{name!r} is an archive, such as .npz, and not a .npy file. Use "
             "device_put(np.load(path)[key], sharding)."

@@ -15,6 +15,7 @@ from minirt.numpy.creation import *
 from minirt.numpy.data_types import *
 from minirt.numpy.differences import *
 from minirt.numpy.elementwise import *
+from minirt.numpy.files import *
 from minirt.numpy.joining import *
 from minirt.numpy.products import *
 from minirt.numpy.reductions import *

@@ -14,6 +14,7 @@ from minirt.arrays.auto_shard import auto
 from minirt.arrays.device_put import as_sharding, place
 from minirt.core.dtypes import host_array, storage_dtype
 from minirt.errors import InvalidArgumentError
+from minirt.io import stores
 from minirt.numpy import routes
 from minirt.numpy.arguments import DType, Operand, Place
 from minirt.numpy.dispatch import public
@@ -41,6 +42,9 @@ def asarray(
 
     `device` is a sharding, a spec or a device. Without it, an `Array` stays where it is, and other
     values are replicated over the current mesh, or lie on the first local device.
+
+    An h5py dataset, a Zarr array, a netCDF variable or a memory map is read block by block, and
+    each process reads only its own. Masked elements and declared fill values become NaN.
     """
     dtype = None if dtype is None else storage_dtype(dtype, "The array")
     if not isinstance(x, Array):
@@ -88,6 +92,11 @@ def _needs_copy(what: str) -> InvalidArgumentError:
 
 
 def _from_host(given: Any, dtype: Any, device: Place) -> Array:
+    is_as_numpy = device is None and (posing.is_on or type(given) is np.memmap)
+    if type(given) is not np.ndarray and not is_as_numpy and stores.is_store(given):
+        return stores.read(
+            given, dtype, None if tr.is_tracing() else for_rank(device, len(given.shape))
+        )
     is_plain = dtype is not None or isinstance(given, int)  # NumPy makes a large int a uint64.
     x = host_array(np.asarray(given, dtype) if is_plain else given, "x")
     if tr.is_tracing():

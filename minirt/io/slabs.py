@@ -1,0 +1,101 @@
+"""The boxes in which a store is read and written. They end where its chunks do, so that no chunk
+is decoded twice in a process, or written by two."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from minirt.client import default_client
+from minirt.sharding.partition import edges
+
+Box = tuple[slice, ...]
+
+_SLAB_BYTES = 64 * 2**20
+
+
+def chunks_of(store: Any) -> list[int]:
+    """The shape of what is written at once. Zarr's shards are files of several chunks."""
+    if hasattr(store, "chunking"):  # netCDF's
+        found = store.chunking()
+    elif isinstance(encoding := getattr(store, "encoding", None), dict):  # xarray's
+        found = encoding.get("chunks") or encoding.get("chunksizes")
+    else:
+        found = getattr(store, "shards", None) or getattr(store, "chunks", None)
+    is_shape = isinstance(found, tuple | list) and len(found) == len(store.shape)
+    if is_shape and all(isinstance(n, int | np.integer) and n > 0 for n in found):
+        return [*map(int, found)]
+    return [1] * len(store.shape)
+
+
+def aligned(lengths: Sequence[int], chunk: int) -> list[int]:
+    """The edges of these blocks, each moved to the nearest edge of a chunk."""
+    *starts, end = edges(lengths)
+    return [*(min((start + chunk // 2) // chunk * chunk, end) for start in starts), end]
+
+
+def runs(lengths: Sequence[int], blocks: Collection[int], chunk: int) -> list[slice]:
+    """Pieces of an axis that cover just these blocks. Each is about one, of whole chunks."""
+    bounds, inner, found = edges(lengths), aligned(lengths, chunk), list[slice]()
+    for is_covered, group in itertools.groupby(range(len(lengths)), blocks.__contains__):
+        numbers = list(group)
+        start, stop = bounds[numbers[0]], bounds[numbers[-1] + 1]
+        if is_covered:
+            ends = {start, stop, *(inner[n] for n in numbers[1:] if start < inner[n] < stop)}
+            found += itertools.starmap(slice, itertools.pairwise(sorted(ends)))
+    return found
+
+
+def split(box: Box, chunks: Sequence[int], itemsize: int) -> Iterator[Box]:
+    """Slabs of a bounded size, unless a chunk is larger. The first axes are split first."""
+    steps, parts = list(shape_of(box)), [[part] for part in box]
+    if not all(steps):
+        return
+    for dim, (part, chunk) in enumerate(zip(box, chunks, strict=True)):
+        fitting = _SLAB_BYTES * steps[dim] // (math.prod(steps) * itemsize)
+        if fitting >= steps[dim]:
+            break
+        step = max(fitting // chunk, 1) * chunk
+        ends = part.start, *range(part.start // chunk * chunk + step, part.stop, step), part.stop
+        parts[dim] = [*itertools.starmap(slice, itertools.pairwise(ends))]
+        steps[dim] = min(step, steps[dim])
+    yield from itertools.product(*parts)
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+def box_of(block: Sequence[int], bounds: Sequence[Sequence[int]]) -> Box:
+    return tuple(slice(along[at], along[at + 1]) for at, along in zip(block, bounds, strict=True))
+
+
+def overlap(a: Box, b: Box) -> Box | None:
+    found = [slice(max(p.start, q.start), min(p.stop, q.stop)) for p, q in zip(a, b, strict=True)]
+    return tuple(found) if all(part.start < part.stop for part in found) else None
+
+
+def within(inner: Box, outer: Box) -> Box:
+    pairs = zip(inner, outer, strict=True)
+    return tuple(slice(p.start - q.start, p.stop - q.start) for p, q in pairs)
+
+
+def with_progress(slabs: Iterable[Box], itemsize: int, verb: str) -> Iterator[Box]:
+    """On a terminal, a bar appears after a second."""
+    from tqdm import tqdm  # slow to import
+
+    sizes = [(slab, math.prod(shape_of(slab)) * itemsize) for slab in slabs]
+    with tqdm(
+        desc=verb,
+        total=sum(size for _, size in sizes),
+        unit="B",
+        unit_scale=True,
+        delay=1,
+        leave=False,
+        disable=default_client().process_index != 0 or None,
+    ) as bar:
+        for slab, size in sizes:
+            yield slab
+            bar.update(size)

@@ -1,0 +1,220 @@
+"""Arrays in stores: whatever has a `shape`, a `dtype` and slicing, as HDF5, Zarr and netCDF do."""
+
+import itertools
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from minirt.arrays.array import Array
+from minirt.arrays.device_put import Place, as_sharding, place
+from minirt.arrays.filling import Blocks, filled, local_blocks, sharding_of_new
+from minirt.arrays.host_exchange import run_and_gather, run_on_mesh
+from minirt.client import default_client
+from minirt.core.dtypes import host_array, storage_dtype
+from minirt.core.python_code import package_of
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.io import slabs
+from minirt.io.missing_values import MissingValues
+from minirt.io.slabs import Box
+from minirt.sharding.partition import Lengths, edges
+
+_HDF5 = ("h5py", "h5netcdf")
+"""Their arrays have `chunks`, but only one process may write to a file."""
+
+
+class Store(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> Any: ...
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+def is_store(x: Any) -> bool:
+    """Whether `x` is better read in parts than at once, because it may not be in memory."""
+    kind = type(x)
+    is_in_memory = hasattr(kind, "__dlpack__") or hasattr(kind, "tocsr") or np.isscalar(x)
+    if (is_in_memory and kind is not np.memmap) or not hasattr(kind, "__getitem__"):
+        return False
+    return getattr(x, "shape", None) is not None and hasattr(x, "dtype")
+
+
+def _sliced(source: Any, box: Box) -> np.ndarray:
+    return np.asanyarray(source[box[0] if len(box) == 1 else box])
+
+
+def _read_slab(source: Any, slab: Box, target: np.ndarray) -> np.ndarray:
+    """The values as the store gives them. Those that can will write straight into `target`."""
+    if slab and source.dtype == target.dtype:
+        if package_of(type(source)) == "zarr" and hasattr(source, "shards"):
+            from zarr.buffer.cpu import NDBuffer
+
+            source.get_basic_selection(slab, out=NDBuffer.from_numpy_array(target))
+            return target
+        if hasattr(source, "read_direct") and target.flags.c_contiguous:
+            source.read_direct(target, slab)
+            return target
+    values = _sliced(source, slab)
+    if values.shape != target.shape:
+        raise InvalidArgumentError(f"The source gave shape {values.shape} for the index {slab}.")
+    with np.errstate(invalid="ignore"):  # What is masked may be anything.
+        target[...] = np.ma.getdata(values)
+    return values
+
+
+def _fill(source: Store, lengths: Lengths, blocks: Blocks, missing: MissingValues) -> None:
+    if not blocks:
+        return
+    bounds, chunks = [*map(edges, lengths)], slabs.chunks_of(source)
+    dtype = next(iter(blocks.values())).dtype
+    boxes = [(slabs.box_of(block, bounds), view) for block, view in blocks.items()]
+    runs = [
+        slabs.runs(along, {block[dim] for block in blocks}, chunks[dim])
+        for dim, along in enumerate(lengths)
+    ]
+    parts = (
+        x for box in itertools.product(*runs) for x in slabs.split(box, chunks, dtype.itemsize)
+    )
+    for slab in slabs.with_progress(parts, dtype.itemsize, "Reading"):
+        shares = [
+            (slabs.within(common, slab), view[slabs.within(common, box) or ...])
+            for box, view in boxes
+            if (common := slabs.overlap(slab, box)) is not None
+        ]
+        if not shares:
+            continue
+        is_in_one = shares[0][1].shape == slabs.shape_of(slab)
+        target = shares[0][1] if is_in_one else np.empty(slabs.shape_of(slab), dtype)
+        missing.mark(_read_slab(source, slab, target), target)
+        for part, view in () if is_in_one else shares:
+            view[...] = target[part]
+
+
+def read(source: Store, dtype: DTypeLike | None, device: Place) -> Array:
+    """Each process reads the parts that its devices hold. If one fails, all raise."""
+    shape, found = tuple(map(int, source.shape)), list[Array]()
+    sharding = sharding_of_new(shape, device)
+    lengths = sharding.tiling(len(shape), "The source").block_lengths(shape)
+
+    def step() -> None:
+        own = np.dtype(source.dtype)
+        if hasattr(source, "chunking") and shape:  # netCDF unpacks values into another dtype.
+            own = _sliced(source, (slice(0, 0),) * len(shape)).dtype
+        wanted = storage_dtype(own if dtype is None else dtype, "The source")
+        missing = MissingValues(source, own)
+        found.append(
+            filled(sharding, lengths, wanted, lambda x: _fill(source, lengths, x, missing))
+        )
+
+    run_on_mesh(sharding.mesh, "reading a store", step)
+    return found[0]
+
+
+def store(x: ArrayLike, target: Store | None) -> None:
+    """Write `x` into `target`: an h5py dataset, a Zarr array, a netCDF variable or a memory map.
+
+    `target` must have the shape of `x`. It is written in parts, so the whole is never on the host.
+
+    In a job, all processes call this. Each writes whole chunks of a Zarr array, at the same time.
+    Any other target is written by the first process that gives one, to which the others send their
+    parts. They may give None, and must for HDF5 and netCDF, whose files allow only one writer.
+    """
+    client = x.sharding.mesh.client if isinstance(x, Array) else default_client()
+    values: Any = None
+
+    def describe() -> tuple[list[int], bool] | None:
+        nonlocal values
+        values = x.block_until_ready() if isinstance(x, Array) else host_array(x, "x")
+        if target is None:
+            return None
+        _check_target(values, target)
+        takes_many = hasattr(target, "chunks") and package_of(type(target)) not in _HDF5
+        return slabs.chunks_of(target), takes_many and not hasattr(target, "chunking")
+
+    reports = run_and_gather(client, "store", describe)
+    if not any(reports):
+        raise ArgumentTypeError("store needs a target in at least one process, but got None.")
+    writer, (chunks, takes_many) = next((at, found) for at, found in enumerate(reports) if found)
+    is_spread = isinstance(values, Array) and values.ndim and len(_homes(values)) > 1
+    if is_spread and takes_many and all(report == reports[0] for report in reports):
+        sizes = {
+            dim: np.diff(slabs.aligned(values.block_sizes(dim), chunk)).tolist()
+            for dim, chunk in enumerate(chunks)
+        }
+        values = place(values, values.sharding, "x", sizes)
+        run_and_gather(client, "store", lambda: _write_own_blocks(values, target, chunks))
+        return
+    failure: Exception | None = None
+    whole = tuple(slice(0, n) for n in values.shape)
+    home = next(device for device in client.devices() if device.process_index == writer)
+    must_send = is_spread and not values.is_fully_replicated
+    parts = slabs.split(whole, chunks, values.itemsize)
+    for slab in slabs.with_progress(parts, values.itemsize, "Writing"):
+        part = place(values[slab], as_sharding(home), "x") if must_send else None
+        if client.process_index == writer and not failure:
+            try:
+                _write(target, slab, np.asarray(values[slab] if part is None else part))
+            except Exception as error:  # The others go on sending, so this one must go on too.
+                failure = error
+
+    def finish() -> None:
+        if failure:
+            raise failure
+        if client.process_index == writer and isinstance(target, np.memmap):
+            target.flush()
+
+    run_and_gather(client, "store", finish)
+
+
+def _homes(x: Array) -> set[int]:
+    return {device.process_index for device in x.sharding.mesh.flat_devices}
+
+
+def _check_target(x: Array | np.ndarray, target: Any) -> None:
+    if not all(hasattr(target, name) for name in ("shape", "dtype", "__setitem__")):
+        raise ArgumentTypeError(
+            f"store(x, target) writes into an open array, such as an h5py dataset or a Zarr array, "
+            f"but got a {type(target).__name__}. For a .npy file, use save(path, x)."
+        )
+    shape = list(target.shape)
+    for dim, axis in enumerate(getattr(target, "get_dims", tuple)()[: x.ndim]):
+        shape[dim] = max(shape[dim], x.shape[dim]) if axis.isunlimited() else shape[dim]
+    if tuple(shape) != x.shape:
+        raise InvalidArgumentError(
+            f"x has shape {x.shape}, but the target {tuple(target.shape)}. Make them equal."
+        )
+    own, theirs = x.dtype, np.dtype(target.dtype)
+    are_integers = own.kind in "iu" and theirs.kind in "iu"
+    if not (are_integers or np.can_cast(own, theirs, "same_kind") or _is_packed(target)):
+        raise ArgumentTypeError(
+            f"The target's {theirs} cannot hold the {own} of x. Convert x first, with astype."
+        )
+
+
+def _is_packed(target: Any) -> bool:
+    """Whether it is a netCDF variable that turns floats into integers by itself."""
+    return hasattr(target, "scale_factor") or hasattr(target, "add_offset")
+
+
+def _write(target: Any, slab: Box, values: np.ndarray) -> None:
+    dtype = np.dtype(target.dtype)
+    if _is_packed(target):
+        target[slab] = np.ma.masked_array(np.where(np.isnan(values), 0, values), np.isnan(values))
+        return
+    converted = values.astype(dtype, copy=False)
+    if dtype.kind in "iu" and converted is not values and (converted != values).any():
+        raise InvalidArgumentError(
+            f"x has values that the target's {dtype} cannot hold. Use a wider one."
+        )
+    target[slab] = converted
+
+
+def _write_own_blocks(x: Array, target: Any, chunks: list[int]) -> None:
+    tiling, bounds = x.array_type.tiling, [*map(edges, x.block_lengths())]
+    for block, values in local_blocks(x).items():
+        if tiling.mesh.flat_devices[tiling.holders[block]].is_addressable:
+            box = slabs.box_of(block, bounds)
+            parts = slabs.split(box, chunks, x.itemsize)
+            for slab in slabs.with_progress(parts, x.itemsize, "Writing"):
+                _write(target, slab, values[slabs.within(slab, box)])

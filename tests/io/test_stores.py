@@ -1,0 +1,179 @@
+import io
+import sys
+
+import h5py
+import netCDF4
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+from numpy.testing import assert_array_equal
+from support import run_job
+
+import minirt as mrt
+import minirt.numpy as mnp
+from minirt import P
+from minirt.io import slabs
+
+VALUES = np.arange(13 * 11.0).reshape(13, 11)
+
+
+@pytest.fixture(autouse=True)
+def mesh(monkeypatch):
+    monkeypatch.setattr(slabs, "_SLAB_BYTES", 200)
+    with mrt.set_mesh(mrt.make_mesh((3, 2), ("x", "y"))):
+        yield
+
+
+@pytest.fixture
+def netcdf(tmp_path):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("time", None)
+        file.createDimension("place", 11)
+        yield lambda dtype, **options: file.createVariable("v", dtype, ("time", "place"), **options)
+
+
+@pytest.fixture(params=["h5py", "zarr 2", "zarr shards", "netCDF", "memmap"])
+def target(request, tmp_path, netcdf):
+    """Compressed and big-endian where that can be, with chunks that lie across the blocks."""
+    if request.param == "h5py":
+        with h5py.File(tmp_path / "a.h5", "w") as file:
+            yield file.create_dataset("v", (13, 11), ">f8", chunks=(13, 2), compression="gzip")
+    elif request.param == "netCDF":
+        yield netcdf(">f8", zlib=True, chunksizes=(4, 3), endian="big")
+    elif request.param == "memmap":
+        yield np.memmap(tmp_path / "a", ">f8", "w+", shape=(13, 11), order="F")
+    else:
+        options = {"zarr_format": 2} if request.param == "zarr 2" else {"shards": (4, 6)}
+        yield zarr.create_array(
+            tmp_path / "a", shape=(13, 11), dtype=">f8", chunks=(2, 3), **options
+        )
+
+
+@pytest.mark.parametrize("spec", [P("x"), P("y", "x"), P()], ids=str)
+def test_there_and_back(target, spec):
+    mrt.store(mnp.asarray(VALUES.T, device=spec).T, target)
+    assert_array_equal(target[:], VALUES)
+    x = mnp.asarray(target, device=spec)
+    assert x.sharding.spec == spec
+    assert_array_equal(np.asarray(x), VALUES, strict=True)
+    assert_array_equal(np.asarray(mnp.array(target, "f4")), VALUES.astype("f4"), strict=True)
+    assert (x + 1).sum() == (VALUES + 1).sum()
+
+
+class Counted:
+    """Has nothing but the common interface, and counts how often each chunk is touched."""
+
+    shape, dtype, chunks = VALUES.shape, VALUES.dtype, (3, 4)
+
+    def __init__(self):
+        self.touched, self.largest = np.zeros((5, 3), int), 0
+
+    def __getitem__(self, box):
+        parts = zip(box, self.chunks, strict=True)
+        self.touched[*(slice(part.start // n, -(-part.stop // n)) for part, n in parts)] += 1
+        self.largest = max(self.largest, VALUES[box].nbytes)
+        return VALUES[box]
+
+    def __setitem__(self, box, values):
+        assert_array_equal(values, self[box])
+
+
+def test_each_chunk_is_touched_once():
+    x = mnp.asarray(source := Counted(), device=P("x", "y"))
+    assert_array_equal(x, VALUES)
+    assert (source.touched == 1).all() and source.largest <= 200
+    mrt.store(x, source)
+    assert (source.touched == 2).all() and source.largest <= 200
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (1,)])
+def test_odd_shapes(tmp_path, shape):
+    values = np.full(shape, 7, np.int16)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for target in file.create_dataset("v", shape, "i2"), zarr.zeros(shape, dtype="i2"):
+            mrt.store(mnp.asarray(values), target)
+            found = mnp.asarray(target, device=P("x") if shape else P())
+            assert_array_equal(np.asarray(found), values, strict=True)
+
+
+GAPS = np.where(VALUES % 7 == 3, np.nan, VALUES / 2)
+
+
+def test_packed_and_masked_netcdf(netcdf):
+    variable = netcdf("i2", fill_value=-99)
+    variable.scale_factor = 0.5
+    mrt.store(mnp.asarray(GAPS, device=P("x")), variable)
+    assert_array_equal(variable[:].mask, np.isnan(GAPS))
+    assert_array_equal(mnp.asarray(variable, device=P("x")), GAPS)
+
+
+def test_masked_integers_are_refused(netcdf):
+    variable = netcdf("i4")
+    variable[:] = np.ma.masked_array(VALUES, np.isnan(GAPS))
+    for device in None, P("x"):
+        with pytest.raises(ValueError, match="Give dtype=float"):
+            mnp.asarray(variable, device=device)
+    assert_array_equal(mnp.asarray(variable, float, device=P("x")), 2 * GAPS)
+
+
+@pytest.mark.filterwarnings("ignore:.*onsolidated metadata")
+def test_fill_values_that_xarray_wrote(tmp_path):
+    data = xr.Dataset({"v": (("time", "place"), GAPS.astype("f4"))})
+    encoding = {"v": {"_FillValue": -9999.9}}
+    data.to_netcdf(tmp_path / "b.nc", encoding=encoding)
+    with h5py.File(tmp_path / "b.nc") as file:
+        assert_array_equal(mnp.asarray(file["v"], device=P("x")), GAPS)
+    for version in 2, 3:
+        data.to_zarr(path := tmp_path / str(version), encoding=encoding, zarr_format=version)
+        for source in zarr.open(path)["v"], xr.open_zarr(path, chunks=None)["v"]:
+            assert_array_equal(mnp.asarray(source, device=P("x")), GAPS)
+
+
+def test_unwritten_chunks_are_pointed_out():
+    source = zarr.full((6,), -9999, chunks=(2,))
+    source[:4] = 1
+    with pytest.warns(UserWarning, match="fill value -9999"):
+        assert_array_equal(mnp.asarray(source, device=P("x")), source[:])
+
+
+def test_load_takes_a_device(tmp_path):
+    np.save(tmp_path / "a.npy", VALUES.astype(">f8").T)
+    np.savez(tmp_path / "b.npz", v=VALUES.T)
+    with open(tmp_path / "a.npy", "rb") as file:
+        found = [mnp.load(source, device=P("x")) for source in (tmp_path / "a.npy", file)]
+    for x in *found, mnp.load(tmp_path / "b.npz", device=P("x"))["v"]:
+        assert x.block_sizes(0) == (4, 4, 3)
+        assert_array_equal(x, VALUES.T)
+
+
+def test_progress_shows_on_a_terminal(monkeypatch):
+    import tqdm.std
+
+    screen, clock = io.StringIO(), iter(range(0, 10**6, 2))
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(tqdm.std, "time", lambda: next(clock))
+    mrt.store(mnp.asarray(Counted()), Counted())
+    assert not screen.getvalue()
+    screen.isatty = lambda: True
+    mrt.store(mnp.asarray(Counted()), Counted())
+    assert "Reading" in screen.getvalue() and "Writing" in screen.getvalue()
+
+
+def test_mistakes_are_explained():
+    x = mnp.asarray(VALUES, device=P("x"))
+    with pytest.raises(ValueError, match="Make them equal"):
+        mrt.store(x, np.zeros((14, 11)))
+    with pytest.raises(TypeError, match="with astype"):
+        mrt.store(x, np.zeros((13, 11), int))
+    with pytest.raises(ValueError, match="int8 cannot hold"):
+        mrt.store(x.astype(int), np.zeros((13, 11), np.int8))
+    with pytest.raises(TypeError, match=r"use save\(path, x\)"):
+        mrt.store(x, "a.h5")
+    with pytest.raises(TypeError, match="devices cannot hold"):
+        mnp.asarray(zarr.zeros(3, dtype="M8[s]"), device=P("x"))
+
+
+def test_in_a_job(tmp_path):
+    done = run_job(2, __file__.replace("test_stores", "stores_job"), tmp_path)
+    assert (done.returncode, done.stdout.split()) == (0, ["passed"] * 2), done.stderr
