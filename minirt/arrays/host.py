@@ -91,43 +91,57 @@ def call(
     It may change those in `written`. Arrays of several blocks are gathered. With `shows`, the
     function may keep what it is given, or write to any array of one block.
     """
-    sources: list[Source] = []
-    foreign: list[np.ndarray] = []
+    given = _Given(written, shows)
+    if not (targets := [x for x in written if isinstance(x, Array)]):
+        result = given.to(function, arguments, options)
+    else:
+        for x in arrays_in([*arguments, *options.values()]):
+            x.block_until_ready()  # Not under the lock, which a kernel's callback may need.
+        with lock:
+            for x in targets:  # First, as that may move the memory that another argument views.
+                x._open(writes=True)
+            result = given.to(function, arguments, options)
+    return adopt(result, mesh, given.sources, given.foreign)
 
-    def given(value: Any) -> Any:
+
+class _Given:
+    """What NumPy is given in one call. A recursive closure would keep it until a collection."""
+
+    def __init__(self, written: Collection[object], shows: bool) -> None:
+        self._written, self._shows = [*map(id, written)], shows
+        self.sources: list[Source] = []
+        self.foreign: list[np.ndarray] = []
+
+    def to(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[object],
+        options: Mapping[str, object],
+    ) -> Any:
+        keywords = {name: self._value(value) for name, value in options.items()}
+        return function(*map(self._value, arguments), **keywords)
+
+    def _value(self, value: Any) -> Any:
         if isinstance(value, Array):
             if value._owner is SCALAR:
                 return value._read()
-            writes = any(value is each for each in written)
+            writes = id(value) in self._written
             if writes or value._is_open_to_read():
-                shown = value._show() if shows and not writes else None
+                shown = value._show() if self._shows and not writes else None
                 data, root = value._open(writes)
                 data = data if shown is None else shown
             else:
                 data, root = value._read(), None
                 data.flags.writeable = False  # An unforeseen write must fail.
-            sources.append((value, data, root))
+            self.sources.append((value, data, root))
             return data
         if isinstance(value, np.ndarray):
-            foreign.append(value)
-            sources.extend((value, value, None) for each in written if each is value)
+            self.foreign.append(value)
+            if id(value) in self._written:
+                self.sources.append((value, value, None))
         elif type(value) in (list, tuple) and _may_hold_arrays(value):
-            return type(value)(map(given, value))
+            return type(value)(map(self._value, value))
         return value
-
-    def run() -> Any:
-        keywords = {name: given(value) for name, value in options.items()}
-        return function(*map(given, arguments), **keywords)
-
-    if not (targets := [x for x in written if isinstance(x, Array)]):
-        return adopt(run(), mesh, sources, foreign)
-    for x in arrays_in([*arguments, *options.values()]):
-        x.block_until_ready()  # Not under the lock, which a kernel's callback may need.
-    with lock:
-        for x in targets:  # First, as that may move the memory that another argument views.
-            x._open(writes=True)
-        result = run()
-    return adopt(result, mesh, sources, foreign)
 
 
 def adopt(

@@ -36,7 +36,7 @@ from minirt.native.language.intrinsics import stack
 from minirt.native.language.structs import WORD, Struct, Words, inline
 
 # What a call's work is measured by.
-LARGEST, BROADCAST, PRODUCT, SELECTED = range(4)
+LARGEST, BROADCAST, PRODUCT, SELECTED, MASK = range(5)
 # Options.
 WRITES_FIRST, REFLECTED, BY_NAME, NO_ARRAYS = 1, 2, 4, 8
 
@@ -171,15 +171,19 @@ def _unwrapped(world: World, scan: Scan, value: int, writes: bool, depth: int) -
 
 
 @native
+def _mask_size(world: World, key: int) -> int:
+    is_mask = kind_of(key) == world.ndarray and NumPyArray(key).dtype.number == 0
+    return size_of(NumPyArray(key)) if is_mask else 0
+
+
+@native
 def _selected(world: World, scan: Scan, limit: int) -> int:
     """How many elements an assignment writes, or for an index with arrays, a guess."""
     if scan.largest <= limit or scan.roots[0] == 0:
         return 0
     target, integers = NumPyArray(scan.given[0]), integers_in(world, scan.given[1])
     if integers < 0:
-        key = scan.given[1]
-        is_mask = kind_of(key) == world.ndarray and NumPyArray(key).dtype.number == 0
-        return scan.largest if is_mask and kind_of(scan.given[2]) != world.ndarray else 0
+        return _mask_size(world, scan.given[1]) if kind_of(scan.given[2]) != world.ndarray else 0
     if integers == target.ndim:
         return 1
     part = cpython.PyObject_GetItem(target.address, scan.given[1])
@@ -197,6 +201,8 @@ def _work(shortcut: Shortcut, scan: Scan) -> int:
         return scan.largest
     if shortcut.measure == SELECTED:
         return _selected(shortcut.world, scan, shortcut.limit)
+    if shortcut.measure == MASK:
+        return _mask_size(shortcut.world, scan.given[1])
     if shortcut.measure == PRODUCT:
         return scan.product
     size = 1

@@ -16,8 +16,9 @@ from minirt.arrays.view import SCALAR, spans_processes
 from minirt.core.caching import BoundedCache
 from minirt.errors import ArgumentTypeError, InvalidArgumentError, OutOfRangeError
 from minirt.numpy.fallback import on_host
-from minirt.numpy.routes import as_array
+from minirt.numpy.routes import LEAST_LAUNCHED, as_array, is_worth_a_launch
 from minirt.numpy.views import make_view
+from minirt.sharding.mesh import Mesh
 from minirt.tracing import Tracer
 from minirt.tracing.call_keys import static_key
 from minirt.tracing.deferred import perform
@@ -41,6 +42,7 @@ from minirt.tracing.trace import active
 from minirt.tracing.views import IndexedView, TracedView, captured_error, is_same_view, overwrite
 
 _BASIC = frozenset({int, slice, NoneType, EllipsisType})
+_SPARSE = 50
 _NO_INTEGERS = bool, np.bool, np.ndarray
 
 _check = tr.operation("x", "*arrays")(check_key)
@@ -240,6 +242,14 @@ def _scalar(value: np.generic, beside: Array) -> Any:
     return from_scalar(value, beside._mesh()) if result._base is None else result
 
 
+def _selects_many(key: Any, mesh: Mesh) -> bool:
+    """Whether it is a mask for which a launch is the quicker. NumPy skips over long gaps."""
+    if type(key) is not Array or key.dtype != bool or key.size < LEAST_LAUNCHED:
+        return False
+    is_dense = np.count_nonzero(key._read()) * _SPARSE > key.size
+    return bool(is_dense) and is_worth_a_launch("compress", (), [key], mesh)
+
+
 def get(x: Array, key: Any) -> Any:
     if x.is_scalar:
         return x if type(key) is tuple and not key else get(as_array(x), key)
@@ -249,7 +259,7 @@ def get(x: Array, key: Any) -> Any:
         if x._base is not None and not x._base.has_value():
             x.live_storage()
         return _element_of(x, basic) if _is_element(x, basic) else _part(x, basic)
-    if mesh := host.mesh_for_numpy(host.arrays_in((x, key))):
+    if (mesh := host.mesh_for_numpy(host.arrays_in((x, key)))) and not _selects_many(key, mesh):
         return host.call(operator.getitem, (x, key), {}, mesh)
     parts, arrays = _parse(key)
     return _get(x, parts, arrays if _is_one_mask(arrays) else _without_masks(arrays))

@@ -42,8 +42,8 @@ COSTS = {
     **dict.fromkeys(
         _names(
             "all allclose amax amin any astype clip column_stack concatenate count_nonzero diff "
-            "full_like hstack max mean min ones_like outer pad prod ptp ravel reduce reshape roll "
-            "stack sum tril triu vstack where zeros_like"
+            "empty_like full_like hstack max mean min ones_like outer pad prod ptp ravel reduce "
+            "reshape roll stack sum tril triu vstack where zeros_like"
         ),
         1,
     ),
@@ -65,10 +65,12 @@ _HEAVY = {
         _names("fft fft2 fftn ifft ifft2 ifftn irfft irfft2 irfftn rfft rfft2 rfftn"), 10
     ),
     **dict.fromkeys(_names("median sort take_along_axis"), 7),
-    **dict.fromkeys(_names("convolve cumsum nonzero"), 3),
+    **dict.fromkeys(_names("compress convolve cumsum extract flatnonzero nonzero"), 3),
     "tile": 1,
 }
 """The other functions that one device does more quickly, with NumPy's nanoseconds an element."""
+_OF_QUERIES = {"interp": 0, "searchsorted": 1, "take_along_axis": 1}
+"""The argument whose elements these go through."""
 _OF_STACKS = dict.fromkeys(_names("cholesky det inv matmul slogdet solve"), 10)
 """So too, for stacks of small matrices."""
 LEAST_LAUNCHED = 2**18
@@ -206,6 +208,8 @@ def _without_launch(
             is_simple = options.keys() <= {"out"} and all(type(x) is Array for x in written)
             if is_simple and theirs.nout == 1:
                 return NotImplemented  # It is then a ufunc and an assignment, which both can wait.
+        elif name == "gradient" and (axes := _each_axis(arguments, options)):
+            return tuple(call(ours, theirs, *each) for each in axes)  # A step has one result.
         elif name in _PRODUCTS and not options and _is_unmade_times_vector(arguments):
             if (result := deferred.defer(_TIMES_VECTOR, arguments)) is not AT_ONCE:
                 return result
@@ -213,7 +217,12 @@ def _without_launch(
             result = _deferred(name, ours, theirs, arguments, options)
             if result is not AT_ONCE:
                 return result
-        if mesh and not written and _is_worth_a_launch(name, arrays, mesh):
+        is_unstable = name == "argsort" and posing.is_on and options.get("kind") != "stable"
+        if (
+            mesh
+            and not (written or is_unstable)
+            and is_worth_a_launch(name, arguments, arrays, mesh)
+        ):
             with contextlib.suppress(NotBuiltError, TypeError):  # NumPy takes more arguments.
                 return ours(*arguments, **options)
     if mesh is not None:
@@ -224,15 +233,30 @@ def _without_launch(
     return NotImplemented
 
 
-def _is_worth_a_launch(name: str, arrays: Sequence[Array], mesh: Mesh) -> bool:
+def is_worth_a_launch(
+    name: str, arguments: Sequence[Any], arrays: Sequence[Array], mesh: Mesh
+) -> bool:
     size, time = max(x.size for x in arrays), _HEAVY.get(name, 0)
     if name in _OF_STACKS and all(max(x.shape[-2:], default=0) <= _MOST_ITEMS for x in arrays):
         time = _OF_STACKS[name]
-    if not time or size < LEAST_LAUNCHED or (name == "argsort" and posing.is_on):
+    if name in _OF_QUERIES and len(arguments) > _OF_QUERIES[name]:
+        size = math.prod(getattr(arguments[_OF_QUERIES[name]], "shape", ()))
+    if not time or size < LEAST_LAUNCHED:
         return False
     _time_taken[name] += size * time
     is_alone = mesh.size == 1 and not mesh.client.scheduler.in_flight.is_closed
     return is_alone and _time_taken[name] >= _WORTH_COMPILING
+
+
+def _each_axis(arguments: Sequence[Any], options: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """A call of `gradient` along all axes, as one for each."""
+    f, *spacings = arguments or [None]
+    if type(f) is not Array or f.ndim < 2 or options.get("axis") is not None:
+        return []
+    if len(spacings) == 1 and np.ndim(spacings[0]) == 0:
+        spacings *= f.ndim
+    axes = range(f.ndim) if len(spacings) in (0, f.ndim) else ()
+    return [((f, *spacings[axis : axis + 1]), {**options, "axis": axis}) for axis in axes]
 
 
 def _is_unmade_times_vector(arguments: Sequence[Any]) -> bool:
@@ -296,22 +320,29 @@ def _deferred(
     takes_integers = name in _NUMBERS_ARE_OPERANDS and all(map(_holds_int32, given))
     numbers = (float, np.inexact, complex) + (int, np.number) * takes_integers
     operands: list[Any] = []
-
-    def hollowed(value: Any) -> Any:
-        if type(value) in (Array, np.ndarray) or isinstance(value, numbers):
-            operands.append(deferred.as_operand(value))
-            return _HOLE
-        return type(value)(map(hollowed, value)) if type(value) in (list, tuple) else value
-
     if any(type(value) in (list, tuple) and len(value) > _MOST_ITEMS for value in given):
         return AT_ONCE
-    frame, keywords = hollowed(given), tuple(options)
+    frame, keywords = _hollowed(given, numbers, operands), tuple(options)
     try:
         key = ours, keywords, static_key(frame)
     except TypeError:
         return AT_ONCE
     step = _steps.get(key) or _steps.lookup(key, lambda: _step(name, ours, theirs, frame, keywords))
     return deferred.defer(step, operands)
+
+
+def _hollowed(value: Any, numbers: tuple[type, ...], operands: list[Any]) -> Any:
+    """`value` with a hole for each array and each of these `numbers`, which go to `operands`."""
+    if type(value) in (list, tuple):
+        return type(value)([_hollowed(item, numbers, operands) for item in value])
+    if (
+        type(value) is not Array
+        and type(value) is not np.ndarray
+        and not isinstance(value, numbers)
+    ):
+        return value
+    operands.append(value if type(value) is Array else deferred.as_operand(value))
+    return _HOLE
 
 
 def _holds_int32(value: Any) -> bool:

@@ -120,7 +120,8 @@ def give_array_shortcuts() -> None:
     for name, function in conversions.items():
         _replace(f"__{name}__", function, exactly(1), entry=indexing.convert)
     _replace("__len__", len, exactly(1), entry=indexing.measure)
-    _replace("__getitem__", operator.getitem, exactly(2), entry=indexing.get_item, limit=_NO_LIMIT)
+    selecting: dict[str, Any] = {"measure": native.MASK, "limit": _limit("compress")}
+    _replace("__getitem__", operator.getitem, exactly(2), entry=indexing.get_item, **selecting)
     Array.__setitem__ = shortcut(  # type: ignore[method-assign]
         recording(Array.__setitem__, ASSIGN, 3, record_assignment),
         operator.setitem,

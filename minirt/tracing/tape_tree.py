@@ -36,6 +36,7 @@ _LONGEST = 256
 _MOST_NODES = 20_000
 _ENOUGH_TIME, _ENOUGH_STEPS = 150_000, 48
 """With less than both, a tape takes another pass of its loop, to share the cost of its launch."""
+_SHORTEST_CHANGING = 8
 _CACHED_BYTES = 2**20
 _TO_RECORD_IN_PYTHON = 12_000
 _PATIENCE = 300_000
@@ -71,7 +72,8 @@ def _users_frame() -> Any:
 
 def _position(frame: Any) -> Hashable:
     """Of the instruction that made the call, and of the call of its function."""
-    return frame.f_code.co_firstlineno, frame.f_lasti, frame.f_back and frame.f_back.f_lasti
+    code, caller = frame.f_code, frame.f_back and frame.f_back.f_lasti
+    return code.co_name, code.co_firstlineno, frame.f_lasti, caller
 
 
 class Start:
@@ -98,6 +100,10 @@ class Tree:
         """By a step and its operands' types: the elements so far, and then its result."""
         self.plans: dict[Hashable, Any] = {}
         """By a tape's keys and the slots that it keeps, wherever it starts."""
+        self.steps: BoundedCache[Hashable, Step] = BoundedCache(_MOST_NODES)
+        """The first one at each position."""
+        self.changing: set[Hashable] = set()
+        """The positions that have had others too."""
         self.compiled: collections.Counter[Hashable] = collections.Counter()
         """For each sequence of steps, for how many shapes it has been compiled."""
         self.launches: list[EventHandle] = []
@@ -212,7 +218,7 @@ class Node:
             if (result[0].tiling.axes, result[1]) != (kind.tiling.axes, lengths):
                 return AT_ONCE  # The write changes the target's sharding.
         position = _position(_users_frame())
-        node.anchor = self.anchor or (position if position in self.positions else None)
+        node.anchor = self.anchor or (position if self._starts_a_pass(position, step) else None)
         is_enough = self.time >= _ENOUGH_TIME or len(self.positions) >= _ENOUGH_STEPS
         if (position == node.anchor and is_enough) or len(self.positions) >= _LONGEST:
             return self._add(key, CUT)
@@ -228,6 +234,17 @@ class Node:
             (phantom(shape, result[0].dtype), None) if shape else (None, SCALAR)
         )
         return self._add(key, (node, node.children, node.target, *result, *fields))
+
+    def _starts_a_pass(self, position: Hashable, step: Step) -> bool:
+        """A short loop whose steps change, as over a stencil's shifts, is a part of one formula."""
+        tree = self.tree
+        if tree.steps.lookup(position, lambda: step) is not step and position not in tree.changing:
+            tree.changing.add(position)
+            tree.roots = {}  # They may have cut that loop.
+        if position not in self.positions:
+            return False
+        last_pass = self.positions[-1 - self.positions[::-1].index(position) :]
+        return len(last_pass) >= _SHORTEST_CHANGING or tree.changing.isdisjoint(last_pass)
 
     def _result(
         self, step: Step, operands: Sequence[Any], size: int, is_whole: bool, is_tied: bool

@@ -1,8 +1,10 @@
 """Deferred execution: what is fused, and that a program cannot tell."""
 
+import gc
 import os
 import signal
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -63,6 +65,26 @@ def test_indices_and_slice_bounds_are_operands(compiled):
     data = np.random.default_rng(1).random((60, 200_000))
     assert_array_equal(sweep(mnp.asarray(data)), sweep(data.copy()))
     assert len(compiled) in (1, 2)
+
+
+def test_temporaries_die_without_the_collector(monkeypatch):
+    """A value that only a cycle refers to would be stored, as the collector's timing has it."""
+    kept, run = [], replay.run
+    monkeypatch.setattr(replay, "run", lambda *given: (kept.append(given[1]), run(*given)))
+    x = mnp.asarray(DATA)
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(3):
+            found = mnp.where(mnp.roll(x + 1, 1) > 1.5, x * 2, 0).sum(0).tolist()
+        transient = weakref.ref(y := x + 1)
+        mnp.unwrap(y @ x)
+        del y
+        assert transient() is None
+    finally:
+        gc.enable()
+    assert len(kept[2]) == 1
+    np.testing.assert_allclose(found, np.where(np.roll(DATA, 1) > 0.5, DATA * 2, 0).sum(0))
 
 
 def test_reads_and_branches_see_program_order():
