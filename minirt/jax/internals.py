@@ -44,14 +44,18 @@ def register_backend(api: int) -> None:
     xla_client.load_pjrt_plugin_with_c_api(PLATFORM, capsule)
     targets.listen()
     _profiler.register_plugin_profiler(capsule)
-    register_backend_factory(PLATFORM, _client, priority=_ABOVE_ALL, fail_quietly=False)
-    register_backend_factory("cpu", _client, fail_quietly=False)
-    if platforms := jax.config.values["jax_platforms"]:
-        names, own = platforms.split(","), [PLATFORM, "cpu"]
-        kept = names if names[0] in own else []
-        jax.config.update("jax_platforms", ",".join(dict.fromkeys(own + kept)))
+    register_backend_factory(PLATFORM, _start, priority=_ABOVE_ALL, fail_quietly=False)
+    register_backend_factory("cpu", _start, fail_quietly=False)
+    if (jax.config.values["jax_platforms"] or PLATFORM).split(",")[0] not in (PLATFORM, "cpu"):
+        jax.config.update("jax_platforms", PLATFORM)
     setattr(_jax, _from_dlpack.__name__, _from_dlpack_then_copy)
     setattr(pxla.MeshComputation, _cost_analysis.__name__, _cost_before_compiling)
+
+
+def _start() -> Any:
+    """JAX asks for one name or both, as its settings say, and gets one client under both."""
+    xla_bridge._backends.update(dict.fromkeys((PLATFORM, "cpu"), _client()))
+    return _client()
 
 
 @functools.cache

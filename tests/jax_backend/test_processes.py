@@ -29,6 +29,7 @@ def test_the_variable_selects_minirt_and_a_second_run_compiles_nothing():
         import jax, numpy as np
         rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "x"), jax.P("x"))
         kept = jax.device_put(np.arange(6.0), rows)
+        assert jax.config.jax_platforms == "minirt"
         view = np.asarray(kept.sum())  # these live on into the interpreter's exit
         print("minirt" in jax.devices()[0].client.platform_version, jax.device_count(), view)
         jax.jit(lambda x: jax.debug.callback(lambda v: print(len(emitted), "compiled,", v), x))(1)
