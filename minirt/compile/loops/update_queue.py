@@ -48,14 +48,17 @@ class UpdateQueue:
             for x, kind in zip(vectors, self._kinds, strict=True)
         ]
         is_wide = any(kind in (I64, registers.DOUBLE) for kind in self._kinds)
-        lanes, count = min(width, target().lanes(8 if is_wide else 4)), self._count.get()
+        # Only AVX-512 can compress a vector. Elsewhere a lane that is left out is overwritten.
+        can_compress = target().has_masks and width >= 4
+        lanes = min(width, target().lanes(8 if is_wide else 4)) if can_compress else 1
+        count = self._count.get()
         for start in range(0, width, lanes):
             own = range(start, start + lanes)
             mask = chosen if lanes == width else registers.shuffle(builder, chosen, own)
             for x, column in zip(vectors, self._columns, strict=True):
                 x = x if lanes == width else registers.shuffle(builder, x, own)
                 if lanes > 1:
-                    rest = registers.filled(x.type, 0)
+                    rest = registers.Literal(x.type, "poison")
                     x = registers.intrinsic(builder, "experimental.vector.compress", x, mask, rest)
                 address = builder.gep(column, [count], source_etype=registers.element_of(x.type))
                 builder.store(x, address, align=4)
