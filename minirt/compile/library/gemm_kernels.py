@@ -16,6 +16,7 @@ from minirt.compile.llvm.emitter import Evaluator
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I8, I64, POINTER, VOID
 from minirt.compile.llvm.shared_code import shared_function
+from minirt.compile.llvm.transposition import transposed
 
 
 class _BFloat(llvm.Type):
@@ -188,7 +189,7 @@ def pack_panel(e: Evaluator, dtype_name: str, given_name: str, order: str) -> No
         with e.loop(depth, 0, lanes) as t:
             corner, mask = row(t), vectors.first_lanes(e, e.subtract(depth, t), lanes)
             block = [load(e.offset(corner, start), mask) for start in starts]
-            for i, x in enumerate(vectors.transposed(e, block)):
+            for i, x in enumerate(transposed(e.builder, block)):
                 store(x, e.add(t, i), j)
 
 

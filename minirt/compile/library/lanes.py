@@ -10,6 +10,7 @@ from minirt.compile.library import vectors
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.registers import I64, POINTER, VOID
 from minirt.compile.llvm.shared_code import shared_function
+from minirt.compile.llvm.transposition import transposed
 
 
 @shared_function(VOID, POINTER, POINTER, I64, I64, I64)
@@ -26,10 +27,10 @@ def turn(e: Emitter, direction: str, word_bytes: str, width: str) -> None:
         square = e.at(buffer, e.multiply(j, lanes), word)
         if direction == "in":
             rows = [vectors.load(e, e.offset(corner, start), kind, mask) for start in starts]
-            for i, x in enumerate(vectors.transposed(e, rows)):
+            for i, x in enumerate(transposed(e.builder, rows)):
                 vectors.store(e, x, e.at(square, i * lanes, word))
         else:
             columns = [vectors.load(e, e.at(square, i * lanes, word), kind) for i in range(lanes)]
             # Backwards, so that the last row gets its own lane in the end.
-            for start, x in reversed([*zip(starts, vectors.transposed(e, columns), strict=True)]):
+            for start, x in reversed([*zip(starts, transposed(e.builder, columns), strict=True)]):
                 vectors.store(e, x, e.offset(corner, start), mask)

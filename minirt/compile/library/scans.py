@@ -1,24 +1,62 @@
 """`cumulative`: running totals along one axis, which take their terms in order."""
 
+from collections.abc import Sequence
+
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
 from minirt.compile.ir import costs
-from minirt.compile.library.accumulators import Accumulator
 from minirt.compile.library.loops import lanes_for, offset_of, vector_loop
-from minirt.compile.llvm import parallel
+from minirt.compile.llvm import conversions, parallel
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
-from minirt.compile.llvm.registers import I64
+from minirt.compile.llvm.numbers import Number
+from minirt.compile.llvm.registers import I64, Register
 
 _STRIP = 512
 """So many columns are scanned together. Their totals stay in the first-level cache."""
 
 
+class _Accumulator:
+    """Converts to and from wide totals as it loads and stores, so that no wide array is made."""
+
+    def __init__(self, e: Emitter, op: ir.Op) -> None:
+        wide = ir.widened_op(op) or op
+        self._e, self._body = e, wide.regions[0]
+        self.arithmetic = [each for each in self._body.walk() if each.name in ir.ELEMENTWISE]
+        self.dtypes = [x.dtype for x in wide.results]
+
+    def load(self, arrays: Sequence[ir.Value], at: Number, width: int) -> list[Register]:
+        e = self._e
+        return [
+            self._converted(e.load(e.pointer(x), at, x.dtype, width), x.dtype, dtype)
+            for x, dtype in zip(arrays, self.dtypes, strict=True)
+        ]
+
+    def store(self, totals: Sequence[Register], arrays: Sequence[ir.Value], at: Number) -> None:
+        for total, x, dtype in zip(totals, arrays, self.dtypes, strict=True):
+            self._e.store(self._converted(total, dtype, x.dtype), self._e.pointer(x), at, x.dtype)
+
+    def load_wide(self, memory: Sequence[llvm.Value], at: Number, width: int) -> list[Register]:
+        return [self._e.load(p, at, d, width) for p, d in zip(memory, self.dtypes, strict=True)]
+
+    def store_wide(
+        self, totals: Sequence[Register], memory: Sequence[llvm.Value], at: Number
+    ) -> None:
+        for total, pointer, dtype in zip(totals, memory, self.dtypes, strict=True):
+            self._e.store(total, pointer, at, dtype)
+
+    def combine(self, totals: Sequence[Register], terms: Sequence[Register]) -> list[Register]:
+        return self._e.apply(self._body, [*totals, *terms])
+
+    def _converted(self, x: Register, source: ir.DType, target: ir.DType) -> Register:
+        return x if source == target else conversions.convert(self._e.builder, x, source, target)
+
+
 def emit(e: Emitter, op: ir.Op) -> None:
     shape, axis, builder = op.results[0].shape, op.attrs["axis"], e.builder
     outer, n, inner = e.product(shape[:axis]), e.length(shape[axis]), e.product(shape[axis + 1 :])
-    accumulator, plane = Accumulator(e, op), e.multiply(n, inner)
+    accumulator, plane = _Accumulator(e, op), e.multiply(n, inner)
     strips = e.maximum(e.ceil_divide(inner, _STRIP), 1)
 
     def row(index: llvm.Value, step: llvm.Value) -> llvm.Value:

@@ -1,6 +1,6 @@
-"""Partial vectors, and square blocks of them, for routines that move data through registers."""
+"""Whole and partial vectors of raw words, for routines that move data through registers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from llvmlite import ir as llvm
 
@@ -16,17 +16,13 @@ def first_lanes(e: Instructions, count: Number, width: int) -> llvm.Value:
     return e.builder.icmp_signed("<", registers.integers(I32, range(width)), limit)
 
 
-def _masked(action: str, kind: llvm.VectorType) -> str:
-    return f"llvm.masked.{action}.v{kind.count}{kind.element.intrinsic_name}.p0"
-
-
 def load(
     e: Instructions, address: llvm.Value, kind: llvm.VectorType, mask: llvm.Value | None = None
 ) -> llvm.Value:
     """Lanes outside the mask are zero, and their memory is not touched."""
     if mask is None:
         return e.builder.load(address, typ=kind, align=1)
-    return e.call(_masked("load", kind), kind, [address, I32(1), mask, llvm.Constant(kind, None)])
+    return e.masked_read("load", address, kind, mask)
 
 
 def store(
@@ -35,7 +31,7 @@ def store(
     if mask is None:
         e.builder.store(x, address, align=1)
     else:
-        e.call(_masked("store", x.type), VOID, [x, address, I32(1), mask])
+        e.masked_write("store", x, address, mask)
 
 
 def masks(e: Instructions, count: Number, width: int) -> Iterator[llvm.Value | None]:
@@ -46,19 +42,6 @@ def masks(e: Instructions, count: Number, width: int) -> Iterator[llvm.Value | N
             yield None
         with part:
             yield first_lanes(e, count, width)
-
-
-def transposed(e: Instructions, rows: Sequence[llvm.Value]) -> list[llvm.Value]:
-    """The columns of a square block. Each round swaps the off-diagonal quarters of smaller ones."""
-    rows, width, size = list(rows), len(rows), 1
-    while size < width:
-        low = [lane + (width - size) * bool(lane & size) for lane in range(width)]
-        high = [lane + size for lane in low]
-        for i in (i for i in range(width) if not i & size):
-            x, y = rows[i], rows[i + size]
-            rows[i], rows[i + size] = (registers.shuffle(e.builder, x, z, y) for z in (low, high))
-        size *= 2
-    return rows
 
 
 def prefetch(e: Instructions, address: llvm.Value) -> None:

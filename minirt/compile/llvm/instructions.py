@@ -146,7 +146,7 @@ class Instructions(Numbers):
         if mask is None:
             bits = builder.load(address, typ=kind, align=part.itemsize)
         else:
-            bits = self._masked_read("load", address, kind, self._for_parts(mask, dtype))
+            bits = self.masked_read("load", address, kind, self._for_parts(mask, dtype))
         if dtype.kind == "c":
             return Complex(*(registers.shuffle(builder, bits, range(i, count, 2)) for i in (0, 1)))
         return conversions.from_memory(builder, bits, dtype)
@@ -174,7 +174,7 @@ class Instructions(Numbers):
         if mask is None:
             builder.store(bits, address, align=registers.part_dtype(dtype).itemsize)
         else:
-            self._masked_write("store", bits, address, self._for_parts(mask, dtype))
+            self.masked_write("store", bits, address, self._for_parts(mask, dtype))
 
     def gather(
         self, pointer: llvm.Value, indices: llvm.Value, dtype: ir.DType, mask: llvm.Value
@@ -182,7 +182,7 @@ class Instructions(Numbers):
         """An element for each lane of `indices` that is in the `mask`."""
         kind = registers.shaped_like(registers.memory_type(dtype), indices)
         parts = [
-            self._masked_read("gather", addresses, kind, mask)
+            self.masked_read("gather", addresses, kind, mask)
             for addresses in self._addresses(pointer, indices, dtype)
         ]
         if dtype.kind == "c":
@@ -199,7 +199,7 @@ class Instructions(Numbers):
     ) -> None:
         parts = x if isinstance(x, Complex) else [conversions.to_memory(self.builder, x, dtype)]
         for bits, addresses in zip(parts, self._addresses(pointer, indices, dtype), strict=True):
-            self._masked_write("scatter", bits, addresses, mask)
+            self.masked_write("scatter", bits, addresses, mask)
 
     def _addresses(
         self, pointer: llvm.Value, indices: llvm.Value, dtype: ir.DType
@@ -214,13 +214,13 @@ class Instructions(Numbers):
         doubled = [lane // 2 for lane in range(2 * registers.width_of(mask))]
         return registers.shuffle(self.builder, mask, doubled) if dtype.kind == "c" else mask
 
-    def _masked_read(
+    def masked_read(
         self, action: str, address: llvm.Value, kind: llvm.Type, mask: llvm.Value
     ) -> llvm.Value:
         name = f"llvm.masked.{action}.{registers.suffix(kind)}.{registers.suffix(address.type)}"
         return self.call(name, kind, [address, I32(1), mask, registers.filled(kind, 0)])
 
-    def _masked_write(
+    def masked_write(
         self, action: str, bits: llvm.Value, address: llvm.Value, mask: llvm.Value
     ) -> None:
         kinds = ".".join(registers.suffix(x.type) for x in (bits, address))

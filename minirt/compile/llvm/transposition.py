@@ -1,5 +1,7 @@
 """Transposes a tile of an array through registers."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from llvmlite import ir as llvm
 
@@ -13,6 +15,26 @@ TILE = 64
 """The rows and columns that are transposed at a time: whole cache lines, of any dtype."""
 
 
+def transposed(builder: llvm.IRBuilder, rows: Sequence[llvm.Value]) -> list[llvm.Value]:
+    """The columns of a square, whose elements may have several lanes. The first half of the vectors
+    is interleaved with the second, `log2(side)` times."""
+    vectors, side = list(rows), len(rows)
+    half, words = side // 2, registers.width_of(rows[0]) // side
+    orders = [
+        [
+            (start + k + other) * words + w
+            for k in range(half)
+            for other in (0, side)
+            for w in range(words)
+        ]
+        for start in (0, half)
+    ]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [registers.shuffle(builder, a, order, b) for a, b in pairs for order in orders]
+    return vectors
+
+
 @shared_function(VOID, POINTER, POINTER, I64, I64, I64)
 def turn_over(e: Instructions, itemsize: str) -> None:
     """`buffer[i * TILE + j] = source[j * stride + i]`, for `i < rows` and `j < columns`."""
@@ -22,7 +44,6 @@ def turn_over(e: Instructions, itemsize: str) -> None:
     words = max(dtype.itemsize // 8, 1)
 
     def turn_square(i: Number, j: Number, side: int) -> None:
-        """Interleaving the first half of the vectors with the second, `log2(side)` times."""
         first, kind = e.add(e.multiply(j, stride), i), llvm.VectorType(word, side * words)
         vectors = [
             builder.load(
@@ -30,22 +51,7 @@ def turn_over(e: Instructions, itemsize: str) -> None:
             )
             for k in range(side)
         ]
-        half = side // 2
-        orders = [
-            [
-                (start + k + other) * words + w
-                for k in range(half)
-                for other in (0, side)
-                for w in range(words)
-            ]
-            for start in (0, half)
-        ]
-        for _ in range(side.bit_length() - 1):
-            pairs = zip(vectors[:half], vectors[half:], strict=True)
-            vectors = [
-                registers.shuffle(builder, a, order, b) for a, b in pairs for order in orders
-            ]
-        for k, vector in enumerate(vectors):
+        for k, vector in enumerate(transposed(builder, vectors)):
             builder.store(
                 vector, e.at(buffer, e.add(e.multiply(e.add(i, k), TILE), j), dtype), align=1
             )
