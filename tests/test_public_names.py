@@ -57,6 +57,13 @@ def test_functions_and_classes_document_themselves_in_the_users_types(module):
                 assert signature.return_annotation is not signature.empty, label
 
 
+def test_importing_leaves_what_only_compiling_needs():
+    source = "import sys, minirt.numpy; print(*sys.modules)"
+    modules = run_script(source).stdout.split()
+    assert "minirt.tracing" in modules
+    assert not {"numba.np.arrayobj", "minirt.compile.llvm.emitter"} & set(modules)
+
+
 def test_another_numba_is_refused_before_its_private_parts_are_used():
     source = """
         import numba

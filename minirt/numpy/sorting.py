@@ -10,7 +10,6 @@ import numpy as np
 from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.compile import ir
-from minirt.compile.library.sort import select
 from minirt.errors import InvalidArgumentError
 from minirt.numpy.arguments import Operand, ShapeLike, choice, integers, one_axis
 from minirt.numpy.conversion import asarray
@@ -51,6 +50,8 @@ def sort_together(operands: Sequence[Tracer], axis: int, stable: bool) -> tuple[
 @tr.operation("x", "ranks")
 def select_ranks(x: Tracer, ranks: Tracer, axis: int) -> Tracer:
     """`x` with the elements of a vector of ranks where `sort` would put them along `axis`."""
+    from minirt.compile.library.sort import select  # The compiler is slow to import.
+
     if not x.size or (x.partition.is_sharded(axis) and x.size == x.shape[axis]):
         return sort_together([x], axis, False)[0]
     lines, ranks = moveaxis(tr.unshard_axis(x, axis), axis, -1), tr.replicate(ranks)

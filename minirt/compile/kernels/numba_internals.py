@@ -5,6 +5,7 @@ code never sees them. `tests/compile/kernels/test_numba_internals.py` shows why 
 """
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import FunctionType
@@ -18,7 +19,6 @@ from numba.cloudpickle import cloudpickle
 from numba.core import (
     byteflow,
     codegen,
-    inline_closurecall,
     interpreter,
     ir,
     ir_utils,
@@ -39,7 +39,6 @@ _NEEDED = {
     "_class_setstate _DYNAMIC_CLASS_TRACKER_BY_ID",
     "core.codegen.JITCodeLibrary": "_finalize_final_module _get_module_for_linking",
     "core.extending": "_Intrinsic",
-    "core.inline_closurecall.InlineClosureCallPass": "_inline_closure",
     "core.interpreter.Interpreter": "op_MAKE_FUNCTION op_DICT_UPDATE op_CALL_FUNCTION_EX",
     "core.ir_utils": "_the_max_label",
     "core.types.misc": "get_hashable_key",
@@ -120,19 +119,26 @@ class UnloadedLibrary(codegen.JITCodeLibrary):
         self._finalized = True
 
 
-class ClosureInliner(inline_closurecall.InlineClosureCallPass):
-    """numba's own ignores keyword arguments, so a subclass binds them first."""
+BindCall = Callable[[ir.FunctionIR, ir.Block, int, ir.Inst], int]
+"""Gives a block's call of a closure an argument for each parameter, and returns its new index."""
 
-    def bind(self, block: ir.Block, index: int, made: ir.Inst) -> int:
-        """Gives the call at `index` an argument for each parameter, and returns its new index."""
-        raise NotImplementedError
 
-    def _inline_closure(
-        self, work_list: list[tuple[int, ir.Block]], block: ir.Block, i: int, func_def: ir.Inst
-    ) -> bool:
-        index, made = self.bind(block, i, func_def), func_def
-        without_defaults = ir.Expr.make_function(made.name, made.code, made.closure, None, made.loc)
-        return super()._inline_closure(work_list, block, index, without_defaults)
+@functools.cache
+def _closure_inliner(bind: BindCall) -> type:
+    """numba's own ignores keyword arguments, so this one binds them first."""
+    from numba.core.inline_closurecall import InlineClosureCallPass  # slow to import
+
+    check_numba({"core.inline_closurecall.InlineClosureCallPass": "_inline_closure"})
+
+    class ClosureInliner(InlineClosureCallPass):
+        def _inline_closure(
+            self, work_list: list[tuple[int, ir.Block]], block: ir.Block, i: int, func_def: ir.Inst
+        ) -> bool:
+            index, made = bind(self.func_ir, block, i, func_def), func_def
+            no_defaults = ir.Expr.make_function(made.name, made.code, made.closure, None, made.loc)
+            return super()._inline_closure(work_list, block, index, no_defaults)
+
+    return ClosureInliner
 
 
 # Patches
@@ -291,7 +297,7 @@ def _exact_key(value: object) -> Hashable:
 @contextlib.contextmanager
 def patched(
     *,
-    inliner: type[ClosureInliner],
+    bind_call: BindCall,
     inferer: type[typeinfer.TypeInferer],
     extract_value: Callable[..., llvm_ir.Value],
     cast: Callable[..., llvm_ir.Value],
@@ -299,7 +305,8 @@ def patched(
     signed_divmod: Callable[..., object],
 ) -> Iterator[None]:
     """The arguments stand in for parts of numba that have no hook for a subclass."""
-    from numba.cpython import numbers  # slow to import
+    from numba.core import inline_closurecall  # These are slow to import.
+    from numba.cpython import numbers
     from numba.np import npyimpl
 
     loops = {ufunc: ufunc_db.get_ufunc_info(ufunc) for ufunc in ufunc_db.get_ufuncs()}
@@ -314,7 +321,7 @@ def patched(
             op_CALL_FUNCTION_EX=_call_with_any_dict,
         ),
         _replaced(byteflow.TraceRunner, op_DICT_MERGE=_trace_merge),
-        _replaced(inline_closurecall, InlineClosureCallPass=inliner),
+        _replaced(inline_closurecall, InlineClosureCallPass=_closure_inliner(bind_call)),
         _replaced(llvm_ir.IRBuilder, extract_value=extract_value),
         _replaced(BaseContext, cast=cast),
         _replaced(typeinfer, TypeInferer=inferer),

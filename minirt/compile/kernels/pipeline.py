@@ -81,7 +81,7 @@ def compiling(compilation: Compilation) -> Iterator[None]:
 
 patched = functools.partial(
     numba_internals.patched,
-    inliner=inner_functions.Inliner,
+    bind_call=inner_functions.bind_call,
     inferer=Inferer,
     extract_value=boxes.extract_value,
     cast=boxes.cast,

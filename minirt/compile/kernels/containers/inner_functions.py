@@ -22,49 +22,50 @@ from minirt.compile.kernels.numba_internals import refresh_definitions
 from minirt.core.tree_nodes import dict_class
 
 
-class Inliner(numba_internals.ClosureInliner):
-    def bind(self, block: ir.Block, index: int, made: ir.Inst) -> int:
-        call = block.body[index].value
-        ir_utils.require(operation(made) == "make_function" and call.vararg is None)
-        if made.code.co_flags & inspect.CO_GENERATOR:
-            raise TypingError(
-                "A kernel cannot define a generator. Write a generator expression as a list, as "
-                "in `sum([x for x in xs])`.",
-                loc=call.loc,
-            )
-        before: list[ir.Assign] = []
-        call.args, call.kws = self._arguments(call, made, block.scope, before), []
-        block.body[index:index] = before
-        for statement in before:
-            numba_internals.definitions(self.func_ir)[statement.target.name] = [statement.value]
-        return index + len(before)
+def bind_call(function_ir: ir.FunctionIR, block: ir.Block, index: int, made: ir.Inst) -> int:
+    """See `numba_internals.BindCall`."""
+    call = block.body[index].value
+    ir_utils.require(operation(made) == "make_function" and call.vararg is None)
+    if made.code.co_flags & inspect.CO_GENERATOR:
+        raise TypingError(
+            "A kernel cannot define a generator. Write a generator expression as a list, as "
+            "in `sum([x for x in xs])`.",
+            loc=call.loc,
+        )
+    before: list[ir.Assign] = []
+    call.args, call.kws = _arguments(call, made, block.scope, before), []
+    block.body[index:index] = before
+    for statement in before:
+        numba_internals.definitions(function_ir)[statement.target.name] = [statement.value]
+    return index + len(before)
 
-    def _arguments(
-        self, call: ir.Expr, made: ir.Expr, scope: ir.Scope, before: list[ir.Assign]
-    ) -> list[ir.Var]:
-        """A variable for each parameter. The assignments that they need are added to `before`."""
 
-        def variable(value: ir.Inst) -> ir.Var:
-            before.append(temporary(value, scope))
-            return before[-1].target
+def _arguments(
+    call: ir.Expr, made: ir.Expr, scope: ir.Scope, before: list[ir.Assign]
+) -> list[ir.Var]:
+    """A variable for each parameter. The assignments that they need are added to `before`."""
 
-        signature = inspect.signature(_function(made, {}, None, made.default_values))
-        try:
-            bound = signature.bind(*call.args, **dict(call.kws))
-        except TypeError as error:
-            message = f"{made.code.co_name} cannot take this call: {error}."
-            raise TypingError(message, loc=call.loc) from None
-        bound.apply_defaults()
-        found = []
-        for name, value in bound.arguments.items():
-            kind = signature.parameters[name].kind
-            if kind is Parameter.VAR_POSITIONAL:
-                value = variable(ir.Expr.build_tuple(list(value), call.loc))
-            elif kind is Parameter.VAR_KEYWORD:
-                make = variable(ir.Global("dict", dict_class(value), call.loc))
-                value = variable(ir.Expr.call(make, list(value.values()), (), call.loc))
-            found.append(value)
-        return found
+    def variable(value: ir.Inst) -> ir.Var:
+        before.append(temporary(value, scope))
+        return before[-1].target
+
+    signature = inspect.signature(_function(made, {}, None, made.default_values))
+    try:
+        bound = signature.bind(*call.args, **dict(call.kws))
+    except TypeError as error:
+        message = f"{made.code.co_name} cannot take this call: {error}."
+        raise TypingError(message, loc=call.loc) from None
+    bound.apply_defaults()
+    found = []
+    for name, value in bound.arguments.items():
+        kind = signature.parameters[name].kind
+        if kind is Parameter.VAR_POSITIONAL:
+            value = variable(ir.Expr.build_tuple(list(value), call.loc))
+        elif kind is Parameter.VAR_KEYWORD:
+            make = variable(ir.Global("dict", dict_class(value), call.loc))
+            value = variable(ir.Expr.call(make, list(value.values()), (), call.loc))
+        found.append(value)
+    return found
 
 
 def _function(
