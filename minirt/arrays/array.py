@@ -149,18 +149,22 @@ class Array(View):
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all its elements, not counting copies on other devices."""
         return self.size * self.dtype.itemsize
 
     @property
     def sharding(self) -> NamedSharding:
+        """Its mesh, and along which of the mesh's axes each dimension is sharded."""
         return self.array_type.sharding
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     @property
@@ -173,6 +177,7 @@ class Array(View):
         return self.addressable_shards[index].data
 
     def devices(self) -> set[Device]:
+        """The devices that hold its blocks."""
         return self.sharding.device_set
 
     def block_sizes(self, dim: int) -> tuple[int, ...]:
@@ -204,6 +209,7 @@ class Array(View):
 
     @property
     def is_fully_replicated(self) -> bool:
+        """Whether each device holds all of it."""
         return self.sharding.is_fully_replicated
 
     def _is_held_here(self) -> bool:
@@ -686,10 +692,9 @@ def from_storage(
 ) -> Array:
     """The array whose blocks `storage` holds, or will hold. Without dimensions it is a scalar."""
     x = _new(Array)
-    x._base, x._owner = (
-        Base(storage, array_type, lengths),
-        None if array_type.tiling.ndim else SCALAR,
-    )
+    x._base = _new(Base)
+    Base.__init__(x._base, storage, array_type, lengths)  # Calling the class is slower.
+    x._owner = None if array_type.tiling.ndim else SCALAR
     x._data = x._root = x._home = None
     return x
 

@@ -276,6 +276,7 @@ class View(DeviceValue):
         return (self if self._geometry() is None else self._alone())._based().live_storage(what)
 
     def is_deleted(self) -> bool:
+        """Whether it was deleted, or donated to a launch."""
         return self._base is not None and not self._base.has_value()
 
     def is_ready(self) -> bool:
