@@ -25,12 +25,13 @@ from minirt.numpy.arguments import (
     one_axis,
 )
 from minirt.numpy.conversion import asarray
-from minirt.numpy.dispatch import public
+from minirt.numpy.dispatch import in_fortran_order, public
 from minirt.numpy.fallback import NotBuiltError
 from minirt.tracing import Tracer
 
 __all__ = [
-    "arange", "array", "asanyarray", "ascontiguousarray", "copy", "empty", "empty_like", "eye",
+    "arange", "array", "asanyarray", "ascontiguousarray", "asfortranarray",
+    "copy", "empty", "empty_like", "eye",
     "from_dlpack", "fromfunction", "full", "full_like", "identity", "indices", "linspace",
     "logspace", "meshgrid", "ones", "ones_like", "tri", "zeros", "zeros_like",
 ]  # fmt: skip
@@ -46,8 +47,8 @@ def array(
     ndmin: int = 0,
     device: Place = None,
 ) -> Array:
-    """A new array with the elements of `object`, placed as by `asarray`. `order` has no effect,
-    here or in any other function that makes an array."""
+    """A new array with the elements of `object`, placed as by `asarray`. Here and wherever an
+    array is made, it is in C order unless the keyword `order` is "F"."""
     made = asarray(object, dtype, device=device, copy=copy)
     return made[(None,) * (ndmin - made.ndim)] if ndmin > made.ndim else made
 
@@ -68,6 +69,12 @@ def asanyarray(a: Operand, dtype: DType = None, *, device: Place = None) -> Arra
 def ascontiguousarray(a: Operand, dtype: DType = None) -> Array:
     """`a` with at least one dimension and its elements in C order, copied only if need be."""
     return array(asarray(a, dtype, "C"), copy=None, ndmin=1)
+
+
+@public()
+def asfortranarray(a: Operand, dtype: DType = None) -> Array:
+    """`a` with at least one dimension and in Fortran order, copied only if need be."""
+    return in_fortran_order(array(a, dtype, copy=None, ndmin=1))
 
 
 @public()

@@ -55,14 +55,22 @@ def public(*operands: str) -> Callable[[Function], Function]:
         namesake = getattr(theirs, function.__name__, ours)  # An older NumPy may lack it.
         name = f"{theirs.__name__}.{function.__name__}"
 
+        has_order = function.__module__.endswith(("creation", "conversion"))
+
         def either(*arguments: Any, **options: Any) -> Any:
-            return call(name, ours, namesake, arguments, options)
+            result = call(name, ours, namesake, arguments, options)
+            return in_fortran_order(result) if has_order and options.get("order") == "F" else result
 
         either.__name__ = function.__name__
         quick = either if namesake is ours else small_work.of_function(either, namesake)
         return named(quick, function, f"minirt.{theirs.__name__}")
 
     return publish
+
+
+def in_fortran_order(x: Any) -> Any:
+    """Storage is always in C order, so this is the transpose of a copy of the transpose."""
+    return x.T.copy().T if isinstance(x, Array) and not x.flags.f_contiguous else x
 
 
 def query(function: Function, module: str = "minirt.numpy") -> Function:

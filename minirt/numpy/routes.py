@@ -78,7 +78,9 @@ _WORTH_COMPILING = 8_000_000
 """Such a function is launched on so many elements, once its calls have taken NumPy so long."""
 _time_taken = collections.Counter[str]()
 _NUMBERS_ARE_OPERANDS = _names("clip where")
-OURS_ALONE = _names("array asanyarray asarray ascontiguousarray copy from_dlpack fromfunction")
+OURS_ALONE = _names(
+    "array asanyarray asarray ascontiguousarray asfortranarray copy from_dlpack fromfunction"
+)
 """These choose their own way."""
 _MAKERS = _names("empty empty_like full full_like ones ones_like where zeros zeros_like")
 """Without dimensions, their result is still an array and no scalar."""

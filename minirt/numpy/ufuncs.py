@@ -106,6 +106,10 @@ class Ufunc:
     def __repr__(self) -> str:
         return repr(self._ufunc)
 
+    def __get__(self, *_: object) -> Ufunc:
+        """By this, `inspect` and the API reference take it for a function."""
+        return self
+
     def __reduce__(self) -> Any:
         return self.__name__ if UFUNCS.get(self.__name__) is self else (Ufunc, (self._ufunc,))
 

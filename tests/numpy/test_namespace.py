@@ -124,6 +124,23 @@ def test_functions_that_run_in_numpy_write_through(mesh):
     assert_same(x, change(np, A.copy()))
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        "xp.zeros((2, 3), order='F')",
+        "xp.asfortranarray(x)",
+        "x.copy('F')",
+        "xp.array(x, order='F')",
+    ],
+)
+def test_fortran_order_is_given_when_it_is_asked_for(case, mesh):
+    expected = eval(case, {"xp": np, "x": A})
+    for x in mnp.asarray(A), uneven(A, mesh):
+        found = eval(case, {"xp": mnp, "x": x})
+        assert found.strides == expected.strides
+        assert_same((found, found.ravel("K")), (expected, expected.ravel("K")))
+
+
 def test_random_numbers_are_numpys_for_a_seed():
     def draws(random):
         random.seed(5)
