@@ -12,6 +12,7 @@ myst_heading_anchors = 3
 autodoc_default_options = {"members": True, "imported-members": True}
 autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
+autodoc_type_aliases = {name: name for name in ("ArrayLike", "DTypeLike")}
 maximum_signature_line_length = 100
 
 _MANUAL = "".join(page.read_text() for page in Path(__file__).parent.glob("[gr]*/*.md"))

@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING
 import numpy
 
 from minirt.arrays.array import Array as ndarray
-from minirt.numpy import borrowed, fft, indexing, linalg, methods, operators, small_work, ufuncs
+from minirt.numpy import (
+    borrowed,
+    fft,
+    indexing,
+    linalg,
+    methods,
+    operators,
+    placed,
+    small_work,
+    ufuncs,
+)
 from minirt.numpy.borrowed import vectorize
 from minirt.numpy.conversion import asarray
 from minirt.numpy.creation import *

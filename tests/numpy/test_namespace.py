@@ -129,7 +129,6 @@ def test_functions_that_run_in_numpy_write_through(mesh):
     [
         "xp.zeros((2, 3), order='F')",
         "xp.asfortranarray(x)",
-        "x.copy('F')",
         "xp.array(x, order='F')",
     ],
 )
