@@ -11,6 +11,7 @@ import numpy as np
 from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.compile import ir
+from minirt.compile.library.sort import select
 from minirt.numpy.sample_sort import piece_lengths, precedes
 from minirt.tracing import Tracer
 from minirt.tracing.rules.blocks import all_reduce, pack_block, reduce_block
@@ -97,25 +98,43 @@ def partitioned(x: Tracer, ranks: Tracer, *others: Tracer) -> tuple[Tracer, ...]
             )
             return low, b.size_sub(high, low)
 
-        def spread(rows: ir.Value, part: int) -> ir.Value:
-            count = found.counts[part]
-            counts = b.all_gather(b.reshape(count, [1]), 0, group)
-            before = b.slice(counts, [0], [trace.integer(partition.block_index(0))])
-            start = b.size_value(b.size_add(starts[part], reduce_block(b, before, [0], "sum")))
-            edges = b.elementwise("subtract", trace.vector(partition.edges(0)[1:-1]), start)
-            sent = piece_lengths(b, b.clamp(b.size_value(0), edges, count), count)
-            return b.ragged_all_to_all(rows, sent, group, own(part)[1])
+        def gathered(count: ir.Length) -> ir.Value:
+            return b.all_gather(b.reshape(b.size_value(count), [1]), 0, group)
 
-        below, between, above = (
-            [pack_block(b, block, mask, count) for block in blocks]
-            for mask, count in zip(found.masks, found.counts, strict=True)
-        )
-        start, length = own(1)
-        middles = [b.slice(y, [start], [length]) for y in found.sorted_middle(*between)]
-        return tuple(
-            b.reshape(b.concatenate([spread(low, 0), middle, spread(high, 2)], 0), [n])
-            for low, middle, high in zip(below, middles, above, strict=True)
-        )
+        def handed_over(rows: ir.Value, lacking: ir.Length) -> ir.Value:
+            """The devices' surplus `rows`, in order, go to those that lack so many."""
+            count, me = rows.shape[0], trace.integer(partition.block_index(0))
+            before = reduce_block(b, b.slice(gathered(count), [0], [me]), [0], "sum")
+            (ends,) = b.cumulative([gathered(lacking)], 0, "add")
+            edges = b.elementwise("subtract", b.slice(ends, [0], [len(group[0]) - 1]), before)
+            sent = piece_lengths(b, b.clamp(b.size_value(0), edges, b.size_value(count)), count)
+            return b.ragged_all_to_all(rows, sent, group, lacking)
+
+        below, between, _ = found.counts
+        if others:
+            pairs = [*zip(found.masks, found.counts, strict=True)]
+            parts = ([pack_block(b, block, *pair) for pair in pairs] for block in blocks)
+            arranged = [b.reshape(b.concatenate(each, 0), [n]) for each in parts]
+        else:
+            edges = [b.reshape(b.size_value(k), [1]) for k in (below, b.size_add(below, between))]
+            arranged = [select(b, blocks[0], b.concatenate(edges, 0))]
+        # What lies at the right end of its block already stays there. Only the rest is replaced.
+        wanted = own(0)[1], own(2)[1]
+        kept = [b.size_min(*pair) for pair in zip(found.counts[::2], wanted, strict=True)]
+        surplus_starts = kept[0], b.size_add(below, between)
+        middles = found.sorted_middle(*(b.slice(y, [below], [between]) for y in arranged))
+
+        def completed(y: ir.Value, middle: ir.Value) -> ir.Value:
+            low, high = (
+                handed_over(b.slice(y, [start], [b.size_sub(held, stay)]), b.size_sub(goal, stay))
+                for start, held, goal, stay in zip(
+                    surplus_starts, found.counts[::2], wanted, kept, strict=True
+                )
+            )
+            new = b.concatenate([low, b.slice(middle, [own(1)[0]], [own(1)[1]]), high], 0)
+            return b.update_slice(y, new, [kept[0]])
+
+        return tuple(map(completed, arranged, middles))
 
     partitions = (partition,) * (1 + len(others))
     return tr.per_device(piece, [x, *others], partitions, partitions)
