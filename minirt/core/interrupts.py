@@ -31,34 +31,38 @@ class Held:
     Their handlers may raise, as that of Ctrl-C does, or may read the program's arrays to save them.
     """
 
-    __slots__ = ("_caught", "_is_holding", "_previous")
+    __slots__ = ("_caught", "_previous")
 
     def __enter__(self) -> None:
         self._caught: dict[int, float] = {}
         self._previous: dict[int, _Handler] = {}
-        # Only while all handlers are replaced, since one that raises may leave others so for good.
-        self._is_holding = False
         if threading.current_thread() is threading.main_thread():
-            for number in compress(_HELD, map(callable, map(_signal.getsignal, _HELD))):
-                self._previous[number] = _signal.getsignal(number)
-                _signal.signal(number, self._catch)
-        self._is_holding = True
+            try:
+                for number in compress(_HELD, map(callable, map(_signal.getsignal, _HELD))):
+                    self._previous[number] = _signal.getsignal(number)
+                    _signal.signal(number, self._catch)
+            except BaseException:  # from a handler that was not replaced yet
+                self.__exit__()
+                raise
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
-        is_second = now - self._caught.setdefault(number, now) >= SECOND_PRESS_SECONDS
-        if is_second or not self._is_holding:
+        if now - self._caught.setdefault(number, now) >= SECOND_PRESS_SECONDS:
             del self._caught[number]
             self._previous[number](number, frame)
 
-    def __exit__(self, *_: object) -> None:
-        self._is_holding = False
+    def _restore(self) -> None:
         for number, handler in self._previous.items():
             _signal.signal(number, handler)
-        if self._caught:
-            with contextlib.ExitStack() as handlers:  # All run, whichever raises.
-                for number in reversed(self._caught):
-                    handlers.callback(self._previous[number], number, sys._getframe(1))
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            run_to_completion(self._restore)
+        finally:
+            if self._caught:
+                with contextlib.ExitStack() as handlers:  # All run, whichever raises.
+                    for number in reversed(self._caught):
+                        handlers.callback(self._previous[number], number, sys._getframe(1))
 
 
 def run_to_completion(step: Callable[[], object]) -> None:

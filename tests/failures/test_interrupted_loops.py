@@ -1,5 +1,6 @@
 """After Ctrl-C, a loop's state is what some number of its steps made."""
 
+import contextlib
 import random
 import signal
 import time
@@ -12,6 +13,7 @@ from numba.core.compiler_lock import global_compiler_lock
 import minirt as mrt
 import minirt.numpy as mnp
 from minirt import P
+from minirt.core.interrupts import Held
 from minirt.devices.execution import stopping
 from minirt.native.loader.object_code import compiler_lock
 from minirt.tracing import replay
@@ -180,3 +182,16 @@ def test_a_signal_waits_for_deferred_work(monkeypatch, number, presses):
         u.block_until_ready()
     assert signal.getsignal(number) is save_and_stop
     assert np.array_equal(saved, np.ones((1, 10**5))) and np.array_equal(u, saved[0])
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_holding_signals_leaves_their_handlers_in_place():
+    chance = random.Random(0).random
+    handlers = [*map(signal.getsignal, (signal.SIGALRM, signal.SIGINT))]
+    for _ in range(500):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 1e-5 + 1e-4 * chance())
+            for _ in range(1000):  # Python drops an interrupt that comes in a finalizer
+                with Held():
+                    pass
+        assert [*map(signal.getsignal, (signal.SIGALRM, signal.SIGINT))] == handlers
