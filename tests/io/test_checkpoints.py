@@ -16,7 +16,7 @@ from support import run_python, wait_until
 import minirt as mrt
 import minirt.numpy as mnp
 from minirt import P
-from minirt.io.checkpoints import sharing
+from minirt.io.checkpoints import blocks, sharing
 
 Moments = collections.namedtuple("Moments", "mean count")
 
@@ -275,3 +275,19 @@ def test_new_folders_are_synced_into_their_parents(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
     mrt.save_checkpoint(tmp_path / "a" / "b", 1)
     assert {(tmp_path / name).stat().st_ino for name in ("", "a", "a/b")} <= synced
+
+
+def test_a_signal_handler_can_save_during_a_save(tmp_path, monkeypatch):
+    def write_signalled(*arguments):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGTERM)
+        return blocks.write(*arguments)
+
+    monkeypatch.setattr(blocks, "write", write_signalled)
+    before = signal.signal(signal.SIGTERM, lambda *_: mrt.save_checkpoint(tmp_path, np.ones(2)))
+    try:
+        mrt.save_checkpoint(tmp_path, np.zeros(2))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert mrt.load_checkpoint(tmp_path).tolist() == [1, 1]
+    assert len(os.listdir(tmp_path)) == 2

@@ -16,6 +16,7 @@ from minirt.arrays.array import Array
 from minirt.arrays.host_exchange import is_alone, run_and_gather, run_in_one
 from minirt.client import default_client
 from minirt.core.drafts import Draft, sync_folder
+from minirt.core.interrupts import Held
 from minirt.core.tree_util import Tree
 from minirt.errors import ArgumentTypeError, Error, InvalidArgumentError
 from minirt.io.checkpoints import blocks, manifest, sharing
@@ -97,9 +98,10 @@ def save_checkpoint(path: str | os.PathLike[str], tree: Tree) -> None:
     with contextlib.ExitStack() as turn:
         saving = sharing.saving(folder, is_alone=is_alone(client))
         prefix = run_in_one(client, "save_checkpoint", lambda: turn.enter_context(saving))
-        written = run_and_gather(client, "save_checkpoint", write)
-        checksums = {name: checksum for own in written for name, checksum in own.items()}
-        run_in_one(client, "save_checkpoint", commit)
+        with Held():  # A handler that saved to this folder would wait for this turn for good.
+            written = run_and_gather(client, "save_checkpoint", write)
+            checksums = {name: checksum for own in written for name, checksum in own.items()}
+            run_in_one(client, "save_checkpoint", commit)
 
 
 def _read(folder: str, content: dict[str, manifest.Json], mesh: Mesh | None) -> Callable[[], Tree]:
