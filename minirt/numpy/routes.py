@@ -71,6 +71,12 @@ _HEAVY = {
 """The other functions that one device does more quickly, with NumPy's nanoseconds an element."""
 _OF_QUERIES = {"interp": 0, "searchsorted": 1, "take_along_axis": 1}
 """The argument whose elements these go through."""
+_MAY_OVERFLOW = _names(
+    "accumulate average corrcoef cov cumprod cumsum cumulative_prod cumulative_sum det inner kron "
+    "matrix_norm matrix_power multi_dot nancumprod nancumsum nanprod nanstd nanvar tensordot trace "
+    "vecdot vector_norm"
+).union(COSTS, _PRODUCTS)
+"""Besides ufuncs, the functions for which `np.errstate` can raise."""
 _OF_STACKS = dict.fromkeys(_names("cholesky det inv matmul slogdet solve"), 10)
 """So too, for stacks of small matrices."""
 LEAST_LAUNCHED = 2**18
@@ -229,7 +235,7 @@ def _without_launch(
                 return ours(*arguments, **options)
     if mesh is not None:
         return host.call(in_its_place(theirs), arguments, options, mesh, written)
-    if arrays and is_strict() and (name in COSTS or name in _PRODUCTS or type(theirs) is np.ufunc):
+    if arrays and is_strict() and (name in _MAY_OVERFLOW or type(theirs) is np.ufunc):
         note_transfer(f"Under np.errstate, {name} runs on the host")
         return on_host(None, theirs, arguments, options, written)
     return NotImplemented

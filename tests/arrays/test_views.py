@@ -177,9 +177,12 @@ def test_the_call_raises(data, put):
         x.astype(int) ** (x.astype(int) - 1)
     with np.errstate(divide="raise", over="raise"):
         assert (x + 1).sharding == x.sharding
-        for fails in (lambda: 1 / x), (lambda: np.log(x)), (lambda: (x + 1e300).prod()):
+        for fails in (lambda: 1 / x), (lambda: np.log(x)):
             with pytest.raises(FloatingPointError):
                 fails()
+        for total in np.prod, np.cumsum, np.cumprod, np.add.accumulate, np.average, np.nanprod:
+            with pytest.raises(FloatingPointError):
+                total(x + 1e308)
     assert_array_equal(x, data)
 
 
