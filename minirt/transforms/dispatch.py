@@ -174,14 +174,15 @@ class SpmdFunction(Transformed):
         else:
             cache = self._latest_cache()
             if cache and (entry := cache.get(key)) and entry.is_direct:
-                options = storage = None  # a reference left here would keep a block from reuse
+                # A reference left here would keep a donated block from being reused.
+                options = holder = storage = None
                 if entry.donated:
                     options = LaunchOptions(
                         donated=entry.donated, donors=_donors(entry, args, args)
                     )
                 return entry.results(entry.launcher.launch(arguments, options))
         arguments.clear()
-        storage = None
+        holder = storage = None
         return self._call(args)
 
     def _call(self, args: tuple[object, ...]) -> Tree:
