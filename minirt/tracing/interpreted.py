@@ -49,6 +49,10 @@ def _group_keys_needed(op: ir.Op) -> int:
 def _call(
     op: ir.Op, operands: Sequence[np.ndarray], types: Sequence[ir.Type], position: int
 ) -> Sequence[np.ndarray]:
+    if op.name != "call_kernel":
+        from minirt.compile.library import registry  # slow to import
+
+        return registry.interpret_custom_call(op, operands, types, position)
     return op.attrs["kernel"](operands, types, position)
 
 

@@ -21,7 +21,7 @@ from minirt.compile.llvm.registers import I32, VOID
 from minirt.core.numpy_internals import capsule_pointer
 from minirt.errors import CompileError
 
-_PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
+PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 _INT = np.dtype(np.int32)
 _SWAPPED = {"L": "U", "U": "L"}
 LEAST_THREADED_ORDER = 768
@@ -71,7 +71,7 @@ def expand(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value] | None:
 
 
 @symbols.finder("lapack")
-def _symbol(routine: str) -> int:
+def symbol(routine: str) -> int:
     from scipy.linalg import cython_blas, cython_lapack  # slow to import
 
     return capsule_pointer((cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[routine])
@@ -97,8 +97,8 @@ class _Stack:
             elif not as_i64(x).type.is_pointer:
                 e.builder.store(e.builder.trunc(as_i64(x), I32), x := e.stack(I32))
             pointers.append(x)
-        routine = _PREFIXES[self.dtype.name] + self._op.attrs["config"]["routine"]
-        e.call(_symbol(routine), VOID, pointers)
+        routine = PREFIXES[self.dtype.name] + self._op.attrs["config"]["routine"]
+        e.call(symbol(routine), VOID, pointers)
 
     @contextlib.contextmanager
     def items(self, count: int, order: int, may_thread: bool) -> Iterator[llvm.Value]:
@@ -165,7 +165,7 @@ def interpret(
     routine, modes = op.attrs["config"]["routine"], op.attrs["config"]["modes"]
     results = [np.zeros(cast(tuple[int, ...], shape), dtype) for dtype, shape in types]
     library = blas if routine == "trsm" else lapack
-    function = getattr(library, _PREFIXES[results[0].dtype.name] + routine)
+    function = getattr(library, PREFIXES[results[0].dtype.name] + routine)
     for index in np.ndindex(results[0].shape[:-2]) if results[0].size else ():
         a, *others = (x[index] for x in operands)
         if routine == "potrf":

@@ -8,6 +8,7 @@ import numpy as np
 from minirt.compile import ir
 from minirt.compile.library import (
     accumulators,
+    blas_windows,
     convolution,
     fft,
     lapack,
@@ -55,6 +56,7 @@ def _emit_entropy(e: Emitter, op: ir.Op) -> None:
 
 
 _CUSTOM_CALLS: dict[str, Callable[[Emitter, ir.Op], None]] = {
+    "blas_windows": blas_windows.emit,
     "convolution": convolution.emit,
     "depthwise_convolution": convolution.emit_depthwise,
     "entropy": _emit_entropy,
@@ -96,6 +98,8 @@ def interpret_custom_call(
     op: ir.Op, operands: Sequence[np.ndarray], types: Sequence[ir.Type], position: int = 0
 ) -> Sequence[np.ndarray]:
     """The interpreter's `call`, for the targets that a program has before it is expanded."""
+    if op.attrs["target"] == "blas_windows":
+        return blas_windows.interpret(op, operands)
     if op.attrs["target"] == "ffi":
         return ffi.interpret(op, operands, types)
     if op.attrs["target"] == "lapack":

@@ -15,7 +15,7 @@ from minirt.numpy.arguments import Operand, choice, real_dtype
 from minirt.numpy.dispatch import public
 from minirt.numpy.elementwise import conjugate
 from minirt.numpy.fallback import NotBuiltError
-from minirt.numpy.linalg import lapack
+from minirt.numpy.linalg import distributed, lapack
 from minirt.numpy.linalg.lapack import call, check_success, doubled, is_tall, matrices, narrowed
 from minirt.numpy.products import matmul
 from minirt.numpy.shapes import matrix_transpose
@@ -56,9 +56,11 @@ def _adjoint(x: Tracer) -> Tracer:
 
 @public("x")
 def cholesky(x: Tracer, /, *, upper: bool = False) -> Tracer:
-    """The triangle `L` with `L @ L.conj().T == x`, for a positive definite `x`. Each device gathers
-    the matrix; a stack stays sharded."""
+    """The triangle `L` with `L @ L.conj().T == x`, for a positive definite `x`. A large matrix
+    stays sharded, and so does a stack."""
     x = matrices(x, square=True)
+    if distributed.suits(x):
+        return narrowed(distributed.cholesky(x.T).T if upper else distributed.cholesky(x), x)
     name = "cholesky_up" if upper else "cholesky_lo"
     (factor,) = call(name, [x], (doubled(x).dtype, x.shape[-2:]))
     check_success(factor, "The matrix is not positive definite.", x)
@@ -67,8 +69,11 @@ def cholesky(x: Tracer, /, *, upper: bool = False) -> Tracer:
 
 @public("x")
 def det(x: Tracer, /) -> Tracer:
-    """The determinant. Each device gathers the matrix; a stack stays sharded."""
+    """The determinant. A large matrix is not gathered, and a stack stays sharded."""
     x = matrices(x, square=True)
+    if distributed.suits(x):
+        sign, logarithm = distributed.slogdet(x)
+        return narrowed(sign * tr.elementwise(np.exp, logarithm), x)
     return narrowed(call("det", [x], (doubled(x).dtype, ()))[0], x)
 
 
@@ -76,14 +81,17 @@ def det(x: Tracer, /) -> Tracer:
 def slogdet(x: Tracer, /) -> SlogdetResult:
     """The sign of `det`, and the logarithm of its magnitude, which does not overflow."""
     x = matrices(x, square=True)
-    parts = call("slogdet", [x], (doubled(x).dtype, ()), (np.float64, ()))
+    results = (doubled(x).dtype, ()), (np.float64, ())
+    parts = distributed.slogdet(x) if distributed.suits(x) else call("slogdet", [x], *results)
     return SlogdetResult(*(narrowed(part, x) for part in parts))
 
 
 @public("x")
 def inv(x: Tracer, /) -> Tracer:
-    """The inverse. Each device gathers the matrix; a stack stays sharded."""
+    """The inverse. A large matrix stays sharded, and so does a stack."""
     x = matrices(x, square=True)
+    if distributed.suits(x):
+        return narrowed(distributed.solve(x, None), x)
     (inverse,) = call("inv", [x], (doubled(x).dtype, x.shape[-2:]))
     check_success(inverse, "Singular matrix", x)
     return narrowed(inverse, x)
@@ -98,10 +106,13 @@ def _in_one_dtype(a: Tracer, b: Tracer) -> tuple[Tracer, Tracer]:
 
 @public("x1", "x2")
 def solve(x1: Tracer, x2: Tracer, /) -> Tracer:
-    """The `x` with `x1 @ x == x2`. Each device gathers the matrices; a stack stays sharded."""
+    """The `x` with `x1 @ x == x2`. A large `x1` is not gathered, and then `x` is sharded as `x2`
+    is. A stack stays sharded."""
     if x2.ndim == 1:
         return solve(x1, x2[:, None])[..., 0]
     a, b = _in_one_dtype(matrices(x1, square=True), matrices(x2))
+    if distributed.suits(a) and b.ndim == 2:
+        return narrowed(distributed.solve(a, b), a)
     (solution,) = call("solve", [a, b], (doubled(a).dtype, b.shape[-2:]))
     check_success(solution, "Singular matrix", a, b)
     return narrowed(solution, a)

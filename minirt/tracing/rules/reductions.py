@@ -9,6 +9,7 @@ from minirt.compile import ir
 from minirt.errors import InvalidArgumentError
 from minirt.sharding.partition import Axes, Partition, group_size
 from minirt.tracing.promotion import FLOAT32, accumulator_dtype, result_type
+from minirt.tracing.rules import summa
 from minirt.tracing.rules.alignment import align
 from minirt.tracing.rules.blocks import (
     all_reduce,
@@ -19,7 +20,7 @@ from minirt.tracing.rules.blocks import (
     slice_block,
 )
 from minirt.tracing.rules.elementwise import convert, iota
-from minirt.tracing.rules.shapes import expand_dims
+from minirt.tracing.rules.shapes import expand_dims, transpose
 from minirt.tracing.trace import Tracer, current_trace, lift
 
 Dims = tuple[Sequence[int], Sequence[int]]
@@ -113,7 +114,8 @@ def cumulative(x: Any, op: str, axis: int) -> Tracer:
 
 
 def dot_general(a: Any, b: Any, contracting: Dims, batch: Dims = ((), ())) -> Tracer:
-    """As `jax.lax.dot_general`. A contracted dimension that is sharded takes an all-reduce."""
+    """As `jax.lax.dot_general`. A contracted dimension that is sharded takes an all-reduce,
+    unless the result is a large matrix."""
     operands, trace = [lift(a), lift(b)], current_trace()
     labels: list[list[tuple[str, int]]] = []
     for side, x in enumerate(operands):
@@ -130,9 +132,14 @@ def dot_general(a: Any, b: Any, contracting: Dims, batch: Dims = ((), ())) -> Tr
             f"the lengths {paired[0]} and {paired[1]} must be equal."
         )
     dtype = result_type(*operands)
-    (left, right), alignment = align([convert(x, dtype) for x in operands], labels)
-    builder = trace.builder
+    operands, builder = [convert(x, dtype) for x in operands], trace.builder
     wide = FLOAT32 if dtype == ir.BOOL else accumulator_dtype(dtype)
+    if [x.ndim for x in operands] == [2, 2] and len(contracting[0]) == 1 and not batch[0]:
+        [i], [j] = contracting
+        factors = transpose(operands[0], [1 - i, i]), transpose(operands[1], [j, 1 - j])
+        if summa.suits(*factors):
+            return convert(summa.multiply(*factors, wide), dtype)
+    (left, right), alignment = align(operands, labels)
     block = builder.dot_general(left.value, right.value, contracting, batch, wide)
     block = all_reduce(trace, block, _mesh_axes(left.partition, contracting[0]), "sum")
     kept = sorted({label for own in labels for label in own if label[0] != "contracted"})
