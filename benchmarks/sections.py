@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from benchmarks import sharded_numerics
 from benchmarks.array_programs import (
     FIRST_CALL,
     FIRST_CALL_IN_TURN,
@@ -63,6 +64,9 @@ ALTERNATING = {
     "cores": _on_one_device(
         [catalogue.CORES + name for name in catalogue.COMPUTE_BOUND], "jax-on-minirt", "one-core"
     ),
+    "sparse": _entered([*sharded_numerics.SPARSE], "minirt", "scipy"),
+    "factorisations": _entered([*sharded_numerics.DENSE], "minirt", "numpy"),
+    "stores": _entered([*sharded_numerics.STORES], "minirt", "dask"),
     "long-programs": _on_one_device(catalogue.LONG_PROGRAMS, "jax-on-minirt", "xla"),
 }
 """The sections whose two contestants take their samples in turn."""

@@ -4,6 +4,7 @@ import dataclasses
 import statistics
 from collections.abc import Iterator
 
+from benchmarks import sharded_numerics
 from benchmarks.array_programs import FIRST_CALL, FIRST_CALL_IN_TURN, PROGRAMS, TINY_OPERATION
 from benchmarks.cases import KIB, MIB, Case
 from benchmarks.one_device import catalogue
@@ -37,6 +38,9 @@ _AGAINST_PEERS: list[tuple[Case, tuple[str, ...], tuple[float, ...]]] = [
         for name in PROGRAMS
     ),
     (Case(TINY_OPERATION, 2), _JAX, (3,)),
+    *((case, ("scipy",), (ratio,)) for case, ratio in sharded_numerics.SPARSE.items()),
+    *((case, ("numpy",), (ratio,)) for case, ratio in sharded_numerics.DENSE.items()),
+    *((case, ("dask",), (ratio,)) for case, ratio in sharded_numerics.STORES.items()),
     (Case("warm_start", 8), _JAX, (1,)),
     (Case("cold_start", 8), _JAX, (0.25,)),
 ]

@@ -34,6 +34,8 @@ CONTESTANTS = {
         "with_jax_on_minirt",
         environment=(("MINIRT_NUM_THREADS", "1"), ("OPENBLAS_NUM_THREADS", "1")),
     ),
+    "scipy": Contestant("with_scipy"),
+    "dask": Contestant("with_scipy"),
     "prange": Contestant("with_prange"),
     "njit": Contestant("with_njit"),
     "memcpy": Contestant("with_memcpy"),

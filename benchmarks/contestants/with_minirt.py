@@ -9,7 +9,14 @@ import numpy as np
 
 import minirt as mrt
 import minirt.numpy as mnp
-from benchmarks import answers, array_trials, first_result, launches, random_trials
+from benchmarks import (
+    answers,
+    array_trials,
+    first_result,
+    launches,
+    random_trials,
+    sharded_numerics,
+)
 from benchmarks.array_programs import is_array_work
 from benchmarks.cases import Case, Trial
 from benchmarks.contestants import minirt_kernels, state
@@ -111,6 +118,8 @@ def array_backend(devices: int) -> array_trials.Backend:
 
 
 def prepare(case: Case) -> Trial:
+    if case in sharded_numerics.CASES:
+        return sharded_numerics.minirt_trial(case, _mesh(case.devices))
     if catalogue.is_listed(case):
         return trials.numpy_trial(case, mnp, mrt.block_until_ready)
     if is_array_work(case.work):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks import array_trials
+from benchmarks import array_trials, sharded_numerics
 from benchmarks.array_programs import python_loop
 from benchmarks.cases import Case, Trial
 from benchmarks.one_device import catalogue, trials
@@ -13,6 +13,8 @@ def array_backend(devices: int) -> array_trials.Backend:
 
 
 def prepare(case: Case) -> Trial:
+    if case in sharded_numerics.DENSE:
+        return sharded_numerics.peer_trial(case)
     if catalogue.is_listed(case):
         return trials.numpy_trial(case, np, lambda x: x)
     return array_trials.trial(case, __name__)

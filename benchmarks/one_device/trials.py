@@ -20,7 +20,7 @@ _LEAST_SCALE = 1e-3
 """An answer that is all smaller than this is taken for the rounding noise of a zero."""
 
 
-def _repeated(call: Callable[[], Any], leaves: Callable[[Any], list[Any]]) -> Trial:
+def repeated(call: Callable[[], Any], leaves: Callable[[Any], list[Any]]) -> Trial:
     latest = {}
 
     def advance(start: int, stop: int) -> None:
@@ -34,7 +34,7 @@ def _repeated(call: Callable[[], Any], leaves: Callable[[Any], list[Any]]) -> Tr
 def numpy_trial(case: Case, xp: Any, wait: Callable[[Any], Any]) -> Trial:
     (function, operands), side = catalogue.NUMPY_OPERATIONS[case.work]
     arrays = [wait(xp.array(x)) for x in operands(Inputs("float64"), side)]
-    return _repeated(
+    return repeated(
         lambda: wait(function(xp, *arrays)), lambda x: [*x] if isinstance(x, tuple) else [x]
     )
 
@@ -53,7 +53,7 @@ def jax_trial(case: Case) -> Trial:
         module = importlib.import_module(f"{__package__}.{catalogue.PROGRAMS[name]}")
         workload = getattr(module, name)()
     compiled, arguments = jax.jit(workload.function), jax.device_put(workload.arguments)
-    return _repeated(lambda: jax.block_until_ready(compiled(*arguments)), jax.tree.leaves)
+    return repeated(lambda: jax.block_until_ready(compiled(*arguments)), jax.tree.leaves)
 
 
 def _first_call_trial(count: int) -> Trial:

@@ -42,7 +42,7 @@ def _contract(a: Tracer, b: Tracer, of_a: Sequence[int], of_b: Sequence[int]) ->
 @public("x1", "x2")
 def matmul(x1: Tracer, x2: Tracer, /, out: Out = None, *, dtype: DType = None) -> Tracer:
     """The product of matrices, vectors or stacks of matrices: `x1 @ x2`. Where the summed axis is
-    sharded, devices add partial products."""
+    sharded, devices add partial products. Two large sharded matrices give a sharded one."""
     if not (x1.ndim and x2.ndim):
         raise InvalidArgumentError("@ needs operands with dimensions. Use * for a scalar.")
     if dtype is not None:

@@ -1,5 +1,7 @@
 """Factorisations and products of matrices that stay sharded."""
 
+import functools
+
 import numpy as np
 import pytest
 from numpy.linalg import LinAlgError, norm
@@ -8,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import minirt as mrt
 import minirt.numpy as mnp
 from minirt import P
-from minirt.tracing.rules import summa
+from minirt.tracing.rules import resharding, summa
 
 N = 261
 SPECS = [P("x"), P(None, ("y", "x")), P("x", "y")]
@@ -25,6 +27,7 @@ def normal(*shape, dtype=float):
     return (real + 1j * imag if np.dtype(dtype).kind == "c" else real).astype(dtype)
 
 
+@functools.cache
 def conditioned(n, condition):
     """A general matrix and a positive definite one."""
     u, v = np.linalg.qr(normal(2, n, n)).Q
@@ -32,7 +35,9 @@ def conditioned(n, condition):
     return u * sizes @ v, u * sizes @ u.T
 
 
-@pytest.mark.parametrize(("spec", "dtype"), [*zip(SPECS, ["f8", "c16", "f4"], strict=True)], ids=str)
+@pytest.mark.parametrize(
+    ("spec", "dtype"), [*zip(SPECS, ["f8", "c16", "f4"], strict=True)], ids=str
+)
 def test_results_are_numpys_and_stay_sharded(spec, dtype):
     a = normal(N, N, dtype=dtype) / 10
     definite, x = a @ a.conj().T + np.eye(N, dtype=dtype), mnp.asarray(a, device=spec)
@@ -75,6 +80,7 @@ def test_in_a_trace_with_uneven_blocks(monkeypatch, interpret):
 @pytest.mark.parametrize("left", [*SPECS, P(None, "x")], ids=str)
 def test_products(monkeypatch, left):
     monkeypatch.setattr(summa, "_LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(resharding, "_LEAST_ROUTED", 1)
     monkeypatch.setattr(summa, "_WIDEST_PANEL", 3)
     a, b = (normal(19, 23) * 9).astype(int), (normal(23, 17) * 9).astype(int)
     for right in SPECS:

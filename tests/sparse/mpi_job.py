@@ -1,4 +1,4 @@
-"""Each process of an MPI job runs this, with a folder that they share."""
+"""Each process of an MPI job runs this, with a shared folder: sparse and dense solvers."""
 
 import sys
 
@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.sparse import linalg
 
 import minirt as mrt
+import minirt.numpy as mnp
 from minirt import P, sparse
 
 mrt.distributed.initialize(2)
@@ -27,6 +28,13 @@ for matrix, solve in (a, sparse.cg), (loaded, sparse.gmres):
     x, info = solve(matrix, b, rtol=1e-12)
     assert info == 0
     assert_allclose(mrt.process_allgather(x), linalg.spsolve(m, b))
+
+dense = np.random.default_rng(0).normal(size=(520, 520))
+x = mnp.asarray(dense, device=P("x"))
+factor = mnp.linalg.cholesky(x @ x.T)
+assert_allclose(mrt.process_allgather(factor), np.linalg.cholesky(dense @ dense.T), atol=1e-7)
+assert_allclose(mrt.process_allgather(mnp.linalg.inv(x)), np.linalg.inv(dense), atol=1e-9)
+assert_allclose(mnp.linalg.solve(x, dense[0]), np.linalg.solve(dense, dense[0]), atol=1e-9)
 
 with pytest.raises(ValueError, match="with all columns"):
     sparse.csr_array.from_local_rows(own[:, mrt.process_index() :], m.shape, device=P("x"))

@@ -23,6 +23,8 @@ from minirt.tracing.trace import Trace, Tracer, current_trace, lift
 # Up to this many senders' pieces are joined by one concatenation. Beyond it, a gather keeps the
 # program's size independent of the mesh.
 _MAX_CONCATENATED = 8
+_LEAST_ROUTED = 2**16
+"""From so many elements on, more exchanges are better than the memory that a gather takes."""
 
 
 def reshard(x: Any, partition: Partition) -> Tracer:
@@ -114,9 +116,25 @@ def _step_towards(x: Tracer, goal: Partition) -> Tracer:
         [dim] = surplus
         if sorted(have[dim]) == sorted(goal.axes[dim]):
             return _renumber(x, dim, goal.axes[dim])
+    if used == goal.used_axes and x.size >= _LEAST_ROUTED:
+        return _through_one_dim(x, goal)
     dim = min(surplus, key=lambda dim: surplus[dim][-1] in goal.used_axes)
     is_unwanted = goal.used_axes.isdisjoint(surplus[dim])
     return _gather(x, dim, surplus[dim] if is_unwanted else surplus[dim][-1:])
+
+
+def _through_one_dim(x: Tracer, goal: Partition) -> Tracer:
+    """Rearrange the mesh axes with no gather: all go to the longest dimension, and from there."""
+    dim = int(np.argmax(x.shape))
+    others = [other for other in range(x.ndim) if other != dim]
+    for other in others:
+        if axes := x.partition.axes[other]:
+            x = _move(x, other, dim, axes, with_axes_moved(x.partition, other, dim))
+    order = sum((goal.axes[other] for other in others), goal.axes[dim])
+    x = x if x.partition.axes[dim] == order else _renumber(x, dim, order)
+    for other in reversed(others):
+        x = _move(x, dim, other, goal.axes[other], goal) if goal.axes[other] else x
+    return x
 
 
 def _common_prefix(a: Axes, b: Axes) -> int:
