@@ -11,7 +11,6 @@ import numpy as np
 from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.compile import ir
-from minirt.compile.library.sort import select
 from minirt.numpy.sample_sort import piece_lengths, precedes
 from minirt.tracing import Tracer
 from minirt.tracing.rules.blocks import all_reduce, pack_block, reduce_block
@@ -116,6 +115,8 @@ def partitioned(x: Tracer, ranks: Tracer, *others: Tracer) -> tuple[Tracer, ...]
             parts = ([pack_block(b, block, *pair) for pair in pairs] for block in blocks)
             arranged = [b.reshape(b.concatenate(each, 0), [n]) for each in parts]
         else:
+            from minirt.compile.library.sort import select  # The compiler is slow to import.
+
             edges = [b.reshape(b.size_value(k), [1]) for k in (below, b.size_add(below, between))]
             arranged = [select(b, blocks[0], b.concatenate(edges, 0))]
         # What lies at the right end of its block already stays there. Only the rest is replaced.
