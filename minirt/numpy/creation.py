@@ -349,7 +349,7 @@ def tri(
 @public("*arrays")
 def meshgrid(
     *arrays: Tracer, copy: bool = True, sparse: bool = False, indexing: str = "xy"
-) -> tuple[Tracer, ...]:
+) -> list[Tracer]:
     """A grid of each coordinate vector. The grids are sharded as the vectors are."""
     choice("indexing", indexing, ("xy", "ij"))
     dims = list(range(len(arrays)))
@@ -360,10 +360,10 @@ def meshgrid(
         for x, own in zip(arrays, dims, strict=True)
     ]
     if sparse or not lines:
-        return tuple(lines)
+        return lines
     shape = np.broadcast_shapes(*(x.shape for x in lines))
     grids, _ = tr.align([tr.broadcast_to(x, shape) for x in lines], [dims] * len(dims))
-    return tuple(grids)
+    return list(grids)
 
 
 @public()

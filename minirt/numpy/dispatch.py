@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minirt import tracing as tr
-from minirt.arrays.array import Array
+from minirt.arrays.array import Array, posing
 from minirt.core.dtypes import NotStorableError
 from minirt.devices.device import Device
 from minirt.numpy import routes, small_work, views
@@ -56,9 +56,12 @@ def public(*operands: str) -> Callable[[Function], Function]:
         name = f"{theirs.__name__}.{function.__name__}"
 
         has_order = function.__module__.endswith(("creation", "conversion"))
+        is_listed = function.__name__ in small_work.LISTED
 
         def either(*arguments: Any, **options: Any) -> Any:
             result = call(name, ours, namesake, arguments, options)
+            if is_listed:
+                return tuple(result) if posing.is_on else list(result)
             return in_fortran_order(result) if has_order and options.get("order") == "F" else result
 
         either.__name__ = function.__name__

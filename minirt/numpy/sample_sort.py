@@ -1,16 +1,21 @@
 """Sorting and searching a vector that is sharded over devices, written in the per-device IR."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from minirt import tracing as tr
 from minirt.compile import ir
 from minirt.numpy.arguments import kind_of
 from minirt.tracing import Tracer
+from minirt.tracing.rules.blocks import reduce_block
 
 _SAMPLES = 128
 """For each device. No device receives more than its share plus the whole over this number."""
 _MERGED_RUNS = 32
 """With more runs than this, NumPy's vectorised sort of bare keys is faster than merging."""
+_LEAST_TO_MEND = 2**14
+"""With blocks so long, it pays to see whether the vector was nearly sorted."""
 
 
 def _is_nan(b: ir.Builder, x: ir.Value) -> ir.Value:
@@ -67,20 +72,70 @@ def piece_lengths(b: ir.Builder, cuts: ir.Value, n: ir.Length) -> ir.Value:
     return b.elementwise("subtract", b.pad(cuts, b.size_value(n), [0], [1]), starts)
 
 
+class _Seams:
+    """The ends of a sorted block that overlap other blocks. What lies between is in its place."""
+
+    def __init__(self, trace: tr.Trace, partition: tr.Partition, keys: ir.Value) -> None:
+        self._b = b = trace.builder
+        self._group, (n,) = trace.group(partition.axes[0]), trace.block_shape(partition)
+        self._n, self._me = n, trace.integer(partition.block_index(0))
+        firsts, lasts = (
+            b.all_gather(b.slice(keys, [at], [1]), 0, self._group) for at in (0, b.size_sub(n, 1))
+        )
+        after = b.size_add(self._me, 1)
+        earlier = b.slice(_bisect(b, keys, n, lasts, "left"), [0], [self._me])
+        later = b.slice(
+            _bisect(b, keys, n, firsts, "right"), [after], [b.size_sub(firsts.shape[0], after)]
+        )
+        self._head = b.size_max(reduce_block(b, earlier, [0], "max"), 0)
+        self._tail = b.size_sub(
+            n, b.size_max(b.size_min(reduce_block(b, later, [0], "min"), n), self._head)
+        )
+        own = b.reshape(b.size_value(b.size_add(self._head, self._tail)), [1])
+        self._counts = b.all_gather(own, 0, self._group)
+        self.total = reduce_block(b, self._counts, [0], "sum")
+
+    def mended(self, blocks: Sequence[ir.Value]) -> list[ir.Value]:
+        """Each device sorts all the ends, and takes as many elements back as it gave."""
+        b, head, tail = self._b, self._head, self._tail
+        last = b.size_sub(self._n, tail)
+        ends = (
+            b.concatenate([b.slice(x, [0], [head]), b.slice(x, [last], [tail])], 0) for x in blocks
+        )
+        ordered = b.sort(
+            [b.all_gather(x, 0, self._group, self.total) for x in ends], 0, stable=True
+        )
+        first = reduce_block(b, b.slice(self._counts, [0], [self._me]), [0], "sum")
+        mended = []
+        for x, y in zip(blocks, ordered, strict=True):
+            x = b.update_slice(x, b.slice(y, [first], [head]), [0])
+            mended.append(b.update_slice(x, b.slice(y, [b.size_add(first, head)], [tail]), [last]))
+        return mended
+
+
 def sort_vectors(key: Tracer, *others: Tracer, stable: bool) -> tuple[Tracer, ...]:
     """Sort by `key` with regular sampling (Shi and Schaeffer), keeping the block lengths.
 
     Each device sorts its block; samples of the blocks give each device a range of keys; it receives
-    and merges that range; and a second exchange restores the blocks' lengths.
+    and merges that range; and a second exchange restores the blocks' lengths. If the sorted
+    blocks hardly overlap, only their ends are exchanged.
     """
     partition, (axes,), (lengths,) = key.partition, key.partition.axes, key.partition.lengths
     members, stride = len(lengths), max(1, key.size // (len(lengths) * _SAMPLES))
     total_samples = sum(-(-n // stride) for n in lengths)
 
     def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
-        b, group, (n,) = trace.builder, trace.group(axes), trace.block_shape(partition)
+        b = trace.builder
         blocks = b.sort(blocks, 0, stable=stable)
+        if min(lengths) < _LEAST_TO_MEND:
+            return exchanged(trace, blocks)
+        seams = _Seams(trace, partition, blocks[0])
+        is_few = b.compare("LE", seams.total, trace.scalar(min(lengths) // 8))
+        ways = [lambda: exchanged(trace, blocks), lambda: seams.mended(blocks)]
+        return b.case(b.convert(is_few, np.int32), ways)
 
+    def exchanged(trace: tr.Trace, blocks: Sequence[ir.Value]) -> tuple[ir.Value, ...]:
+        b, group, (n,) = trace.builder, trace.group(axes), trace.block_shape(partition)
         # A sample carries its position, which decides between equal keys: they are shared out too.
         start = trace.scalar(partition.starts(0))
         places = b.elementwise("add", b.iota(np.int64, [n]), start)

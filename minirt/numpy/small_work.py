@@ -29,9 +29,9 @@ _NO_LIMIT = 2**62
 _UFUNC_KEYWORDS = frozenset({"dtype", "casting", "where", "axis", "keepdims", "initial"})
 _NOT_PLAIN = frozenset({"out", "device", "like", "copy", "order", "overwrite_input"})
 """With these keywords, a function may write to an argument or have to choose a place."""
-_NEVER = frozenset(
-    {"asfortranarray", "broadcast_arrays", "from_dlpack", "fromfunction", "nan_to_num"}
-)
+LISTED = frozenset({"broadcast_arrays", "meshgrid"})
+"""The array API has these give lists, where NumPy gives tuples."""
+_NEVER = LISTED | frozenset({"asfortranarray", "from_dlpack", "fromfunction", "nan_to_num"})
 
 
 def _parameters(theirs: Function) -> Parameters:

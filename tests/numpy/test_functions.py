@@ -87,6 +87,16 @@ def test_sorts_merge_runs_of_any_lengths(devices):
             assert_same(mnp.argsort(placed), np.argsort(x, stable=True))
 
 
+@pytest.mark.parametrize("disorder", [0, 3, 500, 10**6])
+def test_a_nearly_sorted_vector_is_sorted_stably(disorder, mesh):
+    n = 60_001
+    x = (np.arange(n) + np.random.default_rng(0).integers(0, disorder + 1, n)) // 4 * 1.0
+    x[[19_999, -1]] = np.nan
+    assert_same(mnp.argsort(mnp.asarray(x, device=P("x"))), np.argsort(x, stable=True))
+    x[19_999] = x[20_003]
+    assert_same(mnp.argsort(mnp.asarray(x, device=P("x"))), np.argsort(x, stable=True))
+
+
 def long_vectors():
     rng, n = np.random.default_rng(0), 40_001
     misleading = np.where(np.arange(n) % 35, rng.normal(size=n), 9)  # The sample has only nines.

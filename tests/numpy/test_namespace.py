@@ -140,6 +140,11 @@ def test_fortran_order_is_given_when_it_is_asked_for(case, mesh):
         assert_same((found, found.ravel("K")), (expected, expected.ravel("K")))
 
 
+def test_grids_come_in_lists_as_the_array_api_asks(mesh):
+    for x in mnp.arange(3), uneven(A[0], mesh):
+        assert type(mnp.meshgrid(x, x)) is type(mnp.broadcast_arrays(x, x)) is list
+
+
 def test_random_numbers_are_numpys_for_a_seed():
     def draws(random):
         random.seed(5)
