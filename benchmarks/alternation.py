@@ -14,6 +14,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -56,13 +57,20 @@ class _Session:
         return self.__dict__.pop("_trial").blocks()
 
 
+def _running_threads() -> int:
+    """Only Linux tells. A process's CPU time would lag behind its threads by a clock tick."""
+    count = 0
+    for path in Path("/proc/self/task").glob("*/stat"):
+        with contextlib.suppress(OSError):  # The thread has ended.
+            count += path.read_text().rpartition(") ")[2].startswith("R")
+    return count
+
+
 def _wait_until_idle() -> None:
     """Thread pools spin for a while after their work, which would slow the other contestant."""
-    for _ in range(200):
-        before = time.process_time()
+    deadline = time.monotonic() + 0.5
+    while _running_threads() > 1 and time.monotonic() < deadline:
         time.sleep(0.001)
-        if time.process_time() - before < 0.0003:
-            return
 
 
 def _serve(module: str, connection: Connection) -> None:
