@@ -16,7 +16,8 @@ from minirt.devices.execution.recording_native import NO_PEER
 from minirt.errors import InvalidArgumentError
 from minirt.native.threads.clock_native import SECOND
 from minirt.profiler import chrome_trace
-from minirt.profiler.network import Network, collective_seconds
+from minirt.profiler.links import Links
+from minirt.profiler.network import Network
 from minirt.profiler.records import Call, Fetch, Group, LaunchRecord, Sleep, Step, TaskRecord
 from minirt.profiler.summary import DeviceTimes, Summary
 
@@ -25,30 +26,8 @@ _Outcome = Generator[Hashable, None, tuple[int, int]]
 """Gives when the last party to a call was ready, and when the call ended."""
 
 
-class _Links:
-    """Each device sends one message at a time."""
-
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self.latency = round(network.latency * SECOND)
-        self._free_at: dict[int, int] = collections.defaultdict(int)
-
-    def is_remote(self, source: int, target: int) -> bool:
-        return self.network.node_of(source) != self.network.node_of(target)
-
-    def transfer_time(self, nbytes: int) -> int:
-        return round(nbytes / self.network.bandwidth * SECOND)
-
-    def send(self, source: int, target: int, nbytes: int, time: int) -> int:
-        """When the message has arrived."""
-        if not self.is_remote(source, target):
-            return time
-        self._free_at[source] = max(self._free_at[source], time) + self.transfer_time(nbytes)
-        return self._free_at[source] + self.latency
-
-
 class _LaunchReplay:
-    def __init__(self, links: _Links) -> None:
+    def __init__(self, links: Links) -> None:
         self._links = links
         self._times: dict[Hashable, tuple[int, int]] = {}
         """When each collective or message could start, and when it ended or arrived."""
@@ -76,7 +55,6 @@ class _LaunchReplay:
         return self._counts[counter]
 
     def _task(self, recorded: TaskRecord, task: TaskRecord) -> Iterator[Hashable]:
-        received = task.start + self._links.latency  # when a reshard's fetches so far can be in
         for original in recorded.steps:
             step = dataclasses.replace(original)
             step.start = step.end = task.end + step.computed
@@ -85,10 +63,9 @@ class _LaunchReplay:
                 step.wait_start, step.waited = step.start, ready - step.start
             elif isinstance(step, Sleep):
                 step.end += step.duration
-            elif isinstance(step, Fetch) and self._links.is_remote(step.device_id, task.device_id):
-                received += self._links.transfer_time(step.nbytes)
-                sent = self._links.send(step.device_id, task.device_id, step.nbytes, task.start)
-                step.end = max(step.start, sent, received)
+            elif isinstance(step, Fetch):
+                arrival = self._links.send(step.device_id, task.device_id, step.nbytes, task.start)
+                step.end = max(step.start, arrival)
             task.steps.append(step)
             task.end = step.end
 
@@ -124,8 +101,8 @@ class _LaunchReplay:
         arrivals.append((call.start, call.group.device_ids[call.rank], call.nbytes))
         if len(arrivals) == len(call.group.device_ids):
             times, device_ids, sizes = zip(*self._arrivals.pop(key), strict=True)
-            cost = collective_seconds(self._links.network, call.name, device_ids, sizes)
-            self._resolve(key, max(times), max(times) + round(cost * SECOND))
+            start = max(times)
+            self._resolve(key, start, self._links.collective(call.name, device_ids, sizes, start))
         yield key
         return self._times[key]
 
@@ -135,7 +112,7 @@ def _end_of(launch: LaunchRecord) -> int:
 
 
 def _replay(recorded: Sequence[LaunchRecord], network: Network) -> list[LaunchRecord]:
-    links: dict[int, _Links] = collections.defaultdict(lambda: _Links(network))
+    links: dict[int, Links] = collections.defaultdict(lambda: Links(network))
     replayed: dict[tuple[int, int], LaunchRecord] = {}
     ends: dict[tuple[int, int], int] = {}
     free_at: dict[tuple[int, int, int], int] = {}

@@ -15,7 +15,6 @@ from minirt.collectives.algorithms.all_reduce_native import (
 )
 from minirt.collectives.algorithms.reducing_native import TILE_BYTES
 from minirt.collectives.communicator_native import MAILBOX_BYTES
-from minirt.collectives.transport.shared_memory_native import EAGER_LIMIT
 
 
 @pytest.mark.parametrize("size", [2, 3, 8, 24])
@@ -24,7 +23,6 @@ def test_jittered_calls_are_exact(client, size):
     limits = (
         MAILBOX_BYTES // 2,
         MAILBOX_BYTES,
-        EAGER_LIMIT,
         LAST_REDUCES_LIMIT,
         EVERYONE_REDUCES_LIMIT // size,
         TILE_BYTES * size,

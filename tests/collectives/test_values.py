@@ -9,7 +9,7 @@ from collective_models import DTYPES, assert_blocks, assert_same, from_blocks, o
 
 import minirt as mrt
 from minirt import P
-from minirt.collectives.transport.shared_memory_native import EAGER_LIMIT
+from minirt.collectives.transport.limits import EAGER_LIMIT
 from minirt.native.strided_native import NONTEMPORAL_BYTES
 
 RING = [(0, 1), (1, 2), (2, 0)]

@@ -34,9 +34,9 @@ def profile_of(tmp_path, launch):
     ("operation", "latencies", "transfers", "sent"),
     [
         (steps.BARRIER, 3, 0, [0] * 8),
-        (steps.PSUM, 3, 2 * 7 / 8, [BYTES] * 8),
-        (steps.PBROADCAST, 3, 2 * 7 / 8, [0, BYTES, 0, 0, 0, 0, 0, 0]),
-        (steps.EXCLUSIVE_SCAN, 3, 3, [BYTES] * 8),
+        (steps.PSUM, 3, 7, [BYTES] * 8),
+        (steps.PBROADCAST, 3, 3, [0, BYTES, 0, 0, 0, 0, 0, 0]),
+        (steps.EXCLUSIVE_SCAN, 3, 7, [BYTES] * 8),
         (steps.ALL_GATHER, 3, 7, [BYTES] * 8),
         (steps.PPERMUTE, 1, 1, [BYTES] * 8),
     ],
@@ -60,6 +60,32 @@ def test_only_nodes_count_and_small_groups_run_side_by_side(client, tmp_path):
     for per_node, rounds in {1: 2, 2: 1, 4: 0}.items():
         seconds = profile.simulate(mrt.Network(1, 1, per_node)).seconds
         assert seconds == pytest.approx(rounds, **ROUGHLY)
+
+
+def _sum_of_columns(x):
+    return mrt.psum(x, "node")
+
+
+def test_a_nodes_devices_share_its_link(client, tmp_path):
+    mesh = mrt.make_mesh((2, 4), ("node", "core"))
+    f = mrt.shard_map(_sum_of_columns, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
+    x = mrt.device_put(np.ones(2**14), mrt.NamedSharding(mesh, P()))
+    profile = profile_of(tmp_path, lambda: f(x))
+    # Four groups reduce and gather half of x each, on four links or on one.
+    for per_node, transfers in {1: 1, 4: 4}.items():
+        seconds = profile.simulate(mrt.Network(0, x.nbytes, per_node)).seconds
+        assert seconds == pytest.approx(transfers, **ROUGHLY)
+    assert profile.simulate(mrt.Network(1, math.inf, 4)).seconds == pytest.approx(3, **ROUGHLY)
+
+
+@pytest.mark.parametrize(("operation", "transfers"), [(steps.PSUM, 7), (steps.PPERMUTE, 1)])
+def test_traffic_within_a_node_has_its_own_costs(machine, tmp_path, operation, transfers):
+    profile = profile_of(tmp_path, lambda: machine.run([step(operation, LENGTH, a=1)]))
+    network = mrt.Network(100, 1, 8, node_latency=2, node_bandwidth=BYTES)
+    assert profile.simulate(network).seconds == pytest.approx(2 + transfers, **ROUGHLY)
+    for wrong in [{"node_latency": -1}, {"node_bandwidth": 0}, {"node_bandwidth": "fast"}]:
+        with pytest.raises(mrt.Error, match=next(iter(wrong))):
+            mrt.Network(1, 1, **wrong)
 
 
 def _staggered(x, pause):

@@ -21,9 +21,9 @@ from minirt.collectives.ops import (
     WITH_HALO,
     WRONG_AXIS,
 )
+from minirt.collectives.transport.limits import EAGER_LIMIT
 from minirt.collectives.transport.packing_native import allocate_target, array_bytes, view_slice
 from minirt.collectives.transport.shared_memory_native import (
-    EAGER_LIMIT,
     await_reader,
     leave,
     mailbox_of,

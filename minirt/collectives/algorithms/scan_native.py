@@ -8,6 +8,7 @@ from minirt.collectives.algorithms.reducing_native import (
 )
 from minirt.collectives.communicator_native import EVERYONE, Member
 from minirt.collectives.ops import EXCLUSIVE_SCAN
+from minirt.collectives.transport.limits import EAGER_LIMIT
 from minirt.collectives.transport.packing_native import (
     WITH_BUFFERS,
     pack_bare,
@@ -20,7 +21,6 @@ from minirt.collectives.transport.packing_native import (
     unpack_results,
 )
 from minirt.collectives.transport.shared_memory_native import (
-    EAGER_LIMIT,
     FAILED,
     LAST,
     SMALL_GROUP,

@@ -2,7 +2,8 @@
 
 from minirt.collectives.communicator_native import MAILBOX_BYTES, Member, refuse
 from minirt.collectives.ops import WRONG_OUT
-from minirt.collectives.transport.shared_memory_native import EAGER_LIMIT, mailbox_of, reserve
+from minirt.collectives.transport.limits import EAGER_LIMIT
+from minirt.collectives.transport.shared_memory_native import mailbox_of, reserve
 from minirt.devices.execution.launch_native import Task, out_of_memory
 from minirt.devices.memory.allocator_native import align_to_line, allocate
 from minirt.native.language.functions import CORE, native

@@ -18,6 +18,7 @@ from minirt.collectives.communicator_native import (
 )
 from minirt.collectives.ops import MISMATCH
 from minirt.collectives.recording_native import count_wait, end_call
+from minirt.collectives.transport.limits import EAGER_LIMIT
 from minirt.devices.execution.launch_native import Launch, allocate_scratch, fault, is_aborted
 from minirt.devices.memory import host_messages_native as host_messages
 from minirt.native.language.functions import CORE, native
@@ -56,10 +57,6 @@ FAILED, RELEASED, LAST = range(3)
 # span processes, in which the last local member talks to the other processes.
 SMALL_GROUP = 8
 _TEAM = 8
-
-# A message up to this size is eager: it is copied, so its sender need not wait for its readers.
-# A larger one is zero-copy: peers read the sender's own array.
-EAGER_LIMIT = 16 * 1024
 
 LONG_WAIT_NS = 20 * MILLISECOND
 

@@ -13,6 +13,12 @@ from minirt.collectives.algorithms.reducing_native import (
     reduce_into,
 )
 from minirt.collectives.communicator_native import Member
+from minirt.collectives.transport.limits import (
+    EAGER_LIMIT,
+    GATHER_LIMIT,
+    LEAST_PART_BYTES,
+    STRETCH_BYTES,
+)
 from minirt.collectives.transport.packing_native import (
     IN_PLACE,
     WITH_BUFFERS,
@@ -26,7 +32,6 @@ from minirt.collectives.transport.packing_native import (
     unpack_results,
 )
 from minirt.collectives.transport.shared_memory_native import (
-    EAGER_LIMIT,
     FAILED,
     LAST,
     RELEASED,
@@ -63,12 +68,6 @@ from minirt.native.language.functions import native
 from minirt.native.language.intrinsics import copy_bytes, stack
 from minirt.native.language.structs import CACHE_LINE, WORD, Struct, Words
 from minirt.native.operand_native import Operand
-
-GATHER_LIMIT = 2**20
-"""The most that a small reduction gathers from all members together."""
-
-_STRETCH_BYTES = 4 * 2**20
-_LEAST_PART_BYTES = 64 * 1024
 
 
 class _Stretch(Struct):
@@ -238,7 +237,7 @@ def _reduce_operand(
 ) -> bool:
     """Into the operand's receive buffer. Its part lies `offset` into each local message."""
     task, processes, total = member.task, group_of(member).roster.count, result_bytes(operand)
-    longest_part = max(_STRETCH_BYTES // processes & -TILE_BYTES, _LEAST_PART_BYTES)
+    longest_part = max(STRETCH_BYTES // processes & -TILE_BYTES, LEAST_PART_BYTES)
     step = processes * longest_part
     longest_part = min(longest_part, part_start(operand, total, processes, 1))
     copies = member.local_count if is_exact else int(member.local_count > 1)

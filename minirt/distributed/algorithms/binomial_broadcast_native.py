@@ -4,6 +4,7 @@ Small operands spread with Bruck's algorithm, and large ones down a binomial tre
 """
 
 from minirt.collectives.communicator_native import NOBODY, Member, local_rank_of
+from minirt.collectives.transport.limits import EAGER_LIMIT
 from minirt.collectives.transport.packing_native import (
     part_bytes,
     part_of,
@@ -13,7 +14,6 @@ from minirt.collectives.transport.packing_native import (
     unpack_into,
 )
 from minirt.collectives.transport.shared_memory_native import (
-    EAGER_LIMIT,
     FAILED,
     LAST,
     arrive,

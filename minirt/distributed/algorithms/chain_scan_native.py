@@ -6,6 +6,7 @@ chunks: each adds its own to what the one before sent, so a process sends each b
 
 from minirt.collectives.algorithms.reducing_native import TILE_BYTES, reduce_bare, reduce_in_tiles
 from minirt.collectives.communicator_native import NOBODY, Member, local_rank_of
+from minirt.collectives.transport.limits import LEAST_CHUNK_BYTES, LONGEST_CHUNK_BYTES
 from minirt.collectives.transport.packing_native import (
     WITH_BUFFERS,
     pack_bare,
@@ -33,7 +34,6 @@ from minirt.native.language.intrinsics import stack
 from minirt.native.language.structs import WORD, Words
 from minirt.native.operand_native import Operand
 
-_LEAST_CHUNK_BYTES, _LONGEST_CHUNK_BYTES = 64 * 1024, 4 * 2**20
 _PAIR_BYTES = 2 * WORD
 
 
@@ -90,7 +90,7 @@ def _scan_along_the_chain(member: Member, pool: Pool, operands: Operand, count: 
         operand, total = operands[index], result_bytes(operands[index])
         # With as many chunks as links, filling the pipeline at most doubles the time.
         chunk = (total // (group_of(member).roster.count - 1) + TILE_BYTES) & -TILE_BYTES
-        chunk = min(max(chunk, _LEAST_CHUNK_BYTES), _LONGEST_CHUNK_BYTES)
+        chunk = min(max(chunk, LEAST_CHUNK_BYTES), LONGEST_CHUNK_BYTES)
         spare = take(member.task, emptied(pool), min(chunk, total))
         for start in range(0, total, chunk):
             nbytes = min(chunk, total - start)

@@ -19,6 +19,7 @@ from minirt.collectives.communicator_native import (
     local_rank_of,
     share_start,
 )
+from minirt.collectives.transport.limits import EAGER_LIMIT
 from minirt.collectives.transport.packing_native import (
     PLAIN,
     array_bytes,
@@ -32,7 +33,6 @@ from minirt.collectives.transport.packing_native import (
     view_slice,
 )
 from minirt.collectives.transport.shared_memory_native import (
-    EAGER_LIMIT,
     FAILED,
     LAST,
     arrive,

@@ -7,6 +7,7 @@ partner on both sides gets an envelope from each, if one for both would be long.
 
 from minirt.collectives.algorithms.halo_native import view_halo, view_inner_layers
 from minirt.collectives.communicator_native import NOBODY, Member, local_rank_of, mix
+from minirt.collectives.transport.limits import EAGER_LIMIT
 from minirt.collectives.transport.packing_native import (
     PLAIN,
     array_bytes,
@@ -17,7 +18,6 @@ from minirt.collectives.transport.packing_native import (
     total_bytes,
     unpack_into,
 )
-from minirt.collectives.transport.shared_memory_native import EAGER_LIMIT
 from minirt.distributed.algorithms.envelopes_native import (
     Envelope,
     own_pool,
