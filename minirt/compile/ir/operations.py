@@ -87,6 +87,7 @@ OPERATIONS: dict[str, Operation] = {
         consumes=True,
     ),
     "sort": Operation(Form.ROUTINE, checks.sort, structured.sort, flops=costs.sort, consumes=True),
+    "empty": _routine(checks.unconstrained, movement.empty, costs.nothing),  # of any contents
     "reinterpret": _routine(checks.unconstrained, movement.reinterpret, costs.nothing),
     "reduce": _routine(checks.combining, structured.reduce, costs.fold),
     "reduce_segments": _routine(checks.segments, structured.reduce_segments, costs.fold),

@@ -24,6 +24,7 @@ from minirt.compile.loops.expressions import (
     indices_of,
     operands_of,
 )
+from minirt.compile.passes.schedule import MOST_INSTRUCTIONS
 from minirt.compile.passes.transposes import SHORT_AXIS
 
 LONGEST_SHUFFLED_STRIDE = 4
@@ -119,9 +120,15 @@ class _Planner:
         self._fold_work = sum(len(body.ops) for body in bodies)
         ops = [node.op for node in self._nodes if isinstance(node, Apply)]
         self._work = self._fold_work + sum(map(costs.instructions, ops))
-        dtypes = [*(a.array.dtype for a in self._accesses), *(op.result.dtype for op in ops)]
-        widest = max(part_dtype(ir.widened(dtype)).itemsize for dtype in dtypes)
-        self._lanes = min(target().lanes(widest), _MOST_LANES)
+        sizes = sorted(
+            max(part_dtype(ir.widened(x.dtype)).itemsize for x in values)
+            for values in (
+                *([a.array] for a in self._accesses),
+                *((*op.operands, op.result) for op in ops),
+            )
+        )
+        # A few wider values, such as an index, take two registers and do not halve the lanes.
+        self._lanes = min(target().lanes(sizes[len(sizes) * 7 // 8]), _MOST_LANES)
         self._absorbed: list[Counter] = []
         self._loops = self._merged(counters)
         self._reduced = frozenset(c for c in self._loops if self._role(c) is Role.REDUCED)
@@ -243,7 +250,25 @@ class _Planner:
             is_long = len(self._loops) == 1 or target().has_masks
             count = 2 if is_long and self._work <= 8 else 1
         width = min(self._lanes * (count if is_dense else 1), _MOST_LANES)
+        if is_dense and self._is_long_chain(counter):
+            width = min(4 * self._lanes, 64)  # A mask is one word.
         return width if length is None else min(width, padded_width(length))
+
+    def _is_long_chain(self, counter: Counter) -> bool:
+        """Whether most instructions of a long loop wait for the one before, and there are too many
+        of them for the CPU to look ahead to the next pass."""
+        depths: dict[Node, int] = {}
+        for node in self._nodes:
+            own = min(costs.instructions(node.op), 20) if isinstance(node, Apply) else 0
+            depths[node] = own + max((depths[x] for x in operands_of(node)), default=0)
+        length = counter.length.constant
+        is_long = len(self._loops) == 1 if length is None else length >= 1024
+        is_worth_compiling = static_size(self._loops) * self._work >= 4 * target().sharing_cycles
+        if not (is_long and is_worth_compiling and target().vector_registers >= 32):
+            return False
+        return self._work <= MOST_INSTRUCTIONS and max(depths.values(), default=0) >= max(
+            40, self._work // 3
+        )
 
     def _transposition(self, outer: list[Counter], vector: Counter) -> Transposition | None:
         if not outer or any(self._role(c) is not Role.FREE for c in self._loops):

@@ -183,5 +183,5 @@ class Space:
     def _mask(self, remaining: Number) -> llvm.Value:
         builder, width = self._builder, self.plan.width
         count = as_i64(self._emitter.minimum(remaining, width))
-        bits = builder.sub(builder.shl(I64(1), count), I64(1))
+        bits = builder.lshr(I64(-1), builder.sub(I64(64), count))
         return builder.bitcast(builder.trunc(bits, llvm.IntType(width)), llvm.VectorType(I1, width))

@@ -154,7 +154,8 @@ class Lowering:
                     emitter.store(
                         emitter.scalars[step.consumed[index]], emitter.pointers[x], 0, x.dtype
                     )
-        self._sharing.emit(step)
+        if step.ops[0].name != "empty":
+            self._sharing.emit(step)
         for x in spilled:
             emitter.scalars[x] = emitter.load(emitter.pointers.pop(x), 0, x.dtype)
 

@@ -4,13 +4,14 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from minirt.compile import ir
-from minirt.compile.passes import code_motion, transposes, updates
+from minirt.compile.passes import code_motion, fills, transposes, updates
 from minirt.compile.passes.buffers import Buffers
 from minirt.compile.passes.fusion import Fusion
 from minirt.compile.passes.rewriting import Rule, rewrite
 from minirt.compile.passes.schedule import ScheduledRegion, schedule
 from minirt.compile.passes.simplify import simplify
 from minirt.compile.passes.tiling import share_outer_loops
+from minirt.compile.passes.unrolling import unroll_or_simplify
 
 
 class ScheduledFunction(NamedTuple):
@@ -28,11 +29,11 @@ def optimize(function: ir.Function, expand: Rule) -> ir.Function:
     code_motion.remove_dead_code(function)
     code_motion.capture_constant_state(function)
     transposes.swap_transposed_products(function)
-    function = rewrite(rewrite(function, expand), simplify)
+    function = rewrite(rewrite(function, expand), unroll_or_simplify)
     code_motion.remove_dead_code(function)
     transposes.transpose_points(function)
     code_motion.hoist_invariants(function)
-    updates.fill_afresh(function)
+    fills.fill_afresh(function)
     code_motion.remove_dead_code(function)
     code_motion.combine_collectives(function)
     updates.read_before_updating(function)

@@ -15,6 +15,18 @@ def control_regions(region: ir.Region) -> Iterator[ir.Region]:
     yield region
 
 
+def users_of(function: ir.Function) -> dict[ir.Value, set[ir.Op | None]]:
+    """None stands for a region that returns the value."""
+    users: dict[ir.Value, set[ir.Op | None]] = collections.defaultdict(set)
+    for op in function.walk():
+        for x in op.operands:
+            users[x].add(op)
+    for region in control_regions(function):
+        for x in region.results:
+            users[x].add(None)
+    return users
+
+
 def remove_dead_code(region: ir.Region) -> None:
     live = {*region.results, *(n for parameter in region.parameters for n in parameter.shape)}
     kept = []

@@ -19,6 +19,7 @@ _MOST_PIECEWISE_COPIES = 9  # A nine-point stencil of a padded array is still on
 _MOST_CHEAP_COPIES = 3
 _MOST_EDGE_COPIES = 2
 _DEEPEST = 60  # Code generation recurses along a fused chain.
+_MOST_FUSED = 1000
 _FURTHEST_SEARCH = 500
 
 
@@ -42,6 +43,8 @@ class Fusion:
         self._needs_memory: set[ir.Value] = set()
         self._accesses: dict[ir.Value, set[_Access]] = collections.defaultdict(set)
         self._depth: dict[ir.Value, int] = collections.defaultdict(int)
+        self._sizes: dict[ir.Op, int] = collections.defaultdict(int)
+        """How many operations have been fused into each."""
         self._numbers = {op: number for number, op in enumerate(function.walk())}
         for op in self._numbers:
             if op.name == "update_slice" or op.name == "scatter":
@@ -122,10 +125,15 @@ class Fusion:
             self._needs_memory.update(op.operands)
             return
         is_stored = result.ndim == 0 or result in self._needs_memory or depth > _DEEPEST
-        if is_stored or not self._is_worth_fusing(op, accesses, nesting):
+        is_crowded = op.name in ir.ELEMENTWISE and any(
+            self._sizes[a.sink] > _MOST_FUSED for a in accesses
+        )
+        if is_stored or is_crowded or not self._is_worth_fusing(op, accesses, nesting):
             accesses, depth = own, 0
         else:
             self.fused.add(result)
+            for access in accesses:
+                self._sizes[access.sink] += 1
         for index, x in enumerate(op.operands):
             self._depth[x] = max(self._depth[x], depth)
             if x.ndim == 0:

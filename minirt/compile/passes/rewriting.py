@@ -13,24 +13,40 @@ _PLAIN = frozenset({int})
 
 
 def rewrite(function: ir.Function, rule: Rule) -> ir.Function:
-    return _Rewriter(function, rule).run()
+    builder = ir.Builder(function.name)
+    parameters = {old: builder.parameter(old.dtype) for old in function.parameters}
+    # A parameter's lengths are computed by the function itself, so they are known only later.
+    rewriter = _Rewriter(builder, rule, parameters, set(parameters))
+    return builder.finish(rewriter.run(function))
+
+
+def inline(
+    builder: ir.Builder, region: ir.Region, arguments: Sequence[ir.Value], rule: Rule
+) -> list[ir.Value]:
+    """Build the operations of a region again, where the builder is. It is one of its own."""
+    new = {x: x for x in region.captures()} | dict(zip(region.parameters, arguments, strict=True))
+    return _Rewriter(builder, rule, new, set()).run(region)
 
 
 class _Rewriter:
-    def __init__(self, function: ir.Function, rule: Rule) -> None:
-        self._function, self._rule = function, rule
-        self._builder = ir.Builder(function.name)
-        self._new = {old: self._builder.parameter(old.dtype) for old in function.parameters}
-        # A parameter's lengths are computed by the function itself, so they are known only later.
-        self._unshaped = set(function.parameters)
-        for parameter in function.parameters:
-            self._value(parameter)
+    def __init__(
+        self,
+        builder: ir.Builder,
+        rule: Rule,
+        new: dict[ir.Value, ir.Value],
+        unshaped: set[ir.Value],
+    ) -> None:
+        self._builder, self._rule, self._new, self._unshaped = builder, rule, new, unshaped
 
-    def run(self) -> ir.Function:
-        results = self._ops(self._function)
-        for parameter in self._function.parameters:
+    def run(self, region: ir.Region) -> list[ir.Value]:
+        self._shape(region.parameters)
+        results = self._ops(region)
+        self._shape(region.parameters)
+        return results
+
+    def _shape(self, parameters: Sequence[ir.Value]) -> None:
+        for parameter in parameters:
             self._value(parameter)
-        return self._builder.finish(results)
 
     def _value(self, old: ir.Value) -> ir.Value:
         new = self._new[old]

@@ -106,6 +106,8 @@ def _rearranged(b: ir.Builder, op: ir.Op) -> _Replacement:
     (x,) = op.operands
     if (inner := made_by(x, "broadcast_in_dim")) and inner.operands[0].ndim == 0:
         return [b.broadcast_in_dim(inner.operands[0], op.result.shape, ())]
+    if op.result.ndim == 0 and (known := _known(x)) is not None:
+        return [b.constant(known.reshape(()))]
     if op.name == "reshape":
         inner = made_by(x, "reshape")
         return [b.reshape(inner.operands[0] if inner else x, op.result.shape)]

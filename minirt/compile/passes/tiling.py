@@ -99,6 +99,8 @@ def _pays(members: Sequence[Step], axes: int) -> bool:
     row = sum(itemsize * _static(shape) for itemsize, shape in row_bytes(members, axes))
     if routines := [member for member in members if member.kind is Kind.OTHER]:
         return _panels_pay(routines, axes, rows, row)
+    if rows == math.inf and axes > 1 and all(len(each.shape) == axes for each in members):
+        return False  # A tile would lie within one row, which may be short.
     is_large = rows * row > 2 * target().l1_bytes
     return rows > 1 and is_large and (rows >= _MANY_ROWS or row <= target().l2_bytes // 2)
 

@@ -1,9 +1,8 @@
 """Passes that remove transposes, or add small ones, so that long loops read in order."""
 
-import collections
-
 from minirt.compile import ir
-from minirt.compile.passes.code_motion import control_regions
+from minirt.compile.passes.code_motion import control_regions, users_of
+from minirt.compile.passes.fills import is_fill
 from minirt.compile.passes.simplify import made_by
 
 SHORT_AXIS = 4
@@ -12,21 +11,9 @@ LONG_AXIS = 16
 _LONGEST_FOLDED_AXIS = 32
 
 
-def _users(function: ir.Function) -> dict[ir.Value, set[ir.Op | None]]:
-    """None stands for a region that returns the value."""
-    users: dict[ir.Value, set[ir.Op | None]] = collections.defaultdict(set)
-    for op in function.walk():
-        for x in op.operands:
-            users[x].add(op)
-    for region in control_regions(function):
-        for x in region.results:
-            users[x].add(None)
-    return users
-
-
 def swap_transposed_products(function: ir.Function) -> None:
     """`(a @ b).T`, as in the gradient of a layer's weights, is `b.T @ a.T` with no copy."""
-    users = _users(function)
+    users = users_of(function)
     for op in function.walk():
         dot = made_by(op.operands[0], "dot_general") if op.name == "transpose" else None
         if dot is None or len(users[dot.result]) > 1:
@@ -49,14 +36,14 @@ def has_short_rows(shape: ir.Shape, longest: int = SHORT_AXIS) -> bool:
 def transpose_points(function: ir.Function) -> None:
     """In `x[:, None] - y[None]` of points, every row reads all of `y`. With its coordinates in
     front, vectors can run along the points."""
-    users = _users(function)
+    users = users_of(function)
 
     def is_only_folded(x: ir.Value) -> bool:
         while len(users[x]) == 1 and (op := next(iter(users[x]))):
             if op.name == "reduce":
                 return op.attrs["axes"] == (x.ndim - 1,)
             if op.name not in ir.ELEMENTWISE or any(
-                y is not x and not _is_uniform(y) for y in op.operands
+                y is not x and not is_fill(y) for y in op.operands
             ):
                 break
             x = op.result
@@ -77,11 +64,6 @@ def transpose_points(function: ir.Function) -> None:
                 op.operands = tuple(_coordinates_first(x, ops) for x in op.operands)
             ops.append(op)
         region.ops = ops
-
-
-def _is_uniform(x: ir.Value) -> bool:
-    op = made_by(x, "broadcast_in_dim")
-    return op is not None and op.operands[0].ndim == 0
 
 
 def _coordinates_first(x: ir.Value, ops: list[ir.Op]) -> ir.Value:

@@ -1,7 +1,6 @@
 """Updates of a part of an array, which should cost what they change and not the whole."""
 
 import bisect
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
@@ -163,26 +162,3 @@ def _reads_first(ops: list[ir.Op]) -> list[ir.Op]:
                     ordered.update(dict.fromkeys(needed_for(reader, limit)))
         ordered[op] = None
     return list(ordered)
-
-
-def fill_afresh(function: ir.Function) -> None:
-    """An array of one number is made anew for each operation that overwrites it, where a shared
-    one would be stored, and then copied."""
-    for region in control_regions(function):
-        ops = []
-        for op in region.ops:
-            overwrites = ir.OPERATIONS[op.name].consumes or op.name == "update_slice"
-            operands = list(op.operands)
-            for index, x in enumerate(operands[: len(op.results)] if overwrites else ()):
-                if (
-                    x.ndim
-                    and x.op
-                    and x.op.name == "broadcast_in_dim"
-                    and not x.op.operands[0].ndim
-                ):
-                    ops.append(fill := dataclasses.replace(x.op))
-                    fill.results = (ir.Value(x.dtype, x.shape, fill),)
-                    operands[index] = fill.result
-            op.operands = tuple(operands)
-            ops.append(op)
-        region.ops = ops

@@ -170,3 +170,18 @@ def test_products_take_turns_with_nests_on_panels(clients, stack):
     first, *others = (run(client, function, x, w)[0] for client in clients)
     np.testing.assert_allclose(first, np.tanh(x @ w) @ w, atol=1e-11)
     assert all(first.tobytes() == other.tobytes() for other in others)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_long_chain_in_four_registers_has_numpys_bits(clients, dynamic):
+    def chain(apply, x):
+        y = x
+        for _ in range(30):
+            y = apply("add", apply("multiply", y, x), x)
+        return y
+
+    for n in (100_037, 64, 1)[: 3 if dynamic else 1]:
+        x = np.random.default_rng(0).random(n, np.float32)
+        function = build(lambda b, x: chain(b.elementwise, x), x, dynamic=dynamic)
+        right = chain(lambda name, *operands: getattr(np, name)(*operands), x)
+        np.testing.assert_array_equal(run(clients[1], function, x)[0], right)

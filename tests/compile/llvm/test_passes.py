@@ -1,7 +1,8 @@
 """What the passes make of ordinary programs. Other tests check that results stay right."""
 
 import numpy as np
-from ir_running import build
+import pytest
+from ir_running import assert_matches_interpreter, build
 
 from minirt.compile import ir, passes
 from minirt.compile.loops.nests import plan_nest
@@ -174,3 +175,41 @@ def test_a_plan_says_which_loops_run_in_vectors_and_on_cores():
     rows = lambda b, x: b.reduce([x], [b.constant(0.0)], [1], "add")  # noqa: E731
     assert loops(rows, (900, 3)) == ([900], [900], False)
     assert loops(rows, (900, 300)) == ([300], [900], False)
+
+
+@pytest.mark.parametrize(
+    ("passes_made", "row", "is_filled"),
+    [
+        (9, lambda b, i: i, False),
+        (9, lambda b, i: b.size_sub(8, i), False),
+        (8, lambda b, i: i, True),
+        (9, lambda b, i: b.size_div(i, 2), True),
+    ],
+)
+def test_a_scans_output_is_filled_only_if_a_row_stays(client, passes_made, row, is_filled):
+    def body(b, x):
+        def step(i, rows):
+            return b.elementwise("add", i, b.constant(1)), b.update_slice(rows, x, [row(b, i), 0])
+
+        inits = [b.constant(0), b.full([9, 64], 7, x.dtype)]
+        return b.while_loop(lambda i, _: b.compare("LT", i, b.constant(passes_made)), step, inits)
+
+    assert work(planned(body, GRID[:1]).block)[0] == ["broadcast_in_dim" if is_filled else "empty"]
+    assert_matches_interpreter(client, build(body, GRID[:1]), [[GRID[:1]]])
+
+
+@pytest.mark.parametrize(("count", "loops"), [(5, 0), (1000, 1), (997, 1)])
+def test_passes_of_elementwise_work_fuse(client, count, loops):
+    def body(b, x):
+        def step(i, y, z):
+            shift = b.element(b.constant([3, 1, 2]), b.elementwise("remainder", i, b.constant(3)))
+            mixed = b.elementwise("xor", y, b.elementwise("shift_left", z, shift))
+            return b.elementwise("add", i, b.constant(1)), b.elementwise("add", mixed, i), y
+
+        inits = [b.constant(0), x, b.reverse(x, [0])]
+        return b.while_loop(lambda i, *_: b.compare("LT", i, b.constant(count)), step, inits)
+
+    x = np.arange(5000)
+    ops = [op.name for op in planned(body, x).function.walk()]
+    assert (ops.count("while"), ops.count("xor") > 1) == (loops, count != 997)
+    assert_matches_interpreter(client, build(body, x), [[x]])

@@ -99,3 +99,7 @@ def windows(step: Step) -> Array:
 
 def concatenate(step: Step) -> Array:
     return np.concatenate(step.operands, step.attrs["axis"])
+
+
+def empty(step: Step) -> Array:
+    return np.zeros(step.shapes[0], step.op.result.dtype)
