@@ -3,7 +3,8 @@ is decoded twice in a process, or written by two."""
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from minirt.sharding.partition import edges
 
 Box = tuple[slice, ...]
 
-_SLAB_BYTES = 64 * 2**20
+_SLAB_BYTES = 32 * 2**20
 
 
 def chunks_of(store: Any) -> list[int]:
@@ -82,20 +83,20 @@ def within(inner: Box, outer: Box) -> Box:
     return tuple(slice(p.start - q.start, p.stop - q.start) for p, q in pairs)
 
 
-def with_progress(slabs: Iterable[Box], itemsize: int, verb: str) -> Iterator[Box]:
-    """On a terminal, a bar appears after a second."""
+def for_each(
+    slabs: Iterable[Box], work: Callable[[Box], object], itemsize: int, verb: str, threads: int = 0
+) -> None:
+    """In order, unless there are `threads`. On a terminal, a bar appears after a second."""
     from tqdm import tqdm  # slow to import
 
-    sizes = [(slab, math.prod(shape_of(slab)) * itemsize) for slab in slabs]
-    with tqdm(
-        desc=verb,
-        total=sum(size for _, size in sizes),
-        unit="B",
-        unit_scale=True,
-        delay=1,
-        leave=False,
-        disable=default_client().process_index != 0 or None,
-    ) as bar:
-        for slab, size in sizes:
-            yield slab
-            bar.update(size)
+    slabs = list(slabs)
+    sizes = [math.prod(shape_of(slab)) * itemsize for slab in slabs]
+    is_quiet = default_client().process_index != 0 or None
+    options = {"unit": "B", "unit_scale": True, "delay": 1, "leave": False, "disable": is_quiet}
+    pool = ThreadPoolExecutor(max(threads, 1))
+    try:
+        with tqdm(desc=verb, total=sum(sizes), **options) as bar:
+            for size, _ in zip(sizes, (pool.map if threads else map)(work, slabs), strict=True):
+                bar.update(size)
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -40,6 +40,12 @@ def is_store(x: Any) -> bool:
     return getattr(x, "shape", None) is not None and hasattr(x, "dtype")
 
 
+def _threads_for(store: object) -> int:
+    """Zarr codes a slab's chunks at once, and more slabs keep the cores busy between its turns.
+    The libraries of HDF5 and netCDF take one thread at a time."""
+    return 3 if package_of(type(store)) == "zarr" else 0
+
+
 def _sliced(source: Any, box: Box) -> np.ndarray:
     return np.asanyarray(source[box[0] if len(box) == 1 else box])
 
@@ -76,19 +82,22 @@ def _fill(source: Store, lengths: Lengths, blocks: Blocks, missing: MissingValue
     parts = (
         x for box in itertools.product(*runs) for x in slabs.split(box, chunks, dtype.itemsize)
     )
-    for slab in slabs.with_progress(parts, dtype.itemsize, "Reading"):
+
+    def read_slab(slab: Box) -> None:
         shares = [
             (slabs.within(common, slab), view[slabs.within(common, box) or ...])
             for box, view in boxes
             if (common := slabs.overlap(slab, box)) is not None
         ]
         if not shares:
-            continue
+            return
         is_in_one = shares[0][1].shape == slabs.shape_of(slab)
         target = shares[0][1] if is_in_one else np.empty(slabs.shape_of(slab), dtype)
         missing.mark(_read_slab(source, slab, target), target)
         for part, view in () if is_in_one else shares:
             view[...] = target[part]
+
+    slabs.for_each(parts, read_slab, dtype.itemsize, "Reading", _threads_for(source))
 
 
 def read(source: Store, dtype: DTypeLike | None, device: Place) -> Array:
@@ -149,14 +158,18 @@ def store(x: ArrayLike, target: Store | None) -> None:
     whole = tuple(slice(0, n) for n in values.shape)
     home = next(device for device in client.devices() if device.process_index == writer)
     must_send = is_spread and not values.is_fully_replicated
-    parts = slabs.split(whole, chunks, values.itemsize)
-    for slab in slabs.with_progress(parts, values.itemsize, "Writing"):
+
+    def write_slab(slab: Box) -> None:
+        nonlocal failure
         part = place(values[slab], as_sharding(home), "x") if must_send else None
         if client.process_index == writer and not failure:
             try:
                 _write(target, slab, np.asarray(values[slab] if part is None else part))
             except Exception as error:  # The others go on sending, so this one must go on too.
                 failure = error
+
+    parts = slabs.split(whole, chunks, values.itemsize)
+    slabs.for_each(parts, write_slab, values.itemsize, "Writing")
 
     def finish() -> None:
         if failure:
@@ -214,7 +227,12 @@ def _write_own_blocks(x: Array, target: Any, chunks: list[int]) -> None:
     tiling, bounds = x.array_type.tiling, [*map(edges, x.block_lengths())]
     for block, values in local_blocks(x).items():
         if tiling.mesh.flat_devices[tiling.holders[block]].is_addressable:
-            box = slabs.box_of(block, bounds)
-            parts = slabs.split(box, chunks, x.itemsize)
-            for slab in slabs.with_progress(parts, x.itemsize, "Writing"):
-                _write(target, slab, values[slabs.within(slab, box)])
+            _write_block(target, slabs.box_of(block, bounds), values, chunks)
+
+
+def _write_block(target: Any, box: Box, values: np.ndarray, chunks: list[int]) -> None:
+    def write_slab(slab: Box) -> None:
+        _write(target, slab, values[slabs.within(slab, box)])
+
+    parts = slabs.split(box, chunks, values.itemsize)
+    slabs.for_each(parts, write_slab, values.itemsize, "Writing", _threads_for(target))
