@@ -3,7 +3,7 @@
 import copy
 import numbers
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -56,13 +56,24 @@ def device_put(
             raise ArgumentTypeError("device_put got a place twice. Leave out device=.")
         sharding_or_device = device
 
-    def put(leaf: object, target: Place) -> Array:
+    def put(leaf: Any, target: Place) -> Any:
+        if _is_sparse(leaf):
+            return leaf.copy() if target is None else type(leaf)(leaf, device=target)
         if target is None and isinstance(leaf, Array):
             return copy.copy(leaf)
         return place(leaf, as_sharding(target), "x", sizes)
 
     mismatch = "The shardings are not nested as x is. Give one for each entry, or one for all."
-    return map_with_prefix(put, x, sharding_or_device, _is_list_of_numbers, mismatch)
+    return map_with_prefix(put, x, sharding_or_device, _is_whole, mismatch)
+
+
+def _is_sparse(x: object) -> bool:
+    """A `csr_array` must plan its exchange anew, so its arrays do not move one by one."""
+    return hasattr(type(x), "from_local_rows")
+
+
+def _is_whole(x: object) -> bool:
+    return _is_sparse(x) or _is_list_of_numbers(x)
 
 
 def _is_list_of_numbers(x: object) -> bool:

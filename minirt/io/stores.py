@@ -34,10 +34,11 @@ class Store(Protocol):
 def is_store(x: Any) -> bool:
     """Whether `x` is better read in parts than at once, because it may not be in memory."""
     kind = type(x)
-    is_in_memory = hasattr(kind, "__dlpack__") or hasattr(kind, "tocsr") or np.isscalar(x)
-    if (is_in_memory and kind is not np.memmap) or not hasattr(kind, "__getitem__"):
+    is_in_memory = any(hasattr(kind, name) for name in ("__dlpack__", "tocsr", "iloc"))
+    if (is_in_memory and kind is not np.memmap) or np.isscalar(x):
         return False
-    return getattr(x, "shape", None) is not None and hasattr(x, "dtype")
+    has_shape = hasattr(kind, "__getitem__") and getattr(x, "shape", None) is not None
+    return has_shape and isinstance(getattr(x, "dtype", None), np.dtype | type | str)
 
 
 def _threads_for(store: object) -> int:
@@ -64,8 +65,7 @@ def _read_slab(source: Any, slab: Box, target: np.ndarray) -> np.ndarray:
     values = _sliced(source, slab)
     if values.shape != target.shape:
         raise InvalidArgumentError(f"The source gave shape {values.shape} for the index {slab}.")
-    with np.errstate(invalid="ignore"):  # What is masked may be anything.
-        target[...] = np.ma.getdata(values)
+    target[...] = np.ma.getdata(values)
     return values
 
 

@@ -54,8 +54,12 @@ def map_overlap(
             f"boundary is {boundary!r}. Use a number, or one of {[*_MODES]}."
         )
     mode, number = (_MODES[boundary], 0) if isinstance(boundary, str) else ("constant", boundary)
+    with np.errstate(invalid="ignore"):
+        value = np.array(number).astype(x.dtype)
+    if x.dtype.kind in "biu" and value != number:
+        raise InvalidArgumentError(f"{x.dtype} cannot hold the boundary {number}. Use x.astype.")
     depths, lengths = _depths(depth, x.ndim), x.block_lengths()
-    bordered = _with_borders(x, np.array(number).astype(x.dtype), depths, mode) if x.size else x
+    bordered = _with_borders(x, value, depths, mode) if x.size else x
     results: dict[Block, np.ndarray] = {}
 
     def apply(block: Block, values: np.ndarray) -> None:

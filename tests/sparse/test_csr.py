@@ -92,6 +92,13 @@ def test_it_holds_a_copy():
     assert_array_equal(pickle.loads(pickle.dumps(twin)).toarray(), dense)
 
 
+def test_device_put_plans_anew():
+    m = untidy((6, 6))
+    [a] = mrt.device_put([csr_array(m)], rows_of(4))
+    assert (a @ np.ones(6)).block_sizes(0) == (2, 2, 1, 1)
+    assert_array_equal(a.toarray(), m.toarray())
+
+
 def test_a_product_sends_only_the_ghosts(tmp_path):
     n, sharding = 4000, rows_of(4)
     a = csr_array(sp.diags_array([1.0, 2, 3], offsets=[-1, 0, 1], shape=(n, n)), device=sharding)

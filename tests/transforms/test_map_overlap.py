@@ -58,5 +58,7 @@ def test_mistakes_are_explained():
         mrt.map_overlap(np.sin, x, -1)
     with pytest.raises(ValueError, match="'nearest'"):
         mrt.map_overlap(np.sin, x, 1, boundary="edge")
+    with pytest.raises(ValueError, match="cannot hold the boundary"):
+        mrt.map_overlap(np.sin, x.astype(int), 1, boundary=np.nan)
     with pytest.raises(TypeError, match="outside jit"):
         mrt.jit(lambda x: mrt.map_overlap(np.sin, x, 1))(x)
