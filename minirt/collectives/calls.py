@@ -22,7 +22,7 @@ from minirt.collectives.algorithms.all_reduce_native import all_reduce
 from minirt.collectives.algorithms.axis_index_native import block_range, rank_and_size
 from minirt.collectives.algorithms.broadcast_native import barrier, pbroadcast
 from minirt.collectives.algorithms.halo_native import halo_exchange, with_halo
-from minirt.collectives.algorithms.permute_native import ppermute
+from minirt.collectives.algorithms.permute_native import ppermute, ppermute_by_table
 from minirt.collectives.algorithms.point_to_point_native import probe, recv_from, send_to
 from minirt.collectives.algorithms.reduce_scatter_native import psum_scatter
 from minirt.collectives.algorithms.scan_native import exclusive_scan
@@ -37,6 +37,7 @@ __all__ = [
     "halo_exchange",
     "pbroadcast",
     "ppermute",
+    "ppermute_by_table",
     "probe",
     "psum_scatter",
     "ragged_all_to_all",

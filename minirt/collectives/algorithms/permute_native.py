@@ -112,23 +112,24 @@ def _receive_zeros(member: Member, operands: Operand, count: int) -> bool:
     return True
 
 
-@exported
-def ppermute(operands: Operand, count: int, key_index: int, perm: StridedArray) -> bool:
-    member, partners = begin(key_index, PPERMUTE), Words(stack(_PAIR_BYTES))
-    if member.address == 0:
-        return False
-    if member.permutes == 0:
-        store_relaxed(SharedHeader(member.task.launch.shared).has_permutes, 1)
-    member.permutes += 1
-    if not _read_perm(member, perm, partners):
-        return False
+@native
+def _begin(key_index: int) -> Member:
+    member = begin(key_index, PPERMUTE)
+    if member.address:
+        if member.permutes == 0:
+            store_relaxed(SharedHeader(member.task.launch.shared).has_permutes, 1)
+        member.permutes += 1
+    return member
+
+
+@native
+def _permute(member: Member, operands: Operand, count: int, source: int, target: int) -> bool:
     for index in range(count):
         count_bytes(member, operands[index].source)
         log_word(member, operands[index].dtype)
         log_word(member, operands[index].source.ndim)
         for _ in range(operands[index].source.ndim):
             log_word(member, FREE_LENGTH)
-    source, target = partners[0], partners[1]
     member.timing.source, member.timing.target = source, target
     local_source, local_target = local_rank_of(member, source), local_rank_of(member, target)
     if not next_neighbour_mailbox(member, local_source, local_target):
@@ -145,3 +146,30 @@ def ppermute(operands: Operand, count: int, key_index: int, perm: StridedArray) 
     elif succeeded and source == NOBODY:
         succeeded = _receive_zeros(member, operands, count)
     return leave(member, succeeded, local_target)
+
+
+@exported
+def ppermute(operands: Operand, count: int, key_index: int, perm: StridedArray) -> bool:
+    member, partners = _begin(key_index), Words(stack(_PAIR_BYTES))
+    if member.address == 0 or not _read_perm(member, perm, partners):
+        return False
+    return _permute(member, operands, count, partners[0], partners[1])
+
+
+@exported
+def ppermute_by_table(
+    operands: Operand, count: int, key_index: int, partners: Words, ranks: int, digest: int
+) -> bool:
+    """For pairs that a compiler has checked, so that no member reads those of the others.
+
+    `partners` has the source and the target, or `NOBODY`, of each of the first `ranks` members.
+    """
+    member = _begin(key_index)
+    if member.address == 0:
+        return False
+    if ranks > member.size:
+        return refuse(member, PERM_OUT_OF_RANGE, ranks - 1, member.size, member.size - 1)
+    log_word(member, digest)
+    source = partners[2 * member.rank] if member.rank < ranks else NOBODY
+    target = partners[2 * member.rank + 1] if member.rank < ranks else NOBODY
+    return _permute(member, operands, count, source, target)

@@ -1,11 +1,13 @@
 """Calls of the collectives and host channels. `collectives/calls.py` has the convention."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.collectives import calls, ops, reduce_ops_native
+from minirt.collectives.communicator_native import NOBODY
 from minirt.collectives.groups import ReplicaGroups
 from minirt.collectives.groups.resolve import group_key
 from minirt.compile import ir
@@ -26,7 +28,7 @@ _FUNCTIONS: dict[str, NativeFunction[..., bool]] = {
     "all_gather": calls.all_gather,
     "all_to_all": calls.all_to_all,
     "ragged_all_to_all": calls.ragged_all_to_all,
-    "collective_permute": calls.ppermute,
+    "collective_permute": calls.ppermute_by_table,
     "collective_broadcast": calls.pbroadcast,
     "send": host_io_native.send,
     "recv": host_io_native.recv,
@@ -161,10 +163,11 @@ class RuntimeCalls:
         self._call(op, [(rows, op.result), (received, received)], words)
 
     def _permute(self, op: ir.Op) -> None:
-        pairs = op.attrs["pairs"]
-        data = self._emitter.words([position for pair in pairs for position in pair])
-        table = new_view(self._emitter, ir.Value(ir.INDEX, (len(pairs), 2)), data)
-        self._move(op, table)
+        sources, targets = np.array(op.attrs["pairs"], np.int64).reshape(-1, 2).T
+        partners = np.full((np.max([sources, targets], initial=-1) + 1, 2), NOBODY, np.int64)
+        partners[targets, 0], partners[sources, 1] = sources, targets
+        table = partners.tobytes()
+        self._move(op, self._emitter.data(table), len(partners), zlib.crc32(table))
 
     def _broadcast(self, op: ir.Op) -> None:
         self._move(op, self._emitter.length(op.attrs["source"]))

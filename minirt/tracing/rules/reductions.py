@@ -16,11 +16,11 @@ from minirt.tracing.rules.blocks import (
     combiner,
     identity,
     reduce_block,
-    replaced,
     slice_block,
 )
 from minirt.tracing.rules.elementwise import convert, iota
 from minirt.tracing.rules.shapes import expand_dims, transpose
+from minirt.tracing.rules.windows import MANY_BLOCKS
 from minirt.tracing.trace import Tracer, current_trace, lift
 
 Dims = tuple[Sequence[int], Sequence[int]]
@@ -93,24 +93,41 @@ def cumulative(x: Any, op: str, axis: int) -> Tracer:
     b, partition, name = trace.builder, x.partition, combiner(op, x.dtype)
     [block] = b.cumulative([b.convert(x.value, accumulator_dtype(x.dtype))], axis, name)
     if partition.is_sharded(axis):
-        neutral = b.constant(identity(op, block.dtype), block.dtype)
         others = [dim for dim in range(x.ndim) if dim != axis]
         # The last element, which an empty block lacks.
         sizes = partition.sizes(axis)
         count = np.minimum(sizes, 1)
         last = slice_block(b, block, axis, trace.integer(sizes - count), trace.integer(count))
         total = reduce_block(b, last, [axis], op)
-        total = b.broadcast_in_dim(total, replaced(block.shape, axis, 1), others)
-        totals = b.all_gather(total, axis, trace.group(partition.axes[axis]))
-        me = trace.scalar(partition.block_index(axis))
-        is_before = b.compare("LT", b.iota(ir.INDEX, totals.shape, axis), me)
-        carried = reduce_block(b, b.select(is_before, totals, neutral), [axis], op)
+        carried = _of_earlier_blocks(total, partition, axis, op)
         combined = b.elementwise(name, b.broadcast_in_dim(carried, block.shape, others), block)
         if x.dtype.kind in "fc":  # The first block keeps its bits: times 1 + 0j, inf becomes NaN.
             is_first = b.compare("EQ", trace.scalar(partition.starts(axis)), b.size_value(0))
             combined = b.select(is_first, block, combined)
         block = combined
     return Tracer(b.convert(block, x.dtype), partition)
+
+
+def _of_earlier_blocks(total: ir.Value, partition: Partition, axis: int, op: str) -> ir.Value:
+    """The reduction of `total` over the blocks before this device's along `axis`."""
+    trace = current_trace()
+    b, groups, count = trace.builder, trace.group(partition.axes[axis]), partition.counts[axis]
+    neutral = b.constant(identity(op, total.dtype), total.dtype)
+    me = trace.scalar(partition.block_index(axis))
+    if count <= MANY_BLOCKS:
+        totals = b.all_gather(b.reshape(total, (1, *total.shape)), 0, groups)
+        is_before = b.compare("LT", b.iota(ir.INDEX, totals.shape, 0), me)
+        return reduce_block(b, b.select(is_before, totals, neutral), [0], op)
+
+    def from_before(x: ir.Value, distance: int) -> ir.Value:
+        pairs = [pair for group in groups for pair in zip(group, group[distance:], strict=False)]
+        arrived = b.collective_permute(x, pairs, x.shape)
+        return b.select(b.compare("GE", me, b.size_value(distance)), arrived, neutral)
+
+    carried = from_before(total, 1)
+    for step in range((count - 2).bit_length()):  # Each doubles the blocks that it covers.
+        carried = b.elementwise(combiner(op, total.dtype), from_before(carried, 2**step), carried)
+    return carried
 
 
 def dot_general(a: Any, b: Any, contracting: Dims, batch: Dims = ((), ())) -> Tracer:
