@@ -113,25 +113,30 @@ class _Seams:
         return mended
 
 
-def sort_vectors(key: Tracer, *others: Tracer, stable: bool) -> tuple[Tracer, ...]:
+def sort_vectors(key: Tracer, *others: Tracer, stable: bool, first: int = 0) -> tuple[Tracer, ...]:
     """Sort by `key` with regular sampling (Shi and Schaeffer), keeping the block lengths.
 
     Each device sorts its block; samples of the blocks give each device a range of keys; it receives
     and merges that range; and a second exchange restores the blocks' lengths. If the sorted
-    blocks hardly overlap, only their ends are exchanged.
+    blocks hardly overlap, only their ends are exchanged. The results start with operand `first`.
     """
     partition, (axes,), (lengths,) = key.partition, key.partition.axes, key.partition.lengths
     members, stride = len(lengths), max(1, key.size // (len(lengths) * _SAMPLES))
+    is_argsort = [x.is_iota and x.dtype == np.int64 for x in others] == [True]
     total_samples = sum(-(-n // stride) for n in lengths)
 
     def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
         b = trace.builder
-        blocks = b.sort(blocks, 0, stable=stable)
+        if is_argsort:  # The sort finds positions within the block anyway.
+            keys, order = b.sort([blocks[0], b.iota(np.int64, blocks[0].shape)], 0, stable=stable)
+            blocks = keys, b.elementwise("add", order, trace.scalar(partition.starts(0)))
+        else:
+            blocks = b.sort(blocks, 0, stable=stable)
         if min(lengths) < _LEAST_TO_MEND:
             return exchanged(trace, blocks)
         seams = _Seams(trace, partition, blocks[0])
         is_few = b.compare("LE", seams.total, trace.scalar(min(lengths) // 8))
-        ways = [lambda: exchanged(trace, blocks), lambda: seams.mended(blocks)]
+        ways = [lambda: exchanged(trace, blocks), lambda: seams.mended(blocks)[first:]]
         return b.case(b.convert(is_few, np.int32), ways)
 
     def exchanged(trace: tr.Trace, blocks: Sequence[ir.Value]) -> tuple[ir.Value, ...]:
@@ -159,14 +164,14 @@ def sort_vectors(key: Tracer, *others: Tracer, stable: bool) -> tuple[Tracer, ..
 
         all_held = b.all_gather(b.reshape(b.size_value(held), [1]), 0, group)
         (stops,) = b.cumulative([all_held], 0, "add")
-        first = b.size_sub(b.element(stops, trace.integer(partition.block_index(0))), held)
+        before = b.size_sub(b.element(stops, trace.integer(partition.block_index(0))), held)
         edges = trace.vector(np.cumsum(lengths)[:-1])
-        edges = b.elementwise("subtract", edges, b.size_value(first))
+        edges = b.elementwise("subtract", edges, b.size_value(before))
         counts = piece_lengths(b, b.clamp(b.size_value(0), edges, b.size_value(held)), held)
-        return tuple(b.ragged_all_to_all(x, counts, group, n) for x in merged)
+        return tuple(b.ragged_all_to_all(x, counts, group, n) for x in merged[first:])
 
     partitions = (partition,) * (1 + len(others))
-    return tr.per_device(piece, [key, *others], partitions, partitions)
+    return tr.per_device(piece, [key, *others], partitions, partitions[first:])
 
 
 def search_vector(ordered: Tracer, wanted: Tracer, side: str) -> Tracer:

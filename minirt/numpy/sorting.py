@@ -29,13 +29,20 @@ __all__ = [
 ]  # fmt: skip
 
 
-def sort_together(operands: Sequence[Tracer], axis: int, stable: bool) -> tuple[Tracer, ...]:
-    """Sort arrays of one shape along `axis` by the first. They keep its block lengths."""
+def sort_together(
+    operands: Sequence[Tracer], axis: int, stable: bool, first: int = 0
+) -> tuple[Tracer, ...]:
+    """Sort arrays of one shape along `axis` by the first. They keep its block lengths.
+
+    The results start with operand `first`.
+    """
     key = operands[0]
     if not key.size:
-        return tuple(operands)
+        return tuple(operands[first:])
     if key.partition.is_sharded(axis) and key.size == key.shape[axis]:
-        results = sort_vectors(*map(ravel, operands), stable=stable)
+        results = sort_vectors(
+            *(tr.reshape(x, (x.size,)) for x in operands), stable=stable, first=first
+        )
         return tuple(tr.reshard(tr.reshape(x, key.shape), key.partition) for x in results)
 
     def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
@@ -44,7 +51,7 @@ def sort_together(operands: Sequence[Tracer], axis: int, stable: bool) -> tuple[
     lines = tr.unshard_axis(key, axis)
     partitions = (lines.partition,) * len(operands)
     results = tr.per_device(piece, [lines, *operands[1:]], partitions, partitions)
-    return tuple(tr.reshard(x, key.partition) for x in results)
+    return tuple(tr.reshard(x, key.partition) for x in results[first:])
 
 
 @tr.operation("x", "ranks")
@@ -101,8 +108,8 @@ def argsort(
     x, axis = along(x, axis if x.ndim else None)
     operands = [x, tr.iota(x.partition, axis)]
     if descending:
-        return tr.flip(sort_together([tr.flip(y, axis) for y in operands], axis, True)[1], axis)
-    return sort_together(operands, axis, True)[1]
+        return tr.flip(sort_together([tr.flip(y, axis) for y in operands], axis, True, 1)[0], axis)
+    return sort_together(operands, axis, True, 1)[0]
 
 
 @tr.operation("x", "ranks")
@@ -145,7 +152,7 @@ def lexsort(keys: Sequence[Tracer], axis: int = -1) -> Tracer:
     axis = one_axis(axis, keys[0].ndim)
     order = argsort(keys[0], axis)
     for key in keys[1:]:
-        order = sort_together([tr.take_along_axis(key, order, axis), order], axis, True)[1]
+        order = sort_together([tr.take_along_axis(key, order, axis), order], axis, True, 1)[0]
     return order
 
 
