@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from types import ModuleType
 
-from minirt.arrays.array import CopyNeededError
+from minirt.arrays.readable import CopyNeededError
 from minirt.client import Client, default_client
 from minirt.collectives.groups.iota_transform import IotaTransform
 from minirt.devices.device import Device

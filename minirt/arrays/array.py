@@ -1,8 +1,6 @@
-"""`Array`: a global array whose blocks lie on the devices of a mesh."""
+"""`Array`: a global array whose blocks lie on the devices of a mesh, with NumPy's interface."""
 
 import dataclasses
-import math
-import operator
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
@@ -10,18 +8,15 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minirt.arrays.base import Base, held_elsewhere
-from minirt.arrays.view import BLOCK, SCALAR, Module, Switch, View
-from minirt.arrays.visualize import as_html
-from minirt.core.host_recording import recorded
+from minirt.arrays.base import Base
+from minirt.arrays.readable import Readable
+from minirt.arrays.view import BLOCK, SCALAR, Module
 from minirt.devices.device import Device
 from minirt.devices.execution.handles import ShardedStorage
-from minirt.devices.transfer.dlpack import DLPACK_CPU, export_dlpack
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.sharding.mesh import Mesh
-from minirt.sharding.named_sharding import ArrayDevice, ArrayType, NamedSharding, on_device
+from minirt.sharding.named_sharding import ArrayType, NamedSharding, on_device
 from minirt.sharding.partition import Lengths, Partition
-from minirt.sharding.partition_spec import PartitionSpec
 
 if TYPE_CHECKING:
     from minirt.numpy.indexing import At, Flat
@@ -34,17 +29,6 @@ _numpy, _conversion, _indexing, _methods, _operators = (
     Module("minirt.numpy" + name)
     for name in ("", ".conversion", ".indexing", ".methods", ".operators")
 )
-
-
-posing = Switch()
-
-
-def pose_as_numpy() -> None:
-    """For a script that knows nothing of minirt, and that all processes of a job run alike.
-
-    From now on `repr` is NumPy's, scalar results are NumPy's, and a read gathers its array.
-    """
-    posing.is_on = True
 
 
 _new = object.__new__
@@ -83,11 +67,7 @@ class Shard:
     data: "Array"
 
 
-class CopyNeededError(InvalidArgumentError, BufferError):
-    """NumPy asks for a `ValueError` where `copy=False` cannot be met, and DLPack for this."""
-
-
-class Array(View):
+class Array(Readable):
     """An array on the devices, with the operators, indexing and methods of NumPy's.
 
     It is made by `device_put`, by a launch or by a function of `minirt.numpy`, whose `ndarray` is
@@ -96,6 +76,7 @@ class Array(View):
     """
 
     __slots__ = ("__weakref__",)
+    __hash__ = Readable.__hash__  # Python would drop it, as `__eq__` is defined here.
     __class_getitem__: Any = classmethod(types.GenericAlias)
     _typ = "npy_extension"
     """By this pandas knows a wrapper of NumPy's array, which can be a mask and has `to_numpy`."""
@@ -110,11 +91,6 @@ class Array(View):
     def assign(self, other: "Array") -> None:
         """As `self[...] = other`, for one of the same shape and dtype, whose sharding it takes."""
         _indexing.assign(self, other)
-
-    @property
-    def is_scalar(self) -> bool:
-        """Whether it stands where NumPy gives a scalar. It is then hashable, and never changes."""
-        return self._owner is SCALAR
 
     @property
     def base(self) -> "Array | None":
@@ -147,42 +123,9 @@ class Array(View):
     def flat(self, values: ArrayLike) -> None:
         self.flat[:] = values
 
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes of all its elements, not counting copies on other devices."""
-        return self.size * self.dtype.itemsize
-
-    @property
-    def sharding(self) -> NamedSharding:
-        """Its mesh, and along which of the mesh's axes each dimension is sharded."""
-        return self.array_type.sharding
-
-    @property
-    def itemsize(self) -> int:
-        """The bytes of one element."""
-        return self.dtype.itemsize
-
-    @property
-    def device(self) -> NamedSharding:
-        """Its sharding, which is what `device=` takes. Those of arrays on one mesh are equal."""
-        return ArrayDevice(self.sharding.mesh, self.sharding.spec)
-
     def addressable_data(self, index: int) -> "Array":
-        """The block of the `index`th device in this process."""
+        """The block of the device at `index` among this process's."""
         return self.addressable_shards[index].data
-
-    def devices(self) -> set[Device]:
-        """The devices that hold its blocks."""
-        return self.sharding.device_set
-
-    def block_sizes(self, dim: int) -> tuple[int, ...]:
-        """The length of each block along `dim`."""
-        return self.block_lengths()[self.array_type.tiling.checked_dim(dim, "dim")]
 
     @property
     def addressable_shards(self) -> list[Shard]:
@@ -202,114 +145,6 @@ class Array(View):
             if device.is_addressable
         ]
 
-    @property
-    def is_fully_addressable(self) -> bool:
-        """Whether all its devices are in this process."""
-        return len(self.array_type.tiling.local_positions) == self.sharding.mesh.size
-
-    @property
-    def is_fully_replicated(self) -> bool:
-        """Whether each device holds all of it."""
-        return self.sharding.is_fully_replicated
-
-    def _is_held_here(self) -> bool:
-        tiling = self.array_type.tiling
-        return len(tiling.local_holders) == len(tiling.holders)
-
-    def _here(self) -> "Array":
-        """Itself, or for a script that all processes run alike, all of it in each of them."""
-        if posing.is_on and not self._is_held_here():
-            return _numpy.asarray(self, device=NamedSharding(self.sharding.mesh, PartitionSpec()))
-        return self
-
-    @recorded("device to host", "transfer", lambda whole, *_: {"bytes": whole.nbytes})
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        """It shares this array's memory, as a view does, unless it is a copy or read-only."""
-        x = self._here()
-        if not x._is_held_here():
-            raise held_elsewhere()
-        if copy is False and not x._is_open_to_read():
-            raise CopyNeededError(
-                "The array lies in several blocks, so joining them takes a copy. Leave out "
-                "copy=False."
-            )
-        if copy or (dtype is not None and dtype != x.dtype):
-            return np.array(x._read(), dtype, copy=copy if x._is_open_to_read() else None)
-        return x._show() if x is self else x._snapshot()
-
-    def item(self, *index: Any) -> Any:
-        """The only element, or that at an index or a flat index, as a Python number."""
-        if index:
-            return (
-                self[_packed(index)]
-                if index[1:] or type(index[0]) is tuple
-                else self.flat[index[0]]
-            ).item()
-        if self.size != 1:
-            raise ArgumentTypeError(
-                "Only an array of one element converts to a Python scalar, but this one has shape "
-                f"{self.shape}."
-            )
-        return self._here()._read().item()
-
-    def to_numpy(self) -> np.ndarray:
-        """`np.asarray(self)`, under the name that matplotlib and other libraries look for."""
-        return np.asarray(self)
-
-    def tolist(self) -> Any:
-        """The elements as nested lists of Python numbers."""
-        return self._here()._read().tolist()
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __complex__(self) -> complex:
-        return complex(self.item())
-
-    def __index__(self) -> int:
-        if self.ndim or self.dtype.kind not in "iu":
-            raise ArgumentTypeError(
-                f"Only a 0-d integer array is an index, but this is {self.ndim}-d {self.dtype}."
-            )
-        return operator.index(self.item())
-
-    def __bool__(self) -> bool:
-        if self.size != 1:
-            raise InvalidArgumentError(
-                f"An array of shape {self.shape} has no single truth value. Use np.any or np.all."
-            )
-        return bool(self.item())
-
-    def __hash__(self) -> int:
-        if not self.is_scalar:
-            raise ArgumentTypeError("unhashable type: 'Array'. Only a scalar result has a hash.")
-        return hash(self._read())
-
-    def __len__(self) -> int:
-        if not self.ndim:
-            raise ArgumentTypeError("A 0-d array has no length.")
-        return self.shape[0]
-
-    def __format__(self, format_spec: str) -> str:
-        return format(self._here()._read(), format_spec)
-
-    def __dlpack__(
-        self,
-        *,
-        stream: None = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
-        return export_dlpack(self.__array__(copy=copy), {**options, "copy": copy})
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_CPU
-
     def __copy__(self) -> "Array":
         """It has the same storage, until one of the two is written."""
         if self.is_scalar and self._data is not None:
@@ -323,42 +158,6 @@ class Array(View):
 
     def __deepcopy__(self, memo: Any) -> "Array":
         return self.__copy__()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Devices do not travel, so it unpickles as NumPy's array or scalar."""
-        if self.is_scalar:
-            return operator.getitem, (np.array(self._read()), ())
-        return np.asarray, (np.array(self._here()._read()),)
-
-    def __str__(self) -> str:
-        can_read = not self.is_deleted() and (posing.is_on or self._is_held_here())
-        return str(self._here()._read()) if can_read else repr(self)
-
-    def _failure(self) -> Exception | None:
-        try:
-            self.block_until_ready()
-        except Exception as error:
-            return error
-        return None
-
-    def _repr_html_(self) -> str | None:
-        has_blocks = self.array_type.tiling.local_positions and not self._failure()
-        return as_html(self) if has_blocks else None
-
-    def __repr__(self) -> str:
-        if self.is_deleted():
-            return f"Array(deleted, dtype={self.dtype})"
-        if posing.is_on:
-            return repr(self._here()._read())
-        if (error := self._failure()) is not None:
-            return f"Array(failed with {error!r}, dtype={self.dtype})"
-        if self._is_held_here():
-            values = np.array2string(np.asarray(self._read()), separator=", ", prefix="Array(")
-        else:
-            values = (
-                f"shape={self.shape}" if self.array_type.tiling.local_positions else "elsewhere"
-            )
-        return f"Array({values}, dtype={self.dtype}, spec={self.sharding.spec})"
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> types.ModuleType:
         return _methods.namespace(api_version)
@@ -507,22 +306,6 @@ class Array(View):
         """Assign `values` at these indices of the flattened array."""
         _numpy.put(self, indices, values, **options)
 
-    def tobytes(self, order: Any = "C") -> bytes:
-        """The elements' bytes."""
-        return self._here()._read().tobytes(order)
-
-    def tofile(self, fid: Any, sep: str = "", format: str = "%s") -> None:
-        """Write the elements' bytes, or with `sep` their text, to a file."""
-        np.asarray(self._here()._read()).tofile(fid, sep, format)
-
-    def dumps(self) -> bytes:
-        """The pickle of the elements, which loads as NumPy's array."""
-        return np.array(self).dumps()
-
-    def dump(self, file: Any) -> None:
-        """Write `dumps` to a file."""
-        np.array(self).dump(file)
-
     def resize(self, *shape: Any, refcheck: bool = True) -> None:
         """Change the shape in place, dropping elements or adding zeros at the end. Views that were
         taken before then keep the old elements."""
@@ -542,29 +325,6 @@ class Array(View):
         if inplace:
             self[...] = swapped
         return self if inplace else swapped
-
-    @property
-    def data(self) -> memoryview:
-        """The memory of `np.asarray(self)`."""
-        return np.asarray(self).data
-
-    @property
-    def ctypes(self) -> Any:
-        """That of `np.asarray(self)`, whose address holds for as long as the result is kept."""
-        return np.asarray(self).ctypes
-
-    def is_integer(self) -> bool:
-        """Whether a scalar is a whole number."""
-        return float(self).is_integer()
-
-    def __trunc__(self) -> int:
-        return math.trunc(self.item())
-
-    def __floor__(self) -> int:
-        return math.floor(self.item())
-
-    def __ceil__(self) -> int:
-        return math.ceil(self.item())
 
     # Each of the rest is the function of `minirt.numpy` that has its name, and takes its arguments.
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from minirt.client import default_client
 from minirt.errors import ArgumentTypeError
-from minirt.sharding.mesh import Mesh, make_mesh
+from minirt.sharding.mesh import Mesh, current, make_mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec
 
@@ -51,7 +51,10 @@ def auto_shard(mesh: Mesh | None = None) -> _Scope:
         raise ArgumentTypeError(
             f"auto_shard takes a Mesh or None, but got {mesh!r}. Use make_mesh."
         )
-    return _Scope(mesh or make_mesh((default_client().device_count(),), ("devices",)))
+    count = default_client().device_count()
+    if mesh is None and current.mesh is not None and current.mesh.size == count:
+        mesh = current.mesh  # Then arrays need not move to meet those that the user has placed.
+    return _Scope(mesh or make_mesh((count,), ("devices",)))
 
 
 def sharding_for(shape: Sequence[int], home: Mesh) -> NamedSharding | None:

@@ -291,14 +291,13 @@ class Base:
 
 def _memory_in(pin: ShardedStorage, dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.ndarray:
     """Memory that NumPy lent is taken back as it was, or each loan would keep the last alive."""
-    owner = pin[0].owner
-    if owner and Allocation(owner).origin == PINNED_MUTABLE:
-        lent = getattr(python_object_at(Allocation(owner).host_array), "source", None)
-        is_ours = type(lent) is np.ndarray and lent.flags.writeable
-        if is_ours and lent is not None and lent.nbytes == math.prod(shape) * dtype.itemsize:
+    storage, nbytes = pin[0], math.prod(shape) * dtype.itemsize
+    if (owner := storage.owner) and Allocation(owner).origin == PINNED_MUTABLE:
+        lent: Any = getattr(python_object_at(Allocation(owner).host_array), "source", None)
+        if type(lent) is np.ndarray and lent.flags.writeable and lent.nbytes == nbytes:
             is_same = (lent.shape, lent.dtype) == (shape, dtype)
             return lent if is_same else np.ndarray(shape, dtype, lent)
-    return pin.view(0, dtype, writable=True)
+    return pin.view(0, dtype, writable=True, shape=shape)
 
 
 def _count_unshared() -> int:

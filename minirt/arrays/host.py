@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from minirt.arrays.array import Array, from_memory, from_scalar, posing
+from minirt.arrays.array import Array, from_memory, from_scalar
 from minirt.arrays.auto_shard import auto, sharding_for
 from minirt.arrays.base import lock, suits_numpy
 from minirt.arrays.device_put import as_sharding, place
 from minirt.arrays.geometry import Geometry, geometry_of
+from minirt.arrays.readable import posing
 from minirt.arrays.view import SCALAR, spans_processes, whole_type
 from minirt.client import Client, default_client
 from minirt.core.dtypes import KERNEL_DTYPES, MAX_RANK
@@ -29,7 +30,7 @@ Source = tuple[Any, np.ndarray, np.ndarray | None]
 
 def default_mesh() -> Mesh:
     """Where an array lies that is made from no other, and with no place."""
-    return current.mesh or auto.mesh or _first_device(default_client()).mesh
+    return auto.mesh or current.mesh or _first_device(default_client()).mesh
 
 
 def _first_device(client: Client) -> NamedSharding:

@@ -4,7 +4,8 @@ An object is its address. `shortcuts.py` checks each layout before any is relied
 """
 
 from minirt.native import cpython
-from minirt.native.language.functions import CompilationUnit, native
+from minirt.native.language.functions import CompilationUnit, intrinsic, native
+from minirt.native.language.intrinsics import symbol_address
 from minirt.native.language.structs import I32, U8, WORD, Struct, Words, inline
 
 UNIT = CompilationUnit()
@@ -16,6 +17,8 @@ _LONG_DOUBLE, _COMPLEX_DOUBLE, _HALF = 13, 15, 23
 _SWAPPED = ord(">")
 SCALAR_TYPES = 16
 SPARE_SCALARS = 16
+DEAD_ARRAYS = "minirt_dead_arrays"
+_MOST_DEAD = 32
 _MANY = 2**16
 
 
@@ -93,6 +96,28 @@ class ArrayObject(Object):
     home: int
     owner: int
     root: int
+    value: int
+
+
+class Type(Sequence):
+    name: int
+    size: int
+    item_size: int
+    destroy: int
+
+
+class DeadArrays(Struct):
+    """The memory of some that were destroyed, for the next ones."""
+
+    kind: int
+    weak_references: int
+    """The offset of an array's list of them."""
+    count: int
+    arrays: Words = inline(_MOST_DEAD * WORD)
+
+
+@intrinsic(symbol_address(DEAD_ARRAYS))
+def dead_arrays() -> DeadArrays: ...
 
 
 class World(Struct):
@@ -128,8 +153,6 @@ class World(Struct):
     spare_scalars: int
     """A list of arrays that were given out, and can be again once it has their only reference."""
     next_spare: int
-    weak_references: int
-    """The offset of an array's list of them."""
     out: int
     call: int
     view: int
@@ -140,6 +163,7 @@ class World(Struct):
 
 
 _BASE_SLOTS = (BaseObject.SIZE - Object.SIZE) // WORD
+_ARRAY_SLOTS = (ArrayObject.SIZE - Object.SIZE) // WORD
 _HEADER = Object.SIZE
 TUPLE_ITEMS = Sequence.SIZE
 
@@ -213,12 +237,36 @@ def size_of(x: NumPyArray) -> int:
 @native
 def new_array(world: World, data: int, root: int, base: int, owner: int, home: int) -> int:
     """It takes over the caller's reference to `data`. 0 if there is no memory."""
-    x = ArrayObject(cpython.PyType_GenericAlloc(world.array, 0))
+    dead = dead_arrays()
+    if dead.count:
+        dead.count -= 1
+        x = ArrayObject(cpython.PyObject_Init(dead.arrays[dead.count], world.array))
+        cpython.PyObject_GC_Track(x.address)
+    else:
+        x = ArrayObject(cpython.PyType_GenericAlloc(world.array, 0))
     if x.address == 0:
         cpython.Py_DecRef(data)
         return 0
     x.data, x.root, x.base, x.owner, x.home = data, held(root), held(base), held(owner), held(home)
     return x.address
+
+
+@UNIT.function
+def destroy_array(x: ArrayObject) -> None:
+    """`tp_dealloc` of `Array`. Python's own takes as long as NumPy does for a small slice."""
+    dead, kind, slots = dead_arrays(), x.kind, Words(x.address + _HEADER)
+    cpython.PyObject_GC_UnTrack(x.address)
+    if Words(x.address + dead.weak_references)[0]:
+        cpython.PyObject_ClearWeakRefs(x.address)
+    for index in range(_ARRAY_SLOTS):
+        value, slots[index] = slots[index], 0
+        cpython.Py_DecRef(value)
+    if kind == dead.kind and dead.count < _MOST_DEAD:
+        dead.arrays[dead.count] = x.address
+        dead.count += 1
+    else:
+        cpython.PyObject_GC_Del(x.address)
+    cpython.Py_DecRef(kind)
 
 
 @native
@@ -229,7 +277,7 @@ def _spare_scalar(world: World, home: int) -> ArrayObject:
         world.next_spare = (world.next_spare + 1) & (SPARE_SCALARS - 1)
         x = ArrayObject(spares[world.next_spare])
         is_free = x.references == 1 and x.kind == world.array and x.base == world.none
-        if is_free and x.home == home and Words(x.address + world.weak_references)[0] == 0:
+        if is_free and x.home == home and Words(x.address + dead_arrays().weak_references)[0] == 0:
             return ArrayObject(held(x.address))
     made = new_array(world, held(world.none), world.none, world.none, world.scalar, home)
     if made:

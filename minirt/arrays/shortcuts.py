@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minirt.arrays import host
+from minirt.arrays import host, objects_native
 from minirt.arrays import shortcuts_native as entries
-from minirt.arrays.array import Array, posing
+from minirt.arrays.array import Array
 from minirt.arrays.auto_shard import auto
 from minirt.arrays.base import SMALL, Base, calm_sites, writers
 from minirt.arrays.objects_native import (
@@ -26,10 +26,12 @@ from minirt.arrays.objects_native import (
     Slot,
     World,
 )
+from minirt.arrays.readable import posing
 from minirt.arrays.view import SCALAR, job
 from minirt.client import default_client
 from minirt.native.language.functions import NativeFunction
 from minirt.native.language.structs import Arena, Words
+from minirt.native.loader import object_code
 from minirt.sharding.mesh import Mesh, current
 
 Function = Callable[..., Any]
@@ -57,6 +59,16 @@ _PLAIN = frozenset({NoneType, bool, complex, str, EllipsisType, type})
 _OPERATORS = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
 _OPERATORS[np.true_divide] = operator.truediv
 _spare_scalars: list[object] = [None] * SPARE_SCALARS
+
+
+def for_ever(value: Any) -> Any:
+    """Native code borrows it, and may run while the interpreter clears its modules."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+_dead = objects_native.DeadArrays(for_ever(Arena()).allocate(objects_native.DeadArrays.SIZE))
+object_code.provide(objects_native.DEAD_ARRAYS, lambda: _dead.address)
 
 
 def _drop_spare_scalars(phase: str, details: dict[str, int]) -> None:
@@ -94,12 +106,6 @@ class _TypeSpec(ctypes.Structure):
     )
 
 
-def for_ever(value: Any) -> Any:
-    """Native code borrows it, and may run while the interpreter clears its modules."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    return value
-
-
 @functools.cache
 def _type(is_method: bool) -> type:
     fields = entries.Shortcut.FIELDS
@@ -131,7 +137,7 @@ _last_home: tuple[Callable[[], object], Callable[[], Mesh | None]] = NoneType, N
 def _default_home() -> Mesh | None:
     """As `host.mesh_for_numpy(())`, which takes longer than NumPy does to make an array."""
     global _last_home
-    context = current.mesh or auto.mesh or default_client()
+    context = auto.mesh or current.mesh or default_client()
     if _last_home[0]() is not context or (home := _last_home[1]()) is None:
         home = host.mesh_for_numpy(())
         _last_home = weakref.ref(context), NoneType if home is None else weakref.ref(home)
@@ -157,7 +163,8 @@ def _has_known_layouts() -> bool:
         return False
     x, base, probe = object.__new__(Array), object.__new__(Base), np.empty((2, 3), "f4")[1:]
     pairs = [
-        (x, ArrayObject, "_" + name, name) for name in ("base", "data", "home", "owner", "root")
+        (x, ArrayObject, "_" + name, name)
+        for name in ("base", "data", "home", "owner", "root", "value")
     ]
     pairs += [(base, BaseObject, name, name) for name in Base.__slots__]  # type: ignore[misc]
     for value, struct, attribute, field in pairs:
@@ -207,7 +214,8 @@ def _world() -> World | None:
         Words(ctypes.addressof(for_ever(writers))),
     )
     world.posing, world.auto, world.job = (Slot(id(for_ever(x))) for x in (posing, auto, job))
-    world.weak_references = Array.__weakrefoffset__
+    _dead.kind, _dead.weak_references = id(Array), Array.__weakrefoffset__
+    objects_native.Type(id(Array)).destroy = objects_native.destroy_array.address
     gc.callbacks.append(_drop_spare_scalars)
     return world
 

@@ -36,7 +36,7 @@ from minirt.native.language.intrinsics import stack
 from minirt.native.language.structs import WORD, Struct, Words, inline
 
 # What a call's work is measured by.
-LARGEST, BROADCAST, PRODUCT, SELECTED, MASK = range(5)
+LARGEST, BROADCAST, PRODUCT, SELECTED, MASK, STACK = range(6)
 # Options.
 WRITES_FIRST, REFLECTED, BY_NAME, NO_ARRAYS = 1, 2, 4, 8
 
@@ -203,6 +203,8 @@ def _work(shortcut: Shortcut, scan: Scan) -> int:
         return _selected(shortcut.world, scan, shortcut.limit)
     if shortcut.measure == MASK:
         return _mask_size(shortcut.world, scan.given[1])
+    if shortcut.measure == STACK:
+        return scan.largest if scan.ndim > 2 or scan.written != 0 else 0
     if shortcut.measure == PRODUCT:
         return scan.product
     size = 1

@@ -163,3 +163,19 @@ def PyFrame_GetCode(frame: int) -> int: ...
 
 @external
 def PyFrame_GetLasti(frame: int) -> I32: ...
+
+
+@external
+def PyObject_Init(address: int, kind: int) -> int: ...
+
+
+@external
+def PyObject_GC_Track(address: int) -> None: ...
+
+
+@external
+def PyObject_GC_Del(address: int) -> None: ...
+
+
+@external
+def PyObject_ClearWeakRefs(address: int) -> None: ...

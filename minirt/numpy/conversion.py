@@ -9,9 +9,10 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays import host
-from minirt.arrays.array import Array, posing
+from minirt.arrays.array import Array
 from minirt.arrays.auto_shard import auto
 from minirt.arrays.device_put import as_sharding, place
+from minirt.arrays.readable import posing
 from minirt.core.dtypes import host_array, storage_dtype
 from minirt.errors import InvalidArgumentError
 from minirt.io import stores

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minirt import tracing as tr
-from minirt.arrays.array import Array, posing
+from minirt.arrays.array import Array
+from minirt.arrays.readable import posing
 from minirt.core.dtypes import NotStorableError
 from minirt.devices.device import Device
 from minirt.numpy import routes, small_work, views

@@ -9,9 +9,10 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays import host
-from minirt.arrays.array import Array, from_scalar, posing
+from minirt.arrays.array import Array, from_scalar
 from minirt.arrays.base import lock
 from minirt.arrays.geometry import geometry_of
+from minirt.arrays.readable import posing
 from minirt.arrays.view import SCALAR, spans_processes
 from minirt.core.caching import BoundedCache
 from minirt.errors import ArgumentTypeError, InvalidArgumentError, OutOfRangeError
@@ -263,6 +264,12 @@ def get(x: Array, key: Any) -> Any:
         return host.call(operator.getitem, (x, key), {}, mesh)
     parts, arrays = _parse(key)
     return _get(x, parts, arrays if _is_one_mask(arrays) else _without_masks(arrays))
+
+
+def item(x: Array, index: tuple[Any, ...]) -> Any:
+    """`x.item(*index)`, where a lone integer is a flat index."""
+    key = index if index[1:] else index[0]
+    return (x[key] if type(key) is tuple else x.flat[key]).item()
 
 
 def _get_traced(x: Array, key: Any) -> Array:

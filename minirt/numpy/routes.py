@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minirt.arrays import host
-from minirt.arrays.array import Array, posing
+from minirt.arrays.array import Array
 from minirt.arrays.auto_shard import LARGE, auto
 from minirt.arrays.base import SMALL
 from minirt.arrays.device_put import as_sharding
+from minirt.arrays.readable import posing
 from minirt.arrays.transfer_guard import note_transfer
 from minirt.arrays.view import whole_type
 from minirt.core.caching import BoundedCache
@@ -58,7 +59,7 @@ COSTS = {
 """The functions that may wait on a tape, with NumPy's time for an element, as for `Step.cost`."""
 _PRODUCTS = _names("dot matmul")
 """These wait only if they are sharded: NumPy's BLAS is the devices' too."""
-_HEAVY = {
+HEAVY = {
     **dict.fromkeys(_names("interp searchsorted"), 75),
     **dict.fromkeys(_names("argsort percentile quantile unique"), 20),
     **dict.fromkeys(
@@ -244,7 +245,7 @@ def _without_launch(
 def is_worth_a_launch(
     name: str, arguments: Sequence[Any], arrays: Sequence[Array], mesh: Mesh
 ) -> bool:
-    size, time = max(x.size for x in arrays), _HEAVY.get(name, 0)
+    size, time = max(x.size for x in arrays), HEAVY.get(name, 0)
     if name in _OF_STACKS and all(max(x.shape[-2:], default=0) <= _MOST_ITEMS for x in arrays):
         time = _OF_STACKS[name]
     if name in _OF_QUERIES and len(arguments) > _OF_QUERIES[name]:

@@ -10,7 +10,6 @@ import numpy as np
 from minirt.arrays import indexing_native as indexing
 from minirt.arrays import shortcuts_native as native
 from minirt.arrays.array import Array
-from minirt.arrays.base import SMALL
 from minirt.arrays.shortcuts import Parameters, exactly, shortcut
 from minirt.numpy import routes, views
 from minirt.tracing.deferred import recording
@@ -39,11 +38,14 @@ def _parameters(theirs: Function) -> Parameters:
     return Parameters((keywords or _UFUNC_KEYWORDS) - _NOT_PLAIN, least, reads)
 
 
-def _limit(name: str) -> int:
-    """Beyond it, there may be a better way than NumPy at once."""
+def _limit(name: str) -> dict[str, Any]:
+    """The work beyond which there may be a better way than NumPy at once."""
     if name in views.NAMES:
-        return _NO_LIMIT
-    return SMALL if name in routes.COSTS or name in routes.OURS_ALONE else routes.LEAST_LAUNCHED - 1
+        return {"limit": _NO_LIMIT}
+    if name in routes.COSTS or name in routes.OURS_ALONE:
+        return {"measure": native.PRODUCT if name == "outer" else native.LARGEST}
+    measure = native.LARGEST if name in routes.HEAVY else native.STACK
+    return {"measure": measure, "limit": routes.LEAST_LAUNCHED - 1}
 
 
 def of_function(fallback: Function, theirs: Function) -> Any:
@@ -54,21 +56,13 @@ def of_function(fallback: Function, theirs: Function) -> Any:
     is_elementwise = name in ("where", "clip") or (
         type(theirs) is np.ufunc and not theirs.signature
     )
-    measure = (
-        native.BROADCAST
-        if is_elementwise
-        else native.PRODUCT
-        if name == "outer"
-        else native.LARGEST
-    )
     if is_elementwise and type(theirs) is np.ufunc and theirs.nout == 1 and theirs.nin <= 2:
         fallback = _recording(fallback, theirs)
     return shortcut(
         fallback,
         routes.in_its_place(theirs),
         functools.partial(_parameters, theirs),
-        measure=measure,
-        limit=SMALL if is_elementwise else _limit(name),
+        **({"measure": native.BROADCAST} if is_elementwise else _limit(name)),
     )
 
 
@@ -80,7 +74,9 @@ def of_numbers(fallback: Function, theirs: Function) -> Any:
 
 
 def _replace(name: str, function: Function | str, describe: Any, **options: Any) -> None:
-    setattr(Array, name, shortcut(vars(Array)[name], function, describe, is_method=True, **options))
+    setattr(
+        Array, name, shortcut(getattr(Array, name), function, describe, is_method=True, **options)
+    )
 
 
 def _recording(fallback: Function, ufunc: np.ufunc, options: int = 0) -> Any:
@@ -92,9 +88,9 @@ def _recording(fallback: Function, ufunc: np.ufunc, options: int = 0) -> Any:
 
 def _replace_operator(name: str, function: Function, ufunc: np.ufunc, options: int = 0) -> None:
     if ufunc is np.matmul:
-        return _replace(name, function, exactly(2), options=options, limit=_limit("matmul"))
+        return _replace(name, function, exactly(2), options=options, **_limit("matmul"))
     quick = shortcut(
-        _recording(vars(Array)[name], ufunc, options),
+        _recording(getattr(Array, name), ufunc, options),
         function,
         exactly(ufunc.nin),
         measure=native.BROADCAST,
@@ -122,7 +118,7 @@ def give_array_shortcuts() -> None:
     for name, function in conversions.items():
         _replace(f"__{name}__", function, exactly(1), entry=indexing.convert)
     _replace("__len__", len, exactly(1), entry=indexing.measure)
-    selecting: dict[str, Any] = {"measure": native.MASK, "limit": _limit("compress")}
+    selecting: dict[str, Any] = {"measure": native.MASK, "limit": routes.LEAST_LAUNCHED - 1}
     _replace("__getitem__", operator.getitem, exactly(2), entry=indexing.get_item, **selecting)
     Array.__setitem__ = shortcut(  # type: ignore[method-assign]
         recording(Array.__setitem__, ASSIGN, 3, record_assignment),
@@ -163,10 +159,10 @@ def give_array_shortcuts() -> None:
         "transpose",
         "var",
     ]:
-        _replace(name, name, functools.partial(_parameters, getattr(np, name)), limit=_limit(name))
+        _replace(name, name, functools.partial(_parameters, getattr(np, name)), **_limit(name))
     _replace("flatten", "flatten", exactly(1))
     _replace("fill", "fill", exactly(2), options=native.WRITES_FIRST)
     for name in "T", "real", "imag":
-        old = vars(Array)[name]
+        old = getattr(Array, name)
         read = shortcut(old.fget, operator.attrgetter(name), exactly(1), limit=_NO_LIMIT)
         setattr(Array, name, property(read, old.fset, doc=old.__doc__))

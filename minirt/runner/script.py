@@ -9,7 +9,7 @@ from types import ModuleType, TracebackType
 import numpy as np
 
 import minirt.numpy as mnp
-from minirt.arrays.array import pose_as_numpy
+from minirt.arrays.readable import pose_as_numpy
 from minirt.core import config
 from minirt.runner import imports, progress, rewriting
 

@@ -136,8 +136,10 @@ def program_for(
 
 def _argument(item: Input, value: Any) -> LaunchArgument:
     """`value` as the parameter `item` takes it."""
-    if type(value) in (float, int) and item.dtype.type is np.float64:
+    if type(value) in (float, int, np.float64) and item.dtype.type is np.float64:
         return PACK_NUMBER[float](value)
+    if type(value) is int and item.dtype.type is np.int64 and value.bit_length() < 64:
+        return PACK_NUMBER[int](value)
     if item.source.is_placed:
         return value.live_storage()
     if isinstance(value, Array) and _is_own_to_each_process(value, item.partition.mesh):

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from minirt.arrays.array import Array, posing
+from minirt.arrays.array import Array
 from minirt.arrays.base import SMALL, lock
 from minirt.arrays.objects_native import Slot
+from minirt.arrays.readable import posing
 from minirt.arrays.shortcuts import exactly, for_ever, shortcut
 from minirt.arrays.view import SCALAR
 from minirt.core import deferral

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minirt.arrays.array import Array, from_storage, posing
+from minirt.arrays.array import Array, from_storage
 from minirt.arrays.base import lock
 from minirt.arrays.device_put import block_until_ready
 from minirt.arrays.geometry import Geometry
+from minirt.arrays.readable import posing
 from minirt.arrays.transfer_guard import note_transfer
 from minirt.core import interrupts
 from minirt.core.caching import BoundedCache

@@ -1,6 +1,7 @@
 """Run a tape: as one fused launch where compiling that pays, and else call by call."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,16 +17,16 @@ from minirt.tracing.computation import Computation, trace_function
 from minirt.tracing.rules.resharding import reshard
 from minirt.tracing.rules.views import Box, find_box
 from minirt.tracing.steps import Step, at_once
-from minirt.tracing.tape_tree import Node, Start
+from minirt.tracing.tape_tree import Node
 from minirt.tracing.trace import Tracer
 from minirt.tracing.views import TracedView
 
 # Rough times, in nanoseconds.
 _TO_COMPILE, _TO_COMPILE_A_STEP = 40_000_000, 3_000_000
 _FOR_A_CALL, _FOR_A_LAUNCH = 2_000, 15_000
-_TO_RUN, _TO_LOCATE = 40_000, 3_000
-"""To run a tape in any way, and to find a view that has moved."""
-_TO_FUSE = 50_000
+_TO_RUN, _TO_MOVE = 60_000, 1_500
+"""To run a tape in any way, and to pass it a view that has moved."""
+_TO_FUSE = 60_000
 """What a tape must take call by call, for its one launch to be any quicker."""
 _SHARES = 1 / 64, 1 / 16, 1 / 4, 2
 """A tape that comes again is compiled once it has taken this share of the time to compile it: for
@@ -50,16 +51,22 @@ class _Call(NamedTuple):
     """The slots that nothing needs afterwards."""
 
 
-_Places = tuple[tuple[Box | int, ...], list[int]]
-"""Each view's box, or its offset if that cannot be an operand; and then all the boxes' starts."""
+@functools.lru_cache(maxsize=2**14)
+def _locate(view: tuple[Any, ...] | None, offset: int) -> tuple[Box | int, Sequence[int]]:
+    """A view's box and starts, which can be operands. If it has none, its offset, which cannot.
+
+    `view` is its base's shape, and its own shape, strides and dtype.
+    """
+    if view is None or 0 in view[1]:
+        return offset, ()
+    found = find_box(view[0], Geometry(view[1], view[2], view[3], offset))
+    return found if found and not found[0].has_windows else (offset, ())
 
 
 class _Fused(NamedTuple):
     computation: Computation
-    boxes: tuple[Box | int, ...]
-    starts: list[int]
-    varying: list[int]
-    """Which starts are operands. The others are as in `starts`."""
+    varying: list[tuple[int, int]]
+    """The starts that are operands. The others are as they were when it was compiled."""
 
 
 class Plan:
@@ -68,14 +75,17 @@ class Plan:
     def __init__(self, leaf: Node, kept: tuple[int, ...]) -> None:
         self._tree, self._types, self._kept = leaf.tree, leaf.slots, kept
         self._calls: list[_Call] = []
-        self._views: list[tuple[int, tuple[Any, ...]]] = []
+        self._shapes = [tuple(map(sum, lengths)) for _, lengths in leaf.slots]
+        self._is_for_numpy = all(suits_numpy(kind) for kind, _ in leaf.slots)
+        self._views: list[tuple[Any, ...] | None] = []
         numbers = 0
         for node in leaf.path():
             operands = []
             for ref in node.refs:
                 if type(ref) is tuple:
                     operands.append(_Operand(ref[0], ref[1:], len(self._views)))
-                    self._views.append((ref[0], ref[1:]))
+                    is_plain = self._is_for_numpy and leaf.slots[ref[0]][0].dtype == ref[-1]
+                    self._views.append((self._shapes[ref[0]], *ref[1:]) if is_plain else None)
                 else:
                     operands.append(_Operand(ref if type(ref) is int else None, None, numbers))
                     numbers += type(ref) is not int
@@ -88,43 +98,37 @@ class Plan:
             used = {call.target, *(each.slot for each in call.operands if each.slot is not None)}
             call.dying.extend(used - needed)
             needed |= used
-        self._shapes = [tuple(map(sum, lengths)) for _, lengths in leaf.slots]
-        self._is_for_numpy = all(suits_numpy(kind) for kind, _ in leaf.slots)
         overhead = _FOR_A_CALL if self._is_for_numpy else _FOR_A_LAUNCH
         self._time = leaf.time + overhead * len(self._calls)
         only_moves = all(call.step.name in ("assign", "copy") for call in self._calls)
         self._can_fuse = self._time >= _TO_FUSE and not (only_moves and self._is_for_numpy)
-        self._overhead = leaf.overhead + _TO_RUN
+        self._family = tuple(call.step for call in self._calls)
         self._spent = 0
         """The time that it has taken call by call, since it was last compiled."""
         self._fused: _Fused | None = None
         self._offsets: list[int] | None = None
-        self._places: _Places = (), []
-        self._varying: set[int] = set()
+        self._boxes: list[Box | int | None] = [None] * len(self._views)
+        self._starts: list[Sequence[int]] = [()] * len(self._views)
+        """As `_locate` gives them, for each view in the last call."""
+        self._varying: set[tuple[int, int]] = set()
+        """Each view and dimension whose start has differed between calls."""
 
-    def choose(self, start: Start, numbers: list[Any], offsets: list[int]) -> _Fused | None:
+    def choose(self, leaf: Node, numbers: list[Any], offsets: list[int]) -> _Fused | None:
         """The program that serves this call. It is compiled now, if the time has come."""
-        has_moved, is_again = offsets != self._offsets, bool(self._spent or self._fused)
-        if self._is_for_numpy:
-            gain = self._time * 2 // 3 if self._can_fuse and is_again else 0
-            start.count(gain - self._overhead - has_moved * _TO_LOCATE * len(offsets))
-        if not self._can_fuse:
-            return None
-        if has_moved:
-            boxes, starts = self._locate(offsets)
-            if boxes == self._places[0]:
-                pairs = enumerate(zip(starts, self._places[1], strict=True))
-                self._varying.update([index for index, (a, b) in pairs if a != b])
-            elif self._fused is None:
-                self._spent, self._varying = 0, set()
-            self._places, self._offsets = (boxes, starts), offsets
+        is_again, moved = bool(self._spent or self._fused), 0
+        if self._can_fuse and offsets != self._offsets:
+            moved = self._move_to(offsets)
         fused = self._fused
-        if fused and fused.boxes == self._places[0] and len(fused.varying) == len(self._varying):
+        if fused and len(fused.varying) != len(self._varying):
+            fused = None
+        share = _SHARES[min(self._tree.compiled[self._family], len(_SHARES) - 1)]
+        if self._is_for_numpy:
+            has_hope = fused or (self._can_fuse and is_again and share < 1)
+            gain = self._time * 2 // 3 - leaf.overhead - moved * _TO_MOVE if has_hope else 0
+            leaf.count(gain - _TO_RUN)
+        if fused or not self._can_fuse:
             return fused
-        family = tuple(call.step for call in self._calls)
-        share = _SHARES[min(self._tree.compiled[family], len(_SHARES) - 1)]
-        if not self._spent:
-            share = max(share, _SHARE_AT_FIRST_SIGHT)
+        share = share if self._spent else max(share, _SHARE_AT_FIRST_SIGHT)
         self._spent += self._time
         if self._spent < share * (_TO_COMPILE + _TO_COMPILE_A_STEP * len(self._calls)):
             return None
@@ -133,39 +137,46 @@ class Plan:
         except UnimplementedError:  # NumPy can do what a trace cannot, such as an unaligned view.
             self._can_fuse = False
             return None
-        self._tree.compiled[family] += 1
+        self._tree.compiled[self._family] += 1
         self._spent = 0
         return self._fused
 
-    def _locate(self, offsets: list[int]) -> _Places:
-        boxes: list[Box | int] = []
-        starts: list[int] = []
-        for (slot, view), offset in zip(self._views, offsets, strict=True):
-            kind, geometry = self._types[slot][0], Geometry(view[0], view[1], view[2], offset)
-            is_plain = self._is_for_numpy and kind.dtype == view[2] and 0 not in view[0]
-            found = find_box(self._shapes[slot], geometry) if is_plain else None
-            if found and not found[0].has_windows:
-                boxes.append(found[0])
-                starts += found[1]
-            else:
-                boxes.append(offset)
-        return tuple(boxes), starts
+    def _move_to(self, offsets: list[int]) -> int:
+        """Find the views that are not where they were, and return how many there are."""
+        before = self._offsets or [-1] * len(offsets)
+        moved = [view for view, offset in enumerate(offsets) if offset != before[view]]
+        boxes, starts = self._boxes.copy(), self._starts.copy()
+        for view in moved:
+            boxes[view], starts[view] = _locate(self._views[view], offsets[view])
+        if boxes == self._boxes:
+            for view in moved:
+                pairs = enumerate(zip(starts[view], self._starts[view], strict=True))
+                self._varying.update([(view, dim) for dim, (a, b) in pairs if a != b])
+        else:
+            self._fused, self._spent, self._varying = None, 0, set()
+        self._boxes, self._starts, self._offsets = boxes, starts, offsets
+        return len(moved)
 
     def _compile(self, numbers: list[Any], offsets: list[int]) -> _Fused:
-        (boxes, starts), varying = self._places, sorted(self._varying)
+        boxes, starts, varying = self._boxes, self._starts, sorted(self._varying)
         first_number, first_start = len(self._inputs), len(self._inputs) + len(numbers)
 
         def body(tracers: list[Tracer]) -> list[Tracer]:
             values = dict(zip(self._inputs, tracers, strict=False))
             traced = dict(zip(varying, tracers[first_start:], strict=True))
-            remaining = (traced.get(index, start) for index, start in enumerate(starts))
 
             def operand(slot: int | None, view: Any, position: int) -> Tracer:
                 if slot is None or view is None:
                     return tracers[first_number + position] if slot is None else values[slot]
                 x = TracedView(values[slot], Geometry(*view, offsets[position]))  # type: ignore[call-arg]
                 if isinstance(box := boxes[position], Box):
-                    x.place = box, [next(remaining) for _ in box.grid]
+                    x.place = (
+                        box,
+                        [
+                            traced.get((position, dim), at)
+                            for dim, at in enumerate(starts[position])
+                        ],
+                    )
                 return x
 
             for step, operands, target, _ in self._calls:
@@ -175,11 +186,11 @@ class Plan:
             return [reshard(values[slot], self._partition(slot)) for slot in self._kept]
 
         models = [from_storage(None, *self._types[slot]) for slot in self._inputs]  # type: ignore[arg-type]
-        operands = [*models, *numbers, *(starts[index] for index in varying)]
+        operands = [*models, *numbers, *(starts[view][dim] for view, dim in varying)]
         donated = {index for index, slot in enumerate(self._inputs) if slot in self._written}
         name = " ".join(dict.fromkeys(call.step.name for call in self._calls))
         traced = trace_function(name, body, operands, is_eager=False, donated=donated)
-        return _Fused(Computation(traced), boxes, starts, varying)
+        return _Fused(Computation(traced), varying)
 
     def _partition(self, slot: int) -> Partition:
         kind, lengths = self._types[slot]
@@ -201,7 +212,7 @@ class Plan:
             launch.in_flight.outcome(launch.event)
 
     def launch(self, fused: _Fused, bases: list[Base], numbers: list[Any]) -> None:
-        varying, operands = [self._places[1][index] for index in fused.varying], []
+        varying, operands = [self._starts[view][dim] for view, dim in fused.varying], []
         try:
             for slot in self._inputs:
                 base = bases[slot]
@@ -339,7 +350,7 @@ def run(
     if (plan := leaf.plans.get(kept)) is None:
         key, plans = (*(node.key for node in leaf.path()), kept), leaf.tree.plans
         plan = leaf.plans[kept] = plans.get(key) or plans.setdefault(key, Plan(leaf, kept))
-    fused = plan.choose(leaf.start, numbers, offsets) if plan.await_inputs(bases) else None
+    fused = plan.choose(leaf, numbers, offsets) if plan.await_inputs(bases) else None
     if fused is None:
         plan.await_last_launch()
     with interrupts.Held():

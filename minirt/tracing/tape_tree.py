@@ -38,7 +38,7 @@ _ENOUGH_TIME, _ENOUGH_STEPS = 150_000, 48
 """With less than both, a tape takes another pass of its loop, to share the cost of its launch."""
 _SHORTEST_CHANGING = 8
 _CACHED_BYTES = 2**20
-_TO_RECORD_IN_PYTHON = 12_000
+_TO_RECORD, _TO_RECORD_IN_PYTHON = 600, 15_000
 _PATIENCE = 300_000
 """What the tapes that start at one instruction may lose, before it works at once."""
 _AT_FIRST_SIGHT = 2**16
@@ -76,22 +76,6 @@ def _position(frame: Any) -> Hashable:
     return code.co_name, code.co_firstlineno, frame.f_lasti, caller
 
 
-class Start:
-    """An instruction at which tapes start, and the time that they have gained in all."""
-
-    def __init__(self, frame: Any) -> None:
-        self._site, self._code = site_of(frame), frame.f_code
-        self._gain = 0
-
-    def is_calm(self) -> bool:
-        return self._site in calm_sites
-
-    def count(self, gain: int) -> None:
-        self._gain = min(self._gain + gain, 16 * _PATIENCE)
-        if self._gain < -_PATIENCE and len(calm_sites) < _MOST_NODES:
-            calm_sites[self._site] = self._code
-
-
 class Tree:
     def __init__(self) -> None:
         self.roots: dict[Hashable, Node] = {}
@@ -116,7 +100,7 @@ class Tree:
         key = site_of(frame), frame.f_back and frame.f_back.f_lasti
         if (root := self.roots.get(key)) is None:
             self.size += 1
-            root = self.roots[key] = Node(self, Start(frame))
+            root = self.roots[key] = Node(self, frame)
         return root
 
 
@@ -160,8 +144,12 @@ class Node:
     target: int
     """The slot that the step writes or makes."""
 
-    def __init__(self, tree: Tree, start: Start, parent: "Node | None" = None) -> None:
-        self.tree, self.start, self.parent = tree, start, parent
+    def __init__(self, tree: Tree, frame: Any, parent: "Node | None" = None) -> None:
+        self.tree, self.parent = tree, parent
+        self.root: Node = parent.root if parent else self
+        self.site, self.code = site_of(frame), frame.f_code
+        self.gain = 0
+        """Of a root: the time that the tapes which start there have gained, or lost."""
         self.children: dict[bytes, Edge | Verdict] = {}
         self.plans: dict[Hashable, Any] = {}
         self.mesh: Mesh | None = None
@@ -169,7 +157,7 @@ class Node:
         self.written: tuple[int, ...] = ()
         self.positions: tuple[Hashable, ...] = ()
         self.anchor: Hashable = None
-        """The first position that came round again. Tapes start there, so that they repeat."""
+        """The first position of the latest loop to come round: tapes start there, to repeat."""
         self.time = 0
         """Roughly what NumPy takes for all the steps. Here all times are in nanoseconds."""
         self.overhead = 0
@@ -181,6 +169,13 @@ class Node:
             nodes.append(node)
             node = node.parent
         return nodes[::-1]
+
+    def count(self, gain: int) -> None:
+        """After this tape has run. If those from its root keep losing, its steps stop waiting."""
+        root = self.root
+        root.gain = min(root.gain + gain, 16 * _PATIENCE)
+        if root.gain < -_PATIENCE and len(calm_sites) < _MOST_NODES:
+            calm_sites.update((node.site, node.code) for node in (root, *self.path()))
 
     def grow(
         self, key: bytes, step: Step, operands: Sequence[Any], bases: list[Base]
@@ -201,14 +196,15 @@ class Node:
         if is_whole and not is_tied:
             if auto.mesh is not None:
                 return AT_ONCE  # Its result is then sharded.
-            if size <= MEDIUM and not self.parent and self.start.is_calm():
+            if size <= MEDIUM and site_of(_users_frame()) in calm_sites:
                 return AT_ONCE
         result = self._result(step, operands, size, is_whole, bool(is_tied))
         if result is None or result[0].sharding.mesh != mesh:
             if is_whole and not self.parent:
-                self.start.count(-_TO_RECORD_IN_PYTHON)
+                self.count(-_TO_RECORD_IN_PYTHON)
             return AT_ONCE
-        node = Node(self.tree, self.start, self)
+        frame = _users_frame()
+        node = Node(self.tree, frame, self)
         node.slots = *self.slots, *((base.array_type, base.block_lengths()) for base in new)
         node.target = slots[arrays[0]._base] if step.writes else len(node.slots)
         if not step.writes:
@@ -217,8 +213,10 @@ class Node:
             kind, lengths = node.slots[node.target]
             if (result[0].tiling.axes, result[1]) != (kind.tiling.axes, lengths):
                 return AT_ONCE  # The write changes the target's sharding.
-        position = _position(_users_frame())
-        node.anchor = self.anchor or (position if self._starts_a_pass(position, step) else None)
+        position = _position(frame)
+        node.anchor = self.anchor
+        if self._starts_a_pass(position, step) and self.anchor not in self._last_pass(position):
+            node.anchor = position
         is_enough = self.time >= _ENOUGH_TIME or len(self.positions) >= _ENOUGH_STEPS
         if (position == node.anchor and is_enough) or len(self.positions) >= _LONGEST:
             return self._add(key, CUT)
@@ -226,7 +224,7 @@ class Node:
         node.key, node.refs = key, [_ref(x, slots) for x in operands]
         node.written = self.written + (node.target,) * (node.target not in self.written)
         node.time = self.time + _time(step, arrays, result[0].dtype, size)
-        node.overhead = self.overhead + (0 if step.is_quick else _TO_RECORD_IN_PYTHON)
+        node.overhead = self.overhead + (_TO_RECORD if step.is_quick else _TO_RECORD_IN_PYTHON)
         if step.writes:
             return self._add(key, (node, node.children, node.target, None, None, None, None))
         shape = tuple(map(sum, result[1]))
@@ -234,6 +232,9 @@ class Node:
             (phantom(shape, result[0].dtype), None) if shape else (None, SCALAR)
         )
         return self._add(key, (node, node.children, node.target, *result, *fields))
+
+    def _last_pass(self, position: Hashable) -> tuple[Hashable, ...]:
+        return self.positions[-1 - self.positions[::-1].index(position) :]
 
     def _starts_a_pass(self, position: Hashable, step: Step) -> bool:
         """A short loop whose steps change, as over a stencil's shifts, is a part of one formula."""
@@ -243,7 +244,7 @@ class Node:
             tree.roots = {}  # They may have cut that loop.
         if position not in self.positions:
             return False
-        last_pass = self.positions[-1 - self.positions[::-1].index(position) :]
+        last_pass = self._last_pass(position)
         return len(last_pass) >= _SHORTEST_CHANGING or tree.changing.isdisjoint(last_pass)
 
     def _result(

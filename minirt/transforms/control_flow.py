@@ -189,7 +189,7 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """`carry, y = f(carry, x)` for each `x` along the first axis of `xs`. The `y`s are stacked."""
+    """`carry, y = f(carry, x)` for each `x` along the first axis of `xs`. Each `y` is stacked."""
     lengths = {*map(len, leaves(xs))} | (set() if length is None else {operator.index(length)})
     if len(lengths) != 1 or min(lengths) < 0:
         raise InvalidArgumentError(

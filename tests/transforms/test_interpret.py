@@ -116,7 +116,7 @@ def test_the_usual_checks_hold():
 def test_waiting_for_a_launch_on_the_own_device_is_no_hang():
     holder = types.SimpleNamespace(array=mrt.device_put(np.ones(3)))
     with pytest.raises(mrt.FailedPreconditionError, match="cannot wait for a launch"):
-        mrt.kernel(lambda: float(holder.array.sum()), interpret=True)()
+        mrt.kernel(lambda: float(mrt.jit(lambda x: x.sum())(holder.array)), interpret=True)()
 
 
 def test_a_donated_block_is_writable():

@@ -52,11 +52,18 @@ class ShardedStorage(Handle):
         storage = self[position]
         return Words(storage.shape.address + position * storage.shape_step).read(storage.ndim)
 
-    def view(self, position: int, dtype: np.dtype[Any], *, writable: bool = False) -> np.ndarray:
-        """A NumPy array on one device's memory, which it keeps alive."""
+    def view(
+        self,
+        position: int,
+        dtype: np.dtype[Any],
+        *,
+        writable: bool = False,
+        shape: tuple[int, ...] | None = None,
+    ) -> np.ndarray:
+        """A NumPy array on one device's memory, which it keeps alive. `shape` saves time."""
         interface = {
             "version": 3,
-            "shape": self.shape(position),
+            "shape": shape or self.shape(position),
             # An interface cannot name ml_dtypes' types, which NumPy counts as user-defined (2).
             "typestr": f"=u{dtype.itemsize}" if dtype.isbuiltin == 2 else dtype.str,
             "data": (self[position].data, not writable),
