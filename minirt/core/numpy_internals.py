@@ -6,6 +6,7 @@ reach them.
 
 import contextvars
 import ctypes
+import inspect
 import pkgutil
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ LINALG_LOOPS = "numpy.linalg._umath_linalg"
 FFT_LOOPS = "numpy.fft._pocketfft_umath"
 UFUNCS = "numpy._core.umath"
 """Where the ufuncs are that `numpy` itself wraps, such as `clip`."""
+NO_VALUE = getattr(np, "_NoValue", None)
+"""The default of a parameter for which None would mean something."""
 
 _C_API = "numpy._core._multiarray_umath._ARRAY_API"
 _GET_ABI_VERSION, _GET_ARRAY_FUNCTIONS = 0, 365
@@ -110,6 +113,8 @@ def _first_difference() -> str | None:
         return "its dtypes have no sorts"
     if (name := _capsule_name(_loop_capsule(np.add, [double] * 3))) != _CALL_INFO:
         return f"it describes a ufunc's loop as {name!r}"
+    if inspect.signature(np.sum).parameters["initial"].default is not NO_VALUE:
+        return "it has no `_NoValue`"
     if not dispatches(np.sum):
         return "its functions have no `_implementation`"
     if address_of(probe := np.empty(2)) != probe.ctypes.data:
@@ -127,7 +132,7 @@ def check() -> None:
     """Raise `ImportError` if this NumPy's private parts are not those that minirt knows."""
     try:
         difference = _first_difference()
-    except (AttributeError, ImportError, TypeError) as error:
+    except (AttributeError, ImportError, KeyError, TypeError, ValueError) as error:
         difference = str(error)
     if difference:
         raise ImportError(

@@ -14,6 +14,7 @@ from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.arrays.readable import posing
 from minirt.core.dtypes import NotStorableError
+from minirt.core.numpy_internals import NO_VALUE
 from minirt.devices.device import Device
 from minirt.numpy import routes, small_work, views
 from minirt.numpy.arguments import with_out
@@ -142,7 +143,7 @@ def call(
 def _is_idle(key: str, value: object) -> bool:
     if key == "device":
         return isinstance(value, str) and value == "cpu"
-    return value is np._NoValue or (key == "where" and value is True)
+    return value is NO_VALUE or (key == "where" and value is True)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from ir_running import assert_matches_interpreter, build
+from ir_running import assert_matches_interpreter, build, run
 from jax_worker import DEVICES, on_minirt
 
 import minirt as mrt
@@ -136,3 +136,14 @@ def test_the_interpreter_accumulates_alike(client):
 
     x = np.ones((700, 1030), "bfloat16")
     assert_matches_interpreter(client, build(accumulate, x, dynamic=True), [[x]] * 3)
+
+
+def test_an_element_that_wins_many_windows_gets_all_their_gradients(client):
+    def scatter(b, x, gradients):
+        zero, padding = b.constant(0, x.dtype), [(599, 599)]
+        return b.select_and_scatter(
+            x, gradients, zero, lambda p, q: b.compare("GE", p, q), "add", [600], None, padding
+        )
+
+    arguments = np.ones(1, ml_dtypes.bfloat16), np.ones(600, ml_dtypes.bfloat16)
+    assert run(client, build(scatter, *arguments), *arguments)[0] == 600

@@ -24,12 +24,15 @@ def test_another_numpy_is_refused_clearly(monkeypatch, name, value, cause):
 
 WITHOUT_ROOM = """
 import resource, numpy as np, minirt as mrt, minirt.numpy as mnp
-mrt.set_default_client(mrt.Client(1))
+mrt.set_default_client(mrt.Client(2))
+mrt.set_mesh(mrt.make_mesh((2,), ("x",)))
+def put(x):  # sharded, so that the devices do the work, and not NumPy itself
+    return mnp.asarray(x[None], device=mrt.P("x"))
 for function, small, large, room in (
     (lambda a: mnp.linalg.slogdet(a)[1], np.eye(2), np.eye(4000), 40),
     (lambda z: mnp.fft.fft(z), np.ones(3, complex), np.ones(3_000_017, complex), 100),
 ):
-    large, wanted = mnp.asarray(large).block_until_ready(), np.asarray(function(mnp.asarray(small)))
+    large, wanted = put(large).block_until_ready(), np.asarray(function(put(small)))
     size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (size + room * 2**20, -1))
     try:
@@ -37,7 +40,7 @@ for function, small, large, room in (
     except mrt.ResourceExhaustedError as error:
         print(error)
     resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
-    assert (np.asarray(function(mnp.asarray(small))) == wanted).all()
+    assert (np.asarray(function(put(small))) == wanted).all()
 """
 
 
