@@ -1,7 +1,9 @@
-"""Usage: python -m minirt [SCRIPT [ARGUMENT ...]]
+"""Usage: python -m minirt [[--profile] SCRIPT [ARGUMENT ...]]
 
 Run SCRIPT as Python would, with minirt.numpy in the place of numpy. Under mpiexec, the processes
 share its large arrays. With no script, check the installation.
+
+--profile  At the end, print where the time went, by operation and source line.
 """
 
 import sys
@@ -16,6 +18,11 @@ if __name__ == "__main__":
             sys.exit(check())
         except Error as error:
             sys.exit(f"error: {error}")
+    elif sys.argv[1] == "--profile" and len(sys.argv) > 2:
+        from minirt.runner.profiling import profiled
+        from minirt.runner.script import run
+
+        run(sys.argv[2:], profiled())
     elif sys.argv[1].startswith("-"):
         is_asked = sys.argv[1] in ("-h", "--help")
         print(__doc__, end="", file=sys.stdout if is_asked else sys.stderr)

@@ -13,7 +13,9 @@ from minirt.arrays.geometry import Geometry, geometry_of
 from minirt.arrays.readable import posing
 from minirt.arrays.view import SCALAR, spans_processes, whole_type
 from minirt.client import Client, default_client
+from minirt.core import host_recording
 from minirt.core.dtypes import KERNEL_DTYPES, MAX_RANK
+from minirt.core.python_code import users_location
 from minirt.sharding.current_mesh import current
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
@@ -93,6 +95,7 @@ def call(
     function may keep what it is given, or write to any array of one block.
     """
     given = _Given(written, shows)
+    start = (recording := host_recording.current) and host_recording.clock()
     if not (targets := [x for x in written if isinstance(x, Array)]):
         result = given.to(function, arguments, options)
     else:
@@ -102,6 +105,9 @@ def call(
             for x in targets:  # First, as that may move the memory that another argument views.
                 x._open(writes=True)
             result = given.to(function, arguments, options)
+    if recording and start:
+        name = getattr(getattr(function, "func", function), "__name__", "a function")
+        recording.count(name, users_location(), start)
     return adopt(result, mesh, given.sources, given.foreign)
 
 

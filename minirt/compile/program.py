@@ -8,6 +8,7 @@ from minirt.core.dtypes import AbstractValue
 from minirt.core.tree_util import Tree, leaves
 from minirt.devices.execution.launcher import PythonTask
 from minirt.devices.execution.loaded_program import ErrorDecoder, Needs, ProgramSpec
+from minirt.devices.execution.operation_totals_native import OperationTotals
 from minirt.errors import UnimplementedError
 
 
@@ -29,6 +30,8 @@ class Program(abc.ABC):
     """How many more it may add while it runs."""
     needs: Needs = Needs.NOTHING
     always_ends: bool = False
+    operations: OperationTotals | None = None
+    location: str = ""
 
     @property
     @abc.abstractmethod
@@ -77,4 +80,6 @@ class Program(abc.ABC):
             always_ends=self.always_ends,
             identity=self.identity + repr(group_keys),
             errors=self.errors,
+            operations=self.operations,
+            location=self.location,
         )

@@ -35,6 +35,12 @@ class HostRecording:
     dropped: int = 0
     programs: list[Any] = dataclasses.field(default_factory=list)
     """The loaded programs that its events may name, which it keeps from being unloaded."""
+    in_numpy: dict[tuple[str, str], tuple[int, int]] = dataclasses.field(default_factory=dict)
+    """The calls and nanoseconds of what NumPy ran, by its name and the user's line."""
+
+    def count(self, name: str, location: str, start: int) -> None:
+        calls, total = self.in_numpy.get((name, location), (0, 0))
+        self.in_numpy[name, location] = calls + 1, total + clock() - start
 
     def add(self, name: str, category: str, start: int, **details: Any) -> None:
         if len(self.spans) < self.capacity:

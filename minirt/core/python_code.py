@@ -16,6 +16,8 @@ VERSIONED_PACKAGES = frozenset(
 LIBRARY_PACKAGES = (VERSIONED_PACKAGES | {"scipy", *sys.stdlib_module_names}) - {"__main__"}
 """Code from any other package counts as the user's."""
 
+_NOT_USERS = frozenset({"minirt", "numpy", "contextlib", "copy"})
+
 
 def package_of(value: object) -> str:
     """Where a function, class or module was written. `functools.wraps` cannot change that."""
@@ -86,3 +88,17 @@ class Wrapper:
 def is_device_array(value: object) -> bool:
     """For the layers below the one that defines `Array`."""
     return package_of(type(value)) == "minirt" and hasattr(value, "block_until_ready")
+
+
+def users_location() -> str:
+    """The `file:line` of the innermost frame that is neither minirt's nor NumPy's."""
+    frame = sys._getframe(users_stack_level() - 1)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def users_stack_level() -> int:
+    """The caller's `stacklevel` of the innermost frame that is neither minirt's nor NumPy's."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_USERS:
+        frame, level = frame.f_back, level + 1
+    return level

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from minirt.core.python_code import users_stack_level
 from minirt.errors import InvalidArgumentError
-from minirt.tracing.diagnostics import users_stack_level
 
 
 def _number(attribute: Any) -> Any:

@@ -63,6 +63,8 @@ class _Events:
     def _of_steps(self, task: TaskRecord, track: _Event) -> Iterator[_Event]:
         for phase, start, end in task.phases():
             yield self._span(track, phase, "mark", start, end)
+        for name, lines, start, end in task.operations:
+            yield self._span(track, name, "operation", start, end, lines=lines)
         for step in task.steps:
             if isinstance(step, Call):
                 yield from self._of_call(step, track)

@@ -31,6 +31,7 @@ from minirt.native.handles import Handle, fields_of
 from minirt.native.threads.wait_native import SECOND
 from minirt.profiler import chrome_trace, records
 from minirt.profiler.network import Network
+from minirt.profiler.operations import Operations, OperationTimes, merged, of_devices
 from minirt.profiler.simulation import Simulation
 from minirt.profiler.summary import DeviceTimes, Summary
 
@@ -61,6 +62,7 @@ class Profile:
         self._before: dict[Scheduler, dict[int, tuple[int, ...]]] = {}
         self._summary: Summary | None = None
         self._launches: list[records.LaunchRecord] = []
+        self._operations = self._host_operations = Operations()
         self._dropped = 0
         self._is_whole = False
 
@@ -69,6 +71,16 @@ class Profile:
         if self._summary is None:
             raise FailedPreconditionError("The profile has not ended. Ask after its `with` block.")
         return self._summary
+
+    def operations(self) -> Operations:
+        """A row for each operation that the devices ran, with its source line, slowest first."""
+        self.summary()
+        return self._operations
+
+    def host_operations(self) -> Operations:
+        """The same for the functions that `minirt.numpy` left to NumPy, small work apart."""
+        self.summary()
+        return self._host_operations
 
     def simulate(self, network: Network) -> Simulation:
         """Replay the launches as if each device had a core, and `network` joined the nodes."""
@@ -107,6 +119,7 @@ class Profile:
             programs = [loaded for each in self._before for loaded in each.programs]
             if process := max((each.process_index for each in self._before), default=0):
                 self.path = self.path.with_stem(f"{self.path.stem}.{process}")
+            merged(of_devices(programs, ()))  # what outlasted an earlier profile has added
             self.path.open("a").close()  # a bad path should not cost the run
             _RecordingHandle.destroy_with(drop_recording)
             self._start, self._handle = host_recording.clock(), _RecordingHandle()
@@ -146,7 +159,13 @@ class Profile:
     def _save(self, recording: Recording) -> None:
         self._summary, self._dropped = self._summarize(), recording.dropped.value
         self._launches = records.read(recording, list(self._before), self._host.programs)
+        self._operations = merged(of_devices(self._host.programs, self._launches))
+        self._host_operations = merged(
+            OperationTimes(name, location, calls, time / SECOND, 0)
+            for (name, location), (calls, time) in self._host.in_numpy.items()
+        )
         details = {
+            "operations": list(map(dataclasses.asdict, self._operations)),
             "summary": list(map(dataclasses.asdict, self._summary)),
             "dropped_events": self._dropped + self._host.dropped,
         }

@@ -15,6 +15,7 @@ from minirt.devices.execution.loaded_program import LoadedProgram
 from minirt.devices.execution.recording_native import (
     FETCHED,
     MARKED,
+    OPERATED,
     RAN,
     SLEPT,
     SUBMITTED,
@@ -85,6 +86,10 @@ class TaskRecord:
     """0 if the task had not ended when the profile did."""
     steps: list[Step] = dataclasses.field(default_factory=list)
     """The last is a bare `Step`: the return."""
+    operations: list[tuple[str, tuple[str, ...], int, int]] = dataclasses.field(
+        default_factory=list
+    )
+    """The name, source lines, start and end of each that an array program ran."""
 
     def phases(self) -> list[tuple[str, int, int]]:
         """The name, start and end of each."""
@@ -100,6 +105,8 @@ class LaunchRecord:
     name: str
     stream: int
     spans_processes: bool
+    location: str
+    has_operations: bool
     submission: Step | None = None
     host_thread: int = 0
     producers: list[int] = dataclasses.field(default_factory=list)
@@ -142,7 +149,16 @@ class _Reader:
         client, loaded = self._programs[plan]
         if (client, sequence) not in self.launches:
             spans = loaded.plan.local_count < loaded.size
-            record = LaunchRecord(client, sequence, loaded.spec.name, loaded.stream, spans)
+            spec = loaded.spec
+            record = LaunchRecord(
+                client,
+                sequence,
+                spec.name,
+                loaded.stream,
+                spans,
+                spec.location,
+                bool(spec.operations),
+            )
             self.launches[client, sequence] = record
         launch, times = self.launches[client, sequence], (computed, start, end)
         if kind == SUBMITTED:
@@ -157,6 +173,9 @@ class _Reader:
         if kind == RAN:
             task.start, task.end = start, end
             task.steps.append(Step(computed, end, end))
+        elif kind == OPERATED:
+            assert loaded.spec.operations
+            task.operations.append((*loaded.spec.operations.label_at(subject), start, end))
         elif kind == SLEPT:
             task.steps.append(Sleep(*times, subject))
         elif kind == MARKED:

@@ -3,6 +3,7 @@
 import builtins
 import os
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
@@ -20,8 +21,8 @@ _OUR_FILES = (
 )
 
 
-def run(command: list[str]) -> None:
-    """`command` is the script's path and its arguments."""
+def run(command: list[str], around: AbstractContextManager[None] | None = None) -> None:
+    """`command` is the script's path and its arguments. It runs inside `around`."""
     path = os.path.join(os.getcwd(), command[0])
     if os.path.isdir(path):
         path = os.path.join(path, "__main__.py")
@@ -53,7 +54,8 @@ def run(command: list[str]) -> None:
             from minirt.runner import job
 
             job.join()
-        exec(rewriter.compiled(source, path), vars(main))
+        with around or nullcontext():
+            exec(rewriter.compiled(source, path), vars(main))
     except SystemExit:
         raise
     except BaseException:

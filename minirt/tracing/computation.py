@@ -195,8 +195,9 @@ class Computation:
                 traced.function, mesh.size, slots, traced.is_interpreted
             )
             self._has_options = bool(traced.donated) or program.python_task() is not None
+            lines = program.operations and tuple(program.operations.labels)
             self._launcher = mesh.client.scheduler.load_built_in(
-                (type(program), program.identity, mesh.axis_sizes),
+                (type(program), program.identity, mesh.axis_sizes, lines),
                 lambda: program.spec(mesh.shape, mesh.flat_ids),
                 mesh.flat_ids,
             )

@@ -5,9 +5,8 @@ import linecache
 import re
 import sys
 from collections.abc import Iterator
-from types import FrameType
 
-from minirt.core.python_code import package_of
+from minirt.core.python_code import package_of, users_stack_level
 from minirt.errors import ArgumentTypeError, FailedPreconditionError
 
 _CURES = {
@@ -43,22 +42,10 @@ _CURES = {
 _OR_A_KERNEL = "For loops and branches over elements, use minirt.kernel in place of jit."
 
 
-def users_stack_level() -> int:
-    """The caller's `stacklevel` of the innermost frame that is neither minirt's nor NumPy's."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and _package(frame) in ("minirt", "numpy", "contextlib", "copy"):
-        frame, level = frame.f_back, level + 1
-    return level
-
-
 def users_line() -> str:
     frame = sys._getframe(users_stack_level() - 1)
     path, number = frame.f_code.co_filename, frame.f_lineno
     return f'File "{path}", line {number}\n    {linecache.getline(path, number).strip()}'
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def concretization_error(value: str, use: str) -> ArgumentTypeError:

@@ -18,6 +18,7 @@ from minirt.arrays.readable import posing
 from minirt.arrays.transfer_guard import note_transfer
 from minirt.core import interrupts
 from minirt.core.caching import BoundedCache
+from minirt.core.python_code import users_stack_level
 from minirt.core.tree_util import tree_map
 from minirt.errors import ArgumentTypeError
 from minirt.sharding.named_sharding import ArrayType
@@ -30,7 +31,7 @@ from minirt.tracing.computation import (
     context_key,
     trace_function,
 )
-from minirt.tracing.diagnostics import users_line, users_stack_level
+from minirt.tracing.diagnostics import users_line
 from minirt.tracing.rules.shapes import expand_dims
 from minirt.tracing.rules.slicing import concatenate
 from minirt.tracing.trace import WEAK_DTYPES, Tracer, active, current_trace, lift

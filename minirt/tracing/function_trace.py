@@ -8,9 +8,10 @@ import numpy as np
 
 from minirt.arrays.array import Array
 from minirt.compile import ir
+from minirt.core.python_code import users_location, users_stack_level
 from minirt.errors import InvalidArgumentError
 from minirt.sharding.partition import Partition
-from minirt.tracing.diagnostics import users_line, users_stack_level
+from minirt.tracing.diagnostics import users_line
 from minirt.tracing.trace import Source, Target, Trace, Tracer
 
 _OPERATIONS_BEFORE_HINT = 2_500
@@ -24,6 +25,7 @@ class _CountingBuilder(ir.Builder):
     _operations = _elements = 0
 
     def emit(self, name: str, *args: Any, **kwargs: Any) -> tuple[ir.Value, ...]:
+        self.location = users_location()
         results = super().emit(name, *args, **kwargs)
         self._operations += 1
         if name in ("slice", "update_slice") and (op := results[0].op):

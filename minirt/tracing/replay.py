@@ -9,7 +9,7 @@ import numpy as np
 from minirt.arrays.array import Array, from_storage
 from minirt.arrays.base import Base, suits_numpy
 from minirt.arrays.geometry import Geometry, Phantom
-from minirt.core import interrupts
+from minirt.core import host_recording, interrupts
 from minirt.devices.execution.handles import EventHandle
 from minirt.errors import UnimplementedError
 from minirt.sharding.partition import Partition
@@ -18,7 +18,7 @@ from minirt.tracing.rules.resharding import reshard
 from minirt.tracing.rules.views import Box, find_box
 from minirt.tracing.steps import Step, at_once
 from minirt.tracing.tape_tree import Node
-from minirt.tracing.trace import Tracer
+from minirt.tracing.trace import Tracer, current_trace
 from minirt.tracing.views import TracedView
 
 # Rough times, in nanoseconds.
@@ -49,6 +49,7 @@ class _Call(NamedTuple):
     target: int
     dying: list[int]
     """The slots that nothing needs afterwards."""
+    location: str
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -89,7 +90,7 @@ class Plan:
                 else:
                     operands.append(_Operand(ref if type(ref) is int else None, None, numbers))
                     numbers += type(ref) is not int
-            self._calls.append(_Call(node.step, operands, node.target, []))
+            self._calls.append(_Call(node.step, operands, node.target, [], node.location))
         made = {call.target for call in self._calls if not call.step.writes}
         self._inputs = [slot for slot in range(len(leaf.slots)) if slot not in made]
         self._made, self._written = made, frozenset(leaf.written)
@@ -179,7 +180,8 @@ class Plan:
                     )
                 return x
 
-            for step, operands, target, _ in self._calls:
+            for step, operands, target, _, location in self._calls:
+                current_trace().builder.location = location
                 result = step.ours(*[operand(*each) for each in operands])
                 if not step.writes:
                     values[target] = result.__copy__()
@@ -246,12 +248,16 @@ class Plan:
             if slot not in self._kept:
                 bases[slot] = None  # So that its memory goes after its last use, as in NumPy.
         apply = self._in_numpy if self._is_for_numpy else self._on_devices
+        recording = host_recording.current if self._is_for_numpy else None
         unfinished = {call.target: index for index, call in enumerate(self._calls)}
         try:
             with np.errstate(all="ignore"):
                 for index, call in enumerate(self._calls):
+                    start = recording and host_recording.clock()
                     try:
                         apply(call, values, numbers, offsets)
+                        if recording and start:
+                            recording.count(call.step.name, call.location, start)
                     except Exception as error:
                         values[call.target] = error
                     if unfinished[call.target] == index:

@@ -137,6 +137,8 @@ class Node:
     """A tape: its last step, and through `parent` all the earlier ones."""
 
     step: Step
+    location: str
+    """Of the user's line that first came this way."""
     refs: Sequence[Any]
     """For each operand: a slot; a slot with a view's shape, strides and dtype; or else a number."""
     key: bytes
@@ -220,6 +222,7 @@ class Node:
         is_enough = self.time >= _ENOUGH_TIME or len(self.positions) >= _ENOUGH_STEPS
         if (position == node.anchor and is_enough) or len(self.positions) >= _LONGEST:
             return self._add(key, CUT)
+        node.location = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         node.step, node.mesh, node.positions = step, mesh, (*self.positions, position)
         node.key, node.refs = key, [_ref(x, slots) for x in operands]
         node.written = self.written + (node.target,) * (node.target not in self.written)

@@ -29,4 +29,6 @@ class Kernel:
         if (program := self._programs.get(key := (*values, nesting))) is None:
             with compiler_lock:
                 program = self._programs.lookup(key, lambda: program_for(self.source, signature))
+            code = self.source.function.__code__
+            program.location = f"{code.co_filename}:{code.co_firstlineno}"
         return program

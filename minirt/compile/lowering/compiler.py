@@ -9,6 +9,7 @@ from llvmlite import ir as llvm
 
 from minirt.compile import ir, passes
 from minirt.compile.library import registry
+from minirt.compile.lowering import profiling
 from minirt.compile.lowering.entry_points import Interface, add_helper_entry, add_launch_entry
 from minirt.compile.lowering.kernel_calls import kernels_in
 from minirt.compile.lowering.program import ENTRY, ArrayProgram, Compiled, link
@@ -30,7 +31,8 @@ def compile_function(function: ir.Function, donate: Collection[int] = ()) -> Arr
     is dropped. It overwrites the parameters in `donate`, or copies if a launch keeps them."""
     identity = f"{ir.digest(function)} {sorted(donate)}"
     kernels = kernels_in(function)
-    key = (identity, *(kernel.program for kernel in kernels))
+    locations = tuple(op.location for op in function.walk())
+    key = (identity, locations, *(kernel.program for kernel in kernels))
     with object_code.compiler_lock:
         program = _programs.get(key)
         if program is None:
@@ -48,6 +50,7 @@ def compile_function(function: ir.Function, donate: Collection[int] = ()) -> Arr
                 results,
                 compiled,
                 [kernel.program for kernel in kernels],
+                locations,
             )
             _programs[key] = program
         return program
@@ -77,15 +80,16 @@ def compile_helper(function: ir.Function) -> str:
 def _cached(
     function: ir.Function, donate: Collection[int], identity: str, symbol: str, add: _AddEntry
 ) -> Compiled:
-    function, buffers = lift_constants(function)
-    if buffers:
-        identity = f"{ir.digest(function)} {sorted(donate)} {symbol}"
-    key = disk_cache.key_for("array program", identity)
-    compiled: Compiled | None = disk_cache.read(key)
-    if compiled is None:
-        with collector_paused():
-            compiled = _compile(function, donate, symbol, add)
-        disk_cache.write(key, compiled)
+    with profiling.numbered(function):
+        function, buffers = lift_constants(function)
+        if buffers:
+            identity = f"{ir.digest(function)} {sorted(donate)} {symbol}"
+        key = disk_cache.key_for("array program", identity)
+        compiled: Compiled | None = disk_cache.read(key)
+        if compiled is None:
+            with collector_paused():
+                compiled = _compile(function, donate, symbol, add)
+            disk_cache.write(key, compiled)
     return compiled._replace(buffers=buffers)
 
 

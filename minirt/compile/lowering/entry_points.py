@@ -9,6 +9,7 @@ from minirt.compile import ir
 from minirt.compile.llvm.emitter import ABORTED, Cause, Emitter
 from minirt.compile.llvm.registers import I64, POINTER, VOID
 from minirt.compile.lowering.kernel_calls import KernelCall
+from minirt.compile.lowering.profiling import Label, StepClock
 from minirt.compile.lowering.runtime_calls import new_view
 from minirt.compile.lowering.steps import Lowering
 from minirt.compile.passes import ScheduledFunction
@@ -23,6 +24,7 @@ class Interface(NamedTuple):
     group_keys: tuple[str, ...]
     causes: tuple[Cause, ...]
     has_while_loop: bool = False
+    labels: tuple[Label, ...] = ()
 
 
 def _item(emitter: Emitter, pointers: llvm.Value, index: int) -> llvm.Value:
@@ -37,7 +39,9 @@ def add_launch_entry(
     task, arguments, error_slot = function.args
     emitter = Emitter(function)
     emitter.task, emitter.error_slot = task, error_slot
-    lowering = Lowering(emitter, plan, kernels)
+    clock = StepClock(emitter, plan.fusion.fused)
+    clock.begin()
+    lowering = Lowering(emitter, plan, kernels, clock)
     for index, x in enumerate(plan.function.parameters):
         view = lowering.views[x] = _item(emitter, arguments, index)
         if x in plan.buffers.slots:
@@ -61,7 +65,10 @@ def add_launch_entry(
         emitter.spare_optimization(function)  # The work is elsewhere.
     has_while_loop = any(step.ops[0].name == "while" for step in plan.block.walk())
     return Interface(
-        tuple(lowering.runtime_calls.group_keys), tuple(emitter.causes), has_while_loop
+        tuple(lowering.runtime_calls.group_keys),
+        tuple(emitter.causes),
+        has_while_loop,
+        tuple(clock.labels),
     )
 
 

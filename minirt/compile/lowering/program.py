@@ -7,7 +7,7 @@ import numpy as np
 
 from minirt.compile.library.ffi import targets as ffi_targets
 from minirt.compile.llvm import symbols
-from minirt.compile.lowering import kernel_calls_native
+from minirt.compile.lowering import kernel_calls_native, profiling
 from minirt.compile.lowering.entry_points import Interface
 from minirt.compile.lowering.kernel_calls import entry_symbol
 from minirt.compile.lowering.steps import buffer_symbol
@@ -15,6 +15,7 @@ from minirt.compile.program import Program
 from minirt.core.dtypes import AbstractValue
 from minirt.devices.execution import blas_threads_native
 from minirt.devices.execution.loaded_program import Needs
+from minirt.devices.execution.operation_totals_native import OperationTotals
 from minirt.native.language.structs import WORD, Words
 from minirt.native.loader import object_code
 from minirt.native.loader.object_code import LoadedCode, ObjectCode
@@ -55,14 +56,18 @@ def link(compiled: Compiled) -> LoadedCode:
 class _Errors:
     """Explains a failure. As launches hold this, it also keeps their code loaded."""
 
-    def __init__(self, compiled: Compiled, kernels: Sequence[Program]) -> None:
+    def __init__(
+        self, compiled: Compiled, kernels: Sequence[Program], totals: OperationTotals
+    ) -> None:
         self._causes, self._kernels = compiled.interface.causes, kernels
         with object_code.compiler_lock:
             for number, kernel in enumerate(kernels):
                 assert kernel.errors is not None
                 _provide(entry_symbol(number), kernel.entry)
                 _provide(entry_symbol(number) + "_discard", kernel.errors.discard_error)
+            _provide(profiling.TOTALS, totals.address)
             self.code = link(compiled)
+            self.code.resources.append(totals)
 
     @property
     def discard_error(self) -> int:
@@ -96,6 +101,7 @@ class ArrayProgram(Program):
         results: tuple[AbstractValue, ...],
         compiled: Compiled,
         kernels: Sequence[Program] = (),
+        locations: Sequence[str | None] = (),
     ) -> None:
         self.name, self.identity = name, identity
         self.arguments, self.argument_count = arguments, len(arguments)
@@ -109,7 +115,8 @@ class ArrayProgram(Program):
         if Needs.BLAS in self.needs:
             blas_threads_native.start_compiling()
         self._compiled, self._calls_kernels = compiled, bool(kernels)
-        self._errors = _Errors(compiled, kernels)
+        self.operations = profiling.totals_for(compiled.interface.labels, locations)
+        self._errors = _Errors(compiled, kernels, self.operations)
 
     @property
     def entry(self) -> int:

@@ -15,6 +15,7 @@ from minirt.compile.llvm.registers import I8, I64
 from minirt.compile.loops import nests, scatters, segments, tiles
 from minirt.compile.loops.lanes import Point
 from minirt.compile.lowering import kernel_calls, pieces
+from minirt.compile.lowering.profiling import StepClock
 from minirt.compile.lowering.runtime_calls import RuntimeCalls
 from minirt.compile.lowering.sharing import Sharing
 from minirt.compile.passes import ScheduledFunction
@@ -35,7 +36,11 @@ class Lowering:
     """`entry_points.py` binds the parameters before `block` runs, and takes the results after."""
 
     def __init__(
-        self, emitter: Emitter, plan: ScheduledFunction, kernels: Sequence[kernel_calls.KernelCall]
+        self,
+        emitter: Emitter,
+        plan: ScheduledFunction,
+        kernels: Sequence[kernel_calls.KernelCall],
+        clock: StepClock | None = None,
     ) -> None:
         self._emitter, self._builder = emitter, emitter.builder
         self._buffers, self._fusion = plan.buffers, plan.fusion
@@ -45,7 +50,7 @@ class Lowering:
         }
         self._loops = 0
         self._sharing = Sharing(emitter, plan.block, plan.fusion.fused, self._write)
-        self._kernels = kernels
+        self._kernels, self._clock = kernels, clock
         self.runtime_calls = RuntimeCalls(
             emitter, [key for each in kernels for key in each.group_keys]
         )
@@ -109,6 +114,8 @@ class Lowering:
                 emitter.release(variable)
             for slot in self._buffers.releases[step] if step is not last else ():
                 emitter.release(self.variable(slot))
+            if self._clock and step.kind not in (Kind.SCALAR, Kind.ALIAS):
+                self._clock.end(step)
 
     def _scalar(self, op: ir.Op) -> None:
         emitter = self._emitter

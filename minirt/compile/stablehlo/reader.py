@@ -1,6 +1,7 @@
 """Walks a module from `main`, inlining calls, and applies a rule to each operation."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from jaxlib.mlir import ir as mlir
@@ -19,6 +20,7 @@ _RULES: dict[str, Rule] = {
     for module in (arrays, collectives, control, linalg, random, structured)
     for name, rule in module.RULES.items()
 }
+_FRAME = re.compile(r'"([^"]+)":([0-9]+):[0-9]')
 
 
 @collector_paused()
@@ -74,12 +76,15 @@ class _Reader:
         block = region.blocks[0]
         self._bind(block.arguments, arguments)
         *body, terminator = (each.operation for each in block.operations)
+        callers = self.builder.location
         for op in body:
+            self.builder.location = _users_line(op) or callers
             rule = self._rules.get(op.name)
             if rule is None:
                 raise CompileError(_unsupported(op.name))
             results = rule(Node(self, self.builder, op, self._operands(op)))
             self._bind(op.results, [results] if isinstance(results, ir.Value) else results)
+        self.builder.location = callers
         return self._operands(terminator)
 
     def _bind(self, values: Iterable[mlir.Value], leaves: Sequence[ir.Value]) -> None:
@@ -96,6 +101,12 @@ class _Reader:
         if value.op and value.op.name == "constant" and not value.shape:
             return self.builder.constant(value.op.attrs["value"])
         return value
+
+
+def _users_line(op: mlir.Operation) -> str | None:
+    """The innermost frame of its location that is in no installed library."""
+    frames = _FRAME.finditer(str(op.location))
+    return next((f"{at[1]}:{at[2]}" for at in frames if "-packages/" not in at[1]), None)
 
 
 def _unsupported(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from minirt.devices.execution import (
     kernel_support_native,  # noqa: F401  (defines symbols)
+    operation_totals_native,  # noqa: F401  (its function is in CORE)
     slots_native,  # noqa: F401  (its functions are in CORE)
 )
 from minirt.devices.execution.arguments_native import hide_unit_dim, take_donation

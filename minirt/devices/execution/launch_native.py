@@ -264,6 +264,9 @@ class Task(Struct):
     first_group_key: int
     """Where the group keys of the code that is running start among the launch's."""
     is_in_reduce_op: int
+    operation_start: int
+    """In a profile: the time, and the bytes that its device had sent, before this operation."""
+    operation_sent: int
     exception: Words = inline(8)
     allocator: Allocator = inline()
 

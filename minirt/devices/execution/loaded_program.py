@@ -14,6 +14,7 @@ from minirt.devices.execution.launch_native import (
     LaunchPlan,
     process_of,
 )
+from minirt.devices.execution.operation_totals_native import OperationTotals
 from minirt.devices.memory.storage_native import Failure, ResultLayout
 from minirt.errors import Error
 from minirt.native.handles import python_object_at
@@ -108,6 +109,9 @@ class ProgramSpec:
     """None if the entry always returns 0. Launches hold it, so it can own the code."""
     copy_checks: Sequence[Check] = ()
     """Each says that argument `value` has the same bytes at positions in two processes."""
+    operations: OperationTotals | None = None
+    location: str = ""
+    """The `file:line` of its definition, for a profile."""
 
 
 def fill_layout(

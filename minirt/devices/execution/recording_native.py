@@ -31,6 +31,8 @@ MARKED = -5
 """`subject` is the address of a C string, which the recording owns."""
 FETCHED = -6
 """A reshard took `sent_bytes` from the device whose `DeviceState` is `subject`."""
+OPERATED = -7
+"""An array program ran the operation whose `Total` is `subject`."""
 
 NO_PEER = -1
 
@@ -207,3 +209,14 @@ def record_fetch(task: Task, source: Storage, nbytes: int) -> None:
             event.sent_bytes = nbytes
         end_event(event, time)
         resume_compute(task)
+
+
+@CORE.function
+def record_operation(task: Task, total: int, start: int, end: int) -> None:
+    """Only into the recording's first quarter: the totals count it anyway."""
+    recording = Recording(task.launch.recording)
+    if load_relaxed(recording.taken) < recording.capacity >> 2:
+        event = _new_event(task.launch, OPERATED, start, total)
+        if event.address:
+            event.position = task.position
+        end_event(event, end)

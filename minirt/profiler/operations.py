@@ -1,0 +1,76 @@
+"""The table of where a profile's time went, by operation and source line."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator
+
+from minirt.devices.execution.loaded_program import LoadedProgram
+from minirt.native.threads.clock_native import SECOND
+from minirt.profiler.records import Call, Fetch, LaunchRecord
+
+_MOST_ROWS = 25
+
+
+@dataclasses.dataclass(frozen=True)
+class OperationTimes:
+    """One loop nest, routine, collective or kernel, over all its calls in a profile."""
+
+    name: str
+    location: str
+    """The `file:line` of its costliest part, or "" if that is not known."""
+    calls: int
+    seconds: float
+    """The mean over the devices that ran it."""
+    bytes_sent: int
+    """By all devices together."""
+    fused_with: tuple[str, ...] = ()
+    """The other lines whose work it does."""
+
+
+class Operations(list[OperationTimes]):
+    def __str__(self) -> str:
+        total = sum(row.seconds for row in self) or 1
+        lines = [f"{'ms':>10} {'%':>5} {'calls':>9} {'bytes sent':>14}  {'operation':<36} line"]
+        for row in self[:_MOST_ROWS]:
+            places = " ".join(map(os.path.basename, (row.location, *row.fused_with[:3])))
+            lines.append(
+                f"{row.seconds * 1e3:>10.3f} {100 * row.seconds / total:>5.1f} {row.calls:>9,} "
+                f"{row.bytes_sent:>14,}  {row.name:<36} {places}".rstrip()
+            )
+        if rest := self[_MOST_ROWS:]:
+            lines.append(f"{sum(row.seconds for row in rest) * 1e3:>10.3f} in {len(rest):,} more")
+        return "\n".join(lines)
+
+
+def merged(rows: Iterable[OperationTimes]) -> Operations:
+    """One row for each name and line, the slowest first."""
+    found: dict[tuple[str, str], OperationTimes] = {}
+    for row in rows:
+        old = found.get(key := (row.name, row.location), OperationTimes(*key, 0, 0, 0))
+        found[key] = OperationTimes(
+            *key,
+            old.calls + row.calls,
+            old.seconds + row.seconds,
+            old.bytes_sent + row.bytes_sent,
+            tuple(dict.fromkeys(old.fused_with + row.fused_with)),
+        )
+    return Operations(sorted(found.values(), key=lambda row: -row.seconds))
+
+
+def of_devices(
+    programs: Iterable[LoadedProgram], launches: Iterable[LaunchRecord]
+) -> Iterator[OperationTimes]:
+    """An array program's operations, and each other program's launches as wholes."""
+    for totals in dict.fromkeys(filter(None, (each.spec.operations for each in programs))):
+        for (name, lines), (calls, time, sent) in zip(totals.labels, totals.take(), strict=True):
+            if calls:
+                location, *others = lines or [""]
+                yield OperationTimes(name, location, calls, time / SECOND, sent, tuple(others))
+    for launch in launches:
+        tasks = [task for task in launch.tasks.values() if task.end]
+        if tasks and not launch.has_operations:
+            seconds = sum(task.end - task.start for task in tasks) / len(tasks) / SECOND
+            steps = [step for task in tasks for step in task.steps]
+            sent = sum(step.sent_bytes for step in steps if isinstance(step, Call))
+            sent += sum(step.nbytes for step in steps if isinstance(step, Fetch))
+            yield OperationTimes(launch.name, launch.location, 1, seconds, sent)
