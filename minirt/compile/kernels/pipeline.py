@@ -38,7 +38,7 @@ from minirt.compile.kernels.library import (  # noqa: F401
     reductions,
     ufuncs,
 )
-from minirt.compile.kernels.passes import fusion, lowering, read_only, recursion, unbound
+from minirt.compile.kernels.passes import fusion, lowering, masks, read_only, recursion, unbound
 from minirt.compile.kernels.passes.fold_constants import CaptureRewriter
 from minirt.compile.kernels.passes.inferer import Inferer
 
@@ -169,6 +169,7 @@ def _after_inference(state: StateDict, compilation: Compilation) -> None:
         typing.erase(state)
     recursion.check_recursive_calls(state)
     lowering.mark_emitted_calls(state, inferred)
+    masks.expand(state)
     fusion.fuse(state)
 
 

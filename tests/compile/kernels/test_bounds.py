@@ -94,6 +94,20 @@ def test_a_mask_must_have_the_axis_length():
     assert_like_python(_masks, itertools.product([X], range(5), masks))
 
 
+def _wide_masks(x, mask):
+    y, stack = x.copy(), np.stack((x, -x), 2)
+    y[mask] = 0
+    y[y > 9] += x[mask][:1].sum()
+    return y, x.T[mask.T], stack[mask]
+
+
+@pytest.mark.parametrize("boundscheck", [True, False])
+def test_a_mask_may_have_several_dimensions(boundscheck):
+    masks = [X % 3 == 1, X < 0, X[:2] > 1, np.zeros((3, 5), bool)]
+    cases = itertools.product([X], masks)
+    assert_like_python(_wide_masks, cases, messages=False, boundscheck=boundscheck)
+
+
 def _fancy(x, which, i):
     y, indices = x.copy(), np.array([0, i])
     match which:

@@ -1,4 +1,8 @@
-"""A list in an array's index stands for an array. numba would take it for a tuple of indices."""
+"""The indices of arrays that numba lacks.
+
+A list stands for an array, where numba would take it for a tuple of indices. A mask of several
+dimensions stands for an array of indices along each, which `passes/masks.py` computes.
+"""
 
 from llvmlite import ir
 from numba import types
@@ -13,9 +17,20 @@ from minirt.core.tree_nodes import ListNode
 from minirt.native.language.intrinsics import I64
 
 
+def is_wide_mask(kind: types.Type) -> bool:
+    return isinstance(kind, types.Array) and kind.dtype == types.boolean and kind.ndim > 1
+
+
 def index_type(target: types.Type, index: types.Type) -> types.Type:
+    if isinstance(target, types.Array) and is_wide_mask(index):
+        return types.UniTuple(types.Array(types.int64, 1, "C"), index.ndim)
     if not isinstance(target, types.Array) or not isinstance(index, types.BaseTuple):
         return index
+    if any(map(is_wide_mask, index)):
+        raise TypingError(
+            "A mask of several dimensions must be the whole index. Index with the arrays that "
+            "np.nonzero(mask) gives."
+        )
     if not issubclass(getattr(index, "instance_class", tuple), ListNode):
         items = [index_type(target, item) for item in index]
         return index if items == list(index) else types.Tuple(items)
