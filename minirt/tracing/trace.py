@@ -6,6 +6,7 @@ over devices. What differs between devices reaches the program through one table
 
 import contextlib
 import dataclasses
+import sys
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -251,6 +252,15 @@ class Tracer(Array):
         """Whether it is known to be `arange(len(self))`."""
         self.sliced_from: tuple[Tracer, Sequence[int]] | None = None
         """The array of which it is a contiguous slice, and where it starts there."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A user's `isinstance` takes a traced Python number for one, and so the same branch."""
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__") == "abc":
+            frame = frame.f_back
+        is_ours = str(frame.f_globals.get("__name__")).partition(".")[0] == "minirt"
+        return type(self) if is_ours or not self.weak else type(np.zeros((), self._dtype).item())
 
     def is_in_scope(self) -> bool:
         return active.trace is not None and self._scope in active.trace.scopes

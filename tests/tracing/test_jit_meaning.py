@@ -352,3 +352,18 @@ def test_a_python_int_in_a_loop_does_not_wrap():
     assert int(power(39)) == 3**39
     with pytest.raises(OverflowError, match="64 bits"):
         int(power(40))
+
+
+@pytest.mark.parametrize("number", [3, 0.5, 1j, np.float32(2)])
+def test_a_traced_number_is_an_instance_of_its_class(number):
+    def scaled(x, n):
+        classes = int, float, complex, bool
+        kinds = [isinstance(each, kind) for each in (n, n * 2, n == 3, x) for kind in classes]
+        return x * n, sum(is_so << at for at, is_so in enumerate(kinds))
+
+    for found, expected in zip(mrt.jit(scaled)(X, number), scaled(X, number), strict=True):
+        assert_array_equal(found, expected)
+
+
+def test_a_traced_python_number_is_a_scalar():
+    assert mrt.jit(lambda n: n if np.isscalar(n) else n[0])(0.5) == 0.5
