@@ -99,7 +99,12 @@ class Sharing:
             for k, x in enumerate(step.results)
         ]
         given = [e.pointers[x] if x.ndim else e.scalars[x] for x in inputs]
-        arguments = [e.task, *(part for x in given for part in registers.parts(x)), *outputs]
+        arguments = [
+            e.task,
+            e.error_slot,
+            *(part for x in given for part in registers.parts(x)),
+            *outputs,
+        ]
         if first not in self._functions:
             self._functions[first] = self._define(step, inputs, [x.type for x in arguments])
         function, may_fail = self._functions[first]
@@ -115,7 +120,7 @@ class Sharing:
             module, llvm.FunctionType(I64, kinds), module.get_unique_name("step")
         )
         e, arguments = Emitter(function), iter(function.args)
-        e.task, e.causes = next(arguments), self._emitter.causes
+        e.task, e.error_slot, e.causes = next(arguments), next(arguments), self._emitter.causes
         e.scalars.update(
             (x, registers.constant(x.op.attrs["value"]))
             for x in _inputs(step)

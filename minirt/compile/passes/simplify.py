@@ -10,6 +10,7 @@ from minirt.compile import ir
 from minirt.compile.ir.constants import is_uniform
 from minirt.compile.ir.index_maps import Windows
 from minirt.compile.ir.interpreter import interpret
+from minirt.compile.ir.semantics import elementwise
 from minirt.compile.passes import updates
 
 _Replacement: TypeAlias = Sequence[ir.Value] | None
@@ -17,19 +18,6 @@ _Replacement: TypeAlias = Sequence[ir.Value] | None
 _MOST_FUSED_PIECES = 8
 _NEUTRAL = {"add": -0.0, "subtract": 0.0, "multiply": 1.0}
 """The right operand that leaves every number as it is, the sign of a zero included."""
-_FOLDS = {
-    "add": np.add,
-    "subtract": np.subtract,
-    "multiply": np.multiply,
-    "maximum": np.maximum,
-    "minimum": np.minimum,
-    "EQ": np.equal,
-    "NE": np.not_equal,
-    "LT": np.less,
-    "LE": np.less_equal,
-    "GT": np.greater,
-    "GE": np.greater_equal,
-}
 
 
 def simplify(b: ir.Builder, op: ir.Op) -> _Replacement:
@@ -51,13 +39,11 @@ def _fold(b: ir.Builder, op: ir.Op) -> _Replacement:
     if op.name == "select":
         return [op.operands[1 if makers[0].attrs["value"] else 2]]
     numbers = [maker.attrs["value"] for maker in makers if maker is not None]
-    if len(numbers) < len(makers) or op.operands[0].dtype.kind not in "iu":
+    is_exact = op.operands[0].dtype.kind in "iu" and op.result.dtype.kind in "biu"
+    if len(numbers) < len(makers) or not is_exact:
         return None
-    if op.name == "convert" and op.result.dtype.kind in "iu":
-        return [b.constant(numbers[0].astype(op.result.dtype))]
-    fold = _FOLDS.get(op.attrs.get("direction", op.name))
-    with np.errstate(over="ignore"):
-        return None if fold is None else [b.constant(fold(*numbers))]
+    with np.errstate(all="ignore"):
+        return [b.constant(elementwise.evaluate(op, numbers))]
 
 
 def _before_broadcast(b: ir.Builder, op: ir.Op) -> _Replacement:
