@@ -9,11 +9,11 @@ from llvmlite import ir as llvm
 
 from minirt.compile import ir
 from minirt.compile.ir.index_maps import Windows
-from minirt.compile.ir.polynomials import ZERO, Counter, product
+from minirt.compile.ir.polynomials import Counter, product
 from minirt.compile.ir.target import target
 from minirt.compile.llvm import conversions, parallel, registers
 from minirt.compile.llvm.emitter import Emitter
-from minirt.compile.llvm.instructions import as_i64
+from minirt.compile.llvm.instructions import Variable, as_i64
 from minirt.compile.llvm.registers import I1, I64, Register
 from minirt.compile.loops.chunks import Chunks, Span
 from minirt.compile.loops.expressions import Expressions, all_nodes, counters_for, indices_of
@@ -78,9 +78,9 @@ class _Scatter:
                 self._roles[counter] = Role.ORDERED
         self._plan = plan_loops(counters, self._updates, [self._place], self._roles, op.regions)
         vector, starts = self._plan.vector, all_nodes(jump.start for jump in self._place.jumps)
-        self._is_queued = self._roles.get(vector) is Role.SCATTERED or any(
-            index.stride(vector) != ZERO for node in starts for index in indices_of(node)
-        )
+        self._indexed_by = {c for node in starts for i in indices_of(node) for c in i.counters()}
+        self._indexed_by -= set(self._plan.absorbed)
+        self._is_queued = self._roles.get(vector) is Role.SCATTERED or vector in self._indexed_by
         if self._is_queued and static_size(self._plan.loops) < _LEAST_QUEUED:
             self._plan, self._is_queued = dataclasses.replace(self._plan, width=1), False
         # Windows that are one element long along an axis meet only if they start together there.
@@ -90,9 +90,10 @@ class _Scatter:
 
     def run(self, update: Update) -> None:
         e, plan = self._e, self._plan
-        # Without masks, picking out its lanes costs an owner more than it saves.
-        has_owners = self._owned is not None and (target().has_masks or not self._is_queued)
-        if has_owners and plan.loops[0] in self._roles:
+        # An owner must pick out its updates without a branch, or sharing costs more than it saves.
+        is_by_rows = bool(plan.outer) and self._indexed_by == {plan.outer[0]}
+        can_pick = target().has_masks if self._is_queued else is_by_rows
+        if self._owned is not None and can_pick and plan.loops[0] in self._roles:
             with self._owners() as own:
                 self._run(Space(e, plan, {}), update, own)
         else:
@@ -100,8 +101,11 @@ class _Scatter:
                 self._run(Space(e, plan, chunk.spans), update, None)
 
     def _run(self, space: Space, update: Update, own: Span | None) -> None:
+        if own and not self._is_queued:
+            self._run_own_windows(space, update, own)
+            return
         if not self._is_queued:
-            space.run(lambda point: self._update_window(point, update, own))
+            space.run(lambda point: self._update_window(point, update))
             return
         builder, kind = self._builder, index_type(self._place.array)
         queue = UpdateQueue(self._e, update, kind, self._dtypes, self._plan.width)
@@ -118,6 +122,21 @@ class _Scatter:
 
         space.run(enqueue)
         queue.flush()
+
+    def _run_own_windows(self, space: Space, update: Update, own: Span) -> None:
+        """An owner first lists its windows in a block: no branch could predict them."""
+        e, (windows, *rest) = self._e, self._plan.outer
+        chosen = e.stack(I64, _LEAST_QUEUED)
+        with space.blocks(windows, _LEAST_QUEUED) as (first, last):
+            count = Variable(e, I64(0))
+            with e.loop(last, first) as number:
+                fits, _ = self._corner(space.start.at(windows, number), own, I64)
+                e.store(number, chosen, count.get(), ir.INDEX)
+                count.set(e.add(count.get(), self._builder.zext(fits, I64)))
+            with e.loop(count.get()) as k:
+                window = space.start.at(windows, e.load(chosen, k, ir.INDEX))
+                with space.nest(window, rest) as row:
+                    space.run_vectors(row, lambda point: self._update_window(point, update))
 
     @contextlib.contextmanager
     def _owners(self) -> Iterator[Span | None]:
@@ -163,10 +182,10 @@ class _Scatter:
             for join, items in ((builder.and_, conditions), (builder.add, distances))
         ]
 
-    def _update_window(self, point: Point, update: Update, own: Span | None) -> None:
+    def _update_window(self, point: Point, update: Update) -> None:
         """All lanes are in one window."""
         e, builder, offset = self._e, self._builder, self._place.offset
-        fits, at = (registers.lanes_of(builder, x)[0] for x in self._corner(point, own, I64))
+        fits, at = (registers.lanes_of(builder, x)[0] for x in self._corner(point, None, I64))
         point.interleaving = None
         with builder.if_then(fits):
             old = [point.load(x, offset, e.at(e.pointers[x], at, x.dtype)) for x in update.sources]
