@@ -21,6 +21,9 @@ from minirt.tracing.promotion import accumulator_dtype
 from minirt.tracing.rules.blocks import combiner, scatter_block, slice_block
 from minirt.tracing.trace import current_trace
 
+_MOST_UNROLLED = 64
+"""Up to this many columns of a dense factor are a constant of the code, which then has no tails."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Counts:
@@ -147,6 +150,8 @@ def product(counts: Counts, parts: list[Tracer], x: Tracer, is_transposed: bool)
     partition = a.like(x, counts.columns if is_transposed else counts.rows)
     if not any(counts.entries):
         return tr.full(partition, 0, dtype)
+    if x.ndim == 2 and x.shape[1] <= _MOST_UNROLLED and not x.partition.is_sharded(1):
+        x = Tracer(b.reshape(x.value, (x.value.shape[0], x.shape[1])), x.partition)
     factors = b.convert(a.at_rows(x) if is_transposed else a.at_columns(x), wide)
     data = b.broadcast_in_dim(b.convert(a.data, wide), factors.shape, [0])
     terms = b.elementwise(combiner("prod", wide), data, factors)
