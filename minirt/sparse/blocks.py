@@ -1,7 +1,8 @@
 """One device's rows of a sparse matrix, and the programs that run on them.
 
 A device numbers the columns for itself: first those of its own block of a vector, and then its
-ghosts, the other columns in which its rows have entries. A product fetches only the ghosts.
+ghosts, the other columns in which its rows have entries. A product fetches only the ghosts. If
+those are nearly all the columns, it gathers the vector, which is faster than picking them out.
 """
 
 import dataclasses
@@ -18,7 +19,7 @@ from minirt.errors import InvalidArgumentError
 from minirt.sharding.partition import Axes, BlockLengths, Partition
 from minirt.tracing import Tracer
 from minirt.tracing.promotion import accumulator_dtype
-from minirt.tracing.rules.blocks import combiner, scatter_block, slice_block
+from minirt.tracing.rules.blocks import all_reduce, combiner, scatter_block, slice_block
 from minirt.tracing.trace import current_trace
 
 _MOST_UNROLLED = 64
@@ -35,6 +36,8 @@ class Counts:
     entries: BlockLengths
     ghosts: BlockLengths
     sent: BlockLengths
+    gathers: bool
+    """If so, the columns keep their global numbers, and there are no ghosts."""
 
 
 shared_counts = functools.lru_cache(maxsize=256)(Counts)
@@ -110,7 +113,10 @@ class Rows:
     def at_columns(self, x: Tracer) -> ir.Value:
         """`x[j]` for each entry's column `j`."""
         block = tr.reshard(x, self.like(x, self.counts.columns)).value
-        if any(self.counts.ghosts):
+        if self.counts.gathers:
+            width = self.trace.integer(x.shape[0])
+            block = self.b.all_gather(block, 0, self.trace.group(self.counts.axes), width)
+        elif any(self.counts.ghosts):
             block = self.b.concatenate([block, self.exchange(self.b.take(block, self.sent, 0))], 0)
         return self.b.take(block, self.columns, 0)
 
@@ -134,8 +140,13 @@ class Rows:
 
     def sum_columns(self, terms: ir.Value) -> ir.Value:
         b, own, ghosts = self.b, self.length(self.counts.columns), self.length(self.counts.ghosts)
-        zeros = b.full((b.size_add(own, ghosts), *terms.shape[1:]), 0, terms.dtype)
+        gathers, axes = self.counts.gathers, self.counts.axes
+        width = self.trace.integer(sum(self.counts.columns)) if gathers else b.size_add(own, ghosts)
+        zeros = b.full((width, *terms.shape[1:]), 0, terms.dtype)
         sums = scatter_block(b, zeros, self.columns, terms, 0, "sum")
+        if gathers:
+            start = self.trace.integer(self.along(self.counts.columns).starts(0))
+            return slice_block(b, all_reduce(self.trace, sums, axes, "sum"), 0, start, own)
         block = slice_block(b, sums, 0, 0, own)
         if not any(self.counts.ghosts):
             return block

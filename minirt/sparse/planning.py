@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 Planned = tuple[Array, Structure, Counts]
 
+_NEARLY_ALL = 0.9
+
 
 class _Block(NamedTuple):
     data: np.ndarray
@@ -164,11 +166,15 @@ def _plan(
 
     entries, table = zip(*_merged(gather(summary)), strict=True)
     needs = np.array(table)  # how many elements the row's block needs from the column's
+    gathers = bool(needs.sum() > _NEARLY_ALL * width * (members - 1))
+    needs *= not gathers
     totals = (tuple(needs.sum(axis).tolist()) for axis in (1, 0))
-    counts = blocks.shared_counts(tiling.axes[0], rows, columns, entries, *totals)
+    counts = blocks.shared_counts(tiling.axes[0], rows, columns, entries, *totals, gathers)
     index = np.dtype(np.uint32 if max(width, *entries, *rows) < 2**32 else np.int64)
 
     def renumbered(n: int) -> np.ndarray:
+        if gathers:
+            return own[n].columns
         local = np.subtract(own[n].columns, starts[n], dtype=index, casting="unsafe")
         local[outside[n]] = columns[n] + np.searchsorted(ghosts[n], own[n].columns[outside[n]])
         return local
@@ -177,7 +183,7 @@ def _plan(
         return from_blocks(sharding, (tuple(lengths),), dtype, lambda at: block(*at))
 
     ghost_counts = array([members] * members, np.int64, needs.__getitem__)
-    sent = array(counts.ghosts, index, lambda n: ghosts[n] - starts[owners[n]])
+    sent = array(counts.ghosts, index, lambda n: [] if gathers else ghosts[n] - starts[owners[n]])
     structure = Structure(
         array([n + 1 for n in rows], index, lambda n: own[n].offsets),
         array(entries, index, renumbered),

@@ -29,8 +29,15 @@ def untidy(shape, dtype=float, entries=60):
 @pytest.mark.parametrize("devices", [1, 5])
 @pytest.mark.parametrize(
     "m",
-    [untidy((17, 17)), untidy((3, 11)), untidy((13, 2)), sp.eye_array(7), sp.csr_array((4, 6))],
-    ids=["square", "wide", "tall", "no ghosts", "no entries"],
+    [
+        untidy((17, 17)),
+        sp.csr_array(np.arange(1.0, 43).reshape(6, 7)),
+        untidy((3, 11)),
+        untidy((13, 2)),
+        sp.eye_array(7),
+        sp.csr_array((4, 6)),
+    ],
+    ids=["square", "full", "wide", "tall", "no ghosts", "no entries"],
 )
 def test_everything_is_scipys(m, devices):
     a, m = csr_array(m, device=rows_of(devices)), sp.csr_array(m)
