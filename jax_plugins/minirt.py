@@ -28,7 +28,7 @@ def _refuse(error: Exception) -> NoReturn:
 @functools.cache
 def detect_mpiexec() -> None:
     """Let `jax.distributed.initialize()` find its arguments under any MPI's launcher."""
-    from jax._src.clusters import Mpi4pyCluster
+    from jax._src.clusters import ClusterEnv, Mpi4pyCluster
 
     class MinirtCluster(Mpi4pyCluster):  # JAX knows each such class from its definition on
         name = "minirt"
@@ -51,3 +51,8 @@ def detect_mpiexec() -> None:
             if host == LOOPBACK:  # or JAX would listen on every network
                 os.environ.setdefault("JAX_COORDINATOR_BIND_ADDRESS", address)
             return address
+
+    # JAX takes the first that is present. Under mpiexec in a Slurm job, Slurm's variables count
+    # the nodes and not the processes.
+    known = ClusterEnv._cluster_types
+    known.insert(0, known.pop())

@@ -36,6 +36,19 @@ sys.stdout.write(f"{(back * x).sum():.0f} ")
     assert (done.returncode, done.stdout) == (0, "140 140 "), done.stderr
 
 
+def test_mpiexec_counts_for_more_than_the_slurm_job_around_it():
+    source = """
+import sys, jax
+jax.distributed.initialize(initialization_timeout=60)
+sys.stdout.write(f"{jax.process_count()} ")
+"""
+    # What both processes inherit from the one helper that mpiexec has Slurm start on a node.
+    slurm = {"JOB_ID": "1", "STEP_NODELIST": "127.0.0.1", "NTASKS": "1", "PROCID": "0"}
+    variables = {f"SLURM_{name}": value for name, value in (slurm | {"LOCALID": "0"}).items()}
+    done = run_job(2, "-c", source, **SETTINGS, **variables)
+    assert (done.returncode, done.stdout) == (0, "2 2 "), done.stderr
+
+
 def test_counts_of_processes_that_disagree_are_an_error():
     source = f"""
 import os, jax
