@@ -43,11 +43,18 @@ def test_attributes_of_every_kind():
         "double": 0.1,
         "numbers": np.arange(3, dtype=np.int32),
         "same": np.full(4, 2.5),
+        "edges": np.array([-0.0, np.inf, np.nan, 1e-300]),
+        "long": np.arange(250, dtype=np.uint8),
+        "empty": "",
         "nested": {"low": np.uint16(1), "high": np.float32(2)},
     }
     _on_both(lambda x: jax.ffi.ffi_call(note, x)(x, **attributes), X)
     ours, theirs = seen
     assert ours == theirs and "'small': np.int8(-3)" in ours
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "x")
+    mapped = jax.shard_map(mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    jax.jit(mapped(lambda x: jax.ffi.ffi_call(note, x)(x, **attributes)))(X).block_until_ready()
+    assert seen == [theirs] * 4  # they have passed through the partitioner
     with pytest.raises(jax.errors.JaxRuntimeError, match="attribute: pair"):
         jax.ffi.ffi_call(note, X)(X, pair=(1, 2))
 
@@ -97,6 +104,39 @@ def test_an_aliased_array_stays_where_it_is_in_a_loop():
     start = x.unsafe_buffer_pointer()
     y = jax.jit(lambda x: jax.lax.fori_loop(0, 5, step, x), donate_argnums=0)(x)
     assert y[0] == y.sum() == 5 and addresses == {start}
+
+
+@on_minirt
+def test_an_aliased_operand_is_copied_if_others_read_it():
+    @register
+    def add_reversed(frame):
+        result, other = frame.results[0].reshape(-1), frame.operands[1].reshape(-1)
+        for index in range(result.size):
+            result[index] += other[-1 - index]
+
+    def call(x, y):
+        return jax.ffi.ffi_call(add_reversed, x, input_output_aliases={0: 0})(x, y)
+
+    def f(x):
+        y, flat = x * 2, (x + 1).ravel()
+        looped = jax.lax.fori_loop(0, 3, lambda _, carry: call(jnp.asarray(X), carry), x)
+        return call(y, y), call(flat[1:6], flat[2:7]), looped
+
+    jax.tree.map(np.testing.assert_array_equal, *_on_both(f, X))
+
+
+@on_minirt
+def test_a_librarys_own_lapack_handler_gets_the_whole_stack():
+    shapes = []
+
+    @register
+    def lapack_wrapper(frame):
+        shapes.append(frame.operands[0].shape)
+        frame.results[0][...] = 0
+
+    call = jax.ffi.ffi_call(lapack_wrapper, X[0], vmap_method="expand_dims")
+    _on_both(jax.vmap(jax.vmap(call)), np.stack([X] * 5))
+    assert shapes == [(5, 2, 3, 4)] * 2
 
 
 @on_minirt

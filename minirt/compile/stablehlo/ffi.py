@@ -73,7 +73,7 @@ def _shared_among_cores(call: Call) -> Call:
     if call.target in _ELEMENTWISE:
         ndim = len(call.operands[0].dims)
         return dataclasses.replace(call, stack_ndim=ndim, item_cycles=_ELEMENT_CYCLES)
-    if call.target.startswith("lapack_") and call.operands:
+    if targets.is_lapack(call.target) and call.operands:
         *stack, m, n = (1, 1, *max((x.dims for x in call.operands), key=len))
         stack = stack[2:]
         if all(x.dims[: len(stack)] == tuple(stack) for x in (*call.operands, *call.results)):

@@ -186,7 +186,7 @@ def emit(e: Emitter, op: ir.Op) -> None:
             run(start, e.subtract(stop, start))
     elif (
         count
-        and call.target.startswith("lapack_")
+        and targets.is_lapack(call.target)
         and 24**3 < call.item_cycles < LEAST_THREADED_ORDER**3
     ):
         with parallel.chunks(e, 1, uses_blas=True):  # which holds the library to one thread

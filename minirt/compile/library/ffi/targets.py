@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from minirt.errors import CompileError
 from minirt.native.language.structs import Arena, Words
 
 _PREFIX = "minirt.ffi$"
-_LAPACK = "lapack_"
+_LAPACK = re.compile(r"lapack_[sdcz][a-z0-9]{3,5}_ffi")
 _Deleter = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 # jaxlib can be asked for the rest, but not for these.
@@ -47,6 +48,11 @@ def listen() -> None:
     xla_client.register_custom_call_handler("cpu", add_target)
 
 
+def is_lapack(target: str) -> bool:
+    """Whether it is one of jaxlib's own handlers, whose ways are known."""
+    return bool(_LAPACK.fullmatch(target))
+
+
 def handler_of(target: str) -> int:
     from jaxlib import lapack, xla_client
 
@@ -64,7 +70,7 @@ def handler_of(target: str) -> int:
             f"The custom call {target} was registered with api_version=0. Only handlers for XLA's "
             "typed FFI can be called."
         )
-    if target.startswith(_LAPACK):
+    if is_lapack(target):
         lapack.prepare_lapack_call("", np.dtype("f4"))  # JAX does so only as it lowers such a call
     return capsule_pointer(stages["execute"])
 
@@ -92,14 +98,16 @@ def site_symbol(target: str, number: int) -> str:
     return f"{_PREFIX}{target.encode().hex()}${number}"
 
 
+def _target_of(symbol: str) -> str:
+    return bytes.fromhex(symbol.split("$")[1]).decode()
+
+
 def load_sites(imports: Iterable[str]) -> dict[str, LoadedSite]:
     """A new site for each of those symbols that stands for one."""
     return {
-        symbol: LoadedSite(bytes.fromhex(symbol.split("$")[1]).decode())
-        for symbol in imports
-        if symbol.startswith(_PREFIX)
+        symbol: LoadedSite(_target_of(symbol)) for symbol in imports if symbol.startswith(_PREFIX)
     }
 
 
 def is_blas(symbol: str) -> bool:
-    return symbol.startswith(_PREFIX + _LAPACK.encode().hex())
+    return symbol.startswith(_PREFIX) and is_lapack(_target_of(symbol))
