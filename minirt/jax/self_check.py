@@ -46,8 +46,20 @@ def dlpack() -> None:
     _expect(jnp.from_dlpack(_HOST, copy=True), _HOST)
 
 
+def donation() -> None:
+    x = jnp.array(_HOST)
+    _expect(jax.jit(jnp.negative, donate_argnums=0)(x), -_HOST)
+    np.testing.assert_equal(x.is_deleted(), True)
+
+
+def costs() -> None:
+    lowered = jax.jit(jnp.matmul).lower(_HOST, _HOST)
+    for stage in (lowered, lowered.compile()):
+        _expect((stage.cost_analysis() or {}).get("flops", 0), 2 * 4**3)
+
+
 if __name__ == "__main__":
     install(client=Client(2))
-    for step in (one_device, sharded_programs, callbacks, custom_calls, dlpack):
+    for step in (one_device, sharded_programs, callbacks, custom_calls, dlpack, donation, costs):
         print(f"In its step {step.__name__}:", flush=True)
         step()

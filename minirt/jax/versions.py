@@ -37,8 +37,8 @@ def checked() -> Iterator[None]:
     refusal = f"minirt is tested with JAX up to {NEWEST}, and does not work with {described}."
     try:
         yield
-    except (ImportError, AttributeError) as error:
-        raise ImportError(f"{refusal} {_ADVICE}\nThe cause: {error}") from error
+    except Exception as error:
+        raise ImportError(f"{refusal} {_ADVICE}\nThe cause: {error!r}") from error
     key = disk_cache.key_for("JAX self-check", described)
     if not disk_cache.read(key):
         if cause := _failure_of_self_check():
@@ -59,9 +59,8 @@ def _release(version: str) -> list[int]:
 
 def _failure_of_self_check() -> str:
     """It has a process of its own, since jaxlib aborts where it disagrees with a plugin."""
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))
-    }
+    settings = ("JAX_", "XLA_", "PYTHONWARNINGS")
+    environment = {name: text for name, text in os.environ.items() if not name.startswith(settings)}
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-X", _UNDER_TEST, "-m", "minirt.jax.self_check"],
@@ -73,5 +72,7 @@ def _failure_of_self_check() -> str:
         )
     except subprocess.TimeoutExpired:
         return f"It did not end in {_LONGEST_CHECK_SECONDS} s."
-    last_lines = [*done.stdout.splitlines()[-1:], *done.stderr.splitlines()[-8:]]
+    # After the reason for an abort, jaxlib lists the addresses on its stack.
+    said = [line for line in done.stderr.splitlines() if not re.match(r"\s*@\s+0x", line)]
+    last_lines = [*done.stdout.splitlines()[-1:], *said[-8:]]
     return "\n".join([*last_lines, f"Exit status: {done.returncode}"]) if done.returncode else ""

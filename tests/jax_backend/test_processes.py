@@ -72,6 +72,13 @@ def test_a_newer_version_runs_only_if_it_passes_the_self_check(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(changed)
     refusal = _output(source, jax="9.0.1", PYTHONPATH=f"{ROOT}{os.pathsep}{tmp_path}", **settings)
     assert re.search(r"(?s)not work with jax 9.0.1.*sharded_programs.*did not hand over", refusal)
+    crash = (
+        r"os.write(2, b'Check failed: slot\n' + b'    @  0x7f12  (unknown)\n' * 30), os._exit(6)"
+    )
+    changed = f"import os, sys; 'minirt_self_check' in sys._xoptions and ({crash})"
+    (tmp_path / "sitecustomize.py").write_text(changed)
+    refusal = _output(source, jax="9.0.2", PYTHONPATH=f"{ROOT}{os.pathsep}{tmp_path}", **settings)
+    assert refusal.count("Check failed: slot\nExit status: 6") == 1
 
 
 def test_ctrl_c_and_exit_end_an_endless_loop():
