@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import distributed, xla_bridge
 from jax._src.interpreters import pxla
 from jax.extend.backend import register_backend_factory
@@ -48,7 +49,6 @@ def register_backend(api: int) -> None:
     register_backend_factory("cpu", _start, fail_quietly=False)
     if (jax.config.values["jax_platforms"] or PLATFORM).split(",")[0] not in (PLATFORM, "cpu"):
         jax.config.update("jax_platforms", PLATFORM)
-    setattr(_jax, _from_dlpack.__name__, _from_dlpack_then_copy)
     setattr(pxla.MeshComputation, _cost_analysis.__name__, _cost_before_compiling)
 
 
@@ -63,19 +63,30 @@ def _client() -> Any:
     client = xla_bridge.make_pjrt_c_api_client(PLATFORM)
     # Its destructor would wait for good if the exit of Python had ended a thread in a slot.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
+    if _refuses_to_copy_dlpack(client.local_devices()[0]):
+        setattr(_jax, _from_dlpack.__name__, _from_dlpack_then_copy)
     return client
 
 
-# Two calls that JAX refuses for every plugin, without asking it.
+# Two calls that JAX refuses for every plugin, without asking it. Other backends get JAX's own.
 
 _from_dlpack = _jax.dlpack_managed_tensor_to_buffer
 _cost_analysis = pxla.MeshComputation.cost_analysis
 
 
+def _refuses_to_copy_dlpack(device: Any) -> bool:
+    """For `copy=True` jaxlib uses a kind of transfer that its older releases keep from plugins."""
+    try:
+        _from_dlpack(np.zeros(0, np.float32).__dlpack__(), device, None, True)
+    except jax.errors.JaxRuntimeError:
+        return True
+    return False
+
+
 def _from_dlpack_then_copy(capsule: Any, device: Any, stream: Any, copy: Any, *rest: Any) -> Any:
-    """For `copy=True` jaxlib would use a kind of transfer that it does not pass to plugins."""
-    shared = _from_dlpack(capsule, device, stream, None if copy else copy, *rest)
-    return shared.copy().block_until_ready() if copy else shared
+    if not copy or device.client is not _client():
+        return _from_dlpack(capsule, device, stream, copy, *rest)
+    return _from_dlpack(capsule, device, stream, None, *rest).copy().block_until_ready()
 
 
 def _cost_before_compiling(lowered: Any) -> dict[str, float]:

@@ -66,6 +66,13 @@ def test_dlpack_shares_memory_both_ways():
 
 
 @on_minirt
+def test_dlpack_copies_on_request():
+    x = jnp.arange(64.0)
+    copy = jnp.from_dlpack(x, copy=True)
+    assert copy.unsafe_buffer_pointer() != x.unsafe_buffer_pointer() and np.array_equal(copy, x)
+
+
+@on_minirt
 def test_donation_reuses_memory_but_spares_a_view():
     step = jax.jit(lambda x: x + 1, donate_argnums=0)
     x = jax.device_put(np.zeros(1000))
