@@ -1,0 +1,39 @@
+"""Under `ulimit -s unlimited`, glibc gives a thread less stack than OpenBLAS's LU needs."""
+
+import resource
+import sys
+
+import pytest
+from support import run_script
+
+SOURCE = """
+import ctypes
+import numpy as np, minirt as mrt
+
+libc, word = ctypes.CDLL(None), ctypes.c_int64
+own_thread = ctypes.CFUNCTYPE(word)(("pthread_self", libc))
+read_attributes, read_size = (
+    ctypes.CFUNCTYPE(ctypes.c_int, word, word)((name, libc))
+    for name in ("pthread_getattr_np", "pthread_attr_getstacksize")
+)
+
+def stack_bytes():
+    attributes, size = np.zeros(32, np.int64), np.zeros(1, np.int64)
+    read_attributes(own_thread(), attributes.ctypes.data)
+    read_size(attributes.ctypes.data, size.ctypes.data)
+    return size, attributes
+
+mrt.set_default_client(mrt.Client(1))
+print(mrt.kernel(stack_bytes)()[0].item())
+"""
+
+
+def test_a_device_has_a_full_stack_where_there_is_no_limit():
+    unlimited = resource.RLIM_INFINITY
+    if sys.platform != "linux" or resource.getrlimit(resource.RLIMIT_STACK)[1] != unlimited:
+        pytest.skip("the limit cannot be lifted here")
+    done = run_script(
+        SOURCE, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_STACK, (unlimited, unlimited))
+    )
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) >= 8 * 2**20
