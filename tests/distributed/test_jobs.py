@@ -267,7 +267,7 @@ def test_without_mpiexec_the_script_is_one_process():
 @pytest.mark.parametrize(
     ("setup", "advice"),
     [
-        ("sys.modules['mpi4py'] = None", "pip install 'minirt[mpi]'"),
+        ("sys.modules['mpi4py'] = None", "pip install '.[mpi]'"),
         ("import mpi4py; mpi4py.rc.thread_level = 'funneled'", "MPI_THREAD_MULTIPLE"),
         ("os.environ['OMPI_COMM_WORLD_SIZE'] = '4'", "Use the mpiexec of"),
         ("os.environ['SLURM_STEP_NUM_TASKS'] = '4'", "cannot talk to Slurm"),

@@ -14,7 +14,8 @@ def load_mpi() -> ModuleType:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise MissingMpiError(
-            "minirt.distributed needs mpi4py and an MPI library. Run `pip install 'minirt[mpi]'` "
-            f"and, unless the machine has its own MPI, `pip install mpich`. ({error})"
+            "minirt.distributed needs mpi4py and an MPI library. In the checkout, run "
+            "`pip install '.[mpi]'` and, unless the machine has its own MPI, `pip install mpich`. "
+            f"({error})"
         ) from error
     return MPI
