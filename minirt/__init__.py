@@ -7,105 +7,111 @@ import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from minirt import distributed, pickling
-from minirt.arrays.array import Array, Shard
-from minirt.arrays.assembly import make_array_from_callback, make_array_from_single_device_arrays
-from minirt.arrays.auto_shard import auto_shard
-from minirt.arrays.device_put import block_until_ready, device_get, device_put
-from minirt.arrays.multihost import make_array_from_process_local_data, process_allgather
-from minirt.arrays.transfer_guard import transfer_guard
-from minirt.arrays.visualize import visualize_sharding
-from minirt.client import (
-    Client,
-    default_client,
-    device_count,
-    devices,
-    local_device_count,
-    local_devices,
-    process_count,
-    process_index,
-    set_default_client,
-)
-from minirt.collectives.api import (
-    all_gather,
-    all_reduce,
-    all_to_all,
-    axis_index,
-    axis_size,
-    barrier,
-    block_range,
-    exclusive_scan,
-    halo_exchange,
-    pbroadcast,
-    pmax,
-    pmean,
-    pmin,
-    ppermute,
-    probe,
-    psum,
-    psum_scatter,
-    ragged_all_to_all,
-    recv_from,
-    send_to,
-    with_halo,
-)
-from minirt.collectives.groups import (
-    AbstractMesh,
-    AxisRef,
-    GroupList,
-    IotaReplicaGroups,
-    MeshAxesReplicaGroups,
-    ReplicaGroups,
-    parse_replica_groups,
-    replica_groups_of_instruction,
-)
-from minirt.collectives.host_api import infeed, outfeed, recv, send
-from minirt.collectives.ops import ANY
-from minirt.compile.executables.executable import Executable
-from minirt.compile.executables.execution import Execution
-from minirt.compile.executables.memory_stats import CompiledMemoryStats
-from minirt.core.slicing import dynamic_slice_in_dim
-from minirt.core.tree_util import tree_map
-from minirt.devices.buffer import Buffer, HostBufferSemantics
-from minirt.devices.device import Device, Memory
-from minirt.devices.execution.timing import clock, mark, sleep
-from minirt.devices.future import Future
-from minirt.devices.kv_store import KeyValueStore
-from minirt.devices.layout import Layout, ShapeSpec
-from minirt.devices.placement.assignment import DeviceAssignment
-from minirt.devices.placement.device_list import DeviceList
-from minirt.devices.placement.placer import ComputationPlacer
-from minirt.devices.topology import DeviceDescription, Topology
-from minirt.devices.transfer_manager import TransferManager
-from minirt.errors import (
-    AlreadyExistsError,
-    ArgumentTypeError,
-    CancelledError,
-    CollectiveMismatchError,
-    CompileError,
-    DeadlineExceededError,
-    DeadlockError,
-    DeletedError,
-    Error,
-    FailedPreconditionError,
-    InternalError,
-    InvalidArgumentError,
-    NotFoundError,
-    OutOfRangeError,
-    ResourceExhaustedError,
-    StatusCode,
-    UnimplementedError,
-)
-from minirt.io.dlpack import from_dlpack
-from minirt.io.npy import load, save
-from minirt.profiler.network import Network
-from minirt.sharding.current_mesh import get_mesh, set_mesh
-from minirt.sharding.mesh import Mesh, make_mesh
-from minirt.sharding.named_sharding import NamedSharding
-from minirt.sharding.partition_spec import P, PartitionSpec
-from minirt.transforms.kernel import kernel
-from minirt.transforms.pmap import pmap
-from minirt.transforms.shard_map import shard_map
+from minirt.core.collector import collector_paused as _collector_paused
+
+with _collector_paused():  # Importing makes little garbage, and is a sixth quicker so.
+    from minirt import distributed, pickling
+    from minirt.arrays.array import Array, Shard
+    from minirt.arrays.assembly import (
+        make_array_from_callback,
+        make_array_from_single_device_arrays,
+    )
+    from minirt.arrays.auto_shard import auto_shard
+    from minirt.arrays.device_put import block_until_ready, device_get, device_put
+    from minirt.arrays.multihost import make_array_from_process_local_data, process_allgather
+    from minirt.arrays.transfer_guard import transfer_guard
+    from minirt.arrays.visualize import visualize_sharding
+    from minirt.client import (
+        Client,
+        default_client,
+        device_count,
+        devices,
+        local_device_count,
+        local_devices,
+        process_count,
+        process_index,
+        set_default_client,
+    )
+    from minirt.collectives.api import (
+        all_gather,
+        all_reduce,
+        all_to_all,
+        axis_index,
+        axis_size,
+        barrier,
+        block_range,
+        exclusive_scan,
+        halo_exchange,
+        pbroadcast,
+        pmax,
+        pmean,
+        pmin,
+        ppermute,
+        probe,
+        psum,
+        psum_scatter,
+        ragged_all_to_all,
+        recv_from,
+        send_to,
+        with_halo,
+    )
+    from minirt.collectives.groups import (
+        AbstractMesh,
+        AxisRef,
+        GroupList,
+        IotaReplicaGroups,
+        MeshAxesReplicaGroups,
+        ReplicaGroups,
+        parse_replica_groups,
+        replica_groups_of_instruction,
+    )
+    from minirt.collectives.host_api import infeed, outfeed, recv, send
+    from minirt.collectives.ops import ANY
+    from minirt.compile.executables.executable import Executable
+    from minirt.compile.executables.execution import Execution
+    from minirt.compile.executables.memory_stats import CompiledMemoryStats
+    from minirt.core.slicing import dynamic_slice_in_dim
+    from minirt.core.tree_util import tree_map
+    from minirt.devices.buffer import Buffer, HostBufferSemantics
+    from minirt.devices.device import Device, Memory
+    from minirt.devices.execution.timing import clock, mark, sleep
+    from minirt.devices.future import Future
+    from minirt.devices.kv_store import KeyValueStore
+    from minirt.devices.layout import Layout, ShapeSpec
+    from minirt.devices.placement.assignment import DeviceAssignment
+    from minirt.devices.placement.device_list import DeviceList
+    from minirt.devices.placement.placer import ComputationPlacer
+    from minirt.devices.topology import DeviceDescription, Topology
+    from minirt.devices.transfer_manager import TransferManager
+    from minirt.errors import (
+        AlreadyExistsError,
+        ArgumentTypeError,
+        CancelledError,
+        CollectiveMismatchError,
+        CompileError,
+        DeadlineExceededError,
+        DeadlockError,
+        DeletedError,
+        Error,
+        FailedPreconditionError,
+        InternalError,
+        InvalidArgumentError,
+        NotFoundError,
+        OutOfRangeError,
+        ResourceExhaustedError,
+        StatusCode,
+        UnimplementedError,
+    )
+    from minirt.io.dlpack import from_dlpack
+    from minirt.io.npy import load, save
+    from minirt.profiler.network import Network
+    from minirt.sharding.current_mesh import get_mesh, set_mesh
+    from minirt.sharding.mesh import Mesh, make_mesh
+    from minirt.sharding.named_sharding import NamedSharding
+    from minirt.sharding.partition_spec import P, PartitionSpec
+    from minirt.transforms.kernel import kernel
+    from minirt.transforms.pmap import pmap
+    from minirt.transforms.shard_map import shard_map
 
 if _TYPE_CHECKING:  # see _ON_FIRST_USE
     from minirt import jax as jax

@@ -6,8 +6,10 @@ share its large arrays. With no script, check the installation.
 --profile  At the end, print where the time went, by operation and source line.
 """
 
+import gc
 import sys
 
+from minirt.core.collector import collector_paused
 from minirt.errors import Error
 
 if __name__ == "__main__":
@@ -20,8 +22,11 @@ if __name__ == "__main__":
             sys.exit(f"error: {error}")
     elif sys.argv[1] == "--profile" and len(sys.argv) > 2:
         from minirt.runner.profiling import profiled
-        from minirt.runner.script import run
 
+        with collector_paused():
+            from minirt.runner.script import run
+
+            gc.freeze()  # The script's collections, and the last one, need not visit all that.
         run(sys.argv[2:], profiled())
     elif sys.argv[1].startswith("-"):
         is_asked = sys.argv[1] in ("-h", "--help")

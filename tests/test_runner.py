@@ -187,7 +187,7 @@ def test_a_long_compilation_shows_that_it_is_working(write, tmp_path):
 def test_a_job_acts_as_one_process(write, tmp_path):
     script = write(
         """
-        import os, random, sys, tempfile, minirt, numpy as np
+        import multiprocessing, os, random, sys, tempfile, minirt, numpy as np
 
         x = np.arange(2_000_000.0)
         draws = [np.random.rand(), np.random.default_rng().random(), random.random()]
@@ -200,6 +200,12 @@ def test_a_job_acts_as_one_process(write, tmp_path):
             print(np.loadtxt(f"{folder}/text"), np.load(f"{sys.argv[1]}/x0.npy").sum())
         print(x, x.is_fully_addressable)
         print("once", file=sys.stderr)
+
+        def work(n):
+            return np.ones(n).sum()
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.map(work, [10**6]) == [10**6]
         """
     )
     done = run_job(2, "-m", "minirt", script, tmp_path)

@@ -124,7 +124,9 @@ def call(
         options = {key: value for key, value in options.items() if not _is_idle(key, value)}
     is_placed = options.get("device") is not None
     if not is_placed and any(map(_has_own_meaning, map(type, arguments))):
-        return in_numpy(name, theirs, arguments, options)
+        result = in_numpy(name, theirs, arguments, options)
+        # That library will put a scalar among its own, and there only NumPy's passes for a number.
+        return np.array(result)[()] if type(result) is Array and result.is_scalar else result
     try:
         return routes.call(ours, theirs, arguments, options)
     except (NotBuiltError, NotStorableError) as error:

@@ -15,6 +15,7 @@ import numpy as np
 import minirt.numpy as mnp
 from minirt import auto_shard, distributed
 from minirt.arrays.array import Array
+from minirt.arrays.auto_shard import auto
 from minirt.arrays.host_exchange import run_and_gather, run_in_one
 from minirt.client import Client
 from minirt.numpy.dispatch import Function
@@ -27,6 +28,7 @@ _HEAD_START_SECONDS = 2
 def join() -> None:
     client = distributed.initialize()
     auto_shard()
+    os.register_at_fork(after_in_child=_leave)
     _seed_alike(run_in_one(client, "sharing a seed", lambda: secrets.randbits(128)))
     for name in ("save", "savetxt", "savez", "savez_compressed"):
         setattr(mnp, name, _written_once(client, getattr(np, name)))
@@ -36,6 +38,11 @@ def join() -> None:
     builtins.input = lambda *prompt: run_in_one(client, "input", lambda: ask(*prompt))
     if client.process_index:
         _fall_silent()
+
+
+def _leave() -> None:
+    """A forked worker is no part of the job, so the arrays that it makes are its own."""
+    auto.mesh = None
 
 
 def _seed_alike(seed: int) -> None:

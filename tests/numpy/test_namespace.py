@@ -8,6 +8,7 @@ import typing
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy_cases import VALUES, assert_same, uneven
 from scipy import stats
@@ -138,6 +139,12 @@ def test_fortran_order_is_given_when_it_is_asked_for(case, mesh):
         found = eval(case, {"xp": mnp, "x": x})
         assert found.strides == expected.strides
         assert_same((found, found.ravel("K")), (expected, expected.ravel("K")))
+
+
+def test_pandas_takes_our_masks_and_functions():
+    frame = pd.DataFrame(A)
+    pd.testing.assert_frame_equal(frame[mnp.asarray(A)[:, 0] > 0], frame[A[:, 0] > 0])
+    pd.testing.assert_series_equal(frame.apply(mnp.sum), frame.apply(np.sum))
 
 
 def test_grids_come_in_lists_as_the_array_api_asks(mesh):
