@@ -9,7 +9,7 @@ from numpy.linalg import LinAlgError
 
 from minirt import tracing as tr
 from minirt.compile import ir
-from minirt.compile.library.blas_windows import Window, call
+from minirt.compile.ir.blas_windows import Window, call
 from minirt.numpy.linalg.lapack import doubled
 from minirt.numpy.linalg.panels import Panel, Panels
 from minirt.tracing import Partition, Tracer

@@ -11,7 +11,7 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.compile import ir
-from minirt.compile.library.blas_windows import Window
+from minirt.compile.ir.blas_windows import Window
 from minirt.sharding.partition import member_index
 from minirt.tracing import Partition, Tracer
 from minirt.tracing.trace import current_trace
