@@ -86,8 +86,7 @@ def ranges(
 
 def copy(e: Emitter, target_memory: llvm.Value, source: llvm.Value, nbytes: Number) -> None:
     known = nbytes.constant if isinstance(nbytes, llvm.Constant) else nbytes
-    cycles = 2 / target().bytes_per_cycle
-    if isinstance(known, int) and known * cycles <= target().sharing_cycles:
+    if isinstance(known, int) and known / target().bytes_per_cycle <= target().sharing_cycles:
         e.copy(target_memory, source, nbytes)
     else:
         e.call(_copy_on_all_cores(), I64, [target_memory, source, as_i64(nbytes)])
@@ -96,6 +95,6 @@ def copy(e: Emitter, target_memory: llvm.Value, source: llvm.Value, nbytes: Numb
 @shared_function(I64, POINTER, POINTER, I64)
 def _copy_on_all_cores(e: Emitter) -> None:
     target_memory, source, nbytes = e.builder.function.args
-    with ranges(e, nbytes, 2 / target().bytes_per_cycle, 64) as (start, stop):
+    with ranges(e, nbytes, 1 / target().bytes_per_cycle, 64) as (start, stop):
         e.copy(e.offset(target_memory, start), e.offset(source, start), e.subtract(stop, start))
     e.builder.ret(I64(0))

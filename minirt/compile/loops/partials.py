@@ -4,6 +4,7 @@ import dataclasses
 
 from minirt.compile import ir
 from minirt.compile.ir.polynomials import ZERO, Counter, Polynomial, product
+from minirt.compile.ir.target import target
 from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, Variable, as_i64
@@ -93,9 +94,14 @@ class Partials:
     def _each_result(self, counter: Counter, body: Body) -> None:
         e, pieces = self._e, self._pieces
         plan = plan_loops([counter], [], [Load(x, self._at(counter)) for x in self._op.results])
-        if isinstance(pieces, int) and self._size.constant is not None:
+        if isinstance(pieces, int) and (self._size.constant or 0) * pieces > target().chunk_cycles:
             plan = dataclasses.replace(plan, cycles=plan.cycles * pieces)
         else:  # Short code matters more here than the last bit of speed.
-            plan = dataclasses.replace(plan, parallel={}, masks_all=plan.masks_tail)
+            plan = dataclasses.replace(
+                plan,
+                parallel={},
+                masks_all=plan.masks_tail,
+                width=min(plan.width, target().lanes(8)),
+            )
         with Chunks(e, plan).each() as chunk:
             Space(e, plan, chunk.spans).run(body)
