@@ -32,6 +32,7 @@ _SHARES = 1 / 64, 1 / 16, 1 / 4, 2
 """A tape that comes again is compiled once it has taken this share of the time to compile it: for
 the first shapes that its steps have, the second, the third, and any later ones."""
 _SHARE_AT_FIRST_SIGHT = 1 / 2
+_TILE, _UNCACHED = 64, 2**20
 
 
 class _Operand(NamedTuple):
@@ -62,6 +63,13 @@ def _locate(view: tuple[Any, ...] | None, offset: int) -> tuple[Box | int, Seque
         return offset, ()
     found = find_box(view[0], Geometry(view[1], view[2], view[3], offset))
     return found if found and not found[0].has_windows else (offset, ())
+
+
+def _is_turned(view: tuple[Any, ...] | None) -> bool:
+    """Whether it is large and transposed. NumPy copies that by rows, and compiled code by tiles."""
+    _, shape, strides, _ = view or ((), (), (), None)
+    is_large = len(shape) > 1 and min(shape[-2:]) >= _TILE and shape[-2] * shape[-1] >= _UNCACHED
+    return is_large and 0 < abs(strides[-2]) < abs(strides[-1])
 
 
 class _Fused(NamedTuple):
@@ -102,7 +110,8 @@ class Plan:
         overhead = _FOR_A_CALL if self._is_for_numpy else _FOR_A_LAUNCH
         self._time = leaf.time + overhead * len(self._calls)
         only_moves = all(call.step.name in ("assign", "copy") for call in self._calls)
-        self._can_fuse = self._time >= _TO_FUSE and not (only_moves and self._is_for_numpy)
+        is_as_quick = only_moves and self._is_for_numpy and not any(map(_is_turned, self._views))
+        self._can_fuse = self._time >= _TO_FUSE and not is_as_quick
         self._family = tuple(call.step for call in self._calls)
         self._spent = 0
         """The time that it has taken call by call, since it was last compiled."""

@@ -56,6 +56,17 @@ def test_what_is_seen_once_is_not_compiled(compiled):
     assert not compiled
 
 
+def test_a_copy_is_compiled_only_if_it_transposes(compiled):
+    data = np.random.default_rng(1).random((1100, 1000))
+    x = mnp.asarray(data)
+    for _ in range(4):
+        assert_array_equal(x[1:].copy(), data[1:])
+    assert not compiled
+    for _ in range(4):
+        assert_array_equal(mnp.ascontiguousarray(x.T), data.T)
+    assert compiled == ["copy"]
+
+
 def test_indices_and_slice_bounds_are_operands(compiled):
     def sweep(x):
         for k in range(1, len(x)):
