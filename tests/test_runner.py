@@ -146,6 +146,70 @@ def test_libraries_get_numpys_arrays(write):
     assert_as_python(script, code=1)
 
 
+def test_a_scripts_classes_and_tests_of_type_meet_both_kinds_of_array(write):
+    script = write(
+        """
+        import functools, numpy as np
+
+        class Wrapper:
+            def __array__(self, dtype=None, copy=None): return np.arange(3.0)
+        class Duck:
+            def __array_ufunc__(self, ufunc, *_): return ufunc is np.add
+            def __array_function__(self, function, *_): return {np.sum: "sum"}[function]
+        class Factor:
+            def __rmul__(self, other): return other + 1
+        class Tagged(np.ndarray): pass
+
+        @functools.singledispatch
+        def kind(x): return "other"
+        @kind.register(np.ndarray)
+        def _(x): return "array"
+
+        SEQUENCES = (list, np.ndarray)
+        x = np.arange(3.0)
+        print(np.sum(Wrapper()), x + Wrapper(), x + Duck(), np.sum(Duck()), repr(x * Factor()))
+        print(repr(x.view(Tagged).view(np.ndarray)), bytes(x), bytearray(x))
+        for y in x, np.array(["a"]), 1:
+            print(kind(y), isinstance(y, SEQUENCES), type(y) is np.ndarray, type(y) != np.ndarray)
+            match y:
+                case np.ndarray(ndim=n): print(n)
+        """
+    )
+    assert_as_python(script)
+
+
+def test_writes_reach_memory_that_others_own(write, tmp_path):
+    script = write(
+        """
+        import array, sys, numpy as np
+
+        raw, numbers = bytearray(8), array.array("d", [1, 2])
+        np.ndarray((2,), np.int32, buffer=raw)[1] = 7
+        np.asarray(numbers)[0] = 3
+        mapped = np.memmap(sys.argv[1], float, "w+", shape=3)
+        np.asarray(mapped)[1] = 5
+        print(raw, numbers, mapped)
+        """
+    )
+    assert_as_python(script, tmp_path / "mapped")
+
+
+def test_libraries_take_operands_and_the_results_of_callbacks(write):
+    script = write(
+        """
+        import numpy as np, pandas as pd
+        from scipy import optimize, sparse
+
+        x = np.arange(6.0).reshape(3, 2)
+        frame, matrix = pd.DataFrame(x + 1), sparse.lil_array((3, 2))
+        matrix[0] = x[1]
+        print(frame * x, frame > 2 * x, frame - x[0], matrix.toarray())
+        print(optimize.least_squares(lambda p: p - x[1], x[0], jac=lambda p: np.eye(2)).x.round(6))
+        """
+    )
+    assert_as_python(script)
+
+
 def test_a_kernel_in_a_script_uses_numpy(write):
     script = write(
         """

@@ -1,6 +1,7 @@
 """`Array`: a global array whose blocks lie on the devices of a mesh, with NumPy's interface."""
 
 import dataclasses
+import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
@@ -78,13 +79,20 @@ class Array(Readable):
     __slots__ = ("__weakref__",)
     __hash__ = Readable.__hash__  # Python would drop it, as `__eq__` is defined here.
     __class_getitem__: Any = classmethod(types.GenericAlias)
+    _numpys = np.ndarray
+    """For the `match` statements that the runner rewrites."""
     _typ = "npy_extension"
     """By this pandas knows a wrapper of NumPy's array, which can be a mask and has `to_numpy`."""
+
+    @property
+    def __pandas_priority__(self) -> int:
+        """pandas takes a matrix for a list of rows, so `frame + x` is left to `x`'s operator."""
+        return sys.maxsize if self.ndim == 2 else 0
 
     def __init__(
         self, shape: int | Sequence[int], dtype: DTypeLike = float, *, order: str = "C"
     ) -> None:
-        made = _numpy.empty(shape, dtype)
+        made = _numpy.empty(shape, dtype, order)
         self._base, self._data, self._root = made._based(), made._data, made._root
         self._owner, self._home = None, made._home
 
@@ -254,7 +262,8 @@ class Array(Readable):
         copy: bool = True,
     ) -> Self:
         """The elements converted to `dtype`, if `casting` allows that."""
-        return _methods.astype(self, dtype, casting, copy)
+        result = _methods.astype(self, dtype, casting, copy)
+        return _numpy.asarray(result, order=order) if self.ndim > 1 and order != "K" else result
 
     def view(self, dtype: DTypeLike | None = None, type: Any = None) -> Self:
         """A view of all the elements, or of their bytes as another dtype."""
@@ -262,7 +271,8 @@ class Array(Readable):
 
     def copy(self, order: str = "C") -> Self:
         """An array with the same values and sharding. Assigning to one leaves the other alone."""
-        return _conversion.copy_of(self)
+        is_fortran = order == "F" and self.ndim > 1
+        return _conversion.copy_of(self.T).T if is_fortran else _conversion.copy_of(self)
 
     def to_device(self, device: NamedSharding | Device, /, *, stream: None = None) -> Self:
         """The array with another sharding, or on another device."""

@@ -1,5 +1,8 @@
 """Calls of NumPy on the arrays' own memory, and the arrays that its results become."""
 
+import array
+import ctypes
+import mmap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +27,7 @@ from minirt.sharding.partition_spec import PartitionSpec
 DTYPES = frozenset({*KERNEL_DTYPES, np.dtype(np.float16)})
 """Those with which NumPy and the devices compute alike."""
 SCALAR_TYPES = frozenset({*(dtype.type for dtype in DTYPES), np.longlong, np.ulonglong})
+BUFFERS = memoryview, bytearray, array.array, mmap.mmap, ctypes.Array
 _BOOL = np.dtype(bool)
 
 Source = tuple[Any, np.ndarray, np.ndarray | None]
@@ -182,12 +186,26 @@ def adopt(
             view.flags.writeable = value.flags.writeable
             return x._viewed(view, root)
     flags = value.flags
+    if flags.writeable and is_on_a_buffer(value):
+        return value  # Its owner reads and writes it unseen, so no work on it can be put off.
     is_shared = any(np.may_share_memory(value, each) for each in foreign)
     if is_shared and posing.is_on:
         return value  # A script for NumPy may write through it.
     if is_shared or not (flags.c_contiguous and flags.writeable and flags.aligned):
         value = value.copy()
     return from_host(value, mesh)
+
+
+def names_fortran_order(arguments: Iterable[object]) -> bool:
+    return any(type(x) is str and x == "F" for x in arguments)
+
+
+def is_on_a_buffer(x: np.ndarray) -> bool:
+    """Whether its memory is another object's, such as a `bytearray` or a mapped file."""
+    owner: object = x
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(owner, BUFFERS)
 
 
 def is_storable(dtype: np.dtype[Any]) -> bool:

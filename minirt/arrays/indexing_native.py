@@ -191,7 +191,10 @@ def set_item(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) ->
 
 @UNIT.function
 def show(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
-    """As `View._show`: a NumPy view whose base is the token that counts such views."""
+    """As `View._show`: a view of a NumPy view whose base is the token that counts such views.
+
+    Only an array whose base is an array can be made writable again, as libraries do.
+    """
     world = shortcut.world
     x = _own(world, arguments, flags, keywords, 1)
     if x.address != 0 and x.owner == world.scalar:
@@ -217,4 +220,7 @@ def show(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int
     if view.address:
         view.base, spare = spare, view.base
     cpython.Py_DecRef(spare)
-    return view.address
+    given[0] = view.address
+    result = cpython.PyObject_VectorcallMethod(world.view, given, 1, 0) if view.address else 0
+    cpython.Py_DecRef(view.address)
+    return result

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import weakref
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,8 @@ from minirt.sharding.partition_spec import PartitionSpec
 _numpy, _indexing = Module("minirt.numpy"), Module("minirt.numpy.indexing")
 
 posing = Switch()
+_addressed: dict[int, np.ndarray] = {}
+"""By `id`, for each living array whose address was given out, a view that keeps it shown."""
 
 
 def pose_as_numpy() -> None:
@@ -237,8 +240,12 @@ class Readable(View):
 
     @property
     def ctypes(self) -> Any:
-        """That of `np.asarray(self)`, whose address holds for as long as the result is kept."""
-        return np.asarray(self).ctypes
+        """That of `np.asarray(self)`. A bare address may be kept, so from now on the elements
+        stay where they are, and no work on them is put off."""
+        shown, owner = np.asarray(self), self._owner if isinstance(self._owner, View) else self
+        if _addressed.setdefault(id(owner), shown) is shown:
+            weakref.finalize(owner, _addressed.pop, id(owner))
+        return shown.ctypes
 
     def is_integer(self) -> bool:
         """Whether a scalar is a whole number."""

@@ -49,8 +49,8 @@ def asarray(
     """
     dtype = None if dtype is None else storage_dtype(dtype, "The array")
     if not isinstance(x, Array):
-        if _stays_shared(x, dtype, device, copy):
-            return x
+        if device is None and not copy and (shared := _shared(x, dtype, order)) is not None:
+            return shared
         if copy is False:
             raise _needs_copy("Moving a value to the devices")
         x, copy = stacked(x), None
@@ -74,10 +74,15 @@ def asarray(
     return result if copy is False else routes.as_array(result)
 
 
-def _stays_shared(x: Any, dtype: Any, device: Place, copy: bool | None) -> bool:
-    """A script for NumPy may count on writing to a library's array through `asarray`."""
-    is_plain = posing.is_on and type(x) is np.ndarray and device is None and auto.mesh is None
-    return is_plain and not copy and (dtype is None or dtype == x.dtype)
+def _shared(x: Any, dtype: Any, order: Any) -> Any:
+    """NumPy's array on the memory of `x`, as a script for NumPy may count on writing through it."""
+    if not (posing.is_on and isinstance(x, (np.ndarray, *host.BUFFERS))):
+        return None
+    same = np.asarray(x)
+    is_dense = {"C": same.flags.c_contiguous, "F": same.flags.f_contiguous}.get(order, True)
+    may_be_sharded = auto.mesh is not None and not same.flags.writeable
+    is_unchanged = is_dense and (dtype is None or dtype == same.dtype)
+    return same if is_unchanged and not may_be_sharded else None
 
 
 def copy_of(x: Array) -> Array:

@@ -48,7 +48,7 @@ def array(
     device: Place = None,
 ) -> Array:
     """A new array with the elements of `object`, placed as by `asarray`. Here and wherever an
-    array is made, it is in C order unless the keyword `order` is "F"."""
+    array is made, it is in C order unless `order` is "F"."""
     made = asarray(object, dtype, device=device, copy=copy)
     return made[(None,) * (ndmin - made.ndim)] if ndmin > made.ndim else made
 

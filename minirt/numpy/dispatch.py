@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
+from minirt.arrays.host import names_fortran_order
 from minirt.arrays.readable import posing
 from minirt.core.dtypes import NotStorableError
 from minirt.core.numpy_internals import NO_VALUE
@@ -64,7 +65,8 @@ def public(*operands: str) -> Callable[[Function], Function]:
             result = call(name, ours, namesake, arguments, options)
             if is_listed:
                 return tuple(result) if posing.is_on else list(result)
-            return in_fortran_order(result) if has_order and options.get("order") == "F" else result
+            is_fortran = has_order and names_fortran_order([*arguments, options.get("order")])
+            return in_fortran_order(result) if is_fortran else result
 
         either.__name__ = function.__name__
         quick = either if namesake is ours else small_work.of_function(either, namesake)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from types import EllipsisType, NoneType
 from typing import Any
 
@@ -144,6 +145,10 @@ class At:
         return _Selected(self._x, key)
 
 
+def _of_elements(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda flat, other: compare(flat.base.ravel(), other)
+
+
 class Flat:
     """`x.flat`: the elements in C order, as if they were a vector."""
 
@@ -187,6 +192,19 @@ class Flat:
 
     def copy(self) -> Array:
         return self.base.flatten()
+
+    @property
+    def coords(self) -> tuple[int, ...]:
+        """The index of the next element."""
+        rest, found = self.index, []
+        for length in reversed(self.base.shape[1:]):
+            rest, index = divmod(rest, length or 1)
+            found.append(index)
+        return (rest, *reversed(found))[: self.base.ndim]
+
+    __eq__, __ne__ = _of_elements(operator.eq), _of_elements(operator.ne)
+    __lt__, __le__ = _of_elements(operator.lt), _of_elements(operator.le)
+    __gt__, __ge__ = _of_elements(operator.gt), _of_elements(operator.ge)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.base, dtype).ravel()

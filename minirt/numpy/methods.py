@@ -35,6 +35,16 @@ def namespace(api_version: str | None) -> types.ModuleType:
     return importlib.import_module("minirt.numpy")
 
 
+def _listed(x: object) -> object:
+    """A deque, a named tuple or a column that holds arrays, as a list. If they stayed hidden in
+    it, NumPy would find them again, and call back without end."""
+    if type(x) in (list, tuple) or isinstance(x, str | bytes | range | Mapping):
+        return x
+    may_hold = isinstance(x, Collection) and getattr(x, "dtype", object) == object  # noqa: E721
+    is_sequence = may_hold and getattr(x, "ndim", 1) == 1
+    return [*x] if is_sequence and any(isinstance(item, Array) for item in x) else x  # type: ignore[attr-defined, misc]
+
+
 def array_function(
     function: Callable[..., Any],
     classes: Collection[type],
@@ -43,6 +53,8 @@ def array_function(
 ) -> Any:
     if not all(issubclass(kind, Array | np.ndarray) for kind in classes):
         return NotImplemented
+    arguments = [*map(_listed, arguments)]
+    options = {name: _listed(value) for name, value in options.items()}
     if function in _EXPLICIT_READS:
         return on_host(None, function, arguments, options)
     module, name = getattr(function, "__module__", "numpy"), function.__name__

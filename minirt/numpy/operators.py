@@ -7,6 +7,7 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
+from minirt.arrays.readable import posing
 from minirt.arrays.transfer_guard import note_transfer
 from minirt.numpy import products
 from minirt.numpy.arguments import store
@@ -16,7 +17,7 @@ from minirt.tracing.deferred import perform
 from minirt.tracing.eager import stacked
 from minirt.tracing.masked import Masked
 from minirt.tracing.python_numbers import is_python_number, python_arithmetic
-from minirt.tracing.steps import OPERATORS, cast_in_place, split_exponent, updating
+from minirt.tracing.steps import OPERATORS, cast_in_place, everywhere, split_exponent, updating
 from minirt.tracing.trace import active
 
 _COMMON = frozenset({Array, Tracer, int, float, complex, bool, list, tuple, range})
@@ -56,7 +57,8 @@ def binary(ufunc: np.ufunc, x: Array, other: object) -> Any:
         return apply(ufunc, x, other)
     if getattr(other, "__array_ufunc__", True) is None:
         return NotImplemented
-    theirs = getattr(other, f"__{OPERATORS[ufunc][1]}__", None)
+    # For a script of NumPy's, NumPy decides whose turn it is.
+    theirs = not posing.is_on and getattr(other, f"__{OPERATORS[ufunc][1]}__", None)
     if theirs and not hasattr(other, "__array__") and (result := theirs(x)) is not NotImplemented:
         return result
     return _on_host(ufunc, x, other)
@@ -78,6 +80,12 @@ def reflected(ufunc: np.ufunc, x: Array, other: object) -> Any:
 def in_place(ufunc: np.ufunc, x: Array, other: object) -> Any:
     if x.is_scalar or getattr(other, "__array_ufunc__", True) is None:
         return NotImplemented  # Python then binds the name to `x ... other`.
+    if active.trace is None and not _is_operand(other):
+        check_writable(x)
+        elements = np.array(everywhere(x))
+        result = getattr(operator, f"__i{OPERATORS[ufunc][0]}__")(elements, other)
+        x[...] = elements
+        return x if result is elements else result
     if ufunc is np.matmul:
         return store(x, products.matmul(x, other))
     if isinstance(x, Masked):

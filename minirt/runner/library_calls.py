@@ -7,6 +7,7 @@ import builtins
 import functools
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -48,13 +49,48 @@ def _for_numpy(value: Any, depth: int = _DEEPEST) -> Any:
     return dict(zip(value, made, strict=True)) if kind is dict else kind(made)
 
 
+def taking_ours(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a hook that NumPy gives a function, which the script compares with its own `np`'s."""
+
+    @functools.wraps(method)
+    def hook(self: object, function: Any, /, *given: Any, **named: Any) -> Any:
+        home = getattr(function, "__module__", "numpy")
+        if home.partition(".")[0] == "numpy":
+            function = getattr(import_module(f"minirt.{home}"), function.__name__, function)
+        return method(self, function, *given, **named)
+
+    return hook
+
+
+def giving_numpys(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For `__array__`, from which NumPy takes only its own array."""
+    return functools.wraps(method)(lambda *given, **named: _for_numpy(method(*given, **named)))
+
+
+def answer_libraries_in_kind() -> None:
+    """A library gets an array as the result of a callback. NumPy's functions then give it NumPy's
+    arrays, as its next step may take no other kind."""
+    ours = Array.__array_function__
+
+    def array_function(x: Array, function: Any, classes: Any, arguments: Any, options: Any) -> Any:
+        if not x.is_traced and _is_foreign(sys._getframe(1).f_globals.get("__name__", "")):
+            given, named = _for_numpy(arguments), _for_numpy(options)
+            if given is not arguments or named is not options:
+                return function(*given, **named)
+        return ours(x, function, classes, arguments, options)
+
+    Array.__array_function__ = array_function  # type: ignore[assignment]
+
+
 def _wants_numpys(function: Any) -> bool:
+    if function is memoryview or function is bytes or function is bytearray:
+        return True
     if not isinstance(module := getattr(function, "__module__", None), str):
         kind = type(getattr(function, "__self__", function))
         module = kind.__module__
         if module == "builtins":  # An extension's class may not say where it is from.
             return not hasattr(builtins, kind.__name__) and hasattr(function, "__self__")
-    return function is memoryview or _is_foreign(module) or _is_foreign(type(function).__module__)
+    return _is_foreign(module) or _is_foreign(type(function).__module__)
 
 
 @functools.lru_cache(maxsize=1024)

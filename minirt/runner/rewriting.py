@@ -14,7 +14,12 @@ from typing import Any
 from minirt.runner.library_calls import BYTE_READERS
 
 _NUMPYS_ARRAY = "__import__('numpy').ndarray"
+_LIBRARY_CALLS = "__import__('minirt.runner.library_calls', fromlist=['bind'])"
 _BIND = "__bind__"
+_AMONG: dict[type, type[ast.cmpop]] = {
+    **dict.fromkeys([ast.Is, ast.Eq], ast.In),
+    **dict.fromkeys([ast.IsNot, ast.NotEq], ast.NotIn),
+}
 _OF_CONTAINERS = frozenset({"add", "append", "appendleft", "extend", "format", "get", "join"})
 _OF_FILES = frozenset({"readinto", "sendall", "update", "write", "writeframes"})
 """Calls of methods with these names are never bound, and always."""
@@ -68,7 +73,7 @@ class _LibraryCalls(ast.NodeTransformer):
                 node.name: self._has_libraries and bool(node.decorator_list) for node in definitions
             },
             **{name: at not in ours or at in BYTE_READERS for name, at in packages.items()},
-            "memoryview": True,
+            **dict.fromkeys(["bytearray", "bytes", "memoryview"], True),
         }
         self._modules = packages.keys()
 
@@ -118,6 +123,8 @@ class _Redirection(ast.NodeTransformer):
     def __init__(self) -> None:
         self._spellings: set[str] = set()
         """How the file writes `numpy.ndarray`."""
+        self._aliases: set[str] = set()
+        """The names of that class, and of tuples and unions that have it."""
         self._is_in_subclass = False
 
     def visit_Import(self, node: ast.Import) -> ast.AST:
@@ -143,17 +150,66 @@ class _Redirection(ast.NodeTransformer):
     def _is_array_class(self, node: ast.AST) -> bool:
         return isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) in self._spellings
 
+    def _has_array_class(self, node: ast.AST) -> bool:
+        match node:
+            case ast.Tuple(parts):
+                return any(map(self._has_array_class, parts))
+            case ast.BinOp(left, _, right):
+                return self._has_array_class(left) or self._has_array_class(right)
+        return self._is_array_class(node) or getattr(node, "id", None) in self._aliases
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        if self._has_array_class(node.value):
+            self._aliases.update(each.id for each in node.targets if isinstance(each, ast.Name))
+        return self.generic_visit(node)
+
+    def visit_MatchClass(self, node: ast.MatchClass) -> ast.AST:
+        """A pattern takes only a dotted name, so it reaches NumPy's class through ours."""
+        if not self._is_array_class(node.cls):
+            return self.generic_visit(node)
+        numpys = _expression(f"{ast.unparse(node.cls)}._numpys", node)
+        other = ast.MatchClass(numpys, node.patterns, node.kwd_attrs, node.kwd_patterns)
+        return ast.copy_location(ast.MatchOr([node, ast.copy_location(other, node)]), node)
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         """Libraries return NumPy's arrays, which must pass for instances too."""
         is_test = isinstance(node.func, ast.Name) and node.func.id in ("isinstance", "issubclass")
-        if (
-            is_test
-            and len(node.args) == 2
-            and any(map(self._is_array_class, ast.walk(node.args[1])))
-        ):
+        if is_test and len(node.args) == 2 and self._has_array_class(node.args[1]):
             given = node.args[1]
             either = ast.Tuple([given, _numpys_array(given)], ast.Load())
             node.args[1] = ast.copy_location(either, given)
+        elif getattr(node.func, "attr", None) == "view":
+            node.args = [*map(self._as_numpys, node.args)]
+            for keyword in node.keywords:
+                keyword.value = self._as_numpys(keyword.value)
+        elif len(node.args) > 2 or any(keyword.arg == "buffer" for keyword in node.keywords):
+            node.func = self._as_numpys(node.func)  # An array on another object's memory.
+        return self.generic_visit(node)
+
+    def _as_numpys(self, node: ast.expr) -> ast.expr:
+        return _numpys_array(node) if self._is_array_class(node) else node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        """As for `isinstance`, in `type(x) is np.ndarray`."""
+        among, given = _AMONG.get(type(node.ops[0])), node.comparators[0]
+        is_type = getattr(getattr(node.left, "func", None), "id", None) == "type"
+        if among and is_type and len(node.ops) == 1 and self._is_array_class(given):
+            either = ast.Tuple([given, _numpys_array(given)], ast.Load())
+            node.ops, node.comparators = [among()], [ast.copy_location(either, given)]
+        return self.generic_visit(node)
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        """NumPy itself calls the hooks of the script's classes. A function that is registered
+        for arrays, as with `singledispatch`, is so for both kinds."""
+        is_dispatch = node.name in ("__array_function__", "__array_ufunc__")
+        if node.name == "__array__" or (is_dispatch and not self._is_in_subclass):
+            decorator = "taking_ours" if is_dispatch else "giving_numpys"
+            node.decorator_list.append(_expression(f"{_LIBRARY_CALLS}.{decorator}", node))
+        for each in [*node.decorator_list]:
+            match each:
+                case ast.Call(ast.Attribute(attr="register"), [kind]) if self._is_array_class(kind):
+                    again = ast.Call(each.func, [_numpys_array(kind)], [])
+                    node.decorator_list.insert(0, ast.copy_location(again, each))
         return self.generic_visit(node)
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
@@ -175,6 +231,10 @@ class _Redirection(ast.NodeTransformer):
 
 
 def _numpys_array(place: ast.AST) -> ast.expr:
-    expression = ast.parse(_NUMPYS_ARRAY, mode="eval").body
+    return _expression(_NUMPYS_ARRAY, place)
+
+
+def _expression(source: str, place: ast.AST) -> ast.expr:
+    expression = ast.parse(source, mode="eval").body
     _at(expression, place)
     return expression

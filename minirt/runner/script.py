@@ -12,7 +12,7 @@ import numpy as np
 import minirt.numpy as mnp
 from minirt.arrays.readable import pose_as_numpy
 from minirt.core import config
-from minirt.runner import imports, progress, rewriting
+from minirt.runner import imports, library_calls, progress, rewriting
 
 _OUR_FILES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
@@ -40,6 +40,7 @@ def run(command: list[str], around: AbstractContextManager[None] | None = None) 
         sys.path[0] = folder
     imports.redirect_beside(folder, rewriter := rewriting.Rewriter())
     pose_as_numpy()
+    library_calls.answer_libraries_in_kind()
     mnp.finfo = np.finfo  # Its limits print as their own dtype does.
     if not config.launcher_rank():
         progress.report_long_compilations()

@@ -1,6 +1,7 @@
 """Operations whose elements are independent: ufuncs, selection, conversion, and filling."""
 
 import math
+import platform
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from minirt.tracing.trace import Tracer, current_trace, lift
 
 SIMPLE_EXPONENTS = frozenset({-1, 0.5, 1, 2, 3, 4})
 """The constant exponents for which `power` needs no call of `pow`."""
+_IS_X86 = platform.machine() == "x86_64"
+"""There NaN, and a float that is too large, convert to the least integer."""
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
 
@@ -89,10 +92,21 @@ def convert(x: Any, dtype: DTypeLike) -> Tracer:
 def convert_block(b: ir.Builder, block: ir.Value, dtype: ir.DType) -> ir.Value:
     if block.dtype.kind == "c" and dtype.kind not in "cb":
         block = b.elementwise("real", block)
-    is_narrow = dtype.kind in "iu" and dtype not in (np.int32, np.int64, np.uint64)
-    if ir.kind(block.dtype) == "f" and is_narrow:
-        block = b.convert(block, np.int64 if dtype == np.uint32 else np.int32)  # NumPy wraps.
-    return b.convert(block, dtype)
+    if ir.kind(block.dtype) != "f" or dtype.kind not in "iu":
+        return b.convert(block, dtype)
+    if dtype == np.uint64 and not _IS_X86:
+        return b.convert(block, dtype)
+    # As in NumPy, it goes through the processor's signed conversion, and then wraps.
+    signed = np.dtype(np.int64 if dtype.itemsize == 8 or dtype == np.uint32 else np.int32)
+    whole = b.convert(block, signed)
+    if _IS_X86:
+        least, wide = np.iinfo(signed).min, np.float64 if block.dtype == np.float64 else np.float32
+        block, limit = b.convert(block, wide), b.constant(-float(least), wide)
+        whole = b.select(b.compare("LT", block, limit), whole, b.constant(least, signed))
+        if dtype == np.uint64:
+            is_large = b.compare("GE", block, limit)
+            return b.select(is_large, b.convert(block, dtype), b.convert(whole, dtype))
+    return b.convert(whole, dtype)
 
 
 def bitcast(x: Any, dtype: DTypeLike) -> Tracer:
