@@ -280,6 +280,20 @@ def test_a_job_acts_as_one_process(write, tmp_path):
     assert np.fromfile(tmp_path / "raw").tolist() == [0, 1, 2]
 
 
+def test_in_a_job_a_library_writes_to_a_large_array(write):
+    script = write(
+        """
+        import numpy as np
+        from scipy import ndimage
+
+        x, y = np.arange(90_000.0).reshape(300, 300), np.zeros((300, 300))
+        print(ndimage.maximum_filter(x, 3, output=y) is y, y, x)
+        """
+    )
+    done = run_job(2, "-m", "minirt", script)
+    assert done.stdout == run_python(script).stdout != "", done.stderr
+
+
 @pytest.mark.parametrize("failing", ["True", "minirt.process_index()"])
 def test_a_job_reports_an_error_once(write, failing):
     source = f"import minirt, numpy as np\nassert not {failing}\nprint(np.ones(10**7).sum())"

@@ -172,6 +172,8 @@ def call(
     gives_view = is_common and name in views.NAMES
     if gives_view and (view := views.call(ours, theirs, arguments, options)) is not None:
         return view
+    if name == "einsum" and not options and (view := views.of_einsum(ours, arguments)) is not None:
+        return view
     result = NotImplemented
     is_plain_ufunc = type(theirs) is np.ufunc and not (
         options or theirs.signature or arguments[least:]

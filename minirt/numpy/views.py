@@ -109,6 +109,22 @@ def call(
     return type(found)(make_view(x, each, root, value) for each, value in pairs)
 
 
+def of_einsum(ours: Callable[..., Any], arguments: Sequence[Any]) -> Array | None:
+    """The view that `einsum` gives if it sums nothing, as for a diagonal to assign to."""
+    if len(arguments) != 2 or not isinstance(subscripts := arguments[0], str):
+        return None
+    if not isinstance(x := arguments[1], Array) or not x.ndim or x.is_deleted():
+        return None
+    try:
+        if not np.shares_memory(probe := np.zeros((1,) * x.ndim), np.einsum(subscripts, probe)):
+            return None
+    except ValueError:
+        return None
+    data, root = x._layout()
+    value = ours(subscripts, x) if active.trace is not None else None
+    return make_view(x, np.einsum(subscripts, data), root, value)
+
+
 def _of_each(theirs: Callable[..., Any], arrays: Sequence[Any]) -> Any:
     if not all(isinstance(x, Array) and not x.is_scalar for x in arrays):
         return None

@@ -5,6 +5,7 @@ They share the memory of the script's arrays, so what the library writes to one 
 
 import builtins
 import functools
+import hashlib
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from minirt.arrays.array import Array
+from minirt.arrays.auto_shard import auto
 from minirt.core.python_code import is_installed
 
 BYTE_READERS = frozenset(
@@ -28,9 +30,34 @@ def bind(function: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]
     """The call, ready to be made. The script makes it, so that no frame comes between."""
     given = (*arguments, *options.values()) if options else arguments
     if not _HOLDERS.isdisjoint(map(type, given)) and _wants_numpys(function):
+        if any(map(_is_spread, given)) and callable(function):
+            return functools.partial(_on_copies, function, arguments, options)
         arguments, options = _for_numpy(arguments), _for_numpy(options)
     # What cannot be called must fail in Python's words.
     return functools.partial(function, *arguments, **options) if callable(function) else function
+
+
+def _is_spread(x: object) -> bool:
+    """Whether it is a writable array of a job, whose memory NumPy cannot share."""
+    if auto.mesh is None or type(x) is not Array or x.is_scalar:
+        return False
+    return not x.is_fully_addressable and not x._is_pinned() and x.flags.writeable
+
+
+def _on_copies(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Each process makes the same call, so all find the same copies changed, and assign them."""
+    spread = {id(x): x for x in (*arguments, *options.values()) if _is_spread(x)}
+    copies = {key: np.array(x) for key, x in spread.items()}
+    digests = {key: hashlib.sha1(copy.data).digest() for key, copy in copies.items()}
+    result = function(
+        *(copies[id(x)] if id(x) in copies else _for_numpy(x) for x in arguments),
+        **{key: copies[id(x)] if id(x) in copies else _for_numpy(x) for key, x in options.items()},
+    )
+    for key, copy in copies.items():
+        if hashlib.sha1(copy.data).digest() != digests[key]:
+            spread[key][...] = copy
+        copy.flags.writeable = False  # A later write would be lost.
+    return next((spread[key] for key, copy in copies.items() if result is copy), result)
 
 
 def _for_numpy(value: Any, depth: int = _DEEPEST) -> Any:

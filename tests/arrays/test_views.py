@@ -28,6 +28,7 @@ def put(request):
     "code",
     [
         "x[1][2] = -1",
+        "np.einsum('ii->i', x[:4])[1:] = -1",
         "for row in x: row -= 1",
         "np.add(x[1:], 1, out=x[1:])",
         "first = x[0]; x += 1; x[2] = first",

@@ -100,7 +100,8 @@ def convert_block(b: ir.Builder, block: ir.Value, dtype: ir.DType) -> ir.Value:
     signed = np.dtype(np.int64 if dtype.itemsize == 8 or dtype == np.uint32 else np.int32)
     whole = b.convert(block, signed)
     if _IS_X86:
-        least, wide = np.iinfo(signed).min, np.float64 if block.dtype == np.float64 else np.float32
+        least = -(2 ** (8 * signed.itemsize - 1))
+        wide = np.float64 if block.dtype == np.float64 else np.float32
         block, limit = b.convert(block, wide), b.constant(-float(least), wide)
         whole = b.select(b.compare("LT", block, limit), whole, b.constant(least, signed))
         if dtype == np.uint64:
