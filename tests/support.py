@@ -39,6 +39,8 @@ def run_job(processes, *arguments, timeout=200, **variables):
     command = [mpiexec, "-n", processes, "-iface", LOOPBACK, sys.executable, *arguments]
     # The launcher's own timeout ends all of its processes.
     environment = os.environ | {
+        "UCX_NET_DEVICES": LOOPBACK,  # MPICH's own sockets, which -iface leaves out
+        "FI_TCP_IFACE": LOOPBACK,
         "MPIEXEC_TIMEOUT": str(timeout),
         "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT}/tests",
         **variables,

@@ -64,7 +64,8 @@ class _Events:
         for phase, start, end in task.phases():
             yield self._span(track, phase, "mark", start, end)
         for name, lines, start, end in task.operations:
-            yield self._span(track, name, "operation", start, end, lines=lines)
+            where = f"at {Path(lines[0]).name}" if lines else "step"
+            yield self._span(track, f"{name} {where}", "operation", start, end, lines=lines)
         for step in task.steps:
             if isinstance(step, Call):
                 yield from self._of_call(step, track)

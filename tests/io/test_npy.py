@@ -115,7 +115,7 @@ def test_a_failure_in_another_process_leaves_the_old_file(on, path, monkeypatch,
     np.save(path, np.arange(3))
     steps = iter(range(5))
 
-    def with_a_peer(scheduler, data, purpose):
+    def with_a_peer(scheduler, data, purpose, among):
         failure = pickle.dumps((pack_error(OSError(errno.EIO, "broken")), None))
         step = next(steps)
         own = pickle.dumps((None, [None])) if step == 3 else data  # in its turn to write

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import threading
 import tracemalloc
 import weakref
 
@@ -157,6 +158,7 @@ def test_ctrl_c_in_a_tape_leaves_whole_steps():
     x *= 2
     with pytest.raises(KeyboardInterrupt):
         x.block_until_ready()
+        threading.Event().wait(60)  # After an earlier test's donation, it is put off for a moment.
     assert_array_equal(x, (DATA + 1) * 2)
 
 
