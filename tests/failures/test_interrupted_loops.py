@@ -1,6 +1,7 @@
 """After Ctrl-C, a loop's state is what some number of its steps made."""
 
 import contextlib
+import os
 import random
 import signal
 import time
@@ -49,8 +50,11 @@ def stepper(client, **options):
 def interrupt_wait_for(array):
     with pytest.raises(KeyboardInterrupt):
         signal.setitimer(signal.ITIMER_REAL, 0.01)
-        while True:
-            array.block_until_ready()
+        try:
+            while True:
+                array.block_until_ready()
+        finally:  # the launch's own error may come first
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +74,22 @@ def test_donated_state_survives(asynchronous, seconds, trials):
                     x, y = step(x, y, seconds)
             (value,) = {*np.asarray(x), *np.asarray(y)}
             assert value >= before
+
+
+def test_donated_state_survives_a_stall_before_its_assignment():
+    def stalled(state):
+        time.sleep(0.15)
+        signal.raise_signal(signal.SIGALRM)
+        os.system("sleep 0.3")  # no handler runs meanwhile, as when another process has the core
+        return state
+
+    with mrt.Client(2) as client:
+        step, state = stepper(client)
+        time.sleep(0.02)
+        with pytest.raises(KeyboardInterrupt):
+            while True:
+                state = stalled(step(*state, 0.0))
+        assert np.asarray(state[0]).tolist() == [2] * 4
 
 
 def test_an_eager_loop_keeps_its_state():

@@ -10,6 +10,7 @@ import _thread
 import dis
 import enum
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -20,10 +21,13 @@ from minirt.devices.execution.in_flight import InFlight
 from minirt.devices.execution.submit_native import time_since_donation
 from minirt.native.threads.wait_native import SECOND
 
-_MOMENT_SECONDS = 0.1
+# On a busy machine the caller may lose its core for long, between a launch and its assignment. So
+# a donation stays recent for a while, and one such stall uses up only one tick of the moment.
+_RECENT_SECONDS = 2
+_TICK_SECONDS, _TICKS_PER_MOMENT = 0.02, 5
 _SCAN_EVERY_SECONDS = 0.01
 _SIGNALS = sorted(map(int, signal.valid_signals()))
-_LIBRARIES = ("minirt", "jax")
+_LIBRARIES = {"minirt", "jax", "jaxlib", "numpy", *sys.stdlib_module_names}
 
 _signal_later: Callable[..., None] = _thread.interrupt_main
 _next_scan = 0.0
@@ -44,7 +48,9 @@ class _Handler:
     def __init__(self, number: int, previous: Callable[[int, FrameType | None], object]) -> None:
         self._number, self._previous = number, previous
         self._deadline: float | None = None
-        """Set while a signal is put off."""
+        """The end of the tick, while a signal is put off."""
+        self._ticks_left = self._moments = 0
+        self._passed_on_at = 0.0
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         is_default, timing = self._previous is signal.default_int_handler, Timing.ANY
@@ -59,7 +65,7 @@ class _Handler:
                 # Python calls the handler again at its next check. A plain call would be one.
                 [*map(_signal_later, [number])]
                 return
-        self._deadline = None
+        self._deadline, self._passed_on_at = None, time.monotonic()
         try:
             self._previous(number, frame)
         except BaseException:
@@ -78,22 +84,30 @@ class _Handler:
 
     def _puts_off(self, frame: FrameType) -> bool:
         if self._deadline is None:
-            if time_since_donation() > _MOMENT_SECONDS * SECOND:
+            # A donation before the last interrupt is settled. The tick allows for a rough clock.
+            unsettled = time.monotonic() - self._passed_on_at + _TICK_SECONDS
+            if time_since_donation() > min(unsettled, _RECENT_SECONDS) * SECOND:
                 return False
             self.start_moment()
-        assert self._deadline is not None
-        return time.monotonic() < self._deadline and not _is_between_passes(frame)
+        if (now := time.monotonic()) >= (self._deadline or 0):
+            self._deadline, self._ticks_left = now + _TICK_SECONDS, self._ticks_left - 1
+        return self._ticks_left > 0 and not _is_between_passes(frame)
 
     def start_moment(self) -> None:
-        self._deadline = deadline = time.monotonic() + _MOMENT_SECONDS
-        _thread.start_new_thread(self._end_blocking_call, (deadline,))
+        self._ticks_left, self._moments = _TICKS_PER_MOMENT, self._moments + 1
+        self._deadline = time.monotonic() + _TICK_SECONDS
+        _thread.start_new_thread(self._end_blocking_call, (self._moments,))
 
-    def _end_blocking_call(self, deadline: float) -> None:
-        """Only a real signal does that."""
-        time.sleep(2 * _MOMENT_SECONDS)
+    def _end_blocking_call(self, moment: int) -> None:
+        """Only a real signal does that. A handler that is being called needs none."""
         main = threading.main_thread().ident or 0
-        if self._deadline == deadline:
-            signal.pthread_kill(main, self._number)
+        while True:
+            time.sleep(_TICK_SECONDS)
+            overdue = time.monotonic() - _TICK_SECONDS / 2
+            if self._deadline is None or self._moments != moment:
+                return
+            if self._deadline < overdue:
+                signal.pthread_kill(main, self._number)
 
     def resume(self) -> None:
         self.start_moment()
