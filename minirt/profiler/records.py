@@ -192,7 +192,7 @@ def read(
     recording: Recording, schedulers: Sequence[Scheduler], programs: Iterable[LoadedProgram]
 ) -> list[LaunchRecord]:
     """The launches, in the order of their submission. Devices may still be adding events."""
-    count = min(recording.taken.value, recording.capacity)
+    count = min(recording.taken.value, recording.capacity + recording.operation_capacity)
     memory = (ctypes.c_char * (count * RecordedEvent.SIZE)).from_address(recording.first.address)
     events = np.frombuffer(memoryview(memory), _EVENT)
     reader = _Reader(schedulers, programs)

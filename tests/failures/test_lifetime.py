@@ -42,7 +42,7 @@ INTERRUPT = """
 import contextlib, time, traceback
 from minirt.devices.execution import stopping
 
-stopping.GRACE_SECONDS = 0.05
+stopping.GRACE_SECONDS, stopping._GRACE_PER_LONGEST_RUN = 0.05, 0
 
 @contextlib.contextmanager
 def interrupted():

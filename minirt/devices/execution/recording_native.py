@@ -62,8 +62,11 @@ class RecordedEvent(Struct):
 class Recording(Struct):
     references: Atomic
     capacity: int
+    operation_capacity: int
+    """Operations have room of their own, so that they push nothing else out."""
     has_marks: Atomic
     taken: Atomic = new_line()
+    operations: Atomic
     dropped: Atomic
     first: RecordedEvent = inline(starts_line=True)
 
@@ -75,10 +78,11 @@ class RecordingReference(Struct):
 @CORE.function
 def start_recording(handle: RecordingReference, capacity: int) -> bool:
     """Make a recording the current one. False if there is no memory for it."""
-    recording = Recording(libc.calloc(1, Recording.SIZE + capacity * RecordedEvent.SIZE))
+    room = capacity + (capacity >> 2)
+    recording = Recording(libc.calloc(1, Recording.SIZE + room * RecordedEvent.SIZE))
     if recording.address:
         recording.references.value = 1
-        recording.capacity = capacity
+        recording.capacity, recording.operation_capacity = capacity, capacity >> 2
         process().recording = recording.address
         handle.recording = recording
     return recording.address != 0
@@ -93,9 +97,8 @@ def stop_recording(handle: RecordingReference) -> None:
 @CORE.function
 def release_recording(recording: Recording) -> None:
     if fetch_add_acq_rel(recording.references, -1) == 1:
-        for index in range(
-            min(recording.taken.value, recording.capacity) * recording.has_marks.value
-        ):
+        room = recording.capacity + recording.operation_capacity
+        for index in range(min(recording.taken.value, room) * recording.has_marks.value):
             if recording.first[index].kind == MARKED:
                 libc.free(recording.first[index].subject)
         libc.free(recording.address)
@@ -114,6 +117,7 @@ def _new_event(launch: Launch, kind: int, start: int, subject: int) -> RecordedE
     """Null if the recording is full. Its last quarter is left to launches."""
     recording = Recording(launch.recording)
     limit = recording.capacity - (0 if RAN <= kind <= SUBMITTED else recording.capacity >> 2)
+    limit += min(load_relaxed(recording.operations), recording.operation_capacity)
     index = (
         fetch_add_relaxed(recording.taken, 1) if load_relaxed(recording.taken) < limit else limit
     )
@@ -213,9 +217,10 @@ def record_fetch(task: Task, source: Storage, nbytes: int) -> None:
 
 @CORE.function
 def record_operation(task: Task, total: int, start: int, end: int) -> None:
-    """Only into the recording's first quarter: the totals count it anyway."""
+    """One that does not fit is not missed: the totals count it anyway."""
     recording = Recording(task.launch.recording)
-    if load_relaxed(recording.taken) < recording.capacity >> 2:
+    if load_relaxed(recording.operations) < recording.operation_capacity:
+        fetch_add_relaxed(recording.operations, 1)
         event = _new_event(task.launch, OPERATED, start, total)
         if event.address:
             event.position = task.position
