@@ -294,6 +294,11 @@ def test_in_a_job_a_library_writes_to_a_large_array(write):
     assert done.stdout == run_python(script).stdout != "", done.stderr
 
 
+def test_in_a_job_a_large_array_has_no_address(write):
+    done = run_job(2, "-m", "minirt", write("import numpy\nnumpy.zeros(90_000).ctypes"))
+    assert done.returncode and "no one address" in done.stderr, done.stderr
+
+
 @pytest.mark.parametrize("failing", ["True", "minirt.process_index()"])
 def test_a_job_reports_an_error_once(write, failing):
     source = f"import minirt, numpy as np\nassert not {failing}\nprint(np.ones(10**7).sum())"

@@ -13,7 +13,7 @@ from minirt.arrays.visualize import as_html
 from minirt.core.host_recording import recorded
 from minirt.devices.device import Device
 from minirt.devices.transfer.dlpack import DLPACK_CPU, export_dlpack
-from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.errors import ArgumentTypeError, FailedPreconditionError, InvalidArgumentError
 from minirt.sharding.named_sharding import ArrayDevice, NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec
 
@@ -243,6 +243,11 @@ class Readable(View):
         """That of `np.asarray(self)`. A bare address may be kept, so from now on the elements
         stay where they are, and no work on them is put off."""
         shown, owner = np.asarray(self), self._owner if isinstance(self._owner, View) else self
+        if not (self.is_fully_addressable or shown.flags.writeable or self.is_scalar):
+            raise FailedPreconditionError(
+                "This array lies in several processes, so it has no one address, and what "
+                "C wrote there would be lost. Run on one process, or use a NumPy copy of it."
+            )
         if _addressed.setdefault(id(owner), shown) is shown:
             weakref.finalize(owner, _addressed.pop, id(owner))
         return shown.ctypes

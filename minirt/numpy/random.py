@@ -9,6 +9,7 @@ from typing import Any as _Any
 
 import numpy as _np
 
+from minirt.arrays.array import Array as _Array
 from minirt.core.python_code import is_installed as _is_installed
 from minirt.numpy.borrowed import lend as _lend
 from minirt.numpy.dispatch import in_numpy as _in_numpy
@@ -74,6 +75,7 @@ def default_rng(seed: _Any = None) -> Generator:
     """A `Generator` for a seed, a bit generator or NumPy's generator. With None, a fresh seed."""
     if isinstance(seed, Generator):
         return seed
+    seed = seed.tolist() if isinstance(seed, _Array) else seed
     return Generator(_np.random.default_rng(seed).bit_generator)
 
 

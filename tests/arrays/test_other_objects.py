@@ -86,6 +86,12 @@ def test_an_order_that_is_asked_for_is_kept(code, shape):
     assert_array_equal(found, expected)
 
 
+def test_an_element_is_a_seed():
+    for key in 2, slice(None):
+        found, expected = (xp.random.default_rng(xp.arange(3)[key]).random() for xp in (mnp, np))
+        assert found == expected
+
+
 def test_flat_compares_its_elements():
     flat = mnp.asarray(DATA).T.flat
     assert_array_equal(flat == 4, DATA.T.flat == 4)
