@@ -85,7 +85,7 @@ def test_ctrl_c_and_exit_end_an_endless_loop():
     source = """
         import os, signal, threading, jax, minirt.jax, pytest
         from minirt.devices.execution import stopping
-        stopping.GRACE_SECONDS = 0.05
+        stopping.GRACE_SECONDS, stopping._GRACE_PER_LONGEST_RUN = 0.05, 0
         client = minirt.jax.install(client=minirt.Client(1, memory_limit=10**6))
         endless = jax.jit(lambda x: jax.lax.while_loop(lambda v: v > 0, lambda v: v * 1.5, x))
         x = endless(1.0)
@@ -107,7 +107,7 @@ def test_ctrl_c_inside_the_plugin_is_the_scripts_own_exception():
         import os, signal, sys, threading, jax, minirt.jax, numpy as np, pytest
         from support import wait_until
         from minirt.devices.execution import stopping
-        stopping.GRACE_SECONDS = 0.05
+        stopping.GRACE_SECONDS, stopping._GRACE_PER_LONGEST_RUN = 0.05, 0
         minirt.jax.install(1)
         def endless(x):
             return jax.lax.while_loop(lambda v: v > 0, lambda v: v * 1.5, x)
