@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -44,6 +45,14 @@ def _is_zero(x: ir.Value) -> bool:
     return op is not None and op.name == "constant" and not np.any(op.attrs["value"])
 
 
+def _is_crowded(scatter: ir.Op) -> bool:
+    """Whether it has an update for each element or more, as in a histogram. Adding them one by one
+    to a large total would save no time, and could round every one of them away."""
+    shapes = scatter.result.shape, scatter.operands[-1].shape
+    whole, updates = ([n for n in shape if isinstance(n, int)] for shape in shapes)
+    return len(whole) == scatter.result.ndim and math.prod(updates) >= math.prod(whole)
+
+
 _Addition = Callable[[ir.Value], ir.Value]
 
 
@@ -56,7 +65,7 @@ def _as_addition(b: ir.Builder, x: ir.Value, depth: int = 0) -> _Addition | None
         return None
     if op.name == "reshape" and (inner := _as_addition(b, op.operands[0], depth + 1)):
         return lambda total: b.reshape(inner(b.reshape(total, op.operands[0].shape)), x.shape)
-    if op.name == "scatter" and ir.binary_name(op.regions[0]) == "add":
+    if op.name == "scatter" and ir.binary_name(op.regions[0]) == "add" and not _is_crowded(op):
         if before := _as_addition(b, op.operands[0], depth + 1):
             return lambda total: b.emit(
                 op.name, [before(total), *op.operands[1:]], [x.type], op.attrs, op.regions

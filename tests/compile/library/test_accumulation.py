@@ -147,3 +147,27 @@ def test_an_element_that_wins_many_windows_gets_all_their_gradients(client):
 
     arguments = np.ones(1, ml_dtypes.bfloat16), np.ones(600, ml_dtypes.bfloat16)
     assert run(client, build(scatter, *arguments), *arguments)[0] == 600
+
+
+def test_a_histogram_that_a_loop_adds_up_does_not_stall(client):
+    def count(b, total, bins):
+        def step(i, total):
+            (counts,) = b.scatter(
+                [b.full(total.shape, 0, total.dtype)],
+                bins,
+                [b.full(bins.shape, 1, total.dtype)],
+                "add",
+                update_window_dims=[],
+                inserted_window_dims=[0],
+                scatter_dims_to_operand_dims=[0],
+                index_vector_dim=1,
+            )
+            return b.size_add(i, 1), b.elementwise("add", total, counts)
+
+        def goes_on(i, _):
+            return b.compare("LT", i, b.constant(9))
+
+        return b.while_loop(goes_on, step, [b.constant(0), total])[1:]
+
+    arguments = np.full(2, 2**24, np.float32), np.arange(200) % 2
+    assert run(client, build(count, *arguments), *arguments)[0].tolist() == [2**24 + 900] * 2
