@@ -1,5 +1,6 @@
 """`cg` and `gmres`. Each is a first state and a step, which one launch repeats."""
 
+import dataclasses
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.sparse import iterations
 from minirt.sparse.csr import csr_array
 from minirt.sparse.iterations import Method, State, System
+from minirt.tracing.call_keys import is_constant
 from minirt.tracing.eager import stacked
 from minirt.transforms.control_flow import while_loop
 from minirt.transforms.jit import jit
@@ -98,7 +100,8 @@ def _vector(x: object, name: str, n: int | None = None) -> Any:
 
 
 def _operator(m: Any, name: str, n: int, beside: list[Any]) -> Any:
-    if hasattr(m, "matvec") and hasattr(m, "A"):  # what SciPy's aslinearoperator gives
+    # What aslinearoperator gives. Other operators have an `A` too, which is not what they apply.
+    if type(m).__name__ in ("MatrixLinearOperator", "_AdjointMatrixOperator"):
         m = m.A
     if hasattr(m, "tocsr"):
         places = (x.sharding for x in beside if isinstance(x, Array | csr_array))
@@ -113,6 +116,8 @@ def _operator(m: Any, name: str, n: int, beside: list[Any]) -> Any:
         # A LinearOperator's own call makes a NumPy array. jit cannot see what it captures either,
         # so it gets a new function, which is traced anew.
         return lambda x: m._matvec(x)  # noqa: SLF001
+    if callable(m) and not (is_constant(m) or dataclasses.is_dataclass(m)):
+        return lambda x: m(x)
     return m
 
 

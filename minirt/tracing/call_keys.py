@@ -43,11 +43,11 @@ def is_operand(leaf: object) -> bool:
     return type(leaf) is not bool and is_array_or_number(leaf)
 
 
-def _is_constant(leaf: object) -> bool:
+def is_constant(leaf: object) -> bool:
     if isinstance(leaf, functools.partial):
-        return _is_constant(leaf.func)
+        return is_constant(leaf.func)
     if isinstance(leaf, types.MethodType):
-        return _is_constant(leaf.__self__)
+        return is_constant(leaf.__self__)
     is_ours = package_of(type(leaf)) == "minirt" and not hasattr(leaf, "bit_generator")
     return is_ours or isinstance(leaf, _CONSTANTS)
 
@@ -59,7 +59,7 @@ def tree_key(tree: Any, operands: list[Any], label: int | str) -> Hashable:
     for leaf in leaves:
         if is_operand(leaf):
             parts.append(operand_key(leaf, operands))
-        elif _is_constant(leaf):
+        elif is_constant(leaf):
             parts.append(static_key(leaf))
         else:
             raise ArgumentTypeError(

@@ -75,6 +75,29 @@ def test_a_breakdown_is_no_success(name):
         assert info == getattr(linalg, name)(m, b, maxiter=7)[1] == 7
 
 
+def test_an_operator_is_not_taken_for_the_matrix_that_it_holds():
+    class Shifted(linalg.LinearOperator):
+        A = sparse.csr_array(DEFINITE, device=P("x"))
+
+        def _matvec(self, x):
+            return self.A @ x + 3 * x
+
+    x, info = sparse.cg(Shifted(float, (N, N)), B, rtol=1e-12)
+    assert info == 0
+    assert_allclose(DEFINITE @ np.asarray(x) + 3 * x, B, atol=1e-10)
+
+
+def test_an_object_that_can_be_called():
+    class Scaling:
+        def __call__(self, x):
+            return self.by * x
+
+    scaling = Scaling()
+    for scaling.by in 2.0, 4.0:
+        for given in scaling, scaling.__call__:
+            assert_allclose(sparse.cg(given, B)[0], B / scaling.by)
+
+
 def test_other_operators():
     m, b = MATRICES["cg"], mnp.asarray(B, device=P("x"))
     a, scale = sparse.csr_array(m, device=P("x")), {"by": 1.0}
