@@ -120,6 +120,7 @@ if _TYPE_CHECKING:  # see _ON_FIRST_USE
     from minirt import sparse as sparse
     from minirt.io.checkpoints.folder import load_checkpoint, save_checkpoint
     from minirt.io.stores import store
+    from minirt.numpy.overlap import map_overlap
     from minirt.numpy.placed import arange, full, ones, zeros
     from minirt.profiler.profile import annotate, profile
     from minirt.transforms.control_flow import (
@@ -130,7 +131,6 @@ if _TYPE_CHECKING:  # see _ON_FIRST_USE
         with_sharding_constraint,
     )
     from minirt.transforms.jit import jit
-    from minirt.transforms.overlap import map_overlap
 
 __all__ = [
     "ANY",
@@ -271,7 +271,7 @@ _ON_FIRST_USE = {
         "transforms.control_flow",
     ),
     "jit": "transforms.jit",
-    "map_overlap": "transforms.overlap",
+    "map_overlap": "numpy.overlap",
     "store": "io.stores",
 }
 

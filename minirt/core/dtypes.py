@@ -71,8 +71,6 @@ def host_array(value: object, what: str) -> np.ndarray:
 
 
 def _converted(value: Any, what: str) -> np.ndarray:
-    if hasattr(value, "mask") and np.ma.is_masked(value):
-        raise NotStorableError(f"{what} has masked entries, which devices lack. Use its filled().")
     if hasattr(value, "tocsr"):
         raise NotStorableError(
             f"{what} is a sparse matrix. Use minirt.sparse, or its toarray(). To a kernel, pass "
@@ -84,14 +82,19 @@ def _converted(value: Any, what: str) -> np.ndarray:
             "enough."
         )
     try:
-        array = np.asarray(value)
+        array = np.asanyarray(value)  # A netCDF variable shows its mask only once it is read.
     except ValueError as error:
         raise InvalidArgumentError(f"{what} is not an array: {error}") from None
+    if any(hasattr(x, "mask") and np.ma.is_masked(x) for x in (value, array)):
+        raise NotStorableError(
+            f"{what} has masked entries, which devices lack. Use its filled(), or read a store "
+            "with minirt.numpy.asarray."
+        )
     if array.dtype.kind in "OSU" and array.ndim == 0 and not isinstance(value, np.ndarray):
         raise NotStorableError(
             f"{what} is a {type(value).__name__}, not an array or a number. {_advice_for(value)}"
         )
-    return array
+    return np.asarray(array)
 
 
 def _advice_for(value: object) -> str:

@@ -1,7 +1,7 @@
 """Arrays in stores: whatever has a `shape`, a `dtype` and slicing, as HDF5, Zarr and netCDF do."""
 
 import itertools
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -31,7 +31,7 @@ class Store(Protocol):
     def __getitem__(self, index: Any, /) -> Any: ...
 
 
-def is_store(x: Any) -> bool:
+def is_store(x: Any) -> TypeGuard[Store]:
     """Whether `x` is better read in parts than at once, because it may not be in memory."""
     kind = type(x)
     is_in_memory = any(hasattr(kind, name) for name in ("__dlpack__", "tocsr", "iloc"))
@@ -108,7 +108,8 @@ def read(source: Store, dtype: DTypeLike | None, device: Place) -> Array:
 
     def step() -> None:
         own = np.dtype(source.dtype)
-        if hasattr(source, "chunking") and shape:  # netCDF unpacks values into another dtype.
+        # netCDF unpacks values into another dtype.
+        if hasattr(source, "chunking") and (shape or _is_packed(source)):
             own = _sliced(source, (slice(0, 0),) * len(shape)).dtype
         wanted = storage_dtype(own if dtype is None else dtype, "The source")
         missing = MissingValues(source, own)
@@ -134,7 +135,7 @@ def store(x: ArrayLike, target: Store | None) -> None:
 
     def describe() -> tuple[list[int], bool] | None:
         nonlocal values
-        values = x.block_until_ready() if isinstance(x, Array) else host_array(x, "x")
+        values = x.block_until_ready() if isinstance(x, Array) else _on_host(x, target)
         if target is None:
             return None
         _check_target(values, target)
@@ -180,6 +181,18 @@ def store(x: ArrayLike, target: Store | None) -> None:
     run_and_gather(client, "store", finish)
 
 
+def _on_host(x: Any, target: object) -> np.ndarray:
+    """With NaN for what a store lacks, and safe from the writes to `target`."""
+    if is_store(x) and not isinstance(x, np.ndarray):
+        given = _sliced(x, tuple(slice(0, n) for n in x.shape))
+        values = host_array(np.ma.getdata(given), "x").copy()
+        MissingValues(x, given.dtype).mark(given, values)
+        return values
+    values = host_array(x, "x")
+    overlaps = isinstance(target, np.ndarray) and np.may_share_memory(values, target)
+    return values.copy() if overlaps else values
+
+
 def _homes(x: Array) -> set[int]:
     return {device.process_index for device in x.sharding.mesh.flat_devices}
 
@@ -207,13 +220,31 @@ def _check_target(x: Array | np.ndarray, target: Any) -> None:
 
 def _is_packed(target: Any) -> bool:
     """Whether it is a netCDF variable that turns floats into integers by itself."""
-    return hasattr(target, "scale_factor") or hasattr(target, "add_offset")
+    has_packing = hasattr(target, "scale_factor") or hasattr(target, "add_offset")
+    return has_packing and getattr(target, "scale", False) is True
+
+
+def _for_packing(target: Any, values: np.ndarray) -> np.ndarray:
+    """With NaN masked. netCDF4 would wrap what is out of range around, so that is refused."""
+    scale, offset = getattr(target, "scale_factor", 1), getattr(target, "add_offset", 0)
+    dtype, is_missing = np.dtype(target.dtype), np.isnan(values)
+    values = np.where(is_missing, offset, values)
+    if dtype.kind in "iu":
+        is_unsigned = getattr(target, "_Unsigned", None) in ("true", "True")
+        limits = np.iinfo(f"u{dtype.itemsize}" if is_unsigned else dtype)
+        packed = np.around((values - offset) / scale)
+        if packed.min() < limits.min or packed.max() > limits.max:
+            raise InvalidArgumentError(
+                f"x has values that the target's {dtype} cannot hold with scale_factor {scale} and "
+                f"add_offset {offset}. Change those, or use a wider dtype."
+            )
+    return np.ma.masked_array(values, is_missing)
 
 
 def _write(target: Any, slab: Box, values: np.ndarray) -> None:
     dtype = np.dtype(target.dtype)
     if _is_packed(target):
-        target[slab] = np.ma.masked_array(np.where(np.isnan(values), 0, values), np.isnan(values))
+        target[slab] = _for_packing(target, values)
         return
     converted = values.astype(dtype, copy=False)
     if dtype.kind in "iu" and converted is not values and (converted != values).any():

@@ -104,7 +104,8 @@ def _from_host(given: Any, dtype: Any, device: Place) -> Array:
             given, dtype, None if tr.is_tracing() else for_rank(device, len(given.shape))
         )
     is_plain = dtype is not None or isinstance(given, int)  # NumPy makes a large int a uint64.
-    x = host_array(np.asarray(given, dtype) if is_plain else given, "x")
+    convert = np.asarray if device is None else np.asanyarray  # NumPy's own call drops a mask.
+    x = host_array(convert(given, dtype) if is_plain else given, "x")
     if tr.is_tracing():
         return tr.lift(x)
     if device is None:

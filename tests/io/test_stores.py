@@ -108,6 +108,46 @@ def test_packed_and_masked_netcdf(netcdf):
     assert_array_equal(mnp.asarray(variable, device=P("x")), GAPS)
 
 
+@pytest.mark.parametrize("value", [400, -400, np.inf])
+def test_packing_does_not_wrap_around(netcdf, value):
+    variable = netcdf("i2")
+    variable.scale_factor = 0.01
+    with pytest.raises(ValueError, match="cannot hold with scale_factor"):
+        mrt.store(np.full((1, 11), value), variable)
+    variable.set_auto_scale(False)
+    with pytest.raises(TypeError, match="with astype"):
+        mrt.store(GAPS, variable)
+
+
+def test_a_packed_scalar(tmp_path):
+    with netCDF4.Dataset(tmp_path / "b.nc", "w") as file:
+        variable = file.createVariable("v", "i2")
+        variable.scale_factor = 0.5
+        mrt.store(2.5, variable)
+        assert float(mnp.asarray(variable)) == 2.5
+
+
+def test_fill_values_are_no_data_on_other_ways_in(netcdf):
+    variable = netcdf("f8", fill_value=-99)
+    variable[:] = np.ma.masked_invalid(GAPS)
+    declared = zarr.array(np.nan_to_num(GAPS, nan=-99), attributes={"_FillValue": -99})
+    for source in variable, declared:
+        assert_array_equal(mrt.map_overlap(np.negative, source, 1), -GAPS)
+        mrt.store(source, copy := np.zeros(GAPS.shape))
+        assert_array_equal(copy, GAPS)
+    with pytest.raises(TypeError, match="masked entries"):
+        mrt.device_put(variable, P("x"))
+    with pytest.raises(TypeError, match="masked entries"):
+        mnp.asarray(variable[:], "f4", device=P("x"))
+
+
+def test_a_view_of_the_target_is_stored(tmp_path):
+    target = np.memmap(tmp_path / "a", float, "w+", shape=VALUES.shape)
+    target[:] = VALUES
+    mrt.store(target[::-1], target)
+    assert_array_equal(target, VALUES[::-1])
+
+
 def test_masked_integers_are_refused(netcdf):
     variable = netcdf("i4")
     variable[:] = np.ma.masked_array(VALUES, np.isnan(GAPS))

@@ -16,6 +16,7 @@ from minirt.arrays.host_exchange import run_on_mesh
 from minirt.core.dtypes import host_array
 from minirt.core.validation import as_int64s
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
+from minirt.io import stores
 from minirt.sharding.partition import Block, Integers
 from minirt.tracing import Partition, Tracer
 from minirt.tracing.rules.blocks import slice_block
@@ -47,7 +48,9 @@ def map_overlap(
     """
     if tr.is_tracing():
         raise ArgumentTypeError("map_overlap calls Python on the data, so call it outside jit.")
-    if not isinstance(x, Array):
+    if stores.is_store(x):
+        x = stores.read(x, None, None)
+    elif not isinstance(x, Array):
         x = place(x, sharding_of_new(np.shape(x), None), "x")
     if not (isinstance(boundary, numbers.Number) or boundary in _MODES):
         raise InvalidArgumentError(
