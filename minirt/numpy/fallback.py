@@ -56,6 +56,9 @@ def on_host(
     )
     for x in targets:
         x[...] = copies[id(x)]
+    for view in host.arrays_in([result]):
+        if any(view.base is copy for copy in copies.values()):
+            view.setflags(write=False)  # A write would reach only the gathered copy.
     return _exchanged(result, {id(copies[id(x)]): x for x in arrays if id(x) in copies})
 
 

@@ -1,10 +1,10 @@
 """Under `ulimit -s unlimited`, glibc gives a thread less stack than OpenBLAS's LU needs."""
 
 import resource
+import subprocess
 import sys
 
 import pytest
-from support import run_script
 
 SOURCE = """
 import ctypes
@@ -32,8 +32,7 @@ def test_a_device_has_a_full_stack_where_there_is_no_limit():
     unlimited = resource.RLIM_INFINITY
     if sys.platform != "linux" or resource.getrlimit(resource.RLIMIT_STACK)[1] != unlimited:
         pytest.skip("the limit cannot be lifted here")
-    done = run_script(
-        SOURCE, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_STACK, (unlimited, unlimited))
-    )
+    command = ["sh", "-c", 'ulimit -s unlimited && exec "$@"', "sh", sys.executable, "-c", SOURCE]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) >= 8 * 2**20

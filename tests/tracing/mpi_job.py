@@ -62,4 +62,9 @@ with mrt.set_mesh(meshes[1]):
         assert (float(total), row.tolist()) == (grid.sum(), grid[9].tolist())
     row -= 1
     assert float(u.sum()) == grid.sum() - 3
+    with pytest.warns(UserWarning, match="trim_zeros"):
+        trimmed = mnp.trim_zeros(mnp.asarray(np.arange(99_999.0), device=P("a")))
+    assert float(trimmed[0]) == 1
+    with pytest.raises(ValueError, match="read-only"):
+        trimmed[0] = 5
 sys.stdout.write("passed\n")
