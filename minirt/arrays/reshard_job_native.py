@@ -5,7 +5,7 @@ every block's box. Each then packs what it has of the others' boxes, and one rag
 that, in which devices that have nothing for each other exchange nothing.
 """
 
-from minirt.arrays.reshard_native import Geometry, target_edge
+from minirt.arrays.reshard_native import BlockGrid, target_edge
 from minirt.collectives.calls import all_gather, ragged_all_to_all
 from minirt.devices.execution.arguments_native import result_storage
 from minirt.devices.execution.launch_native import Task, allocate_scratch, out_of_memory
@@ -27,7 +27,7 @@ from minirt.native.strided_native import (
 NO_BLOCK = -1
 
 
-class SpanningGeometry(Geometry):
+class SpanningGeometry(BlockGrid):
     """The target's devices come first among the launch's positions."""
 
     target_size: int

@@ -57,7 +57,7 @@ class Dimension(Struct):
     first_edge: int
 
 
-class Geometry(Struct):
+class BlockGrid(Struct):
     dimensions: Dimension
     edge_count: int
     holders: Words
@@ -65,8 +65,8 @@ class Geometry(Struct):
 
 
 @native
-def _geometry(task: Task) -> Geometry:
-    return Geometry(task.launch.plan.program_data)
+def _geometry(task: Task) -> BlockGrid:
+    return BlockGrid(task.launch.plan.program_data)
 
 
 @native
@@ -194,7 +194,7 @@ def _reshard(task: Task, arguments: Words, exception: Words) -> int:
 
 
 def fill_geometry(
-    geometry: Geometry, arena: Arena, cuts: Sequence[DimensionMove], holders: Sequence[int]
+    geometry: BlockGrid, arena: Arena, cuts: Sequence[DimensionMove], holders: Sequence[int]
 ) -> None:
     geometry.dimensions = Dimension(arena.allocate(Dimension.SIZE * len(cuts)))
     geometry.holders, stride = arena.words(holders), len(holders)
@@ -214,6 +214,6 @@ def spec(
 ) -> ProgramSpec:
     """The arguments are the source, and an int64 array of edges or a scalar if none are given."""
     arena = Arena()
-    geometry = Geometry(arena.allocate(Geometry.SIZE))
+    geometry = BlockGrid(arena.allocate(BlockGrid.SIZE))
     fill_geometry(geometry, arena, cuts, holders)
     return ProgramSpec("reshard", _reshard.address, 2, [value], data=(geometry, arena))

@@ -35,7 +35,7 @@ class Group:
 
 
 @dataclasses.dataclass(slots=True)
-class Step:
+class Interval:
     """What a task does after computing for a while."""
 
     computed: int
@@ -44,7 +44,7 @@ class Step:
 
 
 @dataclasses.dataclass(slots=True)
-class Call(Step):
+class Call(Interval):
     """A collective, or one end of a message."""
 
     name: str
@@ -61,17 +61,17 @@ class Call(Step):
 
 
 @dataclasses.dataclass(slots=True)
-class Sleep(Step):
+class Sleep(Interval):
     duration: int
 
 
 @dataclasses.dataclass(slots=True)
-class Mark(Step):
+class Mark(Interval):
     name: str
 
 
 @dataclasses.dataclass(slots=True)
-class Fetch(Step):
+class Fetch(Interval):
     """A reshard's copy from another device."""
 
     device_id: int
@@ -84,8 +84,8 @@ class TaskRecord:
     start: int = 0
     end: int = 0
     """0 if the task had not ended when the profile did."""
-    steps: list[Step] = dataclasses.field(default_factory=list)
-    """The last is a bare `Step`: the return."""
+    steps: list[Interval] = dataclasses.field(default_factory=list)
+    """The last is a bare `Interval`: the return."""
     operations: list[tuple[str, tuple[str, ...], int, int]] = dataclasses.field(
         default_factory=list
     )
@@ -107,7 +107,7 @@ class LaunchRecord:
     spans_processes: bool
     location: str
     has_operations: bool
-    submission: Step | None = None
+    submission: Interval | None = None
     host_thread: int = 0
     producers: list[int] = dataclasses.field(default_factory=list)
     """The launches whose results it was given before they were ready."""
@@ -162,7 +162,7 @@ class _Reader:
             self.launches[client, sequence] = record
         launch, times = self.launches[client, sequence], (computed, start, end)
         if kind == SUBMITTED:
-            launch.submission, launch.host_thread = Step(*times), subject
+            launch.submission, launch.host_thread = Interval(*times), subject
             return
         if kind == USED:
             launch.producers.append(subject)
@@ -172,7 +172,7 @@ class _Reader:
         task = launch.tasks[position]
         if kind == RAN:
             task.start, task.end = start, end
-            task.steps.append(Step(computed, end, end))
+            task.steps.append(Interval(computed, end, end))
         elif kind == OPERATED:
             assert loaded.spec.operations
             task.operations.append((*loaded.spec.operations.label_at(subject), start, end))

@@ -18,7 +18,7 @@ from minirt.native.threads.clock_native import SECOND
 from minirt.profiler import chrome_trace
 from minirt.profiler.links import Links
 from minirt.profiler.network import Network
-from minirt.profiler.records import Call, Fetch, Group, LaunchRecord, Sleep, Step, TaskRecord
+from minirt.profiler.records import Call, Fetch, Group, Interval, LaunchRecord, Sleep, TaskRecord
 from minirt.profiler.summary import DeviceTimes, Summary
 
 _ORIGIN = 1  # a task that ends at 0 counts as unfinished
@@ -138,7 +138,7 @@ def _replay(recorded: Sequence[LaunchRecord], network: Network) -> list[LaunchRe
     return list(replayed.values())
 
 
-def _waited(step: Step) -> int:
+def _waited(step: Interval) -> int:
     return (
         step.waited if isinstance(step, Call) else step.duration if isinstance(step, Sleep) else 0
     )

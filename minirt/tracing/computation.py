@@ -32,7 +32,16 @@ from minirt.sharding.current_mesh import current
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayType, NamedSharding
 from minirt.sharding.partition import RAGGED, Lengths, Partition, hashed_once
-from minirt.tracing.trace import Input, Retrace, Source, Target, Trace, Tracer, active, widest_mesh
+from minirt.tracing.trace import (
+    Destination,
+    Input,
+    Retrace,
+    Source,
+    Trace,
+    Tracer,
+    active,
+    widest_mesh,
+)
 
 Body = Callable[[list[Tracer]], Any]
 """From a tracer for each operand to nested results."""
@@ -71,7 +80,7 @@ def trace_function(
     kind: type[Trace] = Trace,
 ) -> Traced:
     """`body` may add to `donated`. The operands and `body` choose the mesh."""
-    target = Target(home_of(operands), is_interpreted=config.interprets_arrays())
+    target = Destination(home_of(operands), is_interpreted=config.interprets_arrays())
     while True:
         trace = kind(name, target, is_eager=is_eager)
         outer, active.trace = active.trace, trace

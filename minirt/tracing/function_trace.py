@@ -12,7 +12,7 @@ from minirt.core.python_code import users_location, users_stack_level
 from minirt.errors import InvalidArgumentError
 from minirt.sharding.partition import Partition
 from minirt.tracing.diagnostics import users_line
-from minirt.tracing.trace import Source, Target, Trace, Tracer
+from minirt.tracing.trace import Destination, Source, Trace, Tracer
 
 _OPERATIONS_BEFORE_HINT = 2_500
 _MOST_OPERATIONS = 300_000
@@ -59,7 +59,7 @@ class NumberStep(NamedTuple):
 
 
 class FunctionTrace(Trace):
-    def __init__(self, name: str, target: Target, *, is_eager: bool) -> None:
+    def __init__(self, name: str, target: Destination, *, is_eager: bool) -> None:
         super().__init__(name, target, is_eager=is_eager)
         self.builder = _CountingBuilder(name)
         self.steps: list[NumberStep] = []

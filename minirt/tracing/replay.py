@@ -78,7 +78,7 @@ class _Fused(NamedTuple):
     """The starts that are operands. The others are as they were when it was compiled."""
 
 
-class Plan:
+class Replay:
     """How to run one tape, when it is known which of its values are `kept`."""
 
     def __init__(self, leaf: Node, kept: tuple[int, ...]) -> None:
@@ -364,7 +364,7 @@ def run(
             return clear()
     if (plan := leaf.plans.get(kept)) is None:
         key, plans = (*(node.key for node in leaf.path()), kept), leaf.tree.plans
-        plan = leaf.plans[kept] = plans.get(key) or plans.setdefault(key, Plan(leaf, kept))
+        plan = leaf.plans[kept] = plans.get(key) or plans.setdefault(key, Replay(leaf, kept))
     fused = plan.choose(leaf, numbers, offsets) if plan.await_inputs(bases) else None
     if fused is None:
         plan.await_last_launch()

@@ -59,7 +59,7 @@ class Scope:
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class Destination:
     """Where and how a trace's program runs."""
 
     mesh: Mesh
@@ -71,12 +71,12 @@ class Target:
 class Retrace(BaseException):
     """Starts the trace again, for `target`. Users' `except Exception` must let it pass."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Destination) -> None:
         self.target = target
 
 
 class Trace:
-    def __init__(self, name: str, target: Target, *, is_eager: bool) -> None:
+    def __init__(self, name: str, target: Destination, *, is_eager: bool) -> None:
         self.name = name
         self.target, self.mesh = target, target.mesh
         self.is_eager = is_eager

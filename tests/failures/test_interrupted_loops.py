@@ -194,9 +194,9 @@ def test_a_signal_waits_for_deferred_work(monkeypatch, number, presses):
         saved.append(np.array(u))
         raise KeyboardInterrupt
 
-    u, saved, run = mnp.asarray(np.zeros(10**5)), [], replay.Plan.call_by_call
+    u, saved, run = mnp.asarray(np.zeros(10**5)), [], replay.Replay.call_by_call
     u += 1
-    monkeypatch.setattr(replay.Plan, "call_by_call", run_interrupted)
+    monkeypatch.setattr(replay.Replay, "call_by_call", run_interrupted)
     signal.signal(number, save_and_stop)
     with pytest.raises(KeyboardInterrupt):
         u.block_until_ready()
