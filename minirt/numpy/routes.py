@@ -224,6 +224,8 @@ def _without_launch(
         elif name in _PRODUCTS and not options and _is_unmade_times_vector(arguments):
             if (result := deferred.defer(_TIMES_VECTOR, arguments)) is not AT_ONCE:
                 return result
+        elif name == "norm" and mesh and len(given) == 1 and not arrays[0]._based().tape:
+            pass  # With nothing to fuse, NumPy's one call of BLAS is the quickest.
         elif not written and (name in COSTS or (name in _PRODUCTS and mesh is None)):
             result = _deferred(name, ours, theirs, arguments, options)
             if result is not AT_ONCE:

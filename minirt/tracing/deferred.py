@@ -6,6 +6,7 @@ and the offsets of views are not part of a node, so the passes of a loop take th
 """
 
 import functools
+import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -153,12 +154,18 @@ def _record(*arguments: Any) -> Any:
     return _record(*arguments)
 
 
+def _is_small(step: Step, operands: Sequence[Any]) -> bool:
+    """Such a step never starts a tape, and this is quicker than asking the tree."""
+    shapes = {x.shape for x in operands if hasattr(x, "shape")}
+    return step.is_elementwise and len(shapes) == 1 and math.prod(*shapes) <= SMALL
+
+
 def defer(step: Step, operands: Sequence[Any]) -> Any:
     """Record a step outside a trace, and return its result. `AT_ONCE` if it is not to wait.
 
     Each operand is an `Array`, a number or a NumPy array that devices can hold.
     """
-    if is_strict():
+    if is_strict() or (_local.tape.node is None and _is_small(step, operands)):
         return AT_ONCE
     for x in operands:
         if type(x) is Array and x._data is None:
