@@ -258,3 +258,16 @@ def test_a_buffer_callback_writes_in_place():
 
     found = buffer_callback(double, X, input_output_aliases={0: 0})(jnp.asarray(X))
     assert np.array_equal(found, [2 * X[0], X[1]])
+
+
+@on_minirt
+def test_empty_matrices_have_empty_factors():
+    def factors(x):
+        return jnp.linalg.eig(x), jnp.linalg.eigh(x), jnp.linalg.svd(x), jnp.linalg.qr(x)
+
+    for shape in (0, 0), (3, 0, 0), (0, 3, 3):
+        x = np.zeros(shape, np.complex64)
+        expected = np.linalg.eig(x), np.linalg.eigh(x), np.linalg.svd(x), np.linalg.qr(x)
+        found = jax.device_get(jax.jit(factors)(x))
+        assert [y.shape for y in jax.tree.leaves(found)] == [y.shape for e in expected for y in e]
+    assert np.array_equal(jnp.linalg.qr(np.zeros((2, 0)), mode="complete")[0], np.eye(2))

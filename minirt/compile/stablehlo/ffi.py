@@ -54,6 +54,9 @@ def orders(node: Node, name: str, count: int) -> list[tuple[int, ...] | None]:
 def rule(node: Node) -> Sequence[ir.Value]:
     b, call = node.b, _shared_among_cores(describe(node))
     targets.handler_of(call.target)  # so that it is refused before any code is written
+    if targets.is_lapack(call.target) and call.operands and all(0 in x.dims for x in call.operands):
+        # jaxlib's handlers may abort on an empty matrix. Its factors are empty, and its status 0.
+        return [b.full(shape, 0, dtype) for dtype, shape in node.types]
     given = zip(node.operands, orders(node, "operand_layouts", len(node.operands)), strict=True)
     operands = [b.transpose(x, order) if order else x for x, order in given]
     wanted = orders(node, "result_layouts", len(node.types))
