@@ -12,7 +12,7 @@ from benchmarks.array_programs import (
 )
 from benchmarks.cases import COLLECTIVES, IN_PIECES, KIB, MIB, Case
 from benchmarks.contestants import CONTESTANTS
-from benchmarks.one_device import catalogue
+from benchmarks.one_device import catalogue, small_calls
 from benchmarks.random_trials import DRAWS
 
 SIZES = (8, 4 * KIB, 256 * KIB, 4 * MIB, 64 * MIB)
@@ -61,6 +61,7 @@ ALTERNATING = {
     "jax-programs": _on_one_device(catalogue.PROGRAMS, "jax-on-minirt", "xla"),
     "jax-operations": _on_one_device(catalogue.JAX_OPERATIONS, "jax-on-minirt", "xla"),
     "numpy-operations": _on_one_device(catalogue.NUMPY_OPERATIONS, "minirt", "numpy"),
+    "small-calls": _on_one_device(small_calls.STATEMENTS, "minirt", "numpy"),
     "cores": _on_one_device(
         [catalogue.CORES + name for name in catalogue.COMPUTE_BOUND], "jax-on-minirt", "one-core"
     ),

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from benchmarks import sharded_numerics
 from benchmarks.array_programs import FIRST_CALL, FIRST_CALL_IN_TURN, PROGRAMS, TINY_OPERATION
 from benchmarks.cases import KIB, MIB, Case
-from benchmarks.one_device import catalogue
+from benchmarks.one_device import catalogue, small_calls
 from benchmarks.results import Results
 from benchmarks.sections import ALTERNATING, ARRAY_PEERS, GRID_SIDES, LAUNCHES, collective_cases
 
@@ -125,6 +125,7 @@ def _on_one_device(results: Results) -> Iterator[Verdict]:
     for size in ("small", "large"):
         yield from _of_rows(results, "jax-operations", f", {size}", 1.5, 0.7)
     yield from _of_rows(results, "numpy-operations", ", large", 2.5, 0.7)
+    yield from _of_rows(results, "small-calls", small_calls.READ_BACK, 0.8, 0.3)
     short, long = (Case(work, 1) for work in catalogue.LONG_PROGRAMS)
     for section, case, ratio in (
         *(("cores", case, 1.7) for case in ALTERNATING["cores"]),

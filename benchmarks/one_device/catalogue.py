@@ -1,7 +1,7 @@
 """The cases on one device. Listing them imports no JAX."""
 
 from benchmarks.cases import Case
-from benchmarks.one_device import jax_operations, numpy_operations
+from benchmarks.one_device import jax_operations, numpy_operations, small_calls
 from benchmarks.one_device.operands import SIDES
 
 _MODULES = {
@@ -30,7 +30,7 @@ LONG_PROGRAMS = {f"first_call_of_{count:,}_operations": count for count in (1000
 CORES = "all_cores:_"
 """Before a program's name: the same program, but compared with minirt on one core."""
 
-_WORKS = {*PROGRAMS, *JAX_OPERATIONS, *NUMPY_OPERATIONS, *LONG_PROGRAMS}
+_WORKS = {*PROGRAMS, *JAX_OPERATIONS, *NUMPY_OPERATIONS, *small_calls.STATEMENTS, *LONG_PROGRAMS}
 
 
 def is_listed(case: Case) -> bool:

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks.cases import Case, Trial
-from benchmarks.one_device import catalogue
+from benchmarks.one_device import catalogue, small_calls
 from benchmarks.one_device.workload import Inputs, Workload
 
 _LEAST_SCALE = 1e-3
@@ -32,6 +32,8 @@ def repeated(call: Callable[[], Any], leaves: Callable[[Any], list[Any]]) -> Tri
 
 
 def numpy_trial(case: Case, xp: Any, wait: Callable[[Any], Any]) -> Trial:
+    if case.work in small_calls.STATEMENTS:
+        return small_calls.trial(case.work, xp)
     (function, operands), side = catalogue.NUMPY_OPERATIONS[case.work]
     arrays = [wait(xp.array(x)) for x in operands(Inputs("float64"), side)]
     return repeated(
