@@ -21,6 +21,7 @@ from minirt.collectives.algorithms.all_gather_native import (
 from minirt.collectives.algorithms.all_reduce_native import all_reduce
 from minirt.collectives.algorithms.axis_index_native import block_range, rank_and_size
 from minirt.collectives.algorithms.broadcast_native import barrier, pbroadcast
+from minirt.collectives.algorithms.exchange_native import exchange
 from minirt.collectives.algorithms.halo_native import halo_exchange, with_halo
 from minirt.collectives.algorithms.permute_native import ppermute, ppermute_by_table
 from minirt.collectives.algorithms.point_to_point_native import probe, recv_from, send_to
@@ -33,6 +34,7 @@ __all__ = [
     "all_to_all",
     "barrier",
     "block_range",
+    "exchange",
     "exclusive_scan",
     "halo_exchange",
     "pbroadcast",

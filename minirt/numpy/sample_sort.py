@@ -9,9 +9,12 @@ from minirt.compile import ir
 from minirt.numpy.arguments import kind_of
 from minirt.tracing import Tracer
 from minirt.tracing.rules.blocks import reduce_block
+from minirt.tracing.rules.windows import MANY_BLOCKS
 
 _SAMPLES = 128
 """For each device. No device receives more than its share plus the whole over this number."""
+_SAMPLES_FOR_AN_ELEMENT = 16
+"""Each device holds all samples. If they outnumber its block by more, a bitonic sort is cheaper."""
 _MERGED_RUNS = 32
 """With more runs than this, NumPy's vectorised sort of bare keys is faster than merging."""
 _LEAST_TO_MEND = 2**14
@@ -124,6 +127,8 @@ def sort_vectors(key: Tracer, *others: Tracer, stable: bool, first: int = 0) -> 
     members, stride = len(lengths), max(1, key.size // (len(lengths) * _SAMPLES))
     is_argsort = [x.is_iota and x.dtype == np.int64 for x in others] == [True]
     total_samples = sum(-(-n // stride) for n in lengths)
+    if members > MANY_BLOCKS and total_samples > _SAMPLES_FOR_AN_ELEMENT * key.size / members:
+        return tuple(tr.reshard(x, partition) for x in _bitonic_sort([key, *others])[first:])
 
     def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
         b = trace.builder
@@ -172,6 +177,60 @@ def sort_vectors(key: Tracer, *others: Tracer, stable: bool, first: int = 0) -> 
 
     partitions = (partition,) * (1 + len(others))
     return tr.per_device(piece, [key, *others], partitions, partitions[first:])
+
+
+def _bitonic_sort(operands: Sequence[Tracer]) -> tuple[Tracer, ...]:
+    """A stable sort by the first operand, in which a device holds two blocks at most (Batcher).
+
+    In each round, two devices merge their blocks, and the lower keeps the smaller half. Only the
+    last blocks are short, as if they were padded with infinities, so no length ever changes.
+    """
+    partition = operands[0].partition
+    (size,), (axes,), (members,) = partition.shape, partition.axes, partition.counts
+    width = -(-size // members)
+    lengths = np.clip(size - width * np.arange(members), 0, width)
+    packed = partition.with_lengths(0, lengths)
+    levels = range((-(-size // width) - 1).bit_length())
+    masks = [mask for k in levels for mask in (2 ** (k + 1) - 1, *2 ** np.arange(k)[::-1])]
+
+    def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
+        b, group, (n,) = trace.builder, trace.group(axes), trace.block_shape(packed)
+        me, all_masks = trace.scalar(packed.block_index(0)), b.constant(np.array(masks, np.int64))
+
+        def is_before(x: ir.Value, y: ir.Value, *rest: ir.Value) -> ir.Value:
+            is_tied = b.elementwise("not", precedes(b, y, x))
+            is_earlier = b.elementwise("and", is_tied, b.compare("LT", rest[-2], rest[-1]))
+            return b.elementwise("or", precedes(b, x, y), is_earlier)
+
+        def merge_split(round: ir.Value, *blocks: ir.Value) -> list[ir.Value]:
+            partner = b.elementwise("xor", me, b.element(all_masks, round))
+            left = b.size_sub(trace.integer(size), b.size_mul(partner, trace.integer(width)))
+            theirs = b.size_mul(b.size_min(b.size_max(left, 0), width), b.size_min(n, 1))
+            sends, receives = (
+                b.slice(_row(b, partner, length), [0, 0], [b.size_min(theirs, 1), 2])
+                for length in (n, theirs)
+            )
+            both = [
+                b.concatenate([x, b.exchange(x, sends, receives, group, (theirs,))], 0)
+                for x in blocks
+            ]
+            start = b.select(b.compare("LT", partner, me), b.size_value(theirs), b.size_value(0))
+            kept = [b.slice(x, [start], [n]) for x in b.merge(both, 0, is_before, 2)]
+            return [b.elementwise("add", round, b.size_value(1)), *kept]
+
+        places = b.elementwise("add", b.iota(np.int64, [n]), trace.scalar(packed.starts(0)))
+        return b.while_loop(
+            lambda round, *_: b.compare("LT", round, b.size_value(len(masks))),
+            merge_split,
+            [b.size_value(0), *b.sort([*blocks, places], 0, stable=True)],
+        )[1:-1]
+
+    partitions = (packed,) * len(operands)
+    return tr.per_device(piece, operands, partitions, partitions)
+
+
+def _row(b: ir.Builder, *numbers: ir.Length) -> ir.Value:
+    return b.concatenate([b.reshape(b.size_value(n), [1, 1]) for n in numbers], 1)
 
 
 def search_vector(ordered: Tracer, wanted: Tracer, side: str) -> Tracer:

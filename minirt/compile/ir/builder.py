@@ -134,6 +134,21 @@ class Builder(StructuredBuilder):
         shape = _with_length(x.shape, 0, rows)
         return self._one("ragged_all_to_all", [x, counts], x.dtype, shape, groups=_groups(groups))
 
+    def exchange(
+        self,
+        x: Value,
+        sends: Value,
+        receives: Value,
+        groups: GroupsLike,
+        shape: Shape,
+        split_axis: int = 0,
+        concat_axis: int = 0,
+    ) -> Value:
+        """An all-to-all among few partners. `sends` and `receives` have a row of two int64s, a rank
+        and a length, for each consecutive piece of `x` and of the result."""
+        attrs = {"split_axis": split_axis, "concat_axis": concat_axis, "groups": _groups(groups)}
+        return self._one("exchange", [x, sends, receives], x.dtype, as_shape(shape), **attrs)
+
     def collective_permute(self, x: Value, pairs: GroupsLike, shape: Shape | None = None) -> Value:
         """Send `x` along (source, target) pairs of positions in the launch. A device that is no
         target gets zeros. If the devices' shapes may differ, give the `shape` that arrives."""

@@ -109,6 +109,7 @@ OPERATIONS: dict[str, Operation] = {
     "reduce_scatter": _collective(checks.collective, collectives.reduce_scatter),
     "all_to_all": _collective(checks.collective, collectives.all_to_all),
     "ragged_all_to_all": _collective(checks.collective, collectives.ragged_all_to_all),
+    "exchange": _collective(checks.collective, collectives.exchange),
     "collective_permute": _collective(checks.permute, collectives.permute),
     "collective_broadcast": _collective(checks.collective, collectives.broadcast),
 }

@@ -28,6 +28,7 @@ _FUNCTIONS: dict[str, NativeFunction[..., bool]] = {
     "all_gather": calls.all_gather,
     "all_to_all": calls.all_to_all,
     "ragged_all_to_all": calls.ragged_all_to_all,
+    "exchange": calls.exchange,
     "collective_permute": calls.ppermute_by_table,
     "collective_broadcast": calls.pbroadcast,
     "send": host_io_native.send,
@@ -83,6 +84,7 @@ class RuntimeCalls:
             "all_gather": lambda op: self._move(op, op.attrs["axis"], 1),
             "all_to_all": self._all_to_all,
             "ragged_all_to_all": self._ragged_all_to_all,
+            "exchange": self._exchange,
             "collective_permute": self._permute,
             "collective_broadcast": self._broadcast,
             "send": self._host_transfer,
@@ -161,6 +163,13 @@ class RuntimeCalls:
         emitter.pointers[received] = emitter.scratch(emitter.nbytes(counts))
         words = [self._key_index(op), new_view(emitter, counts, emitter.pointer(counts))]
         self._call(op, [(rows, op.result), (received, received)], words)
+
+    def _exchange(self, op: ir.Op) -> None:
+        emitter, (x, *tables) = self._emitter, op.operands
+        words: list[Number] = [self._key_index(op), op.attrs["split_axis"], op.attrs["concat_axis"]]
+        for table in tables:
+            words += [emitter.pointer(table), emitter.length(table.shape[0])]
+        self._call(op, [(x, op.result)], words)
 
     def _permute(self, op: ir.Op) -> None:
         sources, targets = np.array(op.attrs["pairs"], np.int64).reshape(-1, 2).T

@@ -85,9 +85,9 @@ def flatten_block(b: ir.Builder, block: ir.Value) -> ir.Value:
 
 
 def owners(trace: Trace, indices: ir.Value, edges: Integers) -> ir.Value:
-    """The block that holds each of a vector of indices. `edges` may have a row for each device."""
-    b, inner = trace.builder, edges[..., 1:-1]
-    shape = inner.shape[-1], *indices.shape
+    """The block that holds each of a vector of indices."""
+    b, inner = trace.builder, edges[1:-1]
+    shape = len(inner), *indices.shape
     bounds = b.broadcast_in_dim(trace.vector(inner), shape, [0])
     is_past = b.compare("GE", b.broadcast_in_dim(indices, shape, [1]), bounds)
     return reduce_block(b, b.convert(is_past, ir.INDEX), [0], "sum")

@@ -14,15 +14,11 @@ from minirt.sharding.partition import (
     Partition,
     even_lengths,
     group_size,
-    member_index,
 )
-from minirt.tracing.rules.blocks import move_dims, owners, slice_block
-from minirt.tracing.rules.windows import window
+from minirt.tracing.rules.blocks import move_dims, replaced, slice_block
+from minirt.tracing.rules.windows import MANY_BLOCKS, partners, window
 from minirt.tracing.trace import Trace, Tracer, current_trace, lift
 
-# Up to this many senders' pieces are joined by one concatenation. Beyond it, a gather keeps the
-# program's size independent of the mesh.
-_MAX_CONCATENATED = 8
 _LEAST_ROUTED = 2**16
 """From so many elements on, more exchanges are better than the memory that a gather takes."""
 
@@ -209,43 +205,43 @@ def _move(x: Tracer, source: int, target: int, moved: Axes, goal: Partition) -> 
     members, groups = group_size(trace.mesh, moved), trace.group(moved)
     if members == 1:
         return Tracer(x.value, partition)
-    # For each device: the lengths of its group's blocks, along `source` now and `target` after.
-    held, wanted = (
-        np.reshape(own.lengths[dim], (-1, members))[member_index(trace.mesh, others.axes[dim])]
-        for own, others, dim in (
-            (x.partition, partition, source),
-            (partition, x.partition, target),
-        )
-    )
+    # The lengths of each group's blocks, along `source` now and along `target` after.
+    held = np.reshape(x.partition.lengths[source], (-1, members))
+    wanted = np.reshape(partition.lengths[target], (-1, members))
     if not trace.is_eager and np.ptp(held) == 0 == np.ptp(wanted):
         return Tracer(b.all_to_all(x.value, target, source, groups), partition)
+    held_row, wanted_row = partition.block_index(source), x.partition.block_index(target)
+    given, mine = x.partition.sizes(source), partition.sizes(target)
+    if members > MANY_BLOCKS:
+        sends = _filled_blocks(trace, wanted, wanted_row, given > 0)
+        receives = _filled_blocks(trace, held, held_row, mine > 0)
+        shape = replaced(x.value.shape, source, trace.block_length(partition, source))
+        shape = replaced(shape, target, trace.integer(mine))
+        block = b.exchange(x.value, sends, receives, groups, shape, target, source)
+        return Tracer(block, partition)
     front = move_dims(b, x.value, [target, source], [0, 1])
-    rest, mine = front.shape[2:], partition.sizes(target)
     rows = b.ragged_all_to_all(
-        b.reshape(front, (b.size_mul(*front.shape[:2]), *rest)),
-        trace.vector(wanted * x.partition.sizes(source)[:, None]),
+        b.reshape(front, (b.size_mul(*front.shape[:2]), *front.shape[2:])),
+        trace.vector(wanted[wanted_row] * given[:, None]),
         groups,
         trace.integer(mine * partition.sizes(source)),
     )
-    return Tracer(move_dims(b, _join(trace, rows, mine, held), [0, 1], [target, source]), partition)
+    block = _join(trace, rows, mine, held[held_row])
+    return Tracer(move_dims(b, block, [0, 1], [target, source]), partition)
+
+
+def _filled_blocks(trace: Trace, lengths: Integers, row: Integers, takes_part: Any) -> ir.Value:
+    """As partners, the blocks in each device's `row` of `lengths` that are not empty."""
+    rows, ranks = np.nonzero(lengths)
+    starts, stops = np.searchsorted(rows, [row, row + takes_part])
+    return partners(trace, ranks, lengths[rows, ranks], starts, stops)
 
 
 def _join(trace: Trace, rows: ir.Value, heights: Integers, widths: Integers) -> ir.Value:
     """Side by side, the senders' matrices whose elements follow each other in `rows`."""
-    b, height = trace.builder, trace.integer(heights)
-    edges = np.pad(widths, [(0, 0), (1, 0)]).cumsum(axis=1)
-    if widths.shape[1] <= _MAX_CONCATENATED:
-        pieces = []
-        for edge, widths_of_one in zip(edges.T, widths.T, strict=False):
-            start, size = trace.integer(edge * heights), trace.integer(widths_of_one * heights)
-            shape = height, trace.integer(widths_of_one), *rows.shape[1:]
-            pieces.append(b.reshape(slice_block(b, rows, 0, start, size), shape))
-        return b.concatenate(pieces, 1)
-    column = b.iota(ir.INDEX, [trace.integer(edges[:, -1])])
-    sender = owners(trace, column, edges)
-    first = b.take(trace.vector(edges * (heights[:, None] - 1)), sender, 0)
-    shape = height, *column.shape
-    top = b.broadcast_in_dim(b.elementwise("add", first, column), shape, [1])
-    stride = b.broadcast_in_dim(b.take(trace.vector(widths), sender, 0), shape, [1])
-    below = b.elementwise("multiply", b.iota(ir.INDEX, shape, 0), stride)
-    return b.take(rows, b.elementwise("add", top, below), 0)
+    b, height, pieces = trace.builder, trace.integer(heights), []
+    for edge, width in zip((widths.cumsum(axis=1) - widths).T, widths.T, strict=True):
+        start, size = trace.integer(edge * heights), trace.integer(width * heights)
+        shape = height, trace.integer(width), *rows.shape[1:]
+        pieces.append(b.reshape(slice_block(b, rows, 0, start, size), shape))
+    return b.concatenate(pieces, 1)

@@ -11,12 +11,9 @@ from minirt.tracing.trace import Trace, Tracer, current_trace
 
 Piece = tuple[Integers, Integers]
 """For each receiving block: where its piece starts in the sender's block, and its length."""
-_Round = tuple[Integers, Integers]
-"""Sending and receiving blocks, in pairs. Each sends at most once, and receives at most once."""
 
 MANY_BLOCKS = 32
 """With more, a device's work must follow its partners, and not the number of blocks."""
-_MOST_ROUNDS = 16
 
 
 def window(x: Tracer, dim: int, start: int, lengths: Sequence[int] | Integers) -> Tracer:
@@ -31,8 +28,6 @@ def window(x: Tracer, dim: int, start: int, lengths: Sequence[int] | Integers) -
     pieces = neighbour_pieces(x.partition.edges(dim), wanted, is_periodic=False)
     if pieces is not None:
         block = from_neighbours(trace, x, dim, pieces, is_periodic=False)
-    elif len(x.partition.lengths[dim]) > MANY_BLOCKS and (rounds := _rounds(x, dim, wanted)):
-        block = _from_partners(trace, x, dim, wanted, rounds)
     else:
         block = _from_any_member(trace, x, dim, wanted)
     return Tracer(trace.remember(key, block), partition)
@@ -124,59 +119,34 @@ def _from_neighbour(
     return slice_block(b, arrived, dim, trace.integer(skipped[me]), trace.integer(sizes[me]))
 
 
-def _rounds(x: Tracer, dim: int, wanted: Integers) -> list[_Round] | None:
-    """The pieces that blocks have in common, in a few permutations. None if that takes many."""
-    held = x.partition.edges(dim)
-    starts = np.union1d(held, wanted)
-    starts = starts[(wanted[0] <= starts) & (starts < wanted[-1])]
-    senders, receivers = (np.searchsorted(edges, starts, "right") - 1 for edges in (held, wanted))
-    # A block's pieces follow one another, so they fall into different rounds.
-    count = max(np.bincount(blocks, minlength=1).max() for blocks in (senders, receivers))
-    if count > _MOST_ROUNDS:
-        return None
-    return [(senders[first::count], receivers[first::count]) for first in range(count)]
-
-
-def _from_partners(
-    trace: Trace, x: Tracer, dim: int, wanted: Integers, rounds: Sequence[_Round]
+def partners(
+    trace: Trace, ranks: Integers, lengths: Integers, starts: Integers, stops: Integers
 ) -> ir.Value:
-    b, partition = trace.builder, x.partition
-    held, me = partition.edges(dim), partition.block_index(dim)
-    groups = np.array(trace.group(partition.axes[dim]))
-
-    def of_blocks(blocks: Integers, values: Integers) -> ir.Length:
-        everywhere = np.zeros(len(held) - 1, np.int64)
-        everywhere[blocks] = values
-        return trace.integer(everywhere[me])
-
-    block = b.full(replaced(x.value.shape, dim, trace.integer(np.diff(wanted)[me])), 0, x.dtype)
-    for senders, receivers in rounds:
-        starts = np.maximum(held[senders], wanted[receivers])
-        sizes = np.minimum(held[senders + 1], wanted[receivers + 1]) - starts
-        first, size = of_blocks(senders, starts - held[senders]), of_blocks(senders, sizes)
-        pairs = np.stack([groups[:, senders].ravel(), groups[:, receivers].ravel()], axis=1)
-        shape = replaced(x.value.shape, dim, of_blocks(receivers, sizes))
-        piece = b.collective_permute(
-            slice_block(b, x.value, dim, first, size), pairs.tolist(), shape
-        )
-        corner = replaced([0] * x.ndim, dim, of_blocks(receivers, starts - wanted[receivers]))
-        block = b.update_slice(block, piece, corner)
-    return block
+    """A table for `exchange`: of these pieces, each device's run from `starts` to `stops`."""
+    b = trace.builder
+    pieces = b.constant(np.stack([ranks, lengths], axis=1))
+    return slice_block(b, pieces, 0, trace.integer(starts), trace.integer(stops - starts))
 
 
 def _from_any_member(trace: Trace, x: Tracer, dim: int, wanted: Integers) -> ir.Value:
-    b, partition = trace.builder, x.partition
+    b, partition, groups = trace.builder, x.partition, trace.group(x.partition.axes[dim])
     held, me = partition.edges(dim), partition.block_index(dim)
-    bounds = np.clip(wanted, held[:-1, None], held[1:, None])  # A row for each sender.
-    start, size = bounds[:, 0] - held[:-1], bounds[:, -1] - bounds[:, 0]
-    part = slice_block(b, x.value, dim, trace.integer(start[me]), trace.integer(size[me]))
-    rows = b.ragged_all_to_all(
-        move_dims(b, part, [dim], [0]),
-        trace.vector(np.diff(bounds)[me]),
-        trace.group(partition.axes[dim]),
-        trace.integer(np.diff(wanted)[me]),
+    taken = np.clip(held, wanted[0], wanted[-1])
+    start = trace.integer((np.clip(wanted[0], held[:-1], held[1:]) - held[:-1])[me])
+    part = slice_block(b, x.value, dim, start, trace.integer(np.diff(taken)[me]))
+    length = trace.integer(np.diff(wanted)[me])
+    if partition.counts[dim] <= MANY_BLOCKS:
+        counts = trace.vector(np.diff(np.clip(wanted, held[me, None], held[me + 1, None])))
+        rows = b.ragged_all_to_all(move_dims(b, part, [dim], [0]), counts, groups, length)
+        return move_dims(b, rows, [0], [dim])
+    # Each stretch between two edges, of either kind, is one piece.
+    cuts = np.union1d(taken, wanted)
+    senders, receivers = (np.searchsorted(e, cuts[:-1], "right") - 1 for e in (taken, wanted))
+    sends, receives = (
+        partners(trace, others, np.diff(cuts), *np.searchsorted(own, [me, me + 1]))
+        for own, others in ((senders, receivers), (receivers, senders))
     )
-    return move_dims(b, rows, [0], [dim])
+    return b.exchange(part, sends, receives, groups, replaced(part.shape, dim, length), dim, dim)
 
 
 def overlaps(partition: Partition, dim: int, start: int, length: int) -> Integers:

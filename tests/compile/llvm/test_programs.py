@@ -82,6 +82,24 @@ def test_collectives_of_ragged_blocks(client):
     assert_matches_interpreter(client, build(body, *arguments[0], dynamic=True), arguments)
 
 
+def test_an_exchange_among_partners(client):
+    tables = [([[2, 1], [1, 3]], [[2, 1]]), ([], [[0, 2], [2, 1]]), ([[0, 1], [1, 3]], [[0, 2]])]
+    shapes = [((2, 4), (1, 1)), ((0, 4), (3, 3)), ((1, 4), (2, 1))]
+
+    def body(b, x, sends, receives, height, width):
+        return [b.exchange(x, sends, receives, [[0, 1, 2]], (height, width), 1, 0)]
+
+    arguments = [
+        [
+            np.arange(np.prod(held), dtype=np.float32).reshape(held) + 10 * rank,
+            *(np.array(table, np.int64).reshape(-1, 2) for table in tables[rank]),
+            *map(np.int64, wanted),
+        ]
+        for rank, (held, wanted) in enumerate(shapes)
+    ]
+    assert_matches_interpreter(client, build(body, *arguments[0], dynamic=True), arguments)
+
+
 def test_a_failed_check_raises_its_error_and_ends_the_other_devices_loop(client):
     def body(b, x):
         position = b.partition_id()

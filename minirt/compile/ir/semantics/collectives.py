@@ -54,6 +54,18 @@ def ragged_all_to_all(step: Step) -> Array:
     )
 
 
+def exchange(step: Step) -> Array:
+    rank, members = list(step.members).index(step.position), list(step.members.values())
+    pieces = []
+    for source, _ in step.operands[2]:
+        x, sends, _ = members[source]
+        sent = np.split(x, np.cumsum(sends[:, 1]), step.attrs["split_axis"])
+        pieces.append(sent[list(sends[:, 0]).index(rank)])
+    if not pieces:
+        return np.zeros(step.shapes[0], step.op.result.dtype)
+    return np.concatenate(pieces, step.attrs["concat_axis"])
+
+
 def permute(step: Step) -> Array:
     for source, target in step.attrs["pairs"]:
         if target == step.position:
