@@ -19,6 +19,7 @@ from minirt.client import Client, default_client
 from minirt.core import host_recording
 from minirt.core.dtypes import KERNEL_DTYPES, MAX_RANK
 from minirt.core.python_code import users_location
+from minirt.core.stores import with_stores_read
 from minirt.sharding.current_mesh import current
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
@@ -152,6 +153,8 @@ class _Given:
                 self.sources.append((value, value, None))
         elif type(value) in (list, tuple) and _may_hold_arrays(value):
             return type(value)(map(self._value, value))
+        elif not hasattr(value, "__array_ufunc__"):  # NumPy gives way to those, such as xarray's.
+            return with_stores_read(value)
         return value
 
 

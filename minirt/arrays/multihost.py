@@ -11,6 +11,7 @@ from minirt.arrays.device_put import Place, as_sharding, snapshot
 from minirt.arrays.host_exchange import is_alone, run_and_gather
 from minirt.client import default_client
 from minirt.core.dtypes import host_array
+from minirt.core.stores import with_stores_read
 from minirt.core.tree_util import Tree, tree_map
 from minirt.core.validation import as_int64s
 from minirt.errors import InvalidArgumentError
@@ -35,7 +36,9 @@ def _joined(values: Sequence[np.ndarray], tiled: bool) -> np.ndarray:
 
 def _gathered(x: object, tiled: bool) -> np.ndarray:
     if not isinstance(x, Array):
-        values = run_and_gather(default_client(), "process_allgather", lambda: np.asarray(x))
+        values = run_and_gather(
+            default_client(), "process_allgather", lambda: np.asarray(with_stores_read(x))
+        )
         return _joined(values, tiled)
     tiling, client = x.array_type.tiling, x.sharding.mesh.client
     if is_alone(client):

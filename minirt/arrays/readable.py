@@ -10,6 +10,7 @@ import numpy as np
 from minirt.arrays.base import held_elsewhere
 from minirt.arrays.view import SCALAR, Module, Switch, View
 from minirt.arrays.visualize import as_html
+from minirt.core import stores
 from minirt.core.host_recording import recorded
 from minirt.devices.device import Device
 from minirt.devices.transfer.dlpack import DLPACK_CPU, export_dlpack
@@ -29,7 +30,7 @@ def pose_as_numpy() -> None:
 
     From now on `repr` is NumPy's, scalar results are NumPy's, and a read gathers its array.
     """
-    posing.is_on = True
+    posing.is_on, stores.marks_arguments = True, False
 
 
 class CopyNeededError(InvalidArgumentError, BufferError):

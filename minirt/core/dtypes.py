@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from minirt.core.stores import with_stores_read
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 
 MAX_RANK = 32
@@ -81,14 +82,14 @@ def _converted(value: Any, what: str) -> np.ndarray:
             f"{what} does not fit in an int64. Pass a float, or an np.uint64 if that is wide "
             "enough."
         )
+    value = with_stores_read(value)
     try:
-        array = np.asanyarray(value)  # A netCDF variable shows its mask only once it is read.
+        array = np.asanyarray(value)
     except ValueError as error:
         raise InvalidArgumentError(f"{what} is not an array: {error}") from None
     if any(hasattr(x, "mask") and np.ma.is_masked(x) for x in (value, array)):
         raise NotStorableError(
-            f"{what} has masked entries, which devices lack. Use its filled(), or read a store "
-            "with minirt.numpy.asarray."
+            f"{what} has masked entries, which devices lack. Use its filled(np.nan)."
         )
     if array.dtype.kind in "OSU" and array.ndim == 0 and not isinstance(value, np.ndarray):
         raise NotStorableError(

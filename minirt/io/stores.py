@@ -1,7 +1,7 @@
-"""Arrays in stores: whatever has a `shape`, a `dtype` and slicing, as HDF5, Zarr and netCDF do."""
+"""Reads a store into the blocks of an array, and writes an array into one, slab by slab."""
 
 import itertools
-from typing import Any, Protocol, TypeGuard
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -13,9 +13,9 @@ from minirt.arrays.host_exchange import run_and_gather, run_on_mesh
 from minirt.client import default_client
 from minirt.core.dtypes import host_array, storage_dtype
 from minirt.core.python_code import package_of
+from minirt.core.stores import MissingValues, Store, is_store, read_whole, sliced
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.io import slabs
-from minirt.io.missing_values import MissingValues
 from minirt.io.slabs import Box
 from minirt.sharding.partition import Lengths, edges
 
@@ -23,32 +23,10 @@ _HDF5 = ("h5py", "h5netcdf")
 """Their arrays have `chunks`, but only one process may write to a file."""
 
 
-class Store(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> Any: ...
-    def __getitem__(self, index: Any, /) -> Any: ...
-
-
-def is_store(x: Any) -> TypeGuard[Store]:
-    """Whether `x` is better read in parts than at once, because it may not be in memory."""
-    kind = type(x)
-    is_in_memory = any(hasattr(kind, name) for name in ("__dlpack__", "tocsr", "iloc"))
-    if (is_in_memory and kind is not np.memmap) or np.isscalar(x):
-        return False
-    has_shape = hasattr(kind, "__getitem__") and getattr(x, "shape", None) is not None
-    return has_shape and isinstance(getattr(x, "dtype", None), np.dtype | type | str)
-
-
 def _threads_for(store: object) -> int:
     """Zarr codes a slab's chunks at once, and more slabs keep the cores busy between its turns.
     The libraries of HDF5 and netCDF take one thread at a time."""
     return 3 if package_of(type(store)) == "zarr" else 0
-
-
-def _sliced(source: Any, box: Box) -> np.ndarray:
-    return np.asanyarray(source[box[0] if len(box) == 1 else box])
 
 
 def _read_slab(source: Any, slab: Box, target: np.ndarray) -> np.ndarray:
@@ -62,7 +40,7 @@ def _read_slab(source: Any, slab: Box, target: np.ndarray) -> np.ndarray:
         if hasattr(source, "read_direct") and target.flags.c_contiguous:
             source.read_direct(target, slab)
             return target
-    values = _sliced(source, slab)
+    values = sliced(source, slab)
     if values.shape != target.shape:
         raise InvalidArgumentError(f"The source gave shape {values.shape} for the index {slab}.")
     target[...] = np.ma.getdata(values)
@@ -110,7 +88,7 @@ def read(source: Store, dtype: DTypeLike | None, device: Place) -> Array:
         own = np.dtype(source.dtype)
         # netCDF unpacks values into another dtype.
         if hasattr(source, "chunking") and (shape or _is_packed(source)):
-            own = _sliced(source, (slice(0, 0),) * len(shape)).dtype
+            own = sliced(source, (slice(0, 0),) * len(shape)).dtype
         wanted = storage_dtype(own if dtype is None else dtype, "The source")
         missing = MissingValues(source, own)
         found.append(
@@ -183,12 +161,7 @@ def store(x: ArrayLike, target: Store | None) -> None:
 
 def _on_host(x: Any, target: object) -> np.ndarray:
     """With NaN for what a store lacks, and safe from the writes to `target`."""
-    if is_store(x) and not isinstance(x, np.ndarray):
-        given = _sliced(x, tuple(slice(0, n) for n in x.shape))
-        values = host_array(np.ma.getdata(given), "x").copy()
-        MissingValues(x, given.dtype).mark(given, values)
-        return values
-    values = host_array(x, "x")
+    values = host_array(read_whole(x) if is_store(x) and not isinstance(x, np.ndarray) else x, "x")
     overlaps = isinstance(target, np.ndarray) and np.may_share_memory(values, target)
     return values.copy() if overlaps else values
 

@@ -14,6 +14,7 @@ from minirt.arrays.auto_shard import auto
 from minirt.arrays.device_put import as_sharding, place
 from minirt.arrays.readable import posing
 from minirt.core.dtypes import host_array, storage_dtype
+from minirt.core.stores import is_store, with_stores_read
 from minirt.errors import InvalidArgumentError
 from minirt.io import stores
 from minirt.numpy import routes
@@ -99,13 +100,13 @@ def _needs_copy(what: str) -> InvalidArgumentError:
 
 def _from_host(given: Any, dtype: Any, device: Place) -> Array:
     is_as_numpy = device is None and (posing.is_on or type(given) is np.memmap)
-    if type(given) is not np.ndarray and not is_as_numpy and stores.is_store(given):
+    if type(given) is not np.ndarray and not is_as_numpy and is_store(given):
         return stores.read(
             given, dtype, None if tr.is_tracing() else for_rank(device, len(given.shape))
         )
     is_plain = dtype is not None or isinstance(given, int)  # NumPy makes a large int a uint64.
     convert = np.asarray if device is None else np.asanyarray  # NumPy's own call drops a mask.
-    x = host_array(convert(given, dtype) if is_plain else given, "x")
+    x = host_array(convert(with_stores_read(given), dtype) if is_plain else given, "x")
     if tr.is_tracing():
         return tr.lift(x)
     if device is None:

@@ -16,6 +16,7 @@ from minirt.arrays.geometry import geometry_of
 from minirt.arrays.readable import posing
 from minirt.arrays.view import SCALAR, spans_processes
 from minirt.core.caching import BoundedCache
+from minirt.core.stores import with_stores_read
 from minirt.errors import ArgumentTypeError, InvalidArgumentError, OutOfRangeError
 from minirt.numpy.fallback import on_host
 from minirt.numpy.routes import LEAST_LAUNCHED, as_array, is_worth_a_launch
@@ -108,7 +109,7 @@ def _updated(x: Array, key: Any, value: Any, op: str) -> Any:
         return set_masked(tr.lift(x), parsed[0], tr.lift(parsed[1][0]), value)
     value = stacked(value)
     if isinstance(value, list | tuple):
-        value = np.asarray(value, x.dtype if op == "set" else None)
+        value = np.asarray(with_stores_read(value), x.dtype if op == "set" else None)
     return _set(x, *_for_update(x, key, value), value, op)
 
 
@@ -324,7 +325,7 @@ def _assignable(value: Any, dtype: np.dtype[Any]) -> Any:
         return value
     if type(value) is np.ndarray and value.dtype in host.DTYPES:
         return value
-    value = np.asarray(value, dtype)
+    value = np.asarray(with_stores_read(value), dtype)
     return value if value.ndim else value[()]
 
 

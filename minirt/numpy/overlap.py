@@ -14,6 +14,7 @@ from minirt.arrays.device_put import place
 from minirt.arrays.filling import from_blocks, local_blocks, sharding_of_new
 from minirt.arrays.host_exchange import run_on_mesh
 from minirt.core.dtypes import host_array
+from minirt.core.stores import is_store
 from minirt.core.validation import as_int64s
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.io import stores
@@ -48,7 +49,7 @@ def map_overlap(
     """
     if tr.is_tracing():
         raise ArgumentTypeError("map_overlap calls Python on the data, so call it outside jit.")
-    if stores.is_store(x):
+    if is_store(x):
         x = stores.read(x, None, None)
     elif not isinstance(x, Array):
         x = place(x, sharding_of_new(np.shape(x), None), "x")

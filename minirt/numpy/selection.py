@@ -11,6 +11,7 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
+from minirt.core.stores import with_stores_read
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.numpy import reductions
 from minirt.numpy.arguments import (
@@ -117,7 +118,8 @@ def copyto(dst: Any, src: Operand, casting: str = "same_kind", where: Operand = 
     """Assign `src` to `dst` where `where` holds. `dst` keeps its sharding, and may be NumPy's
     array."""
     if isinstance(dst, np.ndarray):  # An explicit read.
-        np.copyto(dst, np.asarray(src), casting, np.asarray(where))  # type: ignore[arg-type]
+        src = np.asarray(with_stores_read(src))
+        np.copyto(dst, src, casting, np.asarray(where))  # type: ignore[arg-type]
     else:
         store(dst, overlaid(where, src, _writable(dst, "copyto"), casting))
 

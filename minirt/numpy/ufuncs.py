@@ -11,6 +11,7 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
+from minirt.core.stores import with_stores_read
 from minirt.errors import ArgumentTypeError
 from minirt.numpy import dispatch, reductions, small_work
 from minirt.numpy.arguments import Axes, DType, Operand, Out, check_cast, one_axis, some_axes, store
@@ -209,7 +210,7 @@ class Ufunc:
         devices for sums, differences, products and extremes."""
         is_built = self._ufunc in (*_UPDATES, np.subtract) and isinstance(a, Array)
         if is_built and not isinstance(b, Array | int | float | complex):
-            b = np.asarray(b)
+            b = np.asarray(with_stores_read(b))
         if not is_built or (a.dtype.kind in "biu" and tr.result_type(a, b).kind != a.dtype.kind):
             raise NotBuiltError("this ufunc or these dtypes")
         if self._ufunc is np.subtract:

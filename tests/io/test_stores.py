@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 import zarr
 from numpy.testing import assert_array_equal
-from support import run_job
+from support import run_job, run_python
 
 import minirt as mrt
 import minirt.numpy as mnp
@@ -127,18 +127,60 @@ def test_a_packed_scalar(tmp_path):
         assert float(mnp.asarray(variable)) == 2.5
 
 
-def test_fill_values_are_no_data_on_other_ways_in(netcdf):
-    variable = netcdf("f8", fill_value=-99)
-    variable[:] = np.ma.masked_invalid(GAPS)
-    declared = zarr.array(np.nan_to_num(GAPS, nan=-99), attributes={"_FillValue": -99})
-    for source in variable, declared:
-        assert_array_equal(mrt.map_overlap(np.negative, source, 1), -GAPS)
-        mrt.store(source, copy := np.zeros(GAPS.shape))
-        assert_array_equal(copy, GAPS)
+def assigned(source):
+    x = mnp.zeros(GAPS.shape)
+    x[...] = source
+    return x
+
+
+WAYS_IN = {
+    "device_put": lambda s: mrt.device_put(s, P("x")),
+    "jit": mrt.jit(lambda s: s + 0),
+    "a capture": lambda s: mrt.jit(lambda x: x + s)(mnp.zeros(11)),
+    "a kernel": mrt.kernel(lambda s: s, interpret=True),
+    "map_overlap": lambda s: mrt.map_overlap(np.positive, s, 1),
+    "store": lambda s: (mrt.store(s, copy := np.zeros(s.shape)), copy)[1],
+    "an assignment": assigned,
+    "an operator": lambda s: mnp.zeros(11) + s,
+    "a sharded operator": lambda s: mnp.zeros(11, device=P("x")) + s,
+    "a ufunc": mnp.positive,
+    "a reduction": lambda s: mnp.sum(s, axis=()),
+    "a view": lambda s: mnp.transpose(s).T,
+    "a keyword": lambda s: mnp.nansum(a=s, axis=()) / mnp.isfinite(s),
+    "a list": lambda s: mnp.asarray([s, s], float)[1],
+    "a long list": lambda s: mnp.stack([s] * 12)[11],
+    "a mixed list": lambda s: mnp.concatenate([mnp.zeros((2, 11), device=P("x")), s])[2:],
+    "a fallback": lambda s: mnp.apply_along_axis(np.positive, 0, s),
+}
+
+
+@pytest.fixture(params=["netCDF", "zarr", "h5py"])
+def with_gaps(request, tmp_path, netcdf):
+    filled = np.nan_to_num(GAPS, nan=-99)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", data=filled).attrs["missing_value"] = -99
+        (variable := netcdf("f8", fill_value=-99))[:] = filled
+        declared = zarr.array(filled, attributes={"_FillValue": -99})
+        yield {"netCDF": variable, "zarr": declared, "h5py": file["v"]}[request.param]
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_fill_values_are_no_data_on_any_way_in(with_gaps, way):
+    assert_array_equal(WAYS_IN[way](with_gaps), GAPS)
+
+
+def test_a_script_for_numpy_gets_numpys_answer(tmp_path):
+    zarr.array([1.0, -9.0], store=tmp_path / "a", attributes={"_FillValue": -9})
+    source = "import sys, numpy as np, zarr; z = zarr.open(sys.argv[1])\n"
+    (tmp_path / "script.py").write_text(source + "print(np.sum(z), np.ones(2) + z)")
+    done = run_python("-m", "minirt", tmp_path / "script.py", tmp_path / "a")
+    assert done.stdout == "-8.0 [ 2. -8.]\n", done.stderr
+
+
+def test_a_masked_array_is_refused():
     with pytest.raises(TypeError, match="masked entries"):
-        mrt.device_put(variable, P("x"))
-    with pytest.raises(TypeError, match="masked entries"):
-        mnp.asarray(variable[:], "f4", device=P("x"))
+        mnp.asarray(np.ma.masked_invalid(GAPS), "f4", device=P("x"))
 
 
 def test_a_view_of_the_target_is_stored(tmp_path):

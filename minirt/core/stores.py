@@ -1,13 +1,41 @@
-"""The elements of a store that stand for no value: masked ones, and declared fill values."""
+"""Stores: whatever has a `shape`, a `dtype` and slicing, as the arrays of HDF5, Zarr and netCDF do.
+
+Their masked elements and declared fill values stand for no value, which `np.asarray` would hide.
+"""
 
 import base64
 import warnings
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 
 from minirt.core.python_code import users_stack_level
 from minirt.errors import InvalidArgumentError
+
+marks_arguments = True
+"""Not in a script that was written for NumPy, which must get NumPy's answers."""
+
+
+class Store(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> Any: ...
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+def is_store(x: Any) -> TypeGuard[Store]:
+    """Whether `x` is better read in parts than at once, because it may not be in memory."""
+    kind = type(x)
+    is_in_memory = any(hasattr(kind, name) for name in ("__dlpack__", "tocsr", "iloc"))
+    if (is_in_memory and kind is not np.memmap) or np.isscalar(x):
+        return False
+    has_shape = hasattr(kind, "__getitem__") and getattr(x, "shape", None) is not None
+    return has_shape and isinstance(getattr(x, "dtype", None), np.dtype | type | str)
+
+
+def sliced(source: Any, box: tuple[slice, ...]) -> np.ndarray:
+    return np.asanyarray(source[box[0] if len(box) == 1 else box])
 
 
 def _number(attribute: Any) -> Any:
@@ -48,7 +76,7 @@ class MissingValues:
         if mask.any() and target.dtype.kind not in "fc":
             raise InvalidArgumentError(
                 f"The source has masked elements or fill values, which {target.dtype} cannot tell "
-                "from data. Give dtype=float, which makes them NaN."
+                "from data. Give dtype=float to minirt.numpy.asarray, which makes them NaN."
             )
         if mask.any():
             np.copyto(target, np.nan, where=mask)
@@ -59,3 +87,25 @@ class MissingValues:
                 "It is read as a number. To read it as NaN, set the attribute _FillValue.",
                 stacklevel=users_stack_level(),
             )
+
+
+def read_whole(store: Store) -> np.ndarray:
+    """With NaN for what it lacks."""
+    given = sliced(store, tuple(slice(0, n) for n in store.shape))
+    missing, values = MissingValues(store, given.dtype), np.ma.getdata(given)
+    values = values.copy() if missing.declared or np.ma.is_masked(given) else values
+    missing.mark(given, values)
+    return values
+
+
+def with_stores_read(value: Any) -> Any:
+    """What NumPy may be given for an argument, which may be a store or a list of them."""
+    first = value
+    while type(first) in (list, tuple) and first:
+        first = first[0]
+    if isinstance(first, float | int | complex | np.generic) or not marks_arguments:
+        return value
+    if first is not value:
+        return type(value)(map(with_stores_read, value))
+    may_declare = (hasattr(value, "attrs") or hasattr(value, "chunking")) and is_store(value)
+    return read_whole(value) if may_declare and np.dtype(value.dtype).kind in "iufc" else value
