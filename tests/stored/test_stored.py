@@ -162,3 +162,19 @@ def test_pickled_arrays_and_meshes_load(folder):
     assert found["bfloat16"].tolist() == values.ARRAY.astype(ml_dtypes.bfloat16).tolist()
     assert (found["network"], found["mesh"]) == (mrt.Network(1e-6, 1e9, 4), values.mesh())
     assert found["function"] is mrt.numpy.sum
+
+
+WITH_SPARSE = [folder for folder in WITH_CHECKPOINTS if folder.name != "0.2.0"]
+
+
+@pytest.mark.parametrize("folder", [*WITH_SPARSE, None], ids=lambda x: x.name if x else "new")
+def test_sparse_matrices_load(folder, tmp_path):
+    if folder is None:
+        values.write(folder := tmp_path)
+    loaded = mrt.load_checkpoint(folder / "sparse_checkpoint", mesh=mrt.make_mesh(2, "x"))
+    pickled, m = pickle.loads((folder / "sparse.pickle").read_bytes()), values.SPARSE
+    assert loaded["sharded"].sharding.spec == P("x")
+    for found, kind in (loaded, mrt.sparse.csr_array), (pickled, type(m)):
+        for name, expected in {"sharded": m, "transposed": m.T, "whole": m}.items():
+            assert (type(found[name]), found[name].nnz) == (kind, m.nnz)
+            np.testing.assert_array_equal(found[name].toarray(), expected.toarray(), strict=True)

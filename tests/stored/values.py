@@ -12,12 +12,15 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import scipy.sparse
 
 import minirt as mrt
 import minirt.numpy as mnp
 
 ARRAY = np.arange(35, dtype=np.float32).reshape(7, 5) / 4
 RAGGED = {0: (5, 0, 2), 1: (1, 4)}
+SPARSE = scipy.sparse.csr_array(([1j, 2, 3, 0, 5], [4, 0, 4, 2, 1], [0, 3, 3, 4, 5]), (4, 6))
+"""With a duplicate, unsorted indices, an empty row and a stored zero."""
 Moments = collections.namedtuple("Moments", "first second")
 
 
@@ -103,6 +106,11 @@ def checkpointed():
     }
 
 
+def sparse_matrices():
+    sharded = mrt.sparse.csr_array(SPARSE, device=mrt.NamedSharding(mesh(), mrt.P("x")))
+    return {"sharded": sharded, "transposed": sharded.T, "whole": mrt.sparse.csr_array(SPARSE)}
+
+
 def write(folder):
     sharding = mrt.NamedSharding(mrt.make_mesh((2,), "x"), mrt.P("x"))
     mrt.save(folder / "array.npy", mrt.device_put(ARRAY, sharding))
@@ -113,6 +121,8 @@ def write(folder):
     arrays = {name: checkpointed()[name] for name in ("placed", "computed", "bfloat16")}
     others = {"network": mrt.Network(1e-6, 1e9, 4), "mesh": mesh(), "function": mnp.sum}
     (folder / "arrays.pickle").write_bytes(pickle.dumps(arrays | others))
+    mrt.save_checkpoint(folder / "sparse_checkpoint", sparse_matrices())
+    (folder / "sparse.pickle").write_bytes(pickle.dumps(sparse_matrices()))
     with mrt.profile(folder / "trace.json") as profile:
         mrt.kernel(lambda x: x, interpret=True)(1)
     (folder / "trace.json").unlink()
