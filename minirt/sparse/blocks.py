@@ -38,6 +38,7 @@ class Counts:
     sent: BlockLengths
     gathers: bool
     """If so, the columns keep their global numbers, and there are no ghosts."""
+    has_duplicates: bool
 
 
 shared_counts = functools.lru_cache(maxsize=256)(Counts)

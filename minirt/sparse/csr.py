@@ -20,6 +20,7 @@ from minirt.core.validation import as_int64s
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sparse import blocks, planning
+from minirt.tracing import is_tracing
 from minirt.tracing.eager import stacked
 
 if TYPE_CHECKING:
@@ -173,8 +174,18 @@ class csr_array:
         return self._with(self.data.conj().copy())
 
     def astype(self, dtype: DTypeLike) -> csr_array:
-        """With each stored value converted."""
-        return self._with(self.data.astype(dtype))
+        """With each stored value converted. As in SciPy, duplicates are then added up."""
+        converted = self._with(self.data.astype(dtype))
+        if converted.dtype == self.dtype or not self._counts.has_duplicates:
+            return converted
+        if not is_tracing():
+            return self.from_record(**converted.to_record(), sums_duplicates=True)
+        if converted.dtype.kind in "biu":
+            raise InvalidArgumentError(
+                f"This matrix has duplicates, which a trace cannot add up as {converted.dtype}. "
+                "Call astype outside jit, or SciPy's sum_duplicates() before csr_array."
+            )
+        return converted  # A trace cannot plan, and the sum of floats is the same later on.
 
     def copy(self) -> csr_array:
         """A matrix with `data` of its own."""

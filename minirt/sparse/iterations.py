@@ -74,7 +74,9 @@ class ConjugateGradients:
         r = state.residual - alpha * q
         z, new_rho, size = self._measures(system, r)
         x, p = state.x + alpha * p, z + new_rho / rho * p
-        return _state(system, x, r, state.count + 1, (p, new_rho), size)
+        state = _state(system, x, r, state.count + 1, (p, new_rho), size)
+        # SciPy tests the residual before each iteration, and so never after the last.
+        return state._replace(has_converged=state.has_converged & (state.count < system.maxiter))
 
 
 def _get(x: Any, index: Any) -> Any:

@@ -15,6 +15,7 @@ from minirt.arrays.filling import from_blocks, local_blocks, sharding_of_new
 from minirt.arrays.host_exchange import run_and_gather
 from minirt.arrays.multihost import process_allgather
 from minirt.core.dtypes import host_array, storage_dtype
+from minirt.core.stores import is_store
 from minirt.errors import InvalidArgumentError
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition import BlockLengths, edges, split_evenly
@@ -34,6 +35,23 @@ class _Block(NamedTuple):
     data: np.ndarray
     columns: np.ndarray
     offsets: np.ndarray
+
+    def has_duplicates(self, width: int) -> bool:
+        import scipy.sparse  # slow to import
+
+        entries = np.ones(len(self.columns), bool), self.columns, self.offsets
+        pattern = scipy.sparse.csr_array(entries, (len(self.offsets) - 1, width), copy=True)
+        pattern.sum_duplicates()
+        return bool(pattern.nnz < len(self.columns))
+
+    def summed(self, width: int) -> _Block:
+        """Without duplicates. SciPy's own method lacks the narrow floats."""
+        starts = np.arange(len(self.offsets)) * width
+        places = np.repeat(starts[:-1], np.diff(self.offsets).astype(int)) + self.columns
+        places, numbers = np.unique(places, return_inverse=True)
+        data = np.zeros(len(places), self.data.dtype)
+        np.add.at(data, numbers, self.data)
+        return _Block(data, places % width, np.searchsorted(places, starts))
 
 
 def row_sharding(device: Place, height: int) -> NamedSharding:
@@ -62,7 +80,7 @@ def checked(
         if isinstance(item, tuple):
             return tuple(map(plain, item))
         item = on_host(item) if isinstance(item, Array) else item
-        is_array = isinstance(item, np.ndarray)
+        is_array = isinstance(item, np.ndarray) or is_store(item)
         return host_array(item, "The matrix") if is_array else item
 
     matrix = scipy.sparse.csr_array(plain(m), shape=shape, dtype=dtype)
@@ -120,7 +138,9 @@ def from_local_rows(given: object, shape: Sequence[int], sharding: NamedSharding
     return _plan(own, rows, width, np.result_type(*dtypes), sharding, gather)
 
 
-def from_unplanned(data: Array, columns: Array, lengths: Array, width: int) -> Planned:
+def from_unplanned(
+    data: Array, columns: Array, lengths: Array, width: int, *, sums_duplicates: bool = False
+) -> Planned:
     """The inverse of `blocks.unplanned`, on the mesh where these now lie. All processes call it."""
     sharding = lengths.sharding
 
@@ -135,6 +155,7 @@ def from_unplanned(data: Array, columns: Array, lengths: Array, width: int) -> P
     data, columns = (place(x, sharding, "The entries", {0: totals}) for x in (data, columns))
     values, places = local(data), local(columns)
     own = {n: _Block(values[n], places[n], offsets[n]) for n in offsets}
+    own = {n: block.summed(width) for n, block in own.items()} if sums_duplicates else own
     return _plan(own, lengths.block_sizes(0), width, data.dtype, sharding, gather)
 
 
@@ -161,15 +182,19 @@ def _plan(
         ghosts[n] = np.unique(block.columns[outside[n]])
         owners[n] = np.searchsorted(starts, ghosts[n], "right") - 1
 
-    def summary() -> dict[int, tuple[int, np.ndarray]]:
-        return {n: (len(own[n].data), np.bincount(owners[n], minlength=members)) for n in own}
+    def summary() -> dict[int, tuple[int, bool, np.ndarray]]:
+        return {
+            n: (len(x.data), x.has_duplicates(width), np.bincount(owners[n], minlength=members))
+            for n, x in own.items()
+        }
 
-    entries, table = zip(*_merged(gather(summary)), strict=True)
+    entries, repeats, table = zip(*_merged(gather(summary)), strict=True)
     needs = np.array(table)  # how many elements the row's block needs from the column's
     gathers = bool(needs.sum() > _NEARLY_ALL * width * (members - 1))
     needs *= not gathers
     totals = (tuple(needs.sum(axis).tolist()) for axis in (1, 0))
-    counts = blocks.shared_counts(tiling.axes[0], rows, columns, entries, *totals, gathers)
+    axes = tiling.axes[0]
+    counts = blocks.shared_counts(axes, rows, columns, entries, *totals, gathers, any(repeats))
     index = np.dtype(np.uint32 if max(width, *entries, *rows) < 2**32 else np.int64)
 
     def renumbered(n: int) -> np.ndarray:

@@ -38,7 +38,8 @@ def cg(
 
     The arguments are those of `scipy.sparse.linalg.cg`. `A` and the preconditioner `M` are sparse
     or dense matrices, or functions of a vector that `jit` can trace. Returns `x` and `info`, which
-    is 0 once the residual's norm is within `max(rtol * norm(b), atol)`, and otherwise `maxiter`.
+    is 0 if fewer than `maxiter` iterations bring the residual's norm within
+    `max(rtol * norm(b), atol)`, and otherwise `maxiter`.
 
     It is one launch. With a `callback`, which gets each iterate, each iteration is one.
     """

@@ -147,6 +147,26 @@ def test_in_a_trace():
     assert_array_equal(captured(x), 2 * m @ x)
 
 
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.float32, complex, float])
+def test_astype_adds_duplicates_in_the_new_dtype(dtype):
+    m = 30.7 * untidy((9, 7))
+    a = csr_array(m, device=rows_of(3))
+    for ours, theirs in (a.astype(dtype), m.astype(dtype)), (a.T.astype(dtype), m.T.astype(dtype)):
+        assert (ours.dtype, ours.nnz, ours.sharding) == (theirs.dtype, theirs.nnz, a.sharding)
+        x = np.arange(1.0 * theirs.shape[1])
+        assert_allclose(ours @ x, theirs @ x, 1e-6)
+
+
+def test_astype_in_a_trace():
+    m, x = untidy((9, 7)), np.arange(7.0)
+    product = mrt.jit(lambda a, dtype: a.astype(dtype) @ x, static_argnums=1)
+    assert_array_equal(product(csr_array(m), np.float32), m.astype(np.float32) @ x)
+    with pytest.raises(ValueError, match="sum_duplicates"):
+        product(csr_array(m), bool)
+    m.sum_duplicates()
+    assert_array_equal(product(csr_array(m[:, ::-1]), bool), m[:, ::-1].astype(bool) @ x)
+
+
 @pytest.mark.parametrize("devices", [1, 3, 7])
 def test_a_checkpoint_loads_on_any_mesh(tmp_path, devices):
     m, x = untidy((17, 12), complex), np.arange(12.0)

@@ -47,6 +47,13 @@ def test_it_stops_where_scipy_does(name):
 
 
 @both
+def test_convergence_in_the_last_iteration(name):
+    m = sp.diags_array(1.0 + np.arange(N) % 3).tocsr()  # three eigenvalues take three iterations
+    for options in {}, {"callback": id} | ({"callback_type": "legacy"} if name == "gmres" else {}):
+        assert [compare(name, m, maxiter=n, **options) for n in (2, 3, 4)][-1] == 0
+
+
+@both
 def test_with_a_guess_and_a_preconditioner(name):
     m = MATRICES[name]
     assert compare(name, m, B[:, None], x0=np.ones(N), M=JACOBI) == 0
