@@ -32,29 +32,6 @@ with _collector_paused():  # Importing makes little garbage, and is a sixth quic
         process_index,
         set_default_client,
     )
-    from minirt.collectives.api import (
-        all_gather,
-        all_reduce,
-        all_to_all,
-        axis_index,
-        axis_size,
-        barrier,
-        block_range,
-        exclusive_scan,
-        halo_exchange,
-        pbroadcast,
-        pmax,
-        pmean,
-        pmin,
-        ppermute,
-        probe,
-        psum,
-        psum_scatter,
-        ragged_all_to_all,
-        recv_from,
-        send_to,
-        with_halo,
-    )
     from minirt.collectives.groups import (
         AbstractMesh,
         AxisRef,
@@ -65,7 +42,6 @@ with _collector_paused():  # Importing makes little garbage, and is a sixth quic
         parse_replica_groups,
         replica_groups_of_instruction,
     )
-    from minirt.collectives.host_api import infeed, outfeed, recv, send
     from minirt.collectives.ops import ANY
     from minirt.compile.executables.executable import Executable
     from minirt.compile.executables.execution import Execution
@@ -74,7 +50,6 @@ with _collector_paused():  # Importing makes little garbage, and is a sixth quic
     from minirt.core.tree_util import tree_map
     from minirt.devices.buffer import Buffer, HostBufferSemantics
     from minirt.devices.device import Device, Memory
-    from minirt.devices.execution.timing import clock, mark, sleep
     from minirt.devices.future import Future
     from minirt.devices.kv_store import KeyValueStore
     from minirt.devices.layout import Layout, ShapeSpec
@@ -118,6 +93,31 @@ if _TYPE_CHECKING:  # see _ON_FIRST_USE
     from minirt import numpy as numpy
     from minirt import random as random
     from minirt import sparse as sparse
+    from minirt.collectives.api import (
+        all_gather,
+        all_reduce,
+        all_to_all,
+        axis_index,
+        axis_size,
+        barrier,
+        block_range,
+        exclusive_scan,
+        halo_exchange,
+        pbroadcast,
+        pmax,
+        pmean,
+        pmin,
+        ppermute,
+        probe,
+        psum,
+        psum_scatter,
+        ragged_all_to_all,
+        recv_from,
+        send_to,
+        with_halo,
+    )
+    from minirt.collectives.host_api import infeed, outfeed, recv, send
+    from minirt.devices.execution.timing import clock, mark, sleep
     from minirt.io.checkpoints.folder import load_checkpoint, save_checkpoint
     from minirt.io.stores import store
     from minirt.numpy.overlap import map_overlap
@@ -261,7 +261,8 @@ __all__ = [
 ]
 
 
-# A program of kernels alone starts faster without these modules.
+# A program of kernels alone starts faster without these modules, and one of arrays alone without
+# numba, which the other names of `__all__` that are missing above bring with them.
 _ON_FIRST_USE = {
     **dict.fromkeys(["arange", "full", "ones", "zeros"], "numpy.placed"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "io.checkpoints.folder"),
@@ -279,9 +280,11 @@ _ON_FIRST_USE = {
 def __getattr__(name: str) -> object:
     if name in ("jax", "numpy", "random", "sparse"):
         return _import_module(f"{__name__}.{name}")
-    if name not in _ON_FIRST_USE:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = getattr(_import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
+    with _collector_paused():
+        home = _import_module(f"{__name__}.{_ON_FIRST_USE.get(name, 'compile.kernels.api')}")
+    value = getattr(home, name)
     value.__module__ = __name__  # as `pickling.publish` does for the others
     globals()[name] = value
     return value

@@ -61,7 +61,30 @@ def test_importing_leaves_what_only_compiling_needs():
     source = "import sys, minirt.numpy; print(*sys.modules)"
     modules = run_script(source).stdout.split()
     assert "minirt.tracing" in modules
-    assert not {"numba.np.arrayobj", "minirt.compile.llvm.emitter"} & set(modules)
+    assert not {"numba", "minirt.compile.llvm.emitter"} & set(modules)
+
+
+def test_array_programs_do_not_import_numba():
+    source = """
+        import sys, minirt, minirt.numpy as mnp
+
+        x = mnp.arange(10.0**6)
+        print(float(minirt.jit(lambda x: (x - x + 1).sum())(x)), "numba" in sys.modules)
+    """
+    assert run_script(source).stdout.split() == ["1000000.0", "False"]
+
+
+def test_numba_knows_the_collectives_before_any_kernel_is_made():
+    source = """
+        import minirt, numba
+
+        @numba.njit("float64(float64)")
+        def total(x):
+            return minirt.psum(x)
+
+        print(minirt.kernel(lambda x: total(x))(2.0))
+    """
+    assert float(run_script(source).stdout) == 2.0
 
 
 def test_another_numba_is_refused_before_its_private_parts_are_used():
@@ -70,8 +93,10 @@ def test_another_numba_is_refused_before_its_private_parts_are_used():
 
         numba.__version__ = "0.99.0"
         del numba.core.compiler_lock.global_compiler_lock._lock
+        import minirt
+
         try:
-            import minirt
+            minirt.kernel(lambda: 1)
         except ImportError as error:
             print(error)
     """

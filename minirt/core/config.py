@@ -53,6 +53,18 @@ def interprets_arrays() -> bool:
     return interprets_kernels() or _is_on("NUMBA_DISABLE_JIT")
 
 
+def cpu_name() -> str:
+    return _text("NUMBA_CPU_NAME")
+
+
+def cpu_features() -> str | None:
+    return os.environ.get("NUMBA_CPU_FEATURES")
+
+
+def avoids_avx() -> bool:
+    return _text("NUMBA_ENABLE_AVX") == "0"
+
+
 def uses_fibers() -> bool:
     return _text("MINIRT_FIBERS") != "0"
 

@@ -4,7 +4,7 @@ import collections
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,16 @@ import numpy as np
 
 from minirt.collectives import calls
 from minirt.compile import ir, stablehlo
-from minirt.compile.kernels.array_helpers import array_helper
 from minirt.compile.kernels.kernel import Kernel
-from minirt.compile.kernels.program import NumbaProgram
 from minirt.compile.lowering.compiler import compile_helper
 from minirt.compile.lowering.kernel_calls import KernelCall
 from minirt.core import tree_util
 from minirt.core.dtypes import AbstractValue, check_kernel_dtype
 from minirt.devices.layout import ShapeSpec
 from minirt.errors import ArgumentTypeError, CompileError, InvalidArgumentError, UnimplementedError
+
+if TYPE_CHECKING:
+    from minirt.compile.kernels.program import NumbaProgram
 
 TARGET = "minirt_kernel"
 
@@ -36,7 +37,7 @@ class _Digest(str):
     call: KernelCall
 
 
-def _registered(program: NumbaProgram) -> _Digest:
+def _registered(program: "NumbaProgram") -> _Digest:
     mesh = jax.sharding.get_abstract_mesh()
     call = KernelCall(program, dict(mesh.shape) if mesh.manual_axes else None)
     digest = _Digest(call.digest)
@@ -61,6 +62,7 @@ def kernel(f: Callable[..., Any], out_shapes: Any, **numba_options: Any) -> Call
     may use the mesh's axis names. `vmap` runs it once for each element; it has no derivative.
     """
     source = Kernel(f, numba_options)
+    from minirt.compile.kernels.program import NumbaProgram
 
     @functools.wraps(f, updated=())
     def call(*arguments: Any) -> Any:
@@ -109,8 +111,8 @@ def emit(b: ir.Builder, call: stablehlo.CustomCall) -> tuple[ir.Value, ...]:
             "The program calls a numba kernel that this process has not traced. Compile it from "
             "its function."
         )
-    assert isinstance(found.program, NumbaProgram)
-    pairs = zip(call.operands, tree_util.leaves(found.program.arguments), strict=True)
+    program = cast("NumbaProgram", found.program)
+    pairs = zip(call.operands, tree_util.leaves(program.arguments), strict=True)
     return b.call_kernel(found, [b.convert(x, kind.dtype) for x, kind in pairs], call.result_types)
 
 
@@ -120,6 +122,8 @@ def native(f: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
     Specs may be in trees, and a kernel passes tuples of their leaves. The results' trees become
     tuples, a dict's in the order of its sorted keys, and results with no dimensions are numbers.
     """
+    from minirt.compile.kernels.array_helpers import array_helper  # imports numba
+
     structs = jax.tree.map(_struct, specs)
     name = getattr(f, "__name__", "the function")
     parameters = jax.tree.leaves(structs)
@@ -164,7 +168,7 @@ def _vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
     return jax.lax.pcast(x, missing, to="varying") if missing else x
 
 
-def _may_replicate(program: NumbaProgram) -> bool:
+def _may_replicate(program: "NumbaProgram") -> bool:
     """Whether it has a collective that gives a group one value, which JAX cannot see."""
     replicating = (calls.all_reduce, calls.all_gather, calls.pbroadcast)
     return any(collective.symbol in program.code.code.imports for collective in replicating)

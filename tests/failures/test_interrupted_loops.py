@@ -14,9 +14,9 @@ from numba.core.compiler_lock import global_compiler_lock
 import minirt as mrt
 import minirt.numpy as mnp
 from minirt import P
+from minirt.compile.kernels.numba_internals import numba_lock
 from minirt.core.interrupts import Held
 from minirt.devices.execution import stopping
-from minirt.native.loader.object_code import compiler_lock
 from minirt.tracing import replay
 
 LONG = 60
@@ -175,7 +175,7 @@ def test_the_compilers_locks_are_never_left_held():
         try:
             signal.setitimer(signal.ITIMER_REAL, 1e-5 + 2e-4 * chance())
             for _ in range(1000):  # Python drops an interrupt that comes in a finalizer
-                with compiler_lock, global_compiler_lock:
+                with numba_lock, global_compiler_lock:
                     llvm.ffi.lib.LLVMPY_GetVersionInfo()
         except KeyboardInterrupt:
             pass

@@ -1,3 +1,5 @@
-"""From a user's Python function to a `Program`, through numba."""
+"""From a user's Python function to a `Program`, through numba.
 
-from minirt.compile.kernels import numba_internals  # noqa: F401  (it checks numba's version)
+Importing numba would be a third of an array program's start. So the layers above import only
+modules that do not need it, and those load the rest, `api.py` first, when they are used.
+"""

@@ -1,7 +1,6 @@
 """Compiles a kernel ahead of time, into an object file with one C entry point."""
 
 import contextlib
-import dataclasses
 import inspect
 
 import llvmlite.binding as llvm
@@ -34,6 +33,7 @@ from minirt.errors import CompileError, Error
 from minirt.native.language.intrinsics import I64
 from minirt.native.loader import object_code
 
+_ENVIRONMENT = "_ZN08NumbaEnv"
 _UNRESOLVED = codegen.RuntimeLinker.PREFIX
 
 
@@ -80,7 +80,7 @@ def _link_recursion(module: llvm.ModuleRef, helpers: Specializations) -> None:
 def _environments(module: llvm.ModuleRef) -> dict[str, bytes]:
     found = {}
     for variable in module.global_variables:
-        if variable.name.startswith(object_code.ENVIRONMENT_PREFIX):
+        if variable.name.startswith(_ENVIRONMENT):
             variable.linkage = "external"
             environment = lookup_environment(variable.name)
             found[variable.name] = serialize.dumps(list(environment.consts) if environment else [])
@@ -125,10 +125,9 @@ def _compile(
             f"Kernel {source.name} reaches code that was built with parallel=True inside an "
             "@overload. Remove that option: the devices are the kernel's parallelism."
         )
-    code = dataclasses.replace(code, environments=tuple(environments.items()))
     may_be_stale = helpers.attempt.is_cautious and helpers.attempt.uses_jitclass
     pinned = helpers.addressed() if holds_addresses or may_be_stale else None
-    return KernelCode(code, results, group_keys, source.identity, pinned)
+    return KernelCode(code, results, group_keys, source.identity, environments, pinned)
 
 
 def _attempt(
@@ -154,7 +153,7 @@ def compile_kernel(
     source: KernelSource, arguments: tuple[object, ...], keep_result: str
 ) -> KernelCode:
     """Compile for `arguments`, which are nested tuples of `AbstractValue`s."""
-    with object_code.compiler_lock, collector_paused():
+    with numba_internals.numba_lock, object_code.compiler_lock, collector_paused():
         cpu_target.target_context.refresh()
         try:
             with boxing(boxes := Boxing()):

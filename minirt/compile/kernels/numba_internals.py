@@ -4,9 +4,11 @@ Patches hold only while a kernel compiles. numba compiles under one lock, so the
 code never sees them. `tests/compile/kernels/test_numba_internals.py` shows why each is needed.
 """
 
+import builtins
 import contextlib
 import functools
 import operator
+import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
@@ -14,33 +16,32 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir as llvm_ir
-from numba import types
+from numba import _dynfunc, _helperlib, types
 from numba.cloudpickle import cloudpickle
-from numba.core import (
-    byteflow,
-    codegen,
-    interpreter,
-    ir,
-    ir_utils,
-    typeinfer,
-    utils,
-)
+from numba.core import byteflow, codegen, interpreter, ir, ir_utils, typeinfer, utils
 from numba.core.base import BaseContext
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.cpu_options import InlineOptions
 from numba.core.errors import TypingError
+from numba.core.intrinsics import INTR_MATH
 from numba.core.registry import CPUDispatcher, cpu_target
+from numba.core.runtime import _nrt_python, nrt  # noqa: F401  (importing nrt sets up the allocator)
 from numba.np import ufunc_db
 from numba.np.ufunc.gufunc import GUFunc
 
-from minirt.native.numba_check import check_numba
+from minirt.compile.kernels.numba_check import check_numba
 
 _NEEDED = {
+    "_dynfunc": "c_helpers Environment",
+    "_helperlib": "c_helpers",
     "cloudpickle.cloudpickle": "_get_or_create_tracker_id _make_skeleton_class _make_skeleton_enum "
     "_class_setstate _DYNAMIC_CLASS_TRACKER_BY_ID",
     "core.codegen.JITCodeLibrary": "_finalize_final_module _get_module_for_linking",
+    "core.compiler_lock.global_compiler_lock": "_lock",
     "core.extending": "_Intrinsic",
     "core.interpreter.Interpreter": "op_MAKE_FUNCTION op_DICT_UPDATE op_CALL_FUNCTION_EX",
     "core.ir_utils": "_the_max_label",
+    "core.runtime._nrt_python": "c_helpers",
     "core.types.misc": "get_hashable_key",
     "core.typing.context.BaseContext": "_get_global_type",
     "core.typing.templates._OverloadFunctionTemplate": "_get_jit_decorator",
@@ -51,6 +52,7 @@ check_numba(_NEEDED)
 
 # Private attributes
 
+Environment = _dynfunc.Environment
 Intrinsic = numba.core.extending._Intrinsic
 class_id = cloudpickle._get_or_create_tracker_id
 CLASSES_BY_ID = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
@@ -139,6 +141,57 @@ def _closure_inliner(bind: BindCall) -> type:
             return super()._inline_closure(work_list, block, index, no_defaults)
 
     return ClosureInliner
+
+
+def _c_symbols() -> dict[str, int]:
+    """What numba's compiler gives to LLVM when it starts, which a warm process never does."""
+    helpers = _helperlib.c_helpers | _dynfunc.c_helpers
+    symbols = {f"numba_{name}": at for name, at in helpers.items()}
+    for name, at in _nrt_python.c_helpers.items():
+        symbols[name if name.startswith("_") else f"NRT_{name}"] = at
+    symbols |= {name: helpers[name] for name in INTR_MATH}
+    for value in vars(builtins).values():
+        if isinstance(value, type) and issubclass(value, BaseException):
+            symbols[f"PyExc_{value.__name__}"] = id(value)  # the class, not C's pointer to it
+    return symbols
+
+
+C_SYMBOLS = _c_symbols()
+
+_numba_lock = global_compiler_lock._lock
+# This hook runs before the loader's, as it is registered later.
+os.register_at_fork(
+    before=_numba_lock.acquire,
+    after_in_parent=_numba_lock.release,
+    after_in_child=_numba_lock.release,
+)
+
+
+class _ReleasesTheRest:
+    """Gives up the holds that numba's own code took and, being interrupted, did not give up."""
+
+    def __del__(self) -> None:
+        while _numba_lock._is_owned():
+            _numba_lock.release()
+
+
+class _NumbaLock:
+    """numba takes its lock in Python methods, where Ctrl-C could leave it held. This does not."""
+
+    acquire = _numba_lock.acquire
+    __enter__: Any = property(operator.attrgetter("acquire"))
+
+    def _leave(self) -> Callable[..., None]:
+        """Python asks for this before it enters, and drops it as soon as it has left."""
+        leave: Any = functools.partial(_numba_lock.__exit__)
+        if not _numba_lock._is_owned():
+            leave.afterwards = _ReleasesTheRest()
+        return leave
+
+    __exit__: Any = property(_leave)
+
+
+numba_lock = _NumbaLock()
 
 
 # Patches

@@ -1,12 +1,18 @@
 """The options of a kernel, which `shard_map`, `pmap`, `jit` and `client.compile` all check here."""
 
 import difflib
+import functools
+import inspect
 from collections.abc import Mapping
+from typing import Any
 
-from numba.core import compiler
-from numba.core.registry import cpu_target
+from numba.core import compiler, config
+from numba.core.registry import CPUDispatcher, cpu_target
 
-from minirt.errors import CompileError
+from minirt.compile.kernels.source import KernelSource
+from minirt.core.config import interprets_kernels
+from minirt.core.python_code import Wrapper, package_of
+from minirt.errors import ArgumentTypeError, CompileError
 
 _OWN = ("interpret", "semantics", "cache", "locals", "boundscheck")
 _NUMBA = (
@@ -30,7 +36,7 @@ def _nearest(given: object, known: tuple[str, ...]) -> str:
     return f" Did you mean {similar[0]!r}?" if similar else ""
 
 
-def check_options(options: Mapping[str, object]) -> None:
+def _check_options(options: Mapping[str, object]) -> None:
     """Refuse, by name, each option that would have no effect."""
     known = (*_OWN, *_NUMBA, *_IMPLIED)
     for name, value in options.items():
@@ -56,6 +62,34 @@ def check_options(options: Mapping[str, object]) -> None:
         )
     if options.get("interpret") and options.get("locals"):
         raise CompileError("locals has no effect with interpret=True. Leave one of them out.")
+
+
+def source_of(kernel: Any, options: Mapping[str, Any]) -> KernelSource:
+    _check_options(options)
+    bound: tuple[object, ...] = ()
+    keywords: dict[str, object] = {}
+    while True:
+        if isinstance(kernel, functools.partial):
+            bound, keywords = (*kernel.args, *bound), kernel.keywords | keywords
+            kernel = kernel.func
+        elif isinstance(kernel, Wrapper):
+            kernel, own = kernel.as_helper()
+            options = {**own, **options}
+        else:
+            break
+    if isinstance(kernel, CPUDispatcher):
+        options = {"locals": kernel.locals, **kernel.targetoptions, **options}
+        kernel = kernel.py_func
+    if not inspect.isfunction(kernel):
+        raise ArgumentTypeError(
+            f"A kernel is a plain function or an @njit function, but got {kernel!r}. "
+            "Wrap it in a def or a lambda."
+        )
+    options = dict(options)
+    is_asked_for = interprets_kernels() and package_of(kernel) != "minirt"
+    is_interpreted = options.pop("interpret", False) or is_asked_for or config.DISABLE_JIT
+    declared = options.pop("locals", {})
+    return KernelSource(kernel, bound, keywords, options, declared, bool(is_interpreted))
 
 
 def numba_options(options: Mapping[str, object]) -> dict[str, object]:

@@ -1,22 +1,19 @@
 """A kernel that numba has compiled for one signature, from the disk cache if it is there."""
 
 import collections
+import functools
 import importlib
+import pickle
 import re
 import weakref
 from collections.abc import Callable, Hashable
 
-from minirt.compile.kernels import progress
+from minirt.compile.kernels import api, numba_internals, progress  # noqa: F401
 from minirt.compile.kernels.cache import entries as kernel_cache
 from minirt.compile.kernels.cache.key import Fingerprint, fingerprint
 from minirt.compile.kernels.entry_point import ENTRY
 from minirt.compile.kernels.exceptions import decoding, placeholder_classes
 from minirt.compile.kernels.exceptions.source_map import SourceMap
-from minirt.compile.kernels.runtime_calls import (
-    collectives,  # noqa: F401
-    host_io,  # noqa: F401
-    timing,  # noqa: F401
-)
 from minirt.compile.kernels.source import KernelCode, KernelSource
 from minirt.compile.program import Program
 from minirt.core.host_recording import recorded
@@ -25,9 +22,15 @@ from minirt.devices.execution.arguments_native import keep_result
 from minirt.devices.execution.loaded_program import Needs
 from minirt.devices.host_io import host_io_native
 from minirt.errors import CompileError, UnimplementedError
+from minirt.native.language.structs import Words
 from minirt.native.loader import object_code
 
 _BLAS_WRAPPER = re.compile("numba_(x|ez_)")
+
+for _symbol, _address in numba_internals.C_SYMBOLS.items():
+    # Where the runtime has its own version, it may still call numba's.
+    _name = f"original_{_symbol}" if object_code.is_provided(_symbol) else _symbol
+    object_code.provide(_name, functools.partial(int, _address))
 
 
 class NumbaProgram(Program):
@@ -55,7 +58,7 @@ class NumbaProgram(Program):
         if not self._entry:
             with object_code.compiler_lock:
                 if not self._entry:
-                    self.keep(loaded := _load(self.code.code))
+                    self.keep(loaded := _load(self.code))
                     self._entry = loaded.addresses[ENTRY]
         return self._entry
 
@@ -86,14 +89,18 @@ def _deserialized(name: str, arguments: tuple[Tree, ...], code: KernelCode, _: o
     return NumbaProgram(name, arguments, code)
 
 
-def _load(code: object_code.ObjectCode) -> object_code.LoadedCode:
-    if not any(symbol.startswith("minirt.library.") for symbol in code.imports):
-        return object_code.load_owned(code)
-    # It borrows NumPy's loops as the array compiler does, which is slow to import.
-    from minirt.compile.library import ufuncs  # noqa: F401  (it finds them)
-    from minirt.compile.lowering import program
-
-    return program.load(code)
+def _load(kernel: KernelCode) -> object_code.LoadedCode:
+    load = object_code.load_owned
+    if any(symbol.startswith("minirt.library.") for symbol in kernel.code.imports):
+        # It borrows NumPy's loops as the array compiler does, which is slow to import.
+        from minirt.compile.library import ufuncs  # noqa: F401  (it finds them)
+        from minirt.compile.lowering.program import load
+    loaded = load(kernel.code)
+    for symbol, constants in kernel.environments.items():
+        loaded.resources.append(environment := numba_internals.Environment({}))
+        environment.consts[:] = pickle.loads(constants)
+        Words(loaded.addresses[symbol])[0] = id(environment)
+    return loaded
 
 
 def _needs_of(imports: tuple[str, ...]) -> Needs:

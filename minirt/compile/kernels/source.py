@@ -1,21 +1,11 @@
 """A kernel before and after compilation."""
 
 import dataclasses
-import functools
 import hashlib
-import inspect
 from types import FunctionType
-from typing import Any, Self
+from typing import Any
 
-from numba import types
-from numba.core import config
-from numba.core.registry import CPUDispatcher
-
-from minirt.compile.kernels.options import check_options
-from minirt.core.config import interprets_kernels
-from minirt.core.python_code import Wrapper, package_of
 from minirt.core.tree_util import Tree
-from minirt.errors import ArgumentTypeError
 from minirt.native.loader.object_code import ObjectCode
 
 
@@ -27,36 +17,8 @@ class KernelSource:
     bound: tuple[object, ...]
     keywords: dict[str, object]
     options: dict[str, object]
-    locals: dict[str, types.Type]
+    locals: dict[str, Any]
     is_interpreted: bool
-
-    @classmethod
-    def of(cls, kernel: Any, options: dict[str, Any]) -> Self:
-        check_options(options)
-        bound: tuple[object, ...] = ()
-        keywords: dict[str, object] = {}
-        while True:
-            if isinstance(kernel, functools.partial):
-                bound, keywords = (*kernel.args, *bound), kernel.keywords | keywords
-                kernel = kernel.func
-            elif isinstance(kernel, Wrapper):
-                kernel, own = kernel.as_helper()
-                options = {**own, **options}
-            else:
-                break
-        if isinstance(kernel, CPUDispatcher):
-            options = {"locals": kernel.locals, **kernel.targetoptions, **options}
-            kernel = kernel.py_func
-        if not inspect.isfunction(kernel):
-            raise ArgumentTypeError(
-                f"A kernel is a plain function or an @njit function, but got {kernel!r}. "
-                "Wrap it in a def or a lambda."
-            )
-        options = dict(options)
-        is_asked_for = interprets_kernels() and package_of(kernel) != "minirt"
-        is_interpreted = options.pop("interpret", False) or is_asked_for or config.DISABLE_JIT
-        declared = options.pop("locals", {})
-        return cls(kernel, bound, keywords, options, declared, bool(is_interpreted))
 
     @property
     def follows_numpy(self) -> bool:
@@ -85,5 +47,7 @@ class KernelCode:
     """Nested tuples of `AbstractValue`s."""
     group_keys: tuple[str, ...]
     identity: str
+    environments: dict[str, bytes]
+    """numba's environment globals, each with the pickled constants that it must point to."""
     pinned: list[object] | None = None
     """If the code holds addresses of this process, the objects there. It cannot be saved then."""

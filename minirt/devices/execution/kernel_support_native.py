@@ -55,35 +55,35 @@ def _stream_state(generator: int) -> int:
 
 
 @external
-def thread_np_random_state() -> int: ...
+def original_numba_get_np_random_state() -> int: ...
 
 
 @external
-def thread_py_random_state() -> int: ...
+def original_numba_get_py_random_state() -> int: ...
 
 
 @external
-def thread_internal_random_state() -> int: ...
+def original_numba_get_internal_random_state() -> int: ...
 
 
 @_RANDOM.function
 def _np_state() -> int:
-    return _stream_state(0) if current_task().address else thread_np_random_state()
+    return _stream_state(0) if current_task().address else original_numba_get_np_random_state()
 
 
 @_RANDOM.function
 def _py_state() -> int:
-    return _stream_state(1) if current_task().address else thread_py_random_state()
+    return _stream_state(1) if current_task().address else original_numba_get_py_random_state()
 
 
 @_RANDOM.function
 def _internal_state() -> int:
-    return _stream_state(2) if current_task().address else thread_internal_random_state()
+    return (
+        _stream_state(2) if current_task().address else original_numba_get_internal_random_state()
+    )
 
 
 for _name, _function in {"np": _np_state, "py": _py_state, "internal": _internal_state}.items():
-    object_code.replace_numba_symbol(
-        f"numba_get_{_name}_random_state",
-        functools.partial(getattr, _function, "address"),
-        original_as=f"thread_{_name}_random_state",
+    object_code.provide(
+        f"numba_get_{_name}_random_state", functools.partial(getattr, _function, "address")
     )

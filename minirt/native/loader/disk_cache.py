@@ -14,9 +14,7 @@ import tempfile
 from typing import Any
 
 import llvmlite
-import numba
 import numpy as np
-from numba.core import config
 
 from minirt.core.config import cache_folder
 from minirt.native.loader import object_code, sources
@@ -25,24 +23,17 @@ MAX_BYTES = 512 * 2**20
 _EVICTIONS_PER_FILL = 64
 _SUFFIX = ".minirt"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_SETTINGS_THAT_CHANGE_CODE = (
-    "BOUNDSCHECK DEBUGINFO_DEFAULT DEBUG_JIT DEBUG_NRT DISABLE_JIT ENABLE_AVX "
-    "EXTEND_VARIABLE_LIFETIMES FULL_TRACEBACKS LLVM_REFPRUNE_FLAGS LLVM_REFPRUNE_PASS "
-    "LOOP_VECTORIZE OPT SLP_VECTORIZE USING_SVML"
-)
 
 
 @functools.cache
 def _toolchain() -> object:
-    versions = (sys.version, numba.__version__, llvmlite.__version__, np.__version__)
+    versions = (sys.version, llvmlite.__version__, np.__version__)
     return versions, object_code.cpu_description(), sources.digest(("native/loader",))
 
 
 def key_for(*parts: str, folders: tuple[str, ...] = ("",), without: tuple[str, ...] = ()) -> str:
     """A hash of the parts, the toolchain, the CPU, and minirt's source or some of its folders."""
-    config.reload_config()  # as numba does before it compiles
-    settings = [getattr(config, name) for name in _SETTINGS_THAT_CHANGE_CODE.split()]
-    facts = _toolchain(), sources.digest(folders, without), settings, parts
+    facts = _toolchain(), sources.digest(folders, without), parts
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

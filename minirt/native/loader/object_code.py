@@ -5,28 +5,28 @@ record or an array that points into it needs no reference. `load_owned` is for c
 owner.
 """
 
-import builtins
 import dataclasses
 import functools
 import itertools
 import os
-import pickle
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from ctypes import c_void_p, py_object, pythonapi, string_at
+from ctypes import py_object, pythonapi, string_at
 
 import llvmlite.binding as llvm
-from numba import _dynfunc, _helperlib
-from numba.core import config, intrinsics
-from numba.core.runtime import _nrt_python, nrt  # noqa: F401  (importing nrt sets up the allocator)
 
+from minirt.core import config
 from minirt.errors import CompileError
-from minirt.native.loader.locks import compiler_lock as compiler_lock
-from minirt.native.loader.locks import llvm_lock
+from minirt.native.loader.llvmlite_internals import (
+    emit_object_unlocked,
+    llvm_lock,
+    run_passes_unlocked,
+)
 
-ENVIRONMENT_PREFIX = "_ZN08NumbaEnv"
+compiler_lock = threading.RLock()
+"""All compiling and linking holds it. Whoever needs numba's lock too takes that one first."""
 
 _providers: dict[str, Callable[[], int]] = {}
 _starters: dict[str, Callable[[], None]] = {}
@@ -41,8 +41,6 @@ class ObjectCode:
     image: bytes
     exports: tuple[str, ...]
     imports: tuple[str, ...]
-    environments: tuple[tuple[str, bytes], ...] = ()
-    """numba's environment globals, each with the pickled constants that it must point to."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,23 +68,19 @@ def prepare(symbols: Iterable[str]) -> None:
             _starters[symbol]()
 
 
-def replace_numba_symbol(symbol: str, address: Callable[[], int], *, original_as: str) -> None:
-    provide(symbol, address)
-    provide(original_as, lambda: _numba_symbols()[symbol])
-
-
 def is_provided(symbol: str) -> bool:
     return symbol in _providers
 
 
 @functools.cache
 def cpu_description() -> tuple[str, str, str]:
-    """The triple, CPU name and features that code is compiled for: the ones numba uses."""
-    from numba.core.codegen import get_host_cpu_features
-
-    name = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
-    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    return llvm.get_process_triple(), name, features
+    """The triple, CPU name and features that code is compiled for. numba's settings apply."""
+    name, features = config.cpu_name(), config.cpu_features()
+    if features is None:
+        own = llvm.get_host_cpu_features()
+        own.update({each: False for each in own if each.startswith("avx") and config.avoids_avx()})
+        features = "" if name == "generic" else own.flatten()
+    return llvm.get_process_triple(), name or llvm.get_host_cpu_name(), features
 
 
 def _new_target_machine() -> llvm.TargetMachine:
@@ -153,11 +147,9 @@ class BackgroundEmission:
         _emissions.add(self)
 
     def _run(self) -> None:
-        lib, module = llvm.ffi.lib, self._module
         try:
-            lib.LLVMPY_RunNewModulePassManager._cfn(self._passes, module, self._builder)
-            emit_object = lib.LLVMPY_TargetMachineEmitToMemory._cfn
-            self._memory = emit_object(self._machine, module, 1, self._error)
+            run_passes_unlocked(self._passes, self._module, self._builder)
+            self._memory = emit_object_unlocked(self._machine, self._module, 1, self._error)
         finally:
             self._running.release()
 
@@ -235,20 +227,6 @@ def _imports(module: llvm.ModuleRef) -> tuple[str, ...]:
     )
 
 
-@functools.cache
-def _numba_symbols() -> dict[str, int]:
-    """What numba's compiler gives to LLVM when it starts, which a warm process never does."""
-    symbols = {f"numba_{name}": at for name, at in _helperlib.c_helpers.items()}
-    symbols |= {f"numba_{name}": at for name, at in _dynfunc.c_helpers.items()}
-    for name, at in _nrt_python.c_helpers.items():
-        symbols[name if name.startswith("_") else f"NRT_{name}"] = at
-    symbols |= {name: _helperlib.c_helpers[name] for name in intrinsics.INTR_MATH}
-    for value in vars(builtins).values():
-        if isinstance(value, type) and issubclass(value, BaseException):
-            symbols[f"PyExc_{value.__name__}"] = id(value)  # the class, not C's pointer to it
-    return symbols
-
-
 @functools.lru_cache(maxsize=1)
 def _jit(generation: int) -> llvm.LLJIT:
     """A linker keeps about 9 KB of each library that it has unloaded, so it is replaced in time."""
@@ -262,7 +240,7 @@ def _jit(generation: int) -> llvm.LLJIT:
 def address_of(symbol: str) -> int | None:
     if symbol in _providers:
         return _providers[symbol]()
-    return _numba_symbols().get(symbol) or llvm.address_of_symbol(symbol)
+    return llvm.address_of_symbol(symbol)
 
 
 def load(code: ObjectCode) -> dict[str, int]:
@@ -288,13 +266,7 @@ def load_owned(code: ObjectCode) -> LoadedCode:
             library = builder.link(jit, f"minirt{number}")
         except RuntimeError as error:
             raise CompileError(f"Compiled code could not be linked: {error}") from None
-        kept: list[object] = [library]
-        for symbol, constants in code.environments:
-            environment = _dynfunc.Environment({})
-            environment.consts[:] = pickle.loads(constants)
-            c_void_p.from_address(library[symbol]).value = id(environment)
-            kept.append(environment)
-        loaded = LoadedCode({symbol: library[symbol] for symbol in code.exports}, kept)
+        loaded = LoadedCode({symbol: library[symbol] for symbol in code.exports}, [library])
         weakref.finalize(loaded, _unload, jit, library).atexit = False
         return loaded
 

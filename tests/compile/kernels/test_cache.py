@@ -13,7 +13,8 @@ import pytest
 from support import COUNT_COMPILATIONS, run_python, run_script
 
 import minirt as mrt
-from minirt.compile.kernels.cache.key import UNRELATED_SOURCE
+from minirt.compile.kernels.cache import entries
+from minirt.compile.kernels.cache.key import UNRELATED_SOURCE, Fingerprint
 from minirt.native.loader import disk_cache, sources
 
 SCRIPT = (
@@ -103,12 +104,14 @@ def test_a_change_gives_new_code(project, change, result):
 def test_the_toolchain_is_in_every_key(change):
     done = run_script(f"""
         import os, numba
-        from minirt.native.loader import disk_cache, object_code, sources
+        from minirt.compile.kernels.cache import entries, key
+        from minirt.native.loader import object_code, sources
         {change}
-        print(disk_cache.key_for("kernel"))
+        print(entries.key_for(key.Fingerprint("kernel", (), (), ())))
     """)
-    assert len(done.stdout.strip()) == len(disk_cache.key_for("kernel"))
-    assert done.stdout.strip() != disk_cache.key_for("kernel")
+    unchanged = entries.key_for(Fingerprint("kernel", (), (), ()))
+    assert len(done.stdout.strip()) == len(unchanged)
+    assert done.stdout.strip() != unchanged
 
 
 def test_corrupt_entries_are_rebuilt(project):

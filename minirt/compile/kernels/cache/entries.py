@@ -3,14 +3,26 @@
 import io
 import pickle
 
+import numba
+from numba.core import config
+
 from minirt.compile.kernels.cache.key import UNRELATED_SOURCE, Fingerprint
 from minirt.compile.kernels.exceptions.source_map import SourceMap, pickled_names
 from minirt.compile.kernels.source import KernelCode
 from minirt.native.loader import disk_cache
 
+_SETTINGS_THAT_CHANGE_CODE = (
+    "BOUNDSCHECK CPU_FEATURES CPU_NAME DEBUGINFO_DEFAULT DEBUG_JIT DEBUG_NRT DISABLE_JIT "
+    "ENABLE_AVX EXTEND_VARIABLE_LIFETIMES FULL_TRACEBACKS LLVM_REFPRUNE_FLAGS LLVM_REFPRUNE_PASS "
+    "LOOP_VECTORIZE OPT SLP_VECTORIZE USING_SVML"
+)
+
 
 def key_for(kernel: Fingerprint) -> str:
-    return disk_cache.key_for("kernel", kernel.digest, without=UNRELATED_SOURCE)
+    config.reload_config()  # as numba does before it compiles
+    settings = [getattr(config, name) for name in _SETTINGS_THAT_CHANGE_CODE.split()]
+    of_numba = repr((numba.__version__, settings))
+    return disk_cache.key_for("kernel", kernel.digest, of_numba, without=UNRELATED_SOURCE)
 
 
 def save(kernel: Fingerprint, code: KernelCode) -> None:

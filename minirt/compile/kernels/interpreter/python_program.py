@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from minirt.compile.kernels.interpreter import runtime_calls
 from minirt.compile.program import Program
 from minirt.core.tree_util import Tree
 from minirt.devices.execution import python_context
@@ -68,6 +67,9 @@ class _Context:
         )
 
     def call(self, function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
+        from minirt.compile.kernels import api  # noqa: F401
+        from minirt.compile.kernels.interpreter import runtime_calls
+
         return runtime_calls.call(self, function, given)
 
 

@@ -14,9 +14,15 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from numba.core.registry import CPUDispatcher
 
-from minirt.core.python_code import Wrapper, is_device_array, is_library, numpys_own, with_captures
+from minirt.core.python_code import (
+    Wrapper,
+    is_device_array,
+    is_library,
+    numpys_own,
+    package_of,
+    with_captures,
+)
 from minirt.core.tree_util import rebuild
 
 _DATA = (int, float, str, np.ndarray)
@@ -70,7 +76,7 @@ class Unjit:
             return value if all(map(operator.is_, value, items)) else rebuild(value, items)
         if type(value) in (dict, list) and id(value) not in self._open:
             return self._container(value)
-        if isinstance(value, CPUDispatcher):
+        if package_of(type(value)) == "numba" and hasattr(value, "py_func"):  # under `@njit`
             value = value.py_func
         if inspect.isfunction(value) and not is_library(value):
             return self._copies.get(value) or with_captures(value, self, self._copies)

@@ -15,7 +15,8 @@ from numba.core.base import BaseContext
 from numba.core.datamodel import models
 from numba.core.errors import TypingError
 from numba.core.extending import lower_builtin, register_model
-from numba.core.typing.templates import Signature, infer_global, signature
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import Signature, signature
 
 from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
 from minirt.compile.kernels.runtime_calls.call import OperandSpec, RuntimeCall
@@ -108,7 +109,8 @@ def typing_rule(
 
     def register(rule: _Rule) -> _Rule:
         function_type = RuntimeFunctionType(function, rule)
-        infer_global(function, function_type)
+        # Not through numba's registry: it may be compiling a function that uses this one just now.
+        cpu_target.typing_context.insert_global(function, function_type)
         # numba sets attributes on what it is given, which a bound method would refuse.
         lower_builtin(function, types.VarArg(types.Any))(functools.partial(function_type.lower))
         TYPING_RULES[function] = rule

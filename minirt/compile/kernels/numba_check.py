@@ -6,16 +6,9 @@ from collections.abc import Mapping
 import numba
 
 _SERIES = "0.68"
-_FOR_THE_LOADER = {
-    "_dynfunc": "c_helpers Environment",
-    "_helperlib": "c_helpers",
-    "core.compiler_lock.global_compiler_lock": "_lock",
-    "core.intrinsics": "INTR_MATH",
-    "core.runtime._nrt_python": "c_helpers",
-}
 
 
-def check_numba(needed: Mapping[str, str] = _FOR_THE_LOADER) -> None:
+def check_numba(needed: Mapping[str, str]) -> None:
     """`needed` has paths inside numba, each with the names that it must have."""
     needs = f"minirt needs numba {_SERIES}, whose private parts it uses"
     cure = f"Run: pip install 'numba=={_SERIES}.*'"
@@ -26,3 +19,6 @@ def check_numba(needed: Mapping[str, str] = _FOR_THE_LOADER) -> None:
             pkgutil.resolve_name(f"numba.{path}")
         except (AttributeError, ImportError):
             raise ImportError(f"{needs}, but this one has no numba.{path}. {cure}") from None
+
+
+check_numba({})
