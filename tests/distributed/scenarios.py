@@ -114,6 +114,20 @@ def reductions_have_the_same_bits_everywhere(folder):
         assert len({row.tobytes() for row in mrt.process_allgather(total)}) == 1
 
 
+def _sum_of_each(arrays):
+    return mrt.psum(arrays, "x")
+
+
+@scenario
+def operands_of_all_sizes_are_reduced_together(folder):
+    rng, count = np.random.default_rng(0), mrt.device_count()
+    lengths = 1, 300_000, 0, 7, 250_000, 600_001, 9000, 3
+    arrays = tuple(rng.integers(-99, 99, (count, n)).astype(float) for n in lengths)
+    totals = mrt.shard_map(_sum_of_each, mesh=line(), in_specs=P("x"), out_specs=P())(arrays)
+    for total, x in zip(totals, arrays, strict=True):
+        assert_whole(total, x.sum(0, keepdims=True))
+
+
 @scenario
 def one_process_can_read_shapes_and_copies(folder):
     x = np.arange(23.0) % 5

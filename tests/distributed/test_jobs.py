@@ -65,6 +65,21 @@ def test_a_process_that_dies_ends_the_job(ending):
     assert "oops" in done.stderr or "kill" in ending
 
 
+def test_many_devices_exchange_with_their_partners_in_other_processes():
+    source = """
+        import numpy as np, minirt as mrt, minirt.numpy as mnp
+        mrt.distributed.initialize(17)
+        mrt.set_mesh(mrt.make_mesh(34, "x"))
+        values = np.random.default_rng(0).normal(size=600)
+        x = mnp.asarray(values, device=mrt.P("x"))
+        def moved(xp, x):
+            return xp.roll(x, 250), xp.sort(x), xp.sort(x.reshape(20, 30), axis=0)
+        for ours, theirs in zip(moved(mnp, x), moved(np, values)):
+            np.testing.assert_array_equal(mrt.process_allgather(ours), theirs)
+    """
+    assert_succeeds(run_job(2, "-c", textwrap.dedent(source), timeout=100), "")
+
+
 def test_a_process_that_ends_early_is_named():
     done = run("""
         if me == 0:

@@ -2,7 +2,8 @@
 
 Small operands are gathered with Bruck's algorithm, and reduced left to right in each process. Large
 ones take a pairwise reduce-scatter and all-gather: each process reduces one part of everyone's
-data, in process order, and sends the result to all.
+data, in process order, and sends the result to all. Short operands travel together, so that the
+hundred gradients of a network pay the latency once.
 """
 
 from minirt.collectives.algorithms.reducing_native import (
@@ -69,10 +70,15 @@ from minirt.native.language.intrinsics import copy_bytes, stack
 from minirt.native.language.structs import CACHE_LINE, WORD, Struct, Words
 from minirt.native.operand_native import Operand
 
+_MOST_MESSAGES = 2**16
+"""In flight in each direction. MPICH ends the job when a process has about 260,000 requests."""
+
 
 class _Stretch(Struct):
     """A stretch of one operand, whose parts the processes reduce."""
 
+    earlier: "_Stretch"
+    """Null, or another that is in flight with it."""
     member: Member
     operand: Operand
     is_exact: int
@@ -184,7 +190,7 @@ def _send_parts(stretch: _Stretch) -> int:
 
 
 @native
-def _reduce_own_part(stretch: _Stretch) -> bool:
+def _scatter_parts(stretch: _Stretch) -> None:
     member, roster, sources = stretch.member, group_of(stretch.member).roster, stretch.sources
     start, leader = _part_start(stretch, roster.own), leader_of(roster, roster.own)
     nbytes, free = _part_start(stretch, roster.own + 1) - start, stretch.inbox
@@ -203,59 +209,80 @@ def _reduce_own_part(stretch: _Stretch) -> bool:
             sources[member.span.ranks[peer]] = stretch.local_sources[peer] + stretch.start + start
     else:
         sources[roster.own] = own + start
-    if not wait(member, 0):
-        return False
-    result = stretch.operand.receive_buffer + stretch.start + start
-    count = member.size if stretch.is_exact else roster.count
-    _reduce_over(stretch.operand, result, sources, count, 0, nbytes, member.size)
-    return True
 
 
 @native
-def _gather_parts(stretch: _Stretch) -> bool:
+def _reduce_and_share(stretch: _Stretch) -> None:
     member, roster = stretch.member, group_of(stretch.member).roster
-    result, own_start = (
-        stretch.operand.receive_buffer + stretch.start,
-        _part_start(stretch, roster.own),
-    )
-    own_bytes, leader = (
-        _part_start(stretch, roster.own + 1) - own_start,
-        leader_of(roster, roster.own),
-    )
+    result, leader = stretch.operand.receive_buffer + stretch.start, leader_of(roster, roster.own)
+    own = result + _part_start(stretch, roster.own)
+    own_bytes = result + _part_start(stretch, roster.own + 1) - own
+    count = member.size if stretch.is_exact else roster.count
+    _reduce_over(stretch.operand, own, stretch.sources, count, 0, own_bytes, member.size)
     for distance in range(1, roster.count):
         index = around(roster, roster.own + distance)
         start = _part_start(stretch, index)
         nbytes = _part_start(stretch, index + 1) - start
         irecv(member, result + start, nbytes, leader_of(roster, index), leader, BULK)
-        isend(member, result + own_start, own_bytes, leader_of(roster, index), BULK)
+        isend(member, own, own_bytes, leader_of(roster, index), BULK)
+
+
+@native
+def _complete(member: Member, stretch: _Stretch) -> bool:
+    """For a stretch whose parts have been scattered, and the earlier ones."""
+    if not wait(member, 0):
+        return False
+    while stretch.address:
+        _reduce_and_share(stretch)
+        stretch = stretch.earlier
     return wait(member, 0)
 
 
 @native
-def _reduce_operand(
-    member: Member, pool: Pool, operand: Operand, offset: int, is_exact: bool
-) -> bool:
-    """Into the operand's receive buffer. Its part lies `offset` into each local message."""
-    task, processes, total = member.task, group_of(member).roster.count, result_bytes(operand)
-    longest_part = max(STRETCH_BYTES // processes & -TILE_BYTES, LEAST_PART_BYTES)
-    step = processes * longest_part
-    longest_part = min(longest_part, part_start(operand, total, processes, 1))
-    copies = member.local_count if is_exact else int(member.local_count > 1)
-    stretch = _Stretch(stack(_Stretch.SIZE))
-    stretch.member, stretch.operand, stretch.is_exact = member, operand, is_exact
-    stretch.local_sources = Words(take(task, emptied(pool), WORD * member.local_count))
+def _make_room(stretch: _Stretch, pool: Pool, offset: int) -> bool:
+    """The operand's part lies `offset` into each local message."""
+    member, task = stretch.member, stretch.member.task
+    processes, local_count = group_of(member).roster.count, member.local_count
+    copies = local_count if stretch.is_exact else int(local_count > 1)
+    senders = member.size if stretch.is_exact else processes
+    stretch.local_sources = Words(take(task, pool, WORD * local_count))
     stretch.sources = Words(take(task, pool, WORD * member.size))
-    stretch.send_buffer = take(task, pool, copies * min(step, total))
-    stretch.inbox = take(task, pool, (member.size if is_exact else processes) * longest_part)
+    stretch.send_buffer = take(task, pool, copies * stretch.nbytes)
+    stretch.inbox = take(task, pool, senders * _part_start(stretch, 1))
     if is_aborted(task.launch):  # as it is if there was no memory
         return False
-    for peer in range(member.local_count):
+    for peer in range(local_count):
         stretch.local_sources[peer] = part_of(member, peer, offset).data
-    for start in range(0, total, step):
-        stretch.start, stretch.nbytes = start, min(step, total - start)
-        if not (_reduce_own_part(stretch) and _gather_parts(stretch)):
-            return False
     return True
+
+
+@native
+def _reduce_operands(
+    member: Member, pool: Pool, operands: Operand, count: int, is_exact: bool
+) -> bool:
+    """Into their receive buffers, with a bounded number of bytes and messages in flight."""
+    processes, last = group_of(member).roster.count, _Stretch(0)
+    step = processes * max(STRETCH_BYTES // processes & -TILE_BYTES, LEAST_PART_BYTES)
+    offset = held = messages = 0
+    for index in range(count):
+        total = result_bytes(operands[index])
+        for start in range(0, total, step):
+            nbytes = min(step, total - start)
+            if held + nbytes > step or messages >= _MOST_MESSAGES:
+                if not _complete(member, last):
+                    return False
+                last, held, messages, pool = _Stretch(0), 0, 0, emptied(pool)
+            stretch = _Stretch(take(member.task, pool, _Stretch.SIZE))
+            if stretch.address == 0:
+                return False
+            stretch.earlier, stretch.member, stretch.operand = last, member, operands[index]
+            stretch.is_exact, stretch.start, stretch.nbytes = is_exact, start, nbytes
+            if not _make_room(stretch, pool, offset):
+                return False
+            _scatter_parts(stretch)
+            last, held, messages = stretch, held + nbytes, messages + processes
+        offset += part_bytes(operands[index])
+    return _complete(member, last)
 
 
 @native
@@ -268,12 +295,8 @@ def _reduce_in_parts(member: Member, operands: Operand, count: int, total: int) 
         # Up to the eager limit the bits are promised, and a joint op need not commute.
         may_regroup = group_of(member).is_in_rank_order or not is_records(operands)
         is_exact, pool = total <= EAGER_LIMIT or not may_regroup, group_pool(member)
-        if not agree(member, pool):
+        if not (agree(member, pool) and _reduce_operands(member, pool, operands, count, is_exact)):
             return False
-        for index in range(count):
-            if not _reduce_operand(member, pool, operands[index], offset, is_exact):
-                return False
-            offset += part_bytes(operands[index])
         member.group.result = member.local_rank
         release(member)
     elif outcome == RELEASED:
