@@ -42,6 +42,10 @@ class Links:
         network = self._network
         return round((steps * network.node_latency + nbytes / network.node_bandwidth) * SECOND)
 
+    def cross(self, device_ids: Sequence[int]) -> bool:
+        """Whether these devices are on more than one node."""
+        return len(set(map(self._network.node_of, device_ids))) > 1
+
     def send(self, source: int, target: int, nbytes: int, time: int) -> int:
         """When a message between two devices has arrived."""
         network = self._network

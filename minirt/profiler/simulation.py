@@ -12,6 +12,7 @@ import os
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from pathlib import Path
 
+from minirt.collectives.transport.limits import EAGER_LIMIT
 from minirt.devices.execution.recording_native import NO_PEER
 from minirt.errors import InvalidArgumentError
 from minirt.native.threads.clock_native import SECOND
@@ -45,6 +46,12 @@ class _LaunchReplay:
                 if key not in self._times:
                     self._waiting[key].append(task)
                     break
+        ids = [task.device_id for _, task in tasks]
+        if self._links.cross(ids):  # The nodes end a launch by gathering each other's reports.
+            last = max(task.end for _, task in tasks)
+            end = self._links.collective("barrier", ids, [0] * len(ids), last)
+            for _, record in tasks:
+                record.end = end
 
     def _resolve(self, key: Hashable, start: int, end: int) -> None:
         self._times[key] = start, end
@@ -78,22 +85,35 @@ class _LaunchReplay:
             return self._exchange(call, sources, targets)
         return self._collective(call)
 
-    def _exchange(self, call: Call, sources: Sequence[int], targets: Sequence[int]) -> _Outcome:
-        group, ids = call.group, call.group.device_ids
-        channel = call.name if call.name in ("halo_exchange", "ppermute") else call.tag
-        for target in targets:
-            pair = group, call.rank, target, channel
-            nbytes = call.sent_bytes // len(targets)
-            arrival = self._links.send(ids[call.rank], ids[target], nbytes, call.start)
-            self._resolve((pair, self._next("sent", pair)), call.start, arrival)
+    def _post(self, call: Call, channel: Hashable, target: int, nbytes: int, time: int) -> None:
+        pair, ids = (call.group, call.rank, target, channel), call.group.device_ids
+        arrival = self._links.send(ids[call.rank], ids[target], nbytes, time)
+        self._resolve((pair, self._next("sent", pair)), call.start, arrival)
+
+    def _hear(self, call: Call, channel: Hashable, sources: Sequence[int]) -> _Outcome:
         ready = end = call.start
         for source in sources:
-            pair = group, source, call.rank, channel
+            pair = call.group, source, call.rank, channel
             key = pair, self._counts["received", pair] + 1
             self._counts["received", pair] += call.name != "probe"
             yield key
             ready, end = max(ready, self._times[key][0]), max(end, self._times[key][1])
         return ready, end
+
+    def _exchange(self, call: Call, sources: Sequence[int], targets: Sequence[int]) -> _Outcome:
+        """Neighbours first trade envelopes, which carry small data. Messages need none."""
+        is_message = call.name not in ("halo_exchange", "ppermute")
+        partners = [] if is_message else list(dict.fromkeys([*sources, *targets]))
+        channel, ids = call.tag if is_message else call.name, call.group.device_ids
+        for partner in partners:
+            self._post(call, "envelope", partner, 0, call.start)
+        ready, heard = yield from self._hear(call, "envelope", partners)
+        for target in targets:
+            nbytes = call.sent_bytes // len(targets)
+            waits = nbytes > EAGER_LIMIT and self._links.cross([ids[call.rank], ids[target]])
+            self._post(call, channel, target, nbytes, heard if waits else call.start)
+        sent, end = yield from self._hear(call, channel, sources)
+        return max(ready, sent), max(heard, end)
 
     def _collective(self, call: Call) -> _Outcome:
         key: tuple[Group, int] = call.group, self._next(call.group, call.rank)

@@ -14,6 +14,8 @@ from minirt import P
 LENGTH = 100
 BYTES = 8 * LENGTH
 ROUGHLY = {"abs": 0.1}
+END = 3
+"""The steps in which 5 to 8 nodes end a launch."""
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +46,7 @@ def profile_of(tmp_path, launch):
 def test_a_collective_costs_its_formula(machine, tmp_path, operation, latencies, transfers, sent):
     profile = profile_of(tmp_path, lambda: machine.run([step(operation, LENGTH, a=1)] * 2))
     assert profile.simulate(mrt.Network(1, math.inf)).seconds == pytest.approx(
-        2 * latencies, **ROUGHLY
+        2 * latencies + END, **ROUGHLY
     )
     simulation = profile.simulate(mrt.Network(0, BYTES))
     assert simulation.seconds == pytest.approx(2 * transfers, **ROUGHLY)
@@ -53,11 +55,16 @@ def test_a_collective_costs_its_formula(machine, tmp_path, operation, latencies,
         assert [row.bytes_sent for row in table] == [2 * each for each in sent]
 
 
+def test_a_large_message_to_a_neighbour_waits_for_its_envelope(machine, tmp_path):
+    profile = profile_of(tmp_path, lambda: machine.run([step(steps.PPERMUTE, steps.LARGE, a=1)]))
+    assert profile.simulate(mrt.Network(1, math.inf)).seconds == pytest.approx(2 + END, **ROUGHLY)
+
+
 def test_only_nodes_count_and_small_groups_run_side_by_side(client, tmp_path):
     machine = Machine(client, (2, 4))
     script = [step(steps.BARRIER, group=steps.PARTITION)]
     profile = profile_of(tmp_path, lambda: machine.run(script))
-    for per_node, rounds in {1: 2, 2: 1, 4: 0}.items():
+    for per_node, rounds in {1: 2 + END, 2: 1 + 2, 4: 0 + 1}.items():
         seconds = profile.simulate(mrt.Network(1, 1, per_node)).seconds
         assert seconds == pytest.approx(rounds, **ROUGHLY)
 
@@ -75,7 +82,7 @@ def test_a_nodes_devices_share_its_link(client, tmp_path):
     for per_node, transfers in {1: 1, 4: 4}.items():
         seconds = profile.simulate(mrt.Network(0, x.nbytes, per_node)).seconds
         assert seconds == pytest.approx(transfers, **ROUGHLY)
-    assert profile.simulate(mrt.Network(1, math.inf, 4)).seconds == pytest.approx(3, **ROUGHLY)
+    assert profile.simulate(mrt.Network(1, math.inf, 4)).seconds == pytest.approx(3 + 1, **ROUGHLY)
 
 
 @pytest.mark.parametrize(("operation", "transfers"), [(steps.PSUM, 7), (steps.PPERMUTE, 1)])
@@ -107,7 +114,7 @@ def test_a_straggler_delays_only_those_that_depend_on_it(client, tmp_path):
     assert profile.summary()[0].wait >= 0.25 > 5 * profile.summary()[0].compute
     assert [row.bytes_sent for row in profile.summary()] == [16, 32, 32, 32, 32, 16]
     simulation = profile.simulate(mrt.Network(1, math.inf))
-    assert simulation.seconds == pytest.approx(2.25, **ROUGHLY)
+    assert simulation.seconds == pytest.approx(2.25 + END, **ROUGHLY)
     assert simulation.seconds_of("pause") == pytest.approx(0.25, **ROUGHLY)
     totals = [row.compute + row.wait + row.copy for row in simulation.summary()]
     assert totals == pytest.approx([2.25, 2, 2.25, 2, 2, 2], **ROUGHLY)
@@ -134,7 +141,9 @@ def _relay(x):
 def test_messages_chain_and_share_their_senders_link(client, tmp_path):
     f = mrt.shard_map(_relay, mesh=mrt.make_mesh((4,), ("x",)), in_specs=P("x"), out_specs=P("x"))
     profile = profile_of(tmp_path, lambda: f(np.zeros(4)))
-    assert profile.simulate(mrt.Network(5, BYTES)).seconds == pytest.approx(3 * (5 + 2), **ROUGHLY)
+    assert profile.simulate(mrt.Network(5, BYTES)).seconds == pytest.approx(
+        3 * (5 + 2) + 2 * 5, **ROUGHLY
+    )
     assert [row.bytes_sent for row in profile.summary()] == [2 * BYTES] * 3 + [0]
 
 
@@ -152,7 +161,7 @@ def test_a_reshard_is_counted_and_waits_for_its_input(client, machine, tmp_path)
         **dict.fromkeys(range(8), 8),
         20: 0,
     }
-    assert profile.simulate(mrt.Network(1, 8)).seconds == pytest.approx(3 + 1 + 8, abs=0.5)
+    assert profile.simulate(mrt.Network(1, 8)).seconds == pytest.approx(3 + END + 1 + 8, abs=0.5)
 
 
 def _count(x, rounds):
@@ -199,4 +208,4 @@ def test_a_failed_launch_is_replayed_as_far_as_it_got(machine, tmp_path):
     meet = step(steps.BARRIER)
     with mrt.profile(tmp_path / "t.json") as profile, pytest.raises(steps.InjectedError):
         machine.run([meet, meet], {3: [meet, step(steps.RAISE)]}).block_until_ready()
-    assert profile.simulate(mrt.Network(1, 1)).seconds < 3.1
+    assert profile.simulate(mrt.Network(1, 1)).seconds < 3.1 + END
