@@ -6,8 +6,8 @@ from jaxlib.mlir import ir as mlir
 
 from minirt.compile.executables.executable import ClientLike, Executable
 from minirt.compile.lowering.compiler import compile_function
+from minirt.compile.stablehlo.hlo_ops import static
 from minirt.compile.stablehlo.modules import device_grid, donated_parameters, parse_module
-from minirt.compile.stablehlo.nodes import static
 from minirt.compile.stablehlo.reader import read_module
 from minirt.devices.layout import ShapeSpec
 from minirt.devices.placement.assignment import DeviceAssignment

@@ -1,4 +1,4 @@
-"""Runs a function's operations in order: on one device, or on all of them in lock step.
+"""Runs a function's operations in order: on one device, or on all of them in lock given.
 
 A device is a generator that pauses at each collective. The interpreter also checks the promises
 about lengths that compiled code takes on trust, and raises `InternalError` for a broken one.
@@ -15,7 +15,7 @@ from minirt.compile.ir.accumulation import widened_op
 from minirt.compile.ir.elementwise import ELEMENTWISE
 from minirt.compile.ir.operations import COLLECTIVES, OPERATIONS
 from minirt.compile.ir.semantics import collectives, elementwise
-from minirt.compile.ir.semantics.steps import Array, Step
+from minirt.compile.ir.semantics.instances import Array, Instance
 from minirt.compile.ir.values import Function, Groups, Op, Region, Type, Value
 from minirt.errors import DeadlockError, InternalError, UnimplementedError
 
@@ -138,23 +138,23 @@ class _Device:
         attrs = {name: self._numbers(item) for name, item in op.attrs.items()}
         shapes = [self._numbers(x.shape) for x in op.results]
         bodies = [functools.partial(self._apply, region) for region in op.regions]
-        step = Step(op, operands, attrs, shapes, list(bodies), self._position)
-        step.require(all(n >= 0 for shape in shapes for n in shape), "no length is negative")
+        given = Instance(op, operands, attrs, shapes, list(bodies), self._position)
+        given.require(all(n >= 0 for shape in shapes for n in shape), "no length is negative")
         if op.name in COLLECTIVES:
             groups = collectives.groups_of(op, self._device_count)
             group = next(group for group in groups if self._position in group)
             members = yield _Rendezvous(written, groups, group, operands)
-            step.members = dict(zip(group, members, strict=True))
-        results = self._results(step)
+            given.members = dict(zip(group, members, strict=True))
+        results = self._results(given)
         arrays = map(np.asarray, results if isinstance(results, list | tuple) else [results])
         if wide:
             return [x.astype(y.dtype) for x, y in zip(arrays, written.results, strict=True)]
         return list(arrays)
 
-    def _results(self, step: Step) -> Array | Sequence[Array]:
-        op, operands = step.op, step.operands
+    def _results(self, given: Instance) -> Array | Sequence[Array]:
+        op, operands = given.op, given.operands
         if rule := OPERATIONS[op.name].interpret:
-            return rule(step)
+            return rule(given)
         if op.name == "partition_id":
             return np.array(self._position, np.int64)
         if op.name == "check":
@@ -163,7 +163,7 @@ class _Device:
             return []
         if self._call is None:
             raise UnimplementedError(f"Interpreting {op.name} needs a function as `call`.")
-        types = [Type(x.dtype, shape) for x, shape in zip(op.results, step.shapes, strict=True)]
+        types = [Type(x.dtype, shape) for x, shape in zip(op.results, given.shapes, strict=True)]
         return self._call(op, operands, types, self._position)
 
     def _apply(self, body: Region, *operands: ArrayLike) -> list[Array]:

@@ -8,7 +8,7 @@ from minirt.compile.ir import checks, costs, index_maps
 from minirt.compile.ir.elementwise import ELEMENTWISE
 from minirt.compile.ir.index_maps import Index
 from minirt.compile.ir.semantics import collectives, elementwise, movement, structured
-from minirt.compile.ir.semantics.steps import Rule
+from minirt.compile.ir.semantics.instances import Rule
 from minirt.compile.ir.values import Op
 
 

@@ -20,7 +20,7 @@ class Scalar:
 class Jump(NamedTuple):
     """An index that is an element of an array. It fits if it is between 0 and `room`."""
 
-    start: Node
+    start: Element
     dtype: ir.DType
     room: Polynomial
     stride: Polynomial
@@ -46,7 +46,7 @@ class Apply:
     """An elementwise operation."""
 
     op: ir.Op
-    operands: Sequence[Node]
+    operands: Sequence[Element]
     is_called: bool = False
     """Whether a long function is called, instead of being written out."""
 
@@ -56,14 +56,14 @@ class Choice:
     """`inside` if no bound is negative, else `outside`. Only the chosen one may be evaluated."""
 
     bounds: Sequence[Polynomial]
-    inside: Node
-    outside: Node
+    inside: Element
+    outside: Element
 
 
-Node: TypeAlias = Scalar | Load | Iota | Apply | Choice
+Element: TypeAlias = Scalar | Load | Iota | Apply | Choice
 
 
-def operands_of(node: Node) -> Sequence[Node]:
+def operands_of(node: Element) -> Sequence[Element]:
     if isinstance(node, Apply):
         return node.operands
     if isinstance(node, Load):
@@ -71,7 +71,7 @@ def operands_of(node: Node) -> Sequence[Node]:
     return (node.inside, node.outside) if isinstance(node, Choice) else ()
 
 
-def indices_of(node: Node) -> Sequence[Polynomial]:
+def indices_of(node: Element) -> Sequence[Polynomial]:
     if isinstance(node, Load):
         return [node.offset]
     if isinstance(node, Iota):
@@ -79,11 +79,11 @@ def indices_of(node: Node) -> Sequence[Polynomial]:
     return node.bounds if isinstance(node, Choice) else ()
 
 
-def all_nodes(roots: Iterable[Node], *, is_certain: bool = False) -> list[Node]:
+def all_nodes(roots: Iterable[Element], *, is_certain: bool = False) -> list[Element]:
     """Each after its operands. The certain ones are evaluated whichever way the choices go."""
-    found: dict[Node, None] = {}
+    found: dict[Element, None] = {}
 
-    def visit(node: Node) -> None:
+    def visit(node: Element) -> None:
         if node not in found:
             for operand in () if is_certain and isinstance(node, Choice) else operands_of(node):
                 visit(operand)
@@ -108,7 +108,7 @@ def counters_for(
     return counters, tuple(index)
 
 
-def choice(bounds: Iterable[Polynomial], inside: Node, outside: Node) -> Node:
+def choice(bounds: Iterable[Polynomial], inside: Element, outside: Element) -> Element:
     undecided = []
     for bound in bounds:
         least, negated_greatest = bound.least(), (bound * -1).least()
@@ -125,9 +125,9 @@ class Expressions:
     def __init__(self, fused: Collection[ir.Value], turned: Collection[ir.Value] = ()) -> None:
         """`turned` arrays are stored with their last two axes swapped."""
         self._fused, self._turned = fused, turned
-        self._nodes: dict[tuple[ir.Value, tuple[Polynomial, ...]], Node] = {}
+        self._nodes: dict[tuple[ir.Value, tuple[Polynomial, ...]], Element] = {}
 
-    def element(self, x: ir.Value, index: Index) -> Node:
+    def element(self, x: ir.Value, index: Index) -> Element:
         key = (x, tuple(at for at, _ in index))
         if key not in self._nodes:
             if x in self._fused:
@@ -138,13 +138,13 @@ class Expressions:
     def place(self, x: ir.Value, index: Index) -> Load:
         return Load(x, offset_of((*index[:-2], *index[:-3:-1]) if x in self._turned else index))
 
-    def define(self, x: ir.Value, index: Index) -> Node:
+    def define(self, x: ir.Value, index: Index) -> Element:
         """Compute the element, even if `x` is stored. Later readers get it from here."""
         assert x.op is not None
         node = self._nodes[x, tuple(at for at, _ in index)] = self._compute(x.op, index)
         return node
 
-    def _compute(self, op: ir.Op, index: Index) -> Node:
+    def _compute(self, op: ir.Op, index: Index) -> Element:
         if op.name in ir.ELEMENTWISE:
             return Apply(op, [self.element(x, index) for x in op.operands])
         match op.name:
@@ -191,7 +191,7 @@ class Expressions:
 
     def _placed(
         self, part: ir.Value, starts: ir.Shape, rest: ir.Value, index: Index, rest_index: Index
-    ) -> Node:
+    ) -> Element:
         """`part` laid at `starts` over `rest`."""
         bounds, inner = [], []
         for (at, length), start, n in zip(index, starts, part.shape, strict=True):
@@ -203,12 +203,12 @@ class Expressions:
                 bounds.append(Polynomial.of(n) - 1 - at)
         return choice(bounds, self.element(part, tuple(inner)), self.element(rest, rest_index))
 
-    def _concatenated(self, op: ir.Op, index: Index) -> Node:
+    def _concatenated(self, op: ir.Op, index: Index) -> Element:
         axis, pieces = op.attrs["axis"], op.operands
         lengths = [Polynomial.of(x.shape[axis]) for x in pieces]
         offsets = list(itertools.accumulate(lengths, Polynomial.__sub__, initial=index[axis].at))
 
-        def search(first: int, stop: int) -> Node:
+        def search(first: int, stop: int) -> Element:
             if stop - first > 1:
                 middle = (first + stop) // 2
                 return choice([offsets[middle]], search(middle, stop), search(first, middle))

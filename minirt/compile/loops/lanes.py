@@ -16,7 +16,7 @@ from minirt.compile.llvm import conversions, math_calls, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, as_i64
 from minirt.compile.llvm.registers import I1, I32, I64, Register, each_part
-from minirt.compile.loops.expressions import Choice, Iota, Jump, Load, Node, Scalar
+from minirt.compile.loops.expressions import Choice, Element, Iota, Jump, Load, Scalar
 from minirt.compile.loops.interleaving import Interleaving
 from minirt.compile.loops.plan import LONGEST_SHUFFLED_STRIDE
 
@@ -44,7 +44,7 @@ class Point:
         emitter: Emitter,
         values: Mapping[Hashable, Number],
         lanes: Lanes,
-        hoisted: Mapping[Node, Register],
+        hoisted: Mapping[Element, Register],
     ) -> None:
         self._emitter, self._builder = emitter, emitter.builder
         self._values: Any = values
@@ -62,7 +62,7 @@ class Point:
         values = self._values.new_child({counter: value})
         return Point(self._emitter, values, lanes or self.lanes, self._hoisted)
 
-    def hoisting(self, nodes: Iterable[Node]) -> Point:
+    def hoisting(self, nodes: Iterable[Element]) -> Point:
         """This point, from which those within take the values of `nodes`."""
         return Point(self._emitter, self._values, self.lanes, {n: self.value(n) for n in nodes})
 
@@ -70,13 +70,13 @@ class Point:
         """The polynomial's value in the first lane."""
         return _evaluate(self._builder, polynomial, self._values)
 
-    def value(self, node: Node) -> Register:
+    def value(self, node: Element) -> Register:
         """A vector of `width` elements, or a scalar if it is the same in all lanes."""
         if node not in self._known:
             self._known[node] = self._evaluate(node)
         return self._known[node]
 
-    def vector(self, node: Node) -> Register:
+    def vector(self, node: Element) -> Register:
         return registers.splat(self._builder, self.value(node), self.width)
 
     def active(self) -> llvm.Value:
@@ -87,7 +87,7 @@ class Point:
             return registers.splat(self._builder, I1(1), self.width)
         return registers.integers(I1, [int(k < self.lanes.used) for k in range(self.width)])
 
-    def _evaluate(self, node: Node) -> Register:
+    def _evaluate(self, node: Element) -> Register:
         match node:
             case Scalar():
                 return self._emitter.scalars[node.value]

@@ -12,15 +12,15 @@ from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.numbers import is_number
 from minirt.compile.loops import transposes
 from minirt.compile.loops.chunks import Chunks
-from minirt.compile.loops.expressions import Expressions, Load, Node, counters_for
+from minirt.compile.loops.expressions import Element, Expressions, Load, counters_for
 from minirt.compile.loops.lanes import Point
 from minirt.compile.loops.partials import Partials
 from minirt.compile.loops.plan import LoopPlan, Role, plan_loops
 from minirt.compile.loops.reductions import Reduction, run_reductions
 from minirt.compile.loops.space import Space
-from minirt.compile.passes.schedule import Step
+from minirt.compile.passes.schedule import Stage
 
-_Store: TypeAlias = tuple[Load, Node]
+_Store: TypeAlias = tuple[Load, Element]
 """A place in memory, and what goes there."""
 
 
@@ -28,9 +28,9 @@ class Nest(NamedTuple):
     """What each pass of a nest does, and how its loops run."""
 
     plan: LoopPlan
-    roots: Sequence[Node]
+    roots: Sequence[Element]
     stores: Sequence[_Store]
-    folds: Mapping[ir.Op, tuple[Sequence[Node], Load]]
+    folds: Mapping[ir.Op, tuple[Sequence[Element], Load]]
     """For each reduction, its elements and the place of its first result."""
 
 
@@ -43,21 +43,21 @@ def emit_scalar(emitter: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> Non
 
 
 def plan_nest(
-    step: Step,
+    stage: Stage,
     fused: Collection[ir.Value],
     origin: Sequence[ir.Length] = (),
     lengths: Sequence[ir.Length] = (),
     turned: Collection[ir.Value] = (),
 ) -> Nest:
     """For all its elements, or for a tile with this `origin` and `lengths` on the first axes."""
-    counters, index = counters_for(step.shape, origin, lengths)
-    expressions, axes = Expressions(fused, turned), step.reduced_axes or ()
+    counters, index = counters_for(stage.shape, origin, lengths)
+    expressions, axes = Expressions(fused, turned), stage.reduced_axes or ()
     kept_offset = offset_of(position for axis, position in enumerate(index) if axis not in axes)
     stores: list[_Store] = []
-    roots: list[Node] = []
+    roots: list[Element] = []
     places: list[Load] = []
     folds = {}
-    for op in step.ops:
+    for op in stage.ops:
         if op.name == "reduce":
             elements = [expressions.element(x, index) for x in op.operands[: len(op.results)]]
             roots += elements
@@ -65,7 +65,7 @@ def plan_nest(
             folds[op] = (elements, places[-1])
         else:
             roots.append(expressions.define(op.result, index))
-            if op.result not in step.unstored:
+            if op.result not in stage.unstored:
                 stores.append((expressions.place(op.result, index), roots[-1]))
     places += (place for place, _ in stores)
     roles: dict[Counter, Role] = {counters[axis]: Role.REDUCED for axis in axes}

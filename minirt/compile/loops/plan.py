@@ -18,8 +18,8 @@ from minirt.compile.llvm.transposition import TILE
 from minirt.compile.loops.expressions import (
     Apply,
     Choice,
+    Element,
     Load,
-    Node,
     all_nodes,
     indices_of,
     operands_of,
@@ -70,7 +70,7 @@ class LoopPlan:
     """Whether every vector has a mask, which spares the body a second copy."""
     bounds: list[Polynomial]
     """Where a choice changes along the vector loop."""
-    invariants: list[Node]
+    invariants: list[Element]
     """What is computed before the vector loop, as it does not change in it."""
     size: int
     """The number of nodes in a pass."""
@@ -93,7 +93,7 @@ def static_size(counters: Collection[Counter]) -> float:
 
 def plan_loops(
     counters: Sequence[Counter],
-    roots: Sequence[Node],
+    roots: Sequence[Element],
     places: Sequence[Load],
     roles: Mapping[Counter, Role] | None = None,
     bodies: Sequence[ir.Region] = (),
@@ -107,7 +107,7 @@ class _Planner:
     def __init__(
         self,
         counters: Sequence[Counter],
-        roots: Sequence[Node],
+        roots: Sequence[Element],
         places: Sequence[Load],
         roles: Mapping[Counter, Role],
         bodies: Sequence[ir.Region],
@@ -132,7 +132,7 @@ class _Planner:
         self._absorbed: list[Counter] = []
         self._loops = self._merged(counters)
         self._reduced = frozenset(c for c in self._loops if self._role(c) is Role.REDUCED)
-        self._varies_with: dict[Node, set[Counter]] = {}
+        self._varies_with: dict[Element, set[Counter]] = {}
         for node in self._nodes:
             self._varies_with[node] = set().union(
                 *(index.counters() for index in indices_of(node)),
@@ -257,7 +257,7 @@ class _Planner:
     def _is_long_chain(self, counter: Counter) -> bool:
         """Whether most instructions of a long loop wait for the one before, and there are too many
         of them for the CPU to look ahead to the next pass."""
-        depths: dict[Node, int] = {}
+        depths: dict[Element, int] = {}
         for node in self._nodes:
             own = min(costs.instructions(node.op), 20) if isinstance(node, Apply) else 0
             depths[node] = own + max((depths[x] for x in operands_of(node)), default=0)
@@ -286,7 +286,7 @@ class _Planner:
                 return Transposition(rows, loads)
         return None
 
-    def _invariants(self, outer: list[Counter], vector: Counter) -> list[Node]:
+    def _invariants(self, outer: list[Counter], vector: Counter) -> list[Element]:
         fixed = {*outer, *self._absorbed}
         if static_size([vector]) <= self._lanes or (self._reduced and vector not in self._reduced):
             return []

@@ -12,7 +12,7 @@ from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I32, Register, each_part
-from minirt.compile.loops.expressions import Node
+from minirt.compile.loops.expressions import Element
 from minirt.compile.loops.lanes import Point
 from minirt.compile.loops.plan import MOST_INNER_ELEMENTS, static_size
 from minirt.compile.loops.space import Body, Space
@@ -26,7 +26,7 @@ class Reduction:
     """One `reduce` operation, whose result's elements lie at `offset`."""
 
     def __init__(
-        self, emitter: Emitter, op: ir.Op, elements: Sequence[Node], offset: Polynomial
+        self, emitter: Emitter, op: ir.Op, elements: Sequence[Element], offset: Polynomial
     ) -> None:
         self._emitter, self._builder = emitter, emitter.builder
         self.op, self._offset, self.elements = op, offset, elements

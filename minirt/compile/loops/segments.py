@@ -15,9 +15,9 @@ from minirt.compile.llvm.registers import I32, I64, VOID
 from minirt.compile.loops.expressions import (
     Apply,
     Choice,
+    Element,
     Expressions,
     Load,
-    Node,
     all_nodes,
     counters_for,
 )
@@ -48,7 +48,7 @@ def emit_segments(e: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:
                 _emit_loops(e, op, chosen, row, counters, index)
 
 
-def _assuming(node: Node, bounds: list[Polynomial], known: dict[Node, Node]) -> Node:
+def _assuming(node: Element, bounds: list[Polynomial], known: dict[Element, Element]) -> Element:
     """`node` without the choices that no counter affects, whose bounds are added to `bounds`."""
     if node not in known:
         known[node] = node
@@ -62,7 +62,7 @@ def _assuming(node: Node, bounds: list[Polynomial], known: dict[Node, Node]) -> 
 
 
 def _emit_loops(
-    e: Emitter, op: ir.Op, node: Node, row: Counter, counters: list[Counter], index: Index
+    e: Emitter, op: ir.Op, node: Element, row: Counter, counters: list[Counter], index: Index
 ) -> None:
     (x, offsets, init), result, n = op.operands, op.result, op.operands[0].shape[0]
     segment = Counter(Polynomial.of(result.shape[0]))

@@ -14,7 +14,7 @@ from minirt.compile.llvm.instructions import Number, as_i64
 from minirt.compile.loops.lanes import Point
 from minirt.compile.loops.nests import emit_nest, plan_nest
 from minirt.compile.loops.partials import Partials
-from minirt.compile.passes.schedule import Kind, Step, row_axes
+from minirt.compile.passes.schedule import Kind, Stage, row_axes
 from minirt.compile.passes.tiling import LEAST_PANELS, is_total, row_bytes
 from minirt.compile.passes.transposes import has_short_rows
 
@@ -26,30 +26,30 @@ _LEAST_ROWS_IN_PIECE = 64
 
 def emit_tiles(
     e: Emitter,
-    step: Step,
+    stage: Stage,
     fused: Collection[ir.Value],
     emit_routine: Callable[[Emitter, ir.Op], None],
 ) -> None:
     """A tile has one index along each of the tiled axes but the last, and some rows along that."""
-    axes, rows = _tile(e, step)
-    shape = step.members[0].shape[:axes]
+    axes, rows = _tile(e, stage)
+    shape = stage.members[0].shape[:axes]
     n, origin = e.product(shape[-1:]), [ir.Value(ir.INDEX, ()) for _ in shape]
     is_even = isinstance(rows, int) and isinstance(n, int) and n % rows == 0
     height = rows if is_even else ir.Value(ir.INDEX, ())
     lengths = (*[1] * (axes - 1), height)
-    local = [x for member in step.members for x in member.results if x in step.unstored]
-    turned = _turned(step, fused, local, axes)
+    local = [x for member in stage.members for x in member.results if x in stage.unstored]
+    turned = _turned(stage, fused, local, axes)
     nests = {
         member: plan_nest(member, fused, origin, lengths, turned)
-        for member in step.members
+        for member in stage.members
         if member.kind is Kind.NEST
     }
-    totals = [op for each in step.members for op in each.ops if is_total(each, op.results[0])]
+    totals = [op for each in stage.members for op in each.ops if is_total(each, op.results[0])]
 
     tiles_in_plane = e.ceil_divide(n, rows)
     count = e.multiply(e.product(shape[:-1]), tiles_in_plane)
     cycles: Number = 1
-    for member in step.members:
+    for member in stage.members:
         rate = nests[member].plan.cycles if member in nests else _CYCLES_IN_ROUTINE
         elements = e.multiply(rows, e.product(member.shape[axes:]))
         cycles = e.add(cycles, e.divide(e.multiply(elements, round(64 * rate)), 64))
@@ -76,7 +76,7 @@ def emit_tiles(
                 # It is indexed as if it were whole.
                 before = e.multiply(first_row, e.product(x.shape[axes:]))
                 e.pointers[x] = e.at(buffer, e.subtract(0, before), x.dtype)
-            for member in step.members:
+            for member in stage.members:
                 if member in nests:
                     emit_nest(e, nests[member], targets)
                 else:
@@ -86,10 +86,10 @@ def emit_tiles(
 
 
 def _turned(
-    step: Step, fused: Collection[ir.Value], local: Sequence[ir.Value], axes: int
+    stage: Stage, fused: Collection[ir.Value], local: Sequence[ir.Value], axes: int
 ) -> set[ir.Value]:
     """Local arrays of points, which are stored one coordinate after another."""
-    ops = (op for op in step.all_ops(fused) if op.name in ("gather", "reduce", "custom_call"))
+    ops = (op for op in stage.all_ops(fused) if op.name in ("gather", "reduce", "custom_call"))
     fixed = {x for op in ops for x in (*op.results, *(() if op.name == "reduce" else op.operands))}
     return {x for x in local if x not in fixed and has_short_rows(x.shape[axes:])}
 
@@ -118,19 +118,19 @@ def _unravel(e: Emitter, number: Number, shape: ir.Shape) -> list[Number]:
     return [number, *reversed(index)] if shape else []
 
 
-def _tile(e: Emitter, step: Step) -> tuple[int, Number]:
+def _tile(e: Emitter, stage: Stage) -> tuple[int, Number]:
     """How many axes to tile, and the rows in a tile: about what the first-level cache holds,
-    or the second if a product is among the steps."""
+    or the second if a product is among the stages."""
     room, point = target().l1_bytes, Point.outside_loops(e)
-    arrays = row_bytes(step.members, step.tiled_axes)
-    shape = step.members[0].shape[: step.tiled_axes]
+    arrays = row_bytes(stage.members, stage.tiled_axes)
+    shape = stage.members[0].shape[: stage.tiled_axes]
     row = functools.reduce(
         Polynomial.__add__,
         (product(map(Polynomial.of, (size, *rest))) for size, rest in arrays),
         Polynomial.of(0),
     )
     axes = len(shape)
-    if any(member.kind is Kind.OTHER for member in step.members):
+    if any(member.kind is Kind.OTHER for member in stage.members):
         whole = (row * product(map(Polynomial.of, shape))).constant or 0
         room = min(target().l2_bytes // 2, whole // LEAST_PANELS)
     while axes > 1 and (

@@ -1,1 +1,1 @@
-"""From a scheduled program to loaded machine code: its steps, entry points and linking."""
+"""From a scheduled program to loaded machine code: its stages, entry points and linking."""

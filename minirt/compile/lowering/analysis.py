@@ -14,7 +14,7 @@ from minirt.compile.passes.buffers import Slot
 from minirt.compile.passes.code_motion import remove_dead_code
 from minirt.compile.passes.constants import lift_constants
 from minirt.compile.passes.rewriting import rewrite
-from minirt.compile.passes.schedule import Kind, Step
+from minirt.compile.passes.schedule import Kind, Stage
 
 
 class Analysis(NamedTuple):
@@ -24,7 +24,7 @@ class Analysis(NamedTuple):
     transcendentals: float
     """Evaluations of exp, log and the like, which are not among the flops."""
     bytes_accessed: float
-    """Read and written by the steps that are left after fusion."""
+    """Read and written by the stages that are left after fusion."""
     argument_bytes: int
     result_bytes: int
     alias_bytes: int
@@ -58,7 +58,7 @@ def analyze(
     return Analysis(
         flops[0],
         flops[1],
-        sum(_traffic(step, plan.fusion.fused, size) for step in plan.block.walk()),
+        sum(_traffic(stage, plan.fusion.fused, size) for stage in plan.block.walk()),
         costs.nbytes(parameters, size),
         costs.nbytes(plan.function.results, size),
         costs.nbytes((x for slot, x in returned.items() if slot in donated), size),
@@ -98,27 +98,27 @@ def _may_give_lengths(op: ir.Op) -> bool:
     return is_plain and op.result.dtype.kind in "biu" and set(op.result.shape) <= {1}
 
 
-def _traffic(step: Step, fused: Collection[ir.Value], size: costs.Size) -> float:
-    if step.kind is Kind.OTHER:
-        return ir.OPERATIONS[step.ops[0].name].nbytes(step.ops[0], size)
-    if step.kind in (Kind.SCALAR, Kind.ALIAS):
+def _traffic(stage: Stage, fused: Collection[ir.Value], size: costs.Size) -> float:
+    if stage.kind is Kind.OTHER:
+        return ir.OPERATIONS[stage.ops[0].name].nbytes(stage.ops[0], size)
+    if stage.kind in (Kind.SCALAR, Kind.ALIAS):
         return 0
-    read = dict.fromkeys((x for x in step.reads if x.ndim), 0)
-    for op in step.all_ops(fused):
+    read = dict.fromkeys((x for x in stage.reads if x.ndim), 0)
+    for op in stage.all_ops(fused):
         for index, x in enumerate(op.operands):
             if x in read:
                 is_part = op.name in ("slice", "gather") and index == 0
                 read[x] += size(op.result.shape if is_part else x.shape)
     reads = sum(min(count, size(x.shape)) * x.dtype.itemsize for x, count in read.items())
-    return reads + costs.nbytes(step.results, size)
+    return reads + costs.nbytes(stage.results, size)
 
 
 def _peak(plan: passes.ScheduledFunction, others: Collection[Slot], size: costs.Size) -> int:
     buffers, held, total, peak = plan.buffers, dict.fromkeys(others, 0), 0, 0
-    for outer in plan.block.steps:
-        for step in (outer, *(step for block in outer.blocks for step in block.walk())):
-            filled = [(x, buffers.slots[x]) for x in step.results if x in buffers.slots]
-            filled += (move[:2] for block in step.blocks for move in buffers.moves.get(block, ()))
+    for outer in plan.block.stages:
+        for stage in (outer, *(stage for block in outer.blocks for stage in block.walk())):
+            filled = [(x, buffers.slots[x]) for x in stage.results if x in buffers.slots]
+            filled += (move[:2] for block in stage.blocks for move in buffers.moves.get(block, ()))
             for x, slot in filled:
                 if slot not in held:
                     held[slot] = costs.nbytes([x], size)

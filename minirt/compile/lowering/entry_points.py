@@ -9,9 +9,9 @@ from minirt.compile import ir
 from minirt.compile.llvm.emitter import ABORTED, Cause, Emitter
 from minirt.compile.llvm.registers import I64, POINTER, VOID
 from minirt.compile.lowering.kernel_calls import KernelCall
-from minirt.compile.lowering.profiling import Label, StepClock
+from minirt.compile.lowering.profiling import Label, StageClock
 from minirt.compile.lowering.runtime_calls import new_view
-from minirt.compile.lowering.steps import Lowering
+from minirt.compile.lowering.stages import Lowering
 from minirt.compile.passes import ScheduledFunction
 from minirt.devices.execution import slots_native
 from minirt.devices.execution.arguments_native import keep_result
@@ -39,7 +39,7 @@ def add_launch_entry(
     task, arguments, error_slot = function.args
     emitter = Emitter(function)
     emitter.task, emitter.error_slot = task, error_slot
-    clock = StepClock(emitter, plan.fusion.fused)
+    clock = StageClock(emitter, plan.fusion.fused)
     clock.begin()
     lowering = Lowering(emitter, plan, kernels, clock)
     for index, x in enumerate(plan.function.parameters):
@@ -63,7 +63,7 @@ def add_launch_entry(
     emitter.builder.ret(I64(0))
     if any(each.blocks for each in module.functions if each is not function):
         emitter.spare_optimization(function)  # The work is elsewhere.
-    has_while_loop = any(step.ops[0].name == "while" for step in plan.block.walk())
+    has_while_loop = any(stage.ops[0].name == "while" for stage in plan.block.walk())
     return Interface(
         tuple(lowering.runtime_calls.group_keys),
         tuple(emitter.causes),

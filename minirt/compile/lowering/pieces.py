@@ -7,27 +7,27 @@ from llvmlite import ir as llvm
 from minirt.compile import ir
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.registers import I8, POINTER, parts
-from minirt.compile.passes.schedule import Kind, ScheduledRegion, Step
+from minirt.compile.passes.schedule import Kind, ScheduledRegion, Stage
 
 _LARGEST = 400
 _CELL_BYTES = 16
 
 
-def _weight(step: Step) -> int:
-    if step.kind in (Kind.SCALAR, Kind.ALIAS):
-        return int(step.ops[0].name != "constant")
-    return 8 + sum(_weight(inner) for block in step.blocks for inner in block.steps)
+def _weight(stage: Stage) -> int:
+    if stage.kind in (Kind.SCALAR, Kind.ALIAS):
+        return int(stage.ops[0].name != "constant")
+    return 8 + sum(_weight(inner) for block in stage.blocks for inner in block.stages)
 
 
-def _split(steps: Sequence[Step]) -> list[list[Step]]:
-    pieces: list[list[Step]] = [[]]
+def _split(stages: Sequence[Stage]) -> list[list[Stage]]:
+    pieces: list[list[Stage]] = [[]]
     room = _LARGEST
-    for step in steps:
+    for stage in stages:
         if room <= 0:
             pieces.append([])
             room = _LARGEST
-        pieces[-1].append(step)
-        room -= _weight(step)
+        pieces[-1].append(stage)
+        room -= _weight(stage)
     return pieces
 
 
@@ -38,14 +38,14 @@ def _with_lengths(values: Iterable[ir.Value]) -> dict[ir.Value, None]:
 def write_block(
     e: Emitter,
     block: ScheduledRegion,
-    write: Callable[[Sequence[Step]], None],
+    write: Callable[[Sequence[Stage]], None],
     *,
     is_repeated: bool,
 ) -> None:
     """What a piece makes for later ones waits in memory. A constant needs none."""
-    pieces = _split(block.steps)
+    pieces = _split(block.stages)
     if len(pieces) <= 2:
-        write(block.steps)
+        write(block.stages)
         return
     needs = [_with_lengths(x for s in piece for x in (*s.reads, *s.consumed)) for piece in pieces]
     needs.append(_with_lengths((*block.region.results, *block.region.parameters)))
@@ -61,7 +61,7 @@ def write_block(
                 e.bind(x, cell)
 
     for number, piece in enumerate(pieces):
-        kept = [x for step in piece for x in step.results if last_use.get(x, 0) > number]
+        kept = [x for stage in piece for x in stage.results if last_use.get(x, 0) > number]
         memory = e.stack(I8, _CELL_BYTES * len(kept))
         exits, slots, scratch_slots = e.exits, e.slots, e.scratch_slots
         e.slots, e.scratch_slots = [], []

@@ -1,6 +1,6 @@
-"""What lets a profile tell a program's steps apart, and name their lines of the user's code.
+"""What lets a profile tell a program's stages apart, and name their lines of the user's code.
 
-Cached code serves every function of the same text, wherever that was written. So a step is labelled
+Cached code serves every function of the same text, wherever that was written. So a stage is labelled
 with the numbers of its operations, and their lines are looked up when the code is loaded.
 """
 
@@ -15,7 +15,7 @@ from minirt.compile import ir
 from minirt.compile.ir import costs
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.registers import I64, POINTER, VOID
-from minirt.compile.passes.schedule import Step
+from minirt.compile.passes.schedule import Stage
 from minirt.devices.execution.launch_native import Launch, Task
 from minirt.devices.execution.operation_totals_native import OperationTotals, Total, end_operation
 
@@ -64,8 +64,8 @@ def _cost(op: ir.Op) -> float:
     return ir.OPERATIONS[op.name].flops(op, _size)
 
 
-class StepClock:
-    """Without a profile, a step costs one test of a word that is in the cache."""
+class StageClock:
+    """Without a profile, a stage costs one test of a word that is in the cache."""
 
     def __init__(self, emitter: Emitter, fused: Collection[ir.Value]) -> None:
         self._emitter, self._fused = emitter, fused
@@ -74,9 +74,9 @@ class StepClock:
     def begin(self) -> None:
         self._note(POINTER(None))
 
-    def end(self, step: Step) -> None:
-        ops = sorted(step.all_ops(self._fused), key=_cost, reverse=True)
-        busy = [op for op in ops if _cost(op)] or step.ops
+    def end(self, stage: Stage) -> None:
+        ops = sorted(stage.all_ops(self._fused), key=_cost, reverse=True)
+        busy = [op for op in ops if _cost(op)] or stage.ops
         names = dict.fromkeys(op.attrs.get("target", op.name) for op in busy)
         name = ", ".join(list(names)[:_MOST_NAMES]) + ", ..." * (len(names) > _MOST_NAMES)
         numbers = dict.fromkeys(int(op.location) for op in ops if op.location)

@@ -10,7 +10,7 @@ from minirt.compile.llvm import symbols
 from minirt.compile.lowering import kernel_calls_native, profiling
 from minirt.compile.lowering.entry_points import Interface
 from minirt.compile.lowering.kernel_calls import entry_symbol
-from minirt.compile.lowering.steps import buffer_symbol
+from minirt.compile.lowering.stages import buffer_symbol
 from minirt.compile.program import Program
 from minirt.core.dtypes import AbstractValue
 from minirt.devices.execution import blas_threads_native

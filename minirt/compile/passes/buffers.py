@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from minirt.compile import ir
-from minirt.compile.passes.schedule import Kind, ScheduledRegion, Step
+from minirt.compile.passes.schedule import Kind, ScheduledRegion, Stage
 
 _LARGEST_ON_STACK = 1024
 _STACK_BYTES = 16 * 1024
@@ -44,18 +44,18 @@ class Buffers:
         self.slots: dict[ir.Value, Slot] = {}
         self.overwrites: dict[ir.Value, ir.Value] = {}
         """For a result of a nest that is written in place, the array that it replaces."""
-        self.moves: dict[Step | ScheduledRegion, list[Move]] = {}
-        """For the arrays that a step consumes, or that a block returns."""
+        self.moves: dict[Stage | ScheduledRegion, list[Move]] = {}
+        """For the arrays that a stage consumes, or that a block returns."""
         self.swaps: dict[ScheduledRegion, list[tuple[Slot, Slot]]] = {}
-        self.releases: dict[Step, list[Slot]] = collections.defaultdict(list)
+        self.releases: dict[Stage, list[Slot]] = collections.defaultdict(list)
         self._base: dict[ir.Value, ir.Value] = {}
         self._partial: set[ir.Value] = set()
         self.all_slots: list[Slot] = []
-        self._free: dict[Slot, Step | None] = {}
-        """Each with the step of the outermost block in which it became free."""
+        self._free: dict[Slot, Stage | None] = {}
+        """Each with the stage of the outermost block in which it became free."""
         self._given_back: dict[Hashable, list[Slot]] = collections.defaultdict(list)
         """By size, the latest last. Some may have been taken again."""
-        self._outer_step: Step | None = None
+        self._outer_stage: Stage | None = None
 
         parameters = [block.region.parameters[index] for index in donated]
         self.slots.update((x, self._new(x, is_swapped=True)) for x in parameters if x.ndim)
@@ -70,8 +70,8 @@ class Buffers:
             if not slot.is_swapped and not factors and nbytes <= min(room, _LARGEST_ON_STACK):
                 slot.is_on_stack = True
                 room -= nbytes
-            elif (step := self._free.get(slot)) is not None:
-                self.releases[step].append(slot)
+            elif (stage := self._free.get(slot)) is not None:
+                self.releases[stage].append(slot)
 
     def _new(self, x: ir.Value, *, is_swapped: bool = False) -> Slot:
         self.all_slots.append(Slot(_size(x), is_swapped))
@@ -87,16 +87,16 @@ class Buffers:
 
     def _give_back(self, slots: Collection[Slot]) -> None:
         for slot in slots:
-            self._free[slot] = self._outer_step
+            self._free[slot] = self._outer_stage
             self._given_back[slot.size].append(slot)
 
     def _base_of(self, x: ir.Value) -> ir.Value:
         return self._base.get(x, x)
 
     def _note_aliases(self, block: ScheduledRegion) -> None:
-        for step in block.steps:
-            op = step.ops[0]
-            if step.kind is Kind.ALIAS and op.operands:
+        for stage in block.stages:
+            op = stage.ops[0]
+            if stage.kind is Kind.ALIAS and op.operands:
                 self._base[op.result] = self._base_of(op.operands[0])
                 if op.name == "slice" or op.operands[0] in self._partial:
                     self._partial.add(op.result)
@@ -107,53 +107,53 @@ class Buffers:
         """Assign the block's slots. `owned` has the arrays that it may overwrite, and what is left
         of those at its end is returned."""
         self._note_aliases(block)
-        last_use: dict[ir.Value, Step | None] = {}
-        for step in block.steps:
-            last_use.update((self._base_of(x), step) for x in (*step.reads, *step.consumed))
+        last_use: dict[ir.Value, Stage | None] = {}
+        for stage in block.stages:
+            last_use.update((self._base_of(x), stage) for x in (*stage.reads, *stage.consumed))
         last_use.update((self._base_of(x), None) for x in block.region.results)
         self._give_back([owned.pop(x) for x in list(owned) if x not in last_use])
-        for step in block.steps:
+        for stage in block.stages:
             if is_outermost:
-                self._outer_step = step
-            used = dict.fromkeys(map(self._base_of, (*step.reads, *step.consumed)))
-            dying = {x: owned.pop(x) for x in used if x in owned and last_use[x] is step}
-            if step.kind not in (Kind.SCALAR, Kind.ALIAS):
-                self._step(step, dying)
-            for x in step.results:
+                self._outer_stage = stage
+            used = dict.fromkeys(map(self._base_of, (*stage.reads, *stage.consumed)))
+            dying = {x: owned.pop(x) for x in used if x in owned and last_use[x] is stage}
+            if stage.kind not in (Kind.SCALAR, Kind.ALIAS):
+                self._stage(stage, dying)
+            for x in stage.results:
                 if x in self.slots:
                     (owned if x in last_use else dying)[x] = self.slots[x]
             self._give_back(dying.values())
         return owned
 
-    def _step(self, step: Step, dying: dict[ir.Value, Slot]) -> None:
-        arrays = [x for x in step.results if x.ndim]
-        if step.consumed:
-            self.moves[step] = self._moves(step.consumed, dying, step.reads)
-            self.slots.update(zip(arrays, (move.slot for move in self.moves[step]), strict=True))
+    def _stage(self, stage: Stage, dying: dict[ir.Value, Slot]) -> None:
+        arrays = [x for x in stage.results if x.ndim]
+        if stage.consumed:
+            self.moves[stage] = self._moves(stage.consumed, dying, stage.reads)
+            self.slots.update(zip(arrays, (move.slot for move in self.moves[stage]), strict=True))
         else:
             for x in arrays:
-                self.slots[x] = self._in_place(step, x, dying) or self._take(x)
+                self.slots[x] = self._in_place(stage, x, dying) or self._take(x)
         targets = [self.slots[x] for x in arrays]
-        if step.ops[0].name == "call_kernel":
+        if stage.ops[0].name == "call_kernel":
             for slot in targets:
                 slot.is_swapped = True  # for the memory that the kernel allocated
-        elif step.ops[0].name == "while":
-            condition, body = step.blocks
+        elif stage.ops[0].name == "while":
+            condition, body = stage.blocks
             self._block(condition, {})
             state = [x for x in body.region.parameters if x.ndim]
             self._leave(body, self._block(body, dict(zip(state, targets, strict=True))), targets)
         else:
-            for branch in step.blocks:
+            for branch in stage.blocks:
                 for slot in dying.values():  # An earlier branch has given them back.
                     self._free.pop(slot, None)
                 self._give_back(targets)
                 self._leave(branch, self._block(branch, dict(dying)), targets)
 
-    def _in_place(self, step: Step, x: ir.Value, dying: dict[ir.Value, Slot]) -> Slot | None:
-        for old in step.replaceable(x) if dying else ():
+    def _in_place(self, stage: Stage, x: ir.Value, dying: dict[ir.Value, Slot]) -> Slot | None:
+        for old in stage.replaceable(x) if dying else ():
             base = self._base_of(old)
             if base in dying and old.dtype.itemsize == x.dtype.itemsize:
-                is_alone = sum(self._base_of(other) is base for other in step.reads) == 1
+                is_alone = sum(self._base_of(other) is base for other in stage.reads) == 1
                 if is_alone and old not in self._partial:
                     self.overwrites[x] = old
                     return dying.pop(base)

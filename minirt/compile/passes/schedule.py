@@ -1,4 +1,4 @@
-"""Turns a region into steps, and joins loops over the same elements into one loop nest."""
+"""Turns a region into stages, and joins loops over the same elements into one loop nest."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Kind(enum.Enum):
 
 
 @dataclass(eq=False)
-class Step:
+class Stage:
     kind: Kind
     ops: list[ir.Op]
     reads: Reads
@@ -39,10 +39,10 @@ class Step:
     """Operands whose memory, or a copy of it, becomes the results'. They are not among `reads`."""
     blocks: list[ScheduledRegion] = field(default_factory=list)
     unstored: set[ir.Value] = field(default_factory=set)
-    """Results that only the step itself uses."""
+    """Results that only the stage itself uses."""
     size: int = 0
     """Roughly the number of instructions in a pass of its loops."""
-    members: list[Step] = field(default_factory=list)
+    members: list[Stage] = field(default_factory=list)
     tiled_axes: int = 0
     """How many of their first axes the members have in common."""
 
@@ -51,7 +51,7 @@ class Step:
         return [x for op in self.ops for x in op.results if x not in self.unstored]
 
     def replaceable(self, x: ir.Value) -> list[ir.Value]:
-        """The arrays that the result `x` can be written over, as far as this step goes."""
+        """The arrays that the result `x` can be written over, as far as this stage goes."""
         if self.kind is Kind.NEST and not (x.op and x.op.name == "reduce"):
             return [old for old, axes in self.reads.items() if axes == ALIGNED]
         for position, member in enumerate(self.members):
@@ -89,18 +89,18 @@ class Step:
 @dataclass(eq=False)
 class ScheduledRegion:
     region: ir.Region
-    steps: list[Step]
+    stages: list[Stage]
 
-    def walk(self) -> Iterator[Step]:
-        """Every step, those of nested blocks included."""
-        for step in self.steps:
-            yield step
-            for block in step.blocks:
+    def walk(self) -> Iterator[Stage]:
+        """Every stage, those of nested blocks included."""
+        for stage in self.stages:
+            yield stage
+            for block in stage.blocks:
                 yield from block.walk()
 
     def free_values(self) -> list[ir.Value]:
-        own = {*self.region.parameters, *(x for step in self.steps for x in step.results)}
-        used = [x for step in self.steps for x in (*step.reads, *step.consumed)]
+        own = {*self.region.parameters, *(x for stage in self.stages for x in stage.results)}
+        used = [x for stage in self.stages for x in (*stage.reads, *stage.consumed)]
         return [x for x in (*used, *self.region.results) if x not in own]
 
 
@@ -118,7 +118,7 @@ def add_reads(reads: Reads, more: Reads, most_axes: int = ALIGNED) -> None:
         reads[x] = min(reads.get(x, ALIGNED), axes, most_axes)
 
 
-def _is_streaming(nest: Step) -> bool:
+def _is_streaming(nest: Stage) -> bool:
     """Whether it reads a few arrays in order, so that sharing a loop with another costs nothing."""
     arrays = [axes == ALIGNED for x, axes in nest.reads.items() if x.ndim]
     return all(arrays) and len(arrays) <= 4
@@ -137,13 +137,13 @@ class _Scheduler:
                 if op.result in self._fusion.replaced:
                     del reads[op.operands[0]]  # The update consumes it.
             else:
-                order.add(self._step(op))
-        steps = order.steps()
-        used = {*region.results, *(x for step in steps for x in (*step.reads, *step.consumed))}
-        for step in steps:
-            if step.kind is Kind.NEST:
-                step.unstored = {op.result for op in step.ops if op.name != "reduce"} - used
-        return ScheduledRegion(region, steps)
+                order.add(self._stage(op))
+        stages = order.stages()
+        used = {*region.results, *(x for stage in stages for x in (*stage.reads, *stage.consumed))}
+        for stage in stages:
+            if stage.kind is Kind.NEST:
+                stage.unstored = {op.result for op in stage.ops if op.name != "reduce"} - used
+        return ScheduledRegion(region, stages)
 
     def _reads(self, op: ir.Op, first: int) -> Reads:
         """Of its operands from the `first` on."""
@@ -164,77 +164,77 @@ class _Scheduler:
                 reads.update((n, 0) for n in x.shape if isinstance(n, ir.Value))
         return reads
 
-    def _step(self, op: ir.Op) -> Step:
+    def _stage(self, op: ir.Op) -> Stage:
         fusion = self._fusion
         consumes = ir.OPERATIONS[op.name].consumes or op in fusion.updates_in_place
         count = len(op.results) if consumes else 0
-        step = Step(Kind.OTHER, [op], self._reads(op, count), op.operands[:count])
+        stage = Stage(Kind.OTHER, [op], self._reads(op, count), op.operands[:count])
         for region in op.regions:
             if op.name in ir.CONTROL:
-                step.blocks.append(self.block(region))
-            captured = step.blocks[-1].free_values() if step.blocks else region.captures()
-            step.reads.update(dict.fromkeys(captured, 0))
+                stage.blocks.append(self.block(region))
+            captured = stage.blocks[-1].free_values() if stage.blocks else region.captures()
+            stage.reads.update(dict.fromkeys(captured, 0))
         is_source = ir.OPERATIONS[op.name].form is ir.Form.SOURCE
         if fusion.is_alias(op) or (is_source and op.result.ndim):
-            step.kind = Kind.ALIAS
+            stage.kind = Kind.ALIAS
         elif is_source or fusion.is_fusible(op):
-            step.kind = Kind.NEST if op.result.ndim else Kind.SCALAR
+            stage.kind = Kind.NEST if op.result.ndim else Kind.SCALAR
         elif op.name == "reduce":
-            step.kind = Kind.NEST
-        if step.kind is Kind.NEST:
-            ops = step.all_ops(fusion.fused)
-            step.size = sum(costs.instructions(x) if x.name in ir.ELEMENTWISE else 1 for x in ops)
-        return step
+            stage.kind = Kind.NEST
+        if stage.kind is Kind.NEST:
+            ops = stage.all_ops(fusion.fused)
+            stage.size = sum(costs.instructions(x) if x.name in ir.ELEMENTWISE else 1 for x in ops)
+        return stage
 
 
 class Order:
-    """Stages of one step each. Scalars and aliases follow the earliest stage that they can, so
+    """Places of one stage each. Scalars and aliases follow the earliest place that they can, so
     that they do not stand between two nests that could be joined."""
 
     def __init__(self) -> None:
-        self.stages: list[list[Step]] = [[]]
+        self.places: list[list[Stage]] = [[]]
         self.ready_after: dict[ir.Value, int] = {}
         self._barrier = 0
 
-    def steps(self) -> list[Step]:
-        return [step for stage in self.stages for step in stage]
+    def stages(self) -> list[Stage]:
+        return [stage for place in self.places for stage in place]
 
-    def add(self, step: Step) -> None:
-        position = max([self._barrier, *(self.ready_after.get(x, 0) for x in step.reads)])
-        if step.kind in (Kind.SCALAR, Kind.ALIAS):
-            self.stages[position].append(step)
-        elif found := self.join(step, position):
+    def add(self, stage: Stage) -> None:
+        position = max([self._barrier, *(self.ready_after.get(x, 0) for x in stage.reads)])
+        if stage.kind in (Kind.SCALAR, Kind.ALIAS):
+            self.places[position].append(stage)
+        elif found := self.join(stage, position):
             position = found
         else:
-            position = len(self.stages)
-            self.stages.append([step])
-            if step.ops[0].has_effect:
+            position = len(self.places)
+            self.places.append([stage])
+            if stage.ops[0].has_effect:
                 self._barrier = position
-        self.ready_after.update(dict.fromkeys(step.results, position))
+        self.ready_after.update(dict.fromkeys(stage.results, position))
 
-    def join(self, step: Step, earliest: int) -> int | None:
-        """Make `step` a part of some stage from `earliest` on, and return that stage's number."""
+    def join(self, stage: Stage, earliest: int) -> int | None:
+        """Make `stage` a part of some place from `earliest` on, and return that place's number."""
         raise NotImplementedError
 
 
 class _NestOrder(Order):
-    def join(self, step: Step, earliest: int) -> int | None:
-        last = len(self.stages) - 1 if step.kind is Kind.NEST else 0
+    def join(self, stage: Stage, earliest: int) -> int | None:
+        last = len(self.places) - 1 if stage.kind is Kind.NEST else 0
         for position in range(last, max(earliest - 1, 0, last - _FURTHEST_MOVE), -1):
-            nest = self.stages[position][0]
-            if nest.kind is not Kind.NEST or nest.shape != step.shape:
+            nest = self.places[position][0]
+            if nest.kind is not Kind.NEST or nest.shape != stage.shape:
                 continue
-            if nest.size + step.size > MOST_INSTRUCTIONS:
+            if nest.size + stage.size > MOST_INSTRUCTIONS:
                 continue
-            if len({nest.reduced_axes, step.reduced_axes} - {None}) > 1:
+            if len({nest.reduced_axes, stage.reduced_axes} - {None}) > 1:
                 continue
             stored = {op.result for op in nest.ops if op.name != "reduce"}
-            needed = [x for x in step.reads if self.ready_after.get(x) == position]
-            if all(x in stored and step.reads[x] == ALIGNED for x in needed):
-                shared = (x for x in step.reads if x in nest.reads and x.shape == step.shape)
-                if needed or any(shared) or (_is_streaming(nest) and _is_streaming(step)):
-                    add_reads(nest.reads, {x: a for x, a in step.reads.items() if x not in stored})
-                    nest.ops += step.ops
-                    nest.size += step.size
+            needed = [x for x in stage.reads if self.ready_after.get(x) == position]
+            if all(x in stored and stage.reads[x] == ALIGNED for x in needed):
+                shared = (x for x in stage.reads if x in nest.reads and x.shape == stage.shape)
+                if needed or any(shared) or (_is_streaming(nest) and _is_streaming(stage)):
+                    add_reads(nest.reads, {x: a for x, a in stage.reads.items() if x not in stored})
+                    nest.ops += stage.ops
+                    nest.size += stage.size
                     return position
         return None

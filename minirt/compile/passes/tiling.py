@@ -16,7 +16,7 @@ from minirt.compile.passes.schedule import (
     Order,
     Reads,
     ScheduledRegion,
-    Step,
+    Stage,
     add_reads,
     row_axes,
 )
@@ -33,31 +33,31 @@ LEAST_PANELS = 32
 
 def share_outer_loops(block: ScheduledRegion) -> None:
     order = _TileOrder()
-    for step in block.steps:
-        for inner in step.blocks:
+    for stage in block.stages:
+        for inner in stage.blocks:
             share_outer_loops(inner)
-        order.add(step)
-    block.steps = order.steps()
-    used = {*block.region.results, *(x for s in block.steps for x in (*s.reads, *s.consumed))}
-    for step in block.steps:
-        for member in step.members:
-            step.unstored |= {
+        order.add(stage)
+    block.stages = order.stages()
+    used = {*block.region.results, *(x for s in block.stages for x in (*s.reads, *s.consumed))}
+    for stage in block.stages:
+        for member in stage.members:
+            stage.unstored |= {
                 x for x in member.results if x not in used and not is_total(member, x)
             }
 
 
-def is_total(nest: Step, x: ir.Value) -> bool:
+def is_total(nest: Stage, x: ir.Value) -> bool:
     """Whether the result `x` is reduced over the rows, so that every tile has a share in it."""
     return (
         x.op is not None and x.op.name == "reduce" and _first_long_axis(nest) in x.op.attrs["axes"]
     )
 
 
-def _first_long_axis(nest: Step) -> int:
+def _first_long_axis(nest: Stage) -> int:
     return next((axis for axis, n in enumerate(nest.shape) if n != 1), 0)
 
 
-def row_bytes(members: Iterable[Step], axes: int) -> list[tuple[int, ir.Shape]]:
+def row_bytes(members: Iterable[Stage], axes: int) -> list[tuple[int, ir.Shape]]:
     """For each array that is used row by row: the size of its elements, and the shape of a row."""
     arrays: dict[ir.Value, None] = {}
     for member in members:
@@ -70,7 +70,7 @@ def _static(shape: ir.Shape) -> float:
     return math.prod(n if isinstance(n, int) else math.inf for n in shape) if 0 not in shape else 0
 
 
-def _most_axes(nest: Step) -> int:
+def _most_axes(nest: Stage) -> int:
     """The first axes must be all kept or all reduced."""
     if nest.kind is Kind.OTHER:
         return max(row_axes(nest.ops[0]))
@@ -81,7 +81,7 @@ def _most_axes(nest: Step) -> int:
     return len(nest.shape)
 
 
-def _common_axes(members: Sequence[Step]) -> int:
+def _common_axes(members: Sequence[Stage]) -> int:
     """Along how many of their first axes these can be tiled together."""
     axes, first = min(map(_most_axes, members)), members[0].shape
     made: dict[ir.Value, bool] = {}
@@ -94,7 +94,7 @@ def _common_axes(members: Sequence[Step]) -> int:
     return axes
 
 
-def _pays(members: Sequence[Step], axes: int) -> bool:
+def _pays(members: Sequence[Stage], axes: int) -> bool:
     rows = _static(members[0].shape[:axes])
     row = sum(itemsize * _static(shape) for itemsize, shape in row_bytes(members, axes))
     if routines := [member for member in members if member.kind is Kind.OTHER]:
@@ -105,7 +105,7 @@ def _pays(members: Sequence[Step], axes: int) -> bool:
     return rows > 1 and is_large and (rows >= _MANY_ROWS or row <= target().l2_bytes // 2)
 
 
-def _panels_pay(routines: Sequence[Step], axes: int, rows: float, row: float) -> bool:
+def _panels_pay(routines: Sequence[Stage], axes: int, rows: float, row: float) -> bool:
     """The rows must overflow the second-level cache, and a panel fit in it beside the factors."""
     room = target().l2_bytes // 2
     factors = sum(
@@ -118,12 +118,12 @@ def _panels_pay(routines: Sequence[Step], axes: int, rows: float, row: float) ->
     return fits and rows >= LEAST_PANELS * LEAST_PANEL_ROWS and 4 * room < rows * row < math.inf
 
 
-def _can_be_tiled(step: Step) -> bool:
-    return step.kind in (Kind.NEST, Kind.TILES) or any(row_axes(step.ops[0]))
+def _can_be_tiled(stage: Stage) -> bool:
+    return stage.kind in (Kind.NEST, Kind.TILES) or any(row_axes(stage.ops[0]))
 
 
-def _joined(steps: Sequence[Step]) -> Step | None:
-    members = [member for step in steps for member in step.members or [step]]
+def _joined(stages: Sequence[Stage]) -> Stage | None:
+    members = [member for stage in stages for member in stage.members or [stage]]
     size = sum(member.size for member in members)
     if len(members) > _MOST_MEMBERS or size > 3 * MOST_INSTRUCTIONS:
         return None
@@ -136,57 +136,59 @@ def _joined(steps: Sequence[Step]) -> Step | None:
         add_reads(reads, {x: count for x, count in member.reads.items() if x not in made})
     ops = [op for member in members for op in member.ops]
     unstored = {x for member in members for x in member.unstored}
-    return Step(Kind.TILES, ops, reads, unstored=unstored, members=members, tiled_axes=axes)
+    return Stage(Kind.TILES, ops, reads, unstored=unstored, members=members, tiled_axes=axes)
 
 
 class _TileOrder(Order):
-    """A nest joins the stages that it reads from. Those move to the end if they have to."""
+    """A nest joins the places that it reads from. Those move to the end if they have to."""
 
     def __init__(self) -> None:
         super().__init__()
         self._pinned = {0}
-        """Stages whose results a later one uses."""
+        """Places whose results a later one uses."""
         self._last_fixed = 0
-        """Nothing moves past a step that is no nest: it may overwrite what the nest reads."""
+        """Nothing moves past a stage that is no nest: it may overwrite what the nest reads."""
 
-    def add(self, step: Step) -> None:
-        super().add(step)
-        own = self.ready_after[step.results[0]] if step.results else len(self.stages) - 1
-        self._pinned |= {self.ready_after.get(x, 0) for x in (*step.reads, *step.consumed)} - {own}
-        if step.kind is Kind.OTHER and not _can_be_tiled(step):
+    def add(self, stage: Stage) -> None:
+        super().add(stage)
+        own = self.ready_after[stage.results[0]] if stage.results else len(self.places) - 1
+        self._pinned |= {self.ready_after.get(x, 0) for x in (*stage.reads, *stage.consumed)} - {
+            own
+        }
+        if stage.kind is Kind.OTHER and not _can_be_tiled(stage):
             self._last_fixed = own
 
-    def join(self, step: Step, earliest: int) -> int | None:
-        if not _can_be_tiled(step):
+    def join(self, stage: Stage, earliest: int) -> int | None:
+        if not _can_be_tiled(stage):
             return None
-        joined, sources = step, []
-        for position in sorted({self.ready_after.get(x, 0) for x in step.reads}, reverse=True):
+        joined, sources = stage, []
+        for position in sorted({self.ready_after.get(x, 0) for x in stage.reads}, reverse=True):
             is_free = position == earliest or self._can_move(position)
-            if not is_free or not self._is_direct(step, position):
+            if not is_free or not self._is_direct(stage, position):
                 continue
-            if both := _joined([self.stages[position][0], joined]):
+            if both := _joined([self.places[position][0], joined]):
                 joined = both
                 sources.append(position)
         if not sources:
             return None
-        target_position = earliest if sources[0] == earliest else len(self.stages)
-        if target_position == len(self.stages):
-            self.stages.append([])
-        followers = [each for position in reversed(sources) for each in self.stages[position][1:]]
+        target_position = earliest if sources[0] == earliest else len(self.places)
+        if target_position == len(self.places):
+            self.places.append([])
+        followers = [each for position in reversed(sources) for each in self.places[position][1:]]
         for position in sources:
-            self.stages[position] = []
-        self.stages[target_position] = [joined, *followers]
-        for each in self.stages[target_position]:
+            self.places[position] = []
+        self.places[target_position] = [joined, *followers]
+        for each in self.places[target_position]:
             self.ready_after.update(dict.fromkeys(each.results, target_position))
         return target_position
 
     def _can_move(self, position: int) -> bool:
-        is_near = position >= len(self.stages) - _FURTHEST_MOVE
+        is_near = position >= len(self.places) - _FURTHEST_MOVE
         return is_near and position > self._last_fixed and position not in self._pinned
 
-    def _is_direct(self, step: Step, position: int) -> bool:
-        """Whether the stage is a nest, and `step` needs nothing that only follows it."""
-        if position == 0 or not _can_be_tiled(self.stages[position][0]):
+    def _is_direct(self, stage: Stage, position: int) -> bool:
+        """Whether the place is a nest, and `stage` needs nothing that only follows it."""
+        if position == 0 or not _can_be_tiled(self.places[position][0]):
             return False
-        followers = (x for each in self.stages[position][1:] for x in each.results)
-        return not any(x in step.reads for x in followers)
+        followers = (x for each in self.places[position][1:] for x in each.results)
+        return not any(x in stage.reads for x in followers)

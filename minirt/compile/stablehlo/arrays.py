@@ -6,32 +6,32 @@ from jaxlib.mlir.dialects import stablehlo
 from minirt.compile import ir
 from minirt.compile.stablehlo import complex_numbers
 from minirt.compile.stablehlo.attributes import constant_of
-from minirt.compile.stablehlo.nodes import Node, Rule
+from minirt.compile.stablehlo.hlo_ops import HloOp, Rule
 
 _REDUCTIONS = ("reduce", "reduce_window", "all_reduce", "reduce_scatter", "scatter")
 
 
-def _constant(node: Node) -> ir.Value:
-    ((dtype, shape),) = node.types
-    elements = constant_of(node.op, dtype)
+def _constant(hlo: HloOp) -> ir.Value:
+    ((dtype, shape),) = hlo.types
+    elements = constant_of(hlo.op, dtype)
     if elements.size == 1:
-        return node.b.full(shape, elements[0], dtype)
-    return node.b.constant(elements.reshape(node.shape), dtype)
+        return hlo.b.full(shape, elements[0], dtype)
+    return hlo.b.constant(elements.reshape(hlo.shape), dtype)
 
 
 def _arithmetic(name: str) -> Rule:
-    def rule(node: Node) -> ir.Value:
-        if name in complex_numbers.FUNCTIONS and node.dtype.kind == "c":
-            return complex_numbers.FUNCTIONS[name](node.b, *node.operands)
-        return node.b.elementwise(name, *node.operands)
+    def rule(hlo: HloOp) -> ir.Value:
+        if name in complex_numbers.FUNCTIONS and hlo.dtype.kind == "c":
+            return complex_numbers.FUNCTIONS[name](hlo.b, *hlo.operands)
+        return hlo.b.elementwise(name, *hlo.operands)
 
     return rule
 
 
-def _extreme(node: Node, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
+def _extreme(hlo: HloOp, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
     """`maximum` or `minimum`, with -0 below 0. A reduction's body stays the one operation for which
     there are fast loops and collectives."""
-    b, dtype, parent = node.b, node.dtype, node.op.parent
+    b, dtype, parent = hlo.b, hlo.dtype, hlo.op.parent
     either = b.elementwise(name, x, y)
     if ir.kind(dtype) != "f" or (parent and parent.name.removeprefix("stablehlo.") in _REDUCTIONS):
         return either
@@ -40,32 +40,32 @@ def _extreme(node: Node, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.select(b.compare("EQ", x, y), b.bitcast_convert(of_equals, dtype), either)
 
 
-def _clamp(node: Node) -> ir.Value:
-    low, x, high = node.operands
-    return _extreme(node, "minimum", _extreme(node, "maximum", x, low), high)
+def _clamp(hlo: HloOp) -> ir.Value:
+    low, x, high = hlo.operands
+    return _extreme(hlo, "minimum", _extreme(hlo, "maximum", x, low), high)
 
 
 def _borrowed(ufunc: str, if_real: str | None = None) -> Rule:
-    def rule(node: Node) -> ir.Value:
-        if if_real and node.dtype.kind != "c":
-            return node.b.elementwise(if_real, *node.operands)
-        x = node.b.convert(node.operands[0], ir.widened(node.dtype))
-        return node.b.convert(node.b.ufunc(f"numpy.{ufunc}", [x], [x.type])[0], node.dtype)
+    def rule(hlo: HloOp) -> ir.Value:
+        if if_real and hlo.dtype.kind != "c":
+            return hlo.b.elementwise(if_real, *hlo.operands)
+        x = hlo.b.convert(hlo.operands[0], ir.widened(hlo.dtype))
+        return hlo.b.convert(hlo.b.ufunc(f"numpy.{ufunc}", [x], [x.type])[0], hlo.dtype)
 
     return rule
 
 
-def _exp2(node: Node) -> ir.Value:
+def _exp2(hlo: HloOp) -> ir.Value:
     """Exact for whole numbers, which `exp(x * log(2))` is not."""
-    b, (x,) = node.b, node.operands
+    b, (x,) = hlo.b, hlo.operands
     if x.dtype.kind == "c":
         return b.ufunc("numpy.exp2", [x], [x.type])[0]
     return b.elementwise("power", b.full(x.shape, 2, x.dtype), x)
 
 
-def _multiply_high(node: Node) -> ir.Value:
+def _multiply_high(hlo: HloOp) -> ir.Value:
     """The upper half of the full product, from the products of the operands' halves."""
-    b, dtype = node.b, node.dtype
+    b, dtype = hlo.b, hlo.dtype
     op, half = b.elementwise, ir.bit_width(dtype) // 2
     shift = "shift_right_arithmetic" if ir.kind(dtype) == "i" else "shift_right_logical"
 
@@ -75,24 +75,24 @@ def _multiply_high(node: Node) -> ir.Value:
     def low(x: ir.Value) -> ir.Value:
         return op("and", x, b.constant((1 << half) - 1, dtype))
 
-    x, y = node.operands
+    x, y = hlo.operands
     carry = high(op("multiply", low(x), low(y)), "shift_right_logical")
     first = op("add", op("multiply", high(x), low(y)), carry)
     second = op("add", op("multiply", low(x), high(y)), low(first))
     return op("add", op("add", op("multiply", high(x), high(y)), high(first)), high(second))
 
 
-def _compare(node: Node) -> ir.Value:
-    direction = stablehlo.ComparisonDirectionAttr(node["comparison_direction"]).value
-    order = node.get("compare_type")
+def _compare(hlo: HloOp) -> ir.Value:
+    direction = stablehlo.ComparisonDirectionAttr(hlo["comparison_direction"]).value
+    order = hlo.get("compare_type")
     is_total = order is not None and stablehlo.ComparisonTypeAttr(order).value == "TOTALORDER"
-    x, y = node.operands
-    return node.b.compare(direction, x, y, total_order=is_total and ir.kind(x.dtype) == "f")
+    x, y = hlo.operands
+    return hlo.b.compare(direction, x, y, total_order=is_total and ir.kind(x.dtype) == "f")
 
 
-def _bitcast(node: Node) -> ir.Value:
+def _bitcast(hlo: HloOp) -> ir.Value:
     """StableHLO packs elements narrower than a byte, the first into the lowest bits."""
-    b, (x,), dtype, shape = node.b, node.operands, node.dtype, node.shape
+    b, (x,), dtype, shape = hlo.b, hlo.operands, hlo.dtype, hlo.shape
     before, after = ir.bit_width(x.dtype), ir.bit_width(dtype)
     if before == after or min(before, after) >= 8:
         return b.bitcast_convert(x, dtype)
@@ -111,23 +111,23 @@ def _bitcast(node: Node) -> ir.Value:
     return b.bitcast_convert(b.convert(bits, f"u{dtype.itemsize}"), dtype)
 
 
-def _broadcast(node: Node) -> ir.Value:
-    (x,), shape = node.operands, node.shape
-    return node.b.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape)))
+def _broadcast(hlo: HloOp) -> ir.Value:
+    (x,), shape = hlo.operands, hlo.shape
+    return hlo.b.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape)))
 
 
-def _slice(node: Node) -> ir.Value:
-    return node.b.slice(node.operands[0], node["start_indices"], node.shape, node["strides"])
+def _slice(hlo: HloOp) -> ir.Value:
+    return hlo.b.slice(hlo.operands[0], hlo["start_indices"], hlo.shape, hlo["strides"])
 
 
-def _pad(node: Node) -> ir.Value:
-    x, value = node.operands
-    edges = node["edge_padding_low"], node["edge_padding_high"], node["interior_padding"]
-    return node.b.pad(x, value, *edges)
+def _pad(hlo: HloOp) -> ir.Value:
+    x, value = hlo.operands
+    edges = hlo["edge_padding_low"], hlo["edge_padding_high"], hlo["interior_padding"]
+    return hlo.b.pad(x, value, *edges)
 
 
-def _reduce_precision(node: Node) -> ir.Value:
-    return node.b.reduce_precision(node.operands[0], node["exponent_bits"], node["mantissa_bits"])
+def _reduce_precision(hlo: HloOp) -> ir.Value:
+    return hlo.b.reduce_precision(hlo.operands[0], hlo["exponent_bits"], hlo["mantissa_bits"])
 
 
 RULES: dict[str, Rule] = {
@@ -144,31 +144,29 @@ RULES: dict[str, Rule] = {
     "constant": _constant,
     "sdy.constant": _constant,
     "compare": _compare,
-    "select": lambda node: node.b.select(*node.operands),
-    "maximum": lambda node: _extreme(node, "maximum", *node.operands),
-    "minimum": lambda node: _extreme(node, "minimum", *node.operands),
+    "select": lambda hlo: hlo.b.select(*hlo.operands),
+    "maximum": lambda hlo: _extreme(hlo, "maximum", *hlo.operands),
+    "minimum": lambda hlo: _extreme(hlo, "minimum", *hlo.operands),
     "clamp": _clamp,
-    "convert": lambda node: node.b.convert(node.operands[0], node.dtype),
+    "convert": lambda hlo: hlo.b.convert(hlo.operands[0], hlo.dtype),
     "bitcast_convert": _bitcast,
     "reduce_precision": _reduce_precision,
-    "iota": lambda node: node.b.iota(node.dtype, node.shape, node["iota_dimension"]),
+    "iota": lambda hlo: hlo.b.iota(hlo.dtype, hlo.shape, hlo["iota_dimension"]),
     "broadcast": _broadcast,
-    "broadcast_in_dim": lambda node: node.b.broadcast_in_dim(
-        node.operands[0], node.shape, node["broadcast_dimensions"]
+    "broadcast_in_dim": lambda hlo: hlo.b.broadcast_in_dim(
+        hlo.operands[0], hlo.shape, hlo["broadcast_dimensions"]
     ),
-    "reshape": lambda node: node.b.reshape(node.operands[0], node.shape),
-    "transpose": lambda node: node.b.transpose(node.operands[0], node["permutation"]),
-    "reverse": lambda node: node.b.reverse(node.operands[0], node["dimensions"]),
+    "reshape": lambda hlo: hlo.b.reshape(hlo.operands[0], hlo.shape),
+    "transpose": lambda hlo: hlo.b.transpose(hlo.operands[0], hlo["permutation"]),
+    "reverse": lambda hlo: hlo.b.reverse(hlo.operands[0], hlo["dimensions"]),
     "slice": _slice,
-    "dynamic_slice": lambda node: node.b.dynamic_slice(
-        node.operands[0], node.operands[1:], node.shape
-    ),
-    "dynamic_update_slice": lambda node: node.b.dynamic_update_slice(
-        node.operands[0], node.operands[1], node.operands[2:]
+    "dynamic_slice": lambda hlo: hlo.b.dynamic_slice(hlo.operands[0], hlo.operands[1:], hlo.shape),
+    "dynamic_update_slice": lambda hlo: hlo.b.dynamic_update_slice(
+        hlo.operands[0], hlo.operands[1], hlo.operands[2:]
     ),
     "pad": _pad,
-    "concatenate": lambda node: node.b.concatenate(node.operands, node["dimension"]),
-    "get_dimension_size": lambda node: node.b.constant(
-        node.operands[0].shape[node["dimension"]], np.int32
+    "concatenate": lambda hlo: hlo.b.concatenate(hlo.operands, hlo["dimension"]),
+    "get_dimension_size": lambda hlo: hlo.b.constant(
+        hlo.operands[0].shape[hlo["dimension"]], np.int32
     ),
 }

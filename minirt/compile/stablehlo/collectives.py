@@ -10,13 +10,13 @@ from jaxlib.mlir.dialects import sdy, stablehlo
 from minirt.collectives.groups import AbstractMesh, AxisRef, MeshAxesReplicaGroups
 from minirt.compile import ir
 from minirt.compile.stablehlo.attributes import plain
-from minirt.compile.stablehlo.nodes import Node, Rule
+from minirt.compile.stablehlo.hlo_ops import HloOp, Rule
 from minirt.errors import CompileError
 
 
-def _mesh(node: Node, attribute: mlir.Attribute) -> AbstractMesh:
+def _mesh(hlo: HloOp, attribute: mlir.Attribute) -> AbstractMesh:
     if isinstance(attribute, mlir.FlatSymbolRefAttr):
-        attribute = node.context.symbols[attribute.value].attributes["mesh"]
+        attribute = hlo.context.symbols[attribute.value].attributes["mesh"]
     if str(attribute).startswith("#sdy."):
         shardy = sdy.MeshAttr(attribute)
         axes = [(axis.name, axis.size) for axis in map(sdy.MeshAxisAttr, shardy.axes)]
@@ -37,63 +37,63 @@ def _axis(attribute: mlir.Attribute) -> AxisRef:
     return AxisRef(axis.name, part.pre_size, part.size)
 
 
-def _id_lists(node: Node, name: str) -> list[list[int]]:
-    table = node[name]
+def _id_lists(hlo: HloOp, name: str) -> list[list[int]]:
+    table = hlo[name]
     if isinstance(table, np.ndarray):
         return [row[row >= 0].tolist() for row in table if row.size]  # -1 pads a short group
     groups = stablehlo.ReplicaGroupMeshAxesAttr(table)
     axes = [_axis(axis) for axis in plain(groups.axes)]
-    return MeshAxesReplicaGroups(_mesh(node, groups.mesh), axes).groups()
+    return MeshAxesReplicaGroups(_mesh(hlo, groups.mesh), axes).groups()
 
 
-def _positions(node: Node, name: str = "replica_groups", *, spans: bool = False) -> list[list[int]]:
+def _positions(hlo: HloOp, name: str = "replica_groups", *, spans: bool = False) -> list[list[int]]:
     """Without a channel, the ids are those of replicas. With one they are those of partitions,
     or, for an operation that `spans` the partitions, of replicas or of all devices."""
-    shape = node.context.num_replicas, node.context.num_partitions
+    shape = hlo.context.num_replicas, hlo.context.num_partitions
     grid = np.arange(shape[0] * shape[1]).reshape(shape)
-    channel = node.get("channel_handle")
+    channel = hlo.get("channel_handle")
     # The positions that an id stands for, in each separate copy of the groups.
     if channel is None or stablehlo.ChannelHandle(channel).handle <= 0:
         copies = grid.T[:, :, None]
-    elif node.get("use_global_device_ids"):
+    elif hlo.get("use_global_device_ids"):
         copies = grid.reshape(1, -1, 1)
     else:
         copies = grid[None] if spans else grid[:, :, None]
-    lists, count = _id_lists(node, name), copies.shape[1]
+    lists, count = _id_lists(hlo, name), copies.shape[1]
     if not lists and name == "replica_groups":
         lists = [list(range(count))]
     if any(id >= count for ids in lists for id in ids):
         raise CompileError(
-            f"The operation {node.op.name} has the {name} {lists}, but the program runs on "
+            f"The operation {hlo.op.name} has the {name} {lists}, but the program runs on "
             f"{shape[0]} replica(s) of {shape[1]} partition(s)."
         )
     return [copy[ids].T.ravel().tolist() for copy in copies for ids in lists]
 
 
-def _all_reduce(node: Node) -> Sequence[ir.Value]:
-    groups = _positions(node, spans=True)
-    return [node.b.all_reduce([x], groups, node.body())[0] for x in node.promoted(node.operands)]
+def _all_reduce(hlo: HloOp) -> Sequence[ir.Value]:
+    groups = _positions(hlo, spans=True)
+    return [hlo.b.all_reduce([x], groups, hlo.body())[0] for x in hlo.promoted(hlo.operands)]
 
 
-def _all_gather(node: Node) -> Sequence[ir.Value]:
-    groups = _positions(node, spans=True)
-    return [node.b.all_gather(x, node["all_gather_dim"], groups) for x in node.operands]
+def _all_gather(hlo: HloOp) -> Sequence[ir.Value]:
+    groups = _positions(hlo, spans=True)
+    return [hlo.b.all_gather(x, hlo["all_gather_dim"], groups) for x in hlo.operands]
 
 
-def _reduce_scatter(node: Node) -> ir.Value:
-    (x,), groups = node.promoted(node.operands), _positions(node, spans=True)
-    return node.b.reduce_scatter(x, node["scatter_dimension"], groups, node.body())
+def _reduce_scatter(hlo: HloOp) -> ir.Value:
+    (x,), groups = hlo.promoted(hlo.operands), _positions(hlo, spans=True)
+    return hlo.b.reduce_scatter(x, hlo["scatter_dimension"], groups, hlo.body())
 
 
-def _all_to_all(node: Node) -> Sequence[ir.Value]:
-    split, concat = node["split_dimension"], node["concat_dimension"]
-    return [node.b.all_to_all(x, split, concat, _positions(node)) for x in node.operands]
+def _all_to_all(hlo: HloOp) -> Sequence[ir.Value]:
+    split, concat = hlo["split_dimension"], hlo["concat_dimension"]
+    return [hlo.b.all_to_all(x, split, concat, _positions(hlo)) for x in hlo.operands]
 
 
-def ragged_all_to_all(node: Node) -> ir.Value:
+def ragged_all_to_all(hlo: HloOp) -> ir.Value:
     """Each member sends an equal number of runs of rows to each, and says where they go. All rows
     are gathered, and each device copies its own runs, cut short if they do not fit."""
-    b, (x, output, *tables, _), config = node.b, node.operands, node["backend_config"]
+    b, (x, output, *tables, _), config = hlo.b, hlo.operands, hlo["backend_config"]
     groups = config["replica_groups"].tolist()
     table = b.concatenate([b.reshape(b.convert(t, ir.INDEX), (*t.shape, 1)) for t in tables], 1)
     table, rows = b.all_to_all(table, 0, 0, groups), b.all_gather(x, 0, groups)
@@ -113,14 +113,14 @@ def ragged_all_to_all(node: Node) -> ir.Value:
     )[1]
 
 
-def _permute(node: Node) -> ir.Value:
-    return node.b.collective_permute(node.operands[0], _positions(node, "source_target_pairs"))
+def _permute(hlo: HloOp) -> ir.Value:
+    return hlo.b.collective_permute(hlo.operands[0], _positions(hlo, "source_target_pairs"))
 
 
-def _broadcast(node: Node) -> ir.Value:
+def _broadcast(hlo: HloOp) -> ir.Value:
     """A device that is in no group gets zeros."""
-    b, (x,), groups = node.b, node.operands, _positions(node)
-    count = node.context.num_replicas * node.context.num_partitions
+    b, (x,), groups = hlo.b, hlo.operands, _positions(hlo)
+    count = hlo.context.num_replicas * hlo.context.num_partitions
     is_member = np.isin(np.arange(count), np.concatenate(groups))
     alone = [[position] for position in np.flatnonzero(~is_member).tolist()]
     result = b.collective_broadcast(x, groups + alone)
@@ -130,10 +130,10 @@ def _broadcast(node: Node) -> ir.Value:
     return b.select(takes_part, result, b.constant(0, x.dtype))
 
 
-def _coordinate(operation: str) -> Callable[[Node], ir.Value]:
-    def rule(node: Node) -> ir.Value:
-        b, partitions = node.b, node.b.size_value(node.context.num_partitions)
-        return b.convert(b.elementwise(operation, b.partition_id(), partitions), node.dtype)
+def _coordinate(operation: str) -> Callable[[HloOp], ir.Value]:
+    def rule(hlo: HloOp) -> ir.Value:
+        b, partitions = hlo.b, hlo.b.size_value(hlo.context.num_partitions)
+        return b.convert(b.elementwise(operation, b.partition_id(), partitions), hlo.dtype)
 
     return rule
 

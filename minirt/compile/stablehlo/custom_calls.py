@@ -10,7 +10,7 @@ from minirt.compile import ir
 from minirt.compile.library.ffi.calls import Call
 from minirt.compile.library.top_k import top_k
 from minirt.compile.stablehlo import collectives, ffi, linalg
-from minirt.compile.stablehlo.nodes import Node, Rule
+from minirt.compile.stablehlo.hlo_ops import HloOp, Rule
 from minirt.compile.stablehlo.structured import first_along
 from minirt.errors import InvalidArgumentError
 
@@ -30,20 +30,20 @@ class CustomCall:
 Handler: TypeAlias = Callable[[ir.Builder, CustomCall], Sequence[ir.Value]]
 
 
-def _config(node: Node) -> Any:
-    return node.get("mhlo.backend_config") or node.get("backend_config") or {}
+def _config(hlo: HloOp) -> Any:
+    return hlo.get("mhlo.backend_config") or hlo.get("backend_config") or {}
 
 
-def _approximate_top_k(node: Node) -> Sequence[ir.Value]:
+def _approximate_top_k(hlo: HloOp) -> Sequence[ir.Value]:
     """The exact answer, which is also what XLA gives on a CPU."""
-    axis, (comparator,) = _config(node)["reduction_dim"], node["called_computations"]
-    ordered = node.b.sort(node.operands[: len(node.operands) // 2], axis, node.call(comparator))
-    return [first_along(node.b, x, axis, node.shape[axis]) for x in ordered]
+    axis, (comparator,) = _config(hlo)["reduction_dim"], hlo["called_computations"]
+    ordered = hlo.b.sort(hlo.operands[: len(hlo.operands) // 2], axis, hlo.call(comparator))
+    return [first_along(hlo.b, x, axis, hlo.shape[axis]) for x in ordered]
 
 
-def _sparse_product(node: Node) -> Sequence[ir.Value]:
+def _sparse_product(hlo: HloOp) -> Sequence[ir.Value]:
     """A CSR matrix times a dense vector or matrix. Entries past the last row are padding."""
-    b, (data, row_starts, columns, dense) = node.b, node.operands
+    b, (data, row_starts, columns, dense) = hlo.b, hlo.operands
 
     def add_at(shape: ir.Shape, places: ir.Value, terms: ir.Value) -> ir.Value:
         return b.scatter(
@@ -57,24 +57,24 @@ def _sparse_product(node: Node) -> Sequence[ir.Value]:
             index_vector_dim=1,
         )[0]
 
-    ends = b.slice(row_starts, [1], node.shape[:1])
+    ends = b.slice(row_starts, [1], hlo.shape[:1])
     (rows,) = b.cumulative([add_at(data.shape, ends, b.full(ends.shape, 1, ends.dtype))], 0, "add")
     taken = b.take(dense, columns, 0)
     products = b.elementwise("multiply", b.broadcast_in_dim(data, taken.shape, [0]), taken)
-    return [add_at(node.shape, rows, products)]
+    return [add_at(hlo.shape, rows, products)]
 
 
-def _shape_assertion(node: Node) -> Sequence[ir.Value]:
-    ok, *details = node.operands
-    escaped = node["error_message"].replace("{", "{{").replace("}", "}}")
+def _shape_assertion(hlo: HloOp) -> Sequence[ir.Value]:
+    ok, *details = hlo.operands
+    escaped = hlo["error_message"].replace("{", "{{").replace("}", "}}")
     message = re.sub(r"\{(\{\d+\})\}", r"\1", escaped)
-    node.b.check(ok, InvalidArgumentError, message, *(node.b.convert(x, ir.INDEX) for x in details))
+    hlo.b.check(ok, InvalidArgumentError, message, *(hlo.b.convert(x, ir.INDEX) for x in details))
     return []
 
 
-def _has_lapacks_layout(node: Node) -> bool:
+def _has_lapacks_layout(hlo: HloOp) -> bool:
     """Only then does the call mean what its name says, of the matrix and not of its transpose."""
-    order, last = ffi.orders(node, "operand_layouts", 1)[0], node.operands[0].ndim - 1
+    order, last = ffi.orders(hlo, "operand_layouts", 1)[0], hlo.operands[0].ndim - 1
     return order in (None, (*range(last - 1), last, last - 1))
 
 
@@ -87,14 +87,14 @@ _ANNOTATIONS = (
     "xla.sdy.FuncResultSharding",
 )
 _BUILT_IN: dict[str, Rule] = {
-    **dict.fromkeys(_ANNOTATIONS, lambda node: node.operands),
-    "dce_sink": lambda node: [node.b.full(shape, 0, dtype) for dtype, shape in node.types],
-    "control_dep": lambda node: [],
+    **dict.fromkeys(_ANNOTATIONS, lambda hlo: hlo.operands),
+    "dce_sink": lambda hlo: [hlo.b.full(shape, 0, dtype) for dtype, shape in hlo.types],
+    "control_dep": lambda hlo: [],
     "ragged_all_to_all": collectives.ragged_all_to_all,
-    "AllocateBuffer": lambda node: node.b.full(node.shape, 0, node.dtype),
-    "TopK": lambda node: top_k(node.b, node.operands[0], node.shape[-1]),
-    "mhlo.topk": lambda node: top_k(node.b, node.operands[0], node.shape[-1]),
-    "mhlo.erf": lambda node: node.b.elementwise("erf", node.operands[0]),
+    "AllocateBuffer": lambda hlo: hlo.b.full(hlo.shape, 0, hlo.dtype),
+    "TopK": lambda hlo: top_k(hlo.b, hlo.operands[0], hlo.shape[-1]),
+    "mhlo.topk": lambda hlo: top_k(hlo.b, hlo.operands[0], hlo.shape[-1]),
+    "mhlo.erf": lambda hlo: hlo.b.elementwise("erf", hlo.operands[0]),
     "ApproxTopK": _approximate_top_k,
     "cpu_csr_sparse_dense_ffi": _sparse_product,
     "shape_assertion": _shape_assertion,
@@ -102,16 +102,16 @@ _BUILT_IN: dict[str, Rule] = {
 
 
 def custom_call_rule(handlers: Mapping[str, Handler]) -> Rule:
-    def rule(node: Node) -> ir.Value | Sequence[ir.Value]:
-        target = node["call_target_name"]
+    def rule(hlo: HloOp) -> ir.Value | Sequence[ir.Value]:
+        target = hlo["call_target_name"]
         if target in handlers:
-            describe = functools.partial(ffi.describe, node)
-            call = CustomCall(target, node.operands, node.types, _config(node), describe)
-            return handlers[target](node.b, call)
+            describe = functools.partial(ffi.describe, hlo)
+            call = CustomCall(target, hlo.operands, hlo.types, _config(hlo), describe)
+            return handlers[target](hlo.b, call)
         if target in _BUILT_IN:
-            return _BUILT_IN[target](node)
-        if target in linalg.TARGETS and _has_lapacks_layout(node):
-            return linalg.TARGETS[target](node, _config(node))
-        return ffi.rule(node)
+            return _BUILT_IN[target](hlo)
+        if target in linalg.TARGETS and _has_lapacks_layout(hlo):
+            return linalg.TARGETS[target](hlo, _config(hlo))
+        return ffi.rule(hlo)
 
     return rule

@@ -13,7 +13,7 @@ from minirt.compile import ir
 from minirt.compile.library.ffi import calls, targets
 from minirt.compile.library.ffi.calls import Attributes, Buffer, Call
 from minirt.compile.stablehlo.attributes import element_dtype, flat_types
-from minirt.compile.stablehlo.nodes import Node, static
+from minirt.compile.stablehlo.hlo_ops import HloOp, static
 from minirt.errors import CompileError
 
 _ARRAYS: dict[Any, str] = {
@@ -28,43 +28,43 @@ _ELEMENTWISE = ("cpu_lgamma_ffi", "cpu_digamma_ffi")
 _ELEMENT_CYCLES, _MATRIX_CYCLES = 10, 1000
 
 
-def describe(node: Node) -> Call:
-    op, target = node.op, node["call_target_name"]
+def describe(hlo: HloOp) -> Call:
+    op, target = hlo.op, hlo["call_target_name"]
     names = (name for name in ("mhlo.backend_config", "backend_config") if name in op.attributes)
     config = next((op.attributes[name] for name in names), None)
-    aliases = map(stablehlo.OutputOperandAlias, node.get("output_operand_aliases", ()))
+    aliases = map(stablehlo.OutputOperandAlias, hlo.get("output_operand_aliases", ()))
     return Call(
         target,
         _attributes(config, target) if isinstance(config, mlir.DictAttr) else (),
         list(_buffers(x.type for x in op.operands)),
         list(_buffers(x.type for x in op.results)),
         [([*alias.output_tuple_indices, 0][0], alias.operand_index) for alias in aliases],
-        (node.context.num_replicas, node.context.num_partitions),
+        (hlo.context.num_replicas, hlo.context.num_partitions),
     )
 
 
-def orders(node: Node, name: str, count: int) -> list[tuple[int, ...] | None]:
+def orders(hlo: HloOp, name: str, count: int) -> list[tuple[int, ...] | None]:
     """For each operand or result, its axes from the slowest in memory to the fastest, if given."""
-    if name not in node.op.attributes:
+    if name not in hlo.op.attributes:
         return [None] * count
-    layouts: Any = node.op.attributes[name]
+    layouts: Any = hlo.op.attributes[name]
     return [tuple(layout)[::-1] for layout in layouts]
 
 
-def rule(node: Node) -> Sequence[ir.Value]:
-    b, call = node.b, _shared_among_cores(describe(node))
+def rule(hlo: HloOp) -> Sequence[ir.Value]:
+    b, call = hlo.b, _shared_among_cores(describe(hlo))
     targets.handler_of(call.target)  # so that it is refused before any code is written
     if targets.is_lapack(call.target) and call.operands and all(0 in x.dims for x in call.operands):
         # jaxlib's handlers may abort on an empty matrix. Its factors are empty, and its status 0.
-        return [b.full(shape, 0, dtype) for dtype, shape in node.types]
-    given = zip(node.operands, orders(node, "operand_layouts", len(node.operands)), strict=True)
+        return [b.full(shape, 0, dtype) for dtype, shape in hlo.types]
+    given = zip(hlo.operands, orders(hlo, "operand_layouts", len(hlo.operands)), strict=True)
     operands = [b.transpose(x, order) if order else x for x, order in given]
-    wanted = orders(node, "result_layouts", len(node.types))
+    wanted = orders(hlo, "result_layouts", len(hlo.types))
     types = [
         ir.Type(dtype, tuple(shape[axis] for axis in order) if order else shape)
-        for (dtype, shape), order in zip(node.types, wanted, strict=True)
+        for (dtype, shape), order in zip(hlo.types, wanted, strict=True)
     ]
-    results = calls.add_call(b, call, operands, types, node.get("has_side_effect", False))
+    results = calls.add_call(b, call, operands, types, hlo.get("has_side_effect", False))
     return [
         b.transpose(x, np.argsort(order).tolist()) if order else x
         for x, order in zip(results, wanted, strict=True)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
 from minirt.compile import ir
-from minirt.compile.stablehlo.nodes import Node, Rule, static
+from minirt.compile.stablehlo.hlo_ops import HloOp, Rule, static
 from minirt.compile.stablehlo.structured import first_along
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -105,9 +105,9 @@ def _philox(
     return [key, *advanced(count)][: len(state)], b.reshape(_interleave(b, words, 0, size), shape)
 
 
-def _bit_generator(node: Node) -> Sequence[ir.Value]:
-    b, (state,), (dtype, shape) = node.b, node.operands, node.types[1]
-    is_threefry = stablehlo.RngAlgorithmAttr(node["rng_algorithm"]).value == "THREE_FRY"
+def _bit_generator(hlo: HloOp) -> Sequence[ir.Value]:
+    b, (state,), (dtype, shape) = hlo.b, hlo.operands, hlo.types[1]
+    is_threefry = stablehlo.RngAlgorithmAttr(hlo["rng_algorithm"]).value == "THREE_FRY"
     words = [b.element(state, i) for i in range(static(state.shape)[0])]
     generate = _threefry if is_threefry else _philox
     words, bits = generate(b, words, static(shape), dtype.itemsize == 8)
@@ -115,14 +115,14 @@ def _bit_generator(node: Node) -> Sequence[ir.Value]:
     return [new_state, b.bitcast_convert(b.convert(bits, f"u{dtype.itemsize}"), dtype)]
 
 
-def _rng(node: Node) -> ir.Value:
+def _rng(hlo: HloOp) -> ir.Value:
     """The generator without a state of its own. Each use takes a new key from the system."""
-    b, (first, second, _), dtype = node.b, node.operands, node.dtype
+    b, (first, second, _), dtype = hlo.b, hlo.operands, hlo.dtype
 
     def draw() -> ir.Value:
         word = ir.Type(np.dtype(np.uint64))
         (key,) = b.custom_call("entropy", [], [word], effect=True)
-        return _philox(b, [key, key], node.shape, is_wide=True)[1]
+        return _philox(b, [key, key], hlo.shape, is_wide=True)[1]
 
     def fraction() -> ir.Value:
         whole = b.convert(_apply(b, "shift_right_logical", draw(), 11), np.float64)
@@ -133,7 +133,7 @@ def _rng(node: Node) -> ir.Value:
         offset = _apply(b, "remainder", draw(), _apply(b, "subtract", high, low))
         return b.convert(_apply(b, "add", offset, low), dtype)
     low, high = (b.convert(x, np.float64) for x in (first, second))
-    if stablehlo.RngDistributionAttr(node["rng_distribution"]).value == "NORMAL":  # Box-Muller
+    if stablehlo.RngDistributionAttr(hlo["rng_distribution"]).value == "NORMAL":  # Box-Muller
         log = b.elementwise("log_plus_one", b.elementwise("negate", fraction()))
         radius = _apply(b, "multiply", b.elementwise("sqrt", _apply(b, "multiply", log, -2)), high)
         cosine = b.elementwise("cosine", _apply(b, "multiply", fraction(), 2 * math.pi))

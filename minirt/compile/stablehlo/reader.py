@@ -10,8 +10,8 @@ from minirt.compile import ir
 from minirt.compile.stablehlo import arrays, collectives, control, linalg, random, structured
 from minirt.compile.stablehlo.attributes import flat_types, plain
 from minirt.compile.stablehlo.custom_calls import Handler, custom_call_rule
+from minirt.compile.stablehlo.hlo_ops import HloOp, Rule
 from minirt.compile.stablehlo.modules import device_grid, parse_module, symbols_of, without_chlo
-from minirt.compile.stablehlo.nodes import Node, Rule
 from minirt.core.collector import collector_paused
 from minirt.errors import CompileError
 
@@ -82,7 +82,7 @@ class _Reader:
             rule = self._rules.get(op.name)
             if rule is None:
                 raise CompileError(_unsupported(op.name))
-            results = rule(Node(self, self.builder, op, self._operands(op)))
+            results = rule(HloOp(self, self.builder, op, self._operands(op)))
             self._bind(op.results, [results] if isinstance(results, ir.Value) else results)
         self.builder.location = callers
         return self._operands(terminator)

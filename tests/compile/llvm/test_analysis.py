@@ -38,7 +38,7 @@ def test_locations_reach_the_steps_but_not_the_key():
     plain = build(lambda b, x: b.elementwise("tanh", b.elementwise("add", x, x)), X)
     assert ir.digest(build(body, X)) == ir.digest(plain)
     plan = passes.plan(passes.optimize(build(body, X), lambda b, op: None))
-    (step,) = plan.block.steps
+    (step,) = plan.block.stages
     assert sorted(step.locations(plan.fusion.fused)) == ["model.py:1", "model.py:2"]
 
 

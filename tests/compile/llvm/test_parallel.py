@@ -165,7 +165,7 @@ def test_products_take_turns_with_nests_on_panels(clients, stack):
     rng = np.random.default_rng(0)
     x, w = rng.normal(size=(*stack, 101 if stack else 4001, 48)), rng.normal(size=(*stack, 48, 48))
     function = build(body, x, w)
-    (step,) = passes.plan(passes.optimize(function, registry.expand)).block.steps
+    (step,) = passes.plan(passes.optimize(function, registry.expand)).block.stages
     assert len(step.members) == 3
     first, *others = (run(client, function, x, w)[0] for client in clients)
     np.testing.assert_allclose(first, np.tanh(x @ w) @ w, atol=1e-11)

@@ -18,7 +18,7 @@ def planned(body, *arguments, donate=()):
 
 def work(block):
     """The operations of each step that touches whole arrays."""
-    steps = (step for step in block.steps if step.kind not in (Kind.SCALAR, Kind.ALIAS))
+    steps = (step for step in block.stages if step.kind not in (Kind.SCALAR, Kind.ALIAS))
     return [[op.name for op in step.ops] for step in steps]
 
 
@@ -35,7 +35,7 @@ def repeated(b, step, *state):
 
 
 def loop_body(plan):
-    (step,) = (step for step in plan.block.steps if step.blocks)
+    (step,) = (step for step in plan.block.stages if step.blocks)
     return step.blocks[1]
 
 
@@ -105,7 +105,7 @@ def test_a_chain_of_updates_in_place_is_one_loop():
 
 
 def has_copies(plan, block):
-    return any(m.is_copy for key in (block, *block.steps) for m in plan.buffers.moves.get(key, ()))
+    return any(m.is_copy for key in (block, *block.stages) for m in plan.buffers.moves.get(key, ()))
 
 
 def test_a_softmax_and_its_sum_are_one_pass_that_stores_nothing():
@@ -118,7 +118,7 @@ def test_a_softmax_and_its_sum_are_one_pass_that_stores_nothing():
         return total(b, b.elementwise("divide", y, spread("add", y)))
 
     plan = planned(body, np.zeros((4, 100, 300)))
-    (step,) = (step for step in plan.block.steps if step.kind is not Kind.SCALAR)
+    (step,) = (step for step in plan.block.stages if step.kind is not Kind.SCALAR)
     assert (len(step.members), step.tiled_axes, plan.buffers.slots) == (3, 2, {})
 
 
@@ -166,7 +166,7 @@ def test_adding_to_a_slice_of_unknown_length_is_one_loop_over_that_slice():
 def test_a_plan_says_which_loops_run_in_vectors_and_on_cores():
     def loops(body, shape):
         plan = planned(body, np.zeros(shape))
-        found = plan_nest(plan.block.steps[-1], plan.fusion.fused).plan
+        found = plan_nest(plan.block.stages[-1], plan.fusion.fused).plan
         lengths = [[c.length.constant for c in part] for part in ([found.vector], found.parallel)]
         return *lengths, found.transposition is not None
 

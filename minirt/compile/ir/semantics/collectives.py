@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minirt.compile.ir.semantics.steps import Array, Step
+from minirt.compile.ir.semantics.instances import Array, Instance
 from minirt.compile.ir.values import Groups, Op
 
 
@@ -20,58 +20,60 @@ def groups_of(op: Op, device_count: int) -> Groups:
     return tuple(sorted({tuple(sorted(group)) for group in joined.values()}))
 
 
-def all_reduce(step: Step) -> Sequence[Array]:
-    shapes = {tuple(x.shape for x in operands) for operands in step.members.values()}
-    step.require(len(shapes) == 1, "the members' shapes agree")
+def all_reduce(given: Instance) -> Sequence[Array]:
+    shapes = {tuple(x.shape for x in operands) for operands in given.members.values()}
+    given.require(len(shapes) == 1, "the members' shapes agree")
     return functools.reduce(
-        lambda left, right: step.bodies[0](*left, *right), step.members.values()
+        lambda left, right: given.bodies[0](*left, *right), given.members.values()
     )
 
 
-def all_gather(step: Step) -> Array:
-    return np.concatenate([x for (x,) in step.members.values()], step.attrs["axis"])
+def all_gather(given: Instance) -> Array:
+    return np.concatenate([x for (x,) in given.members.values()], given.attrs["axis"])
 
 
-def reduce_scatter(step: Step) -> Array:
-    (total,) = all_reduce(step)
-    return np.array_split(total, len(step.members), step.attrs["axis"])[
-        list(step.members).index(step.position)
+def reduce_scatter(given: Instance) -> Array:
+    (total,) = all_reduce(given)
+    return np.array_split(total, len(given.members), given.attrs["axis"])[
+        list(given.members).index(given.position)
     ]
 
 
-def all_to_all(step: Step) -> Array:
-    rank, axis = list(step.members).index(step.position), step.attrs["split_axis"]
-    step.require(len({x.shape for (x,) in step.members.values()}) == 1, "the members' shapes agree")
-    pieces = [np.split(x, len(step.members), axis)[rank] for (x,) in step.members.values()]
-    return np.concatenate(pieces, step.attrs["concat_axis"])
+def all_to_all(given: Instance) -> Array:
+    rank, axis = list(given.members).index(given.position), given.attrs["split_axis"]
+    given.require(
+        len({x.shape for (x,) in given.members.values()}) == 1, "the members' shapes agree"
+    )
+    pieces = [np.split(x, len(given.members), axis)[rank] for (x,) in given.members.values()]
+    return np.concatenate(pieces, given.attrs["concat_axis"])
 
 
-def ragged_all_to_all(step: Step) -> Array:
-    rank, (own, sent) = list(step.members).index(step.position), step.operands
-    step.require(sent.sum() == len(own) and bool((sent >= 0).all()), "the counts add up")
+def ragged_all_to_all(given: Instance) -> Array:
+    rank, (own, sent) = list(given.members).index(given.position), given.operands
+    given.require(sent.sum() == len(own) and bool((sent >= 0).all()), "the counts add up")
     return np.concatenate(
-        [np.split(x, np.cumsum(counts))[rank] for x, counts in step.members.values()]
+        [np.split(x, np.cumsum(counts))[rank] for x, counts in given.members.values()]
     )
 
 
-def exchange(step: Step) -> Array:
-    rank, members = list(step.members).index(step.position), list(step.members.values())
+def exchange(given: Instance) -> Array:
+    rank, members = list(given.members).index(given.position), list(given.members.values())
     pieces = []
-    for source, _ in step.operands[2]:
+    for source, _ in given.operands[2]:
         x, sends, _ = members[source]
-        sent = np.split(x, np.cumsum(sends[:, 1]), step.attrs["split_axis"])
+        sent = np.split(x, np.cumsum(sends[:, 1]), given.attrs["split_axis"])
         pieces.append(sent[list(sends[:, 0]).index(rank)])
     if not pieces:
-        return np.zeros(step.shapes[0], step.op.result.dtype)
-    return np.concatenate(pieces, step.attrs["concat_axis"])
+        return np.zeros(given.shapes[0], given.op.result.dtype)
+    return np.concatenate(pieces, given.attrs["concat_axis"])
 
 
-def permute(step: Step) -> Array:
-    for source, target in step.attrs["pairs"]:
-        if target == step.position:
-            return step.members[source][0]
-    return np.zeros(step.shapes[0], step.op.result.dtype)
+def permute(given: Instance) -> Array:
+    for source, target in given.attrs["pairs"]:
+        if target == given.position:
+            return given.members[source][0]
+    return np.zeros(given.shapes[0], given.op.result.dtype)
 
 
-def broadcast(step: Step) -> Sequence[Array]:
-    return list(step.members.values())[step.attrs["source"]]
+def broadcast(given: Instance) -> Sequence[Array]:
+    return list(given.members.values())[given.attrs["source"]]

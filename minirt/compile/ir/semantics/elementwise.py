@@ -7,7 +7,7 @@ import numpy as np
 
 from minirt.compile.ir import dtypes
 from minirt.compile.ir.dtypes import DType, bit_width, kind
-from minirt.compile.ir.semantics.steps import Array, Step
+from minirt.compile.ir.semantics.instances import Array, Instance
 from minirt.compile.ir.values import Op
 
 _COMPARISONS = {
@@ -203,6 +203,6 @@ def evaluate(op: Op, operands: list[Array]) -> Array:
     return np.asarray(result).astype(dtype, copy=False)
 
 
-def apply(step: Step) -> Array:
-    step.require(all(x.shape == step.shapes[0] for x in step.operands), "the shapes agree")
-    return evaluate(step.op, step.operands)
+def apply(given: Instance) -> Array:
+    given.require(all(x.shape == given.shapes[0] for x in given.operands), "the shapes agree")
+    return evaluate(given.op, given.operands)

@@ -5,52 +5,52 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minirt.compile.ir.semantics.steps import Array, Step
+from minirt.compile.ir.semantics.instances import Array, Instance
 
 
-def iota(step: Step) -> Array:
-    (shape,), axis = step.shapes, step.attrs["axis"]
-    line = np.arange(shape[axis]).astype(step.op.result.dtype)
+def iota(given: Instance) -> Array:
+    (shape,), axis = given.shapes, given.attrs["axis"]
+    line = np.arange(shape[axis]).astype(given.op.result.dtype)
     return np.broadcast_to(line.reshape(-1, *(1,) * (len(shape) - axis - 1)), shape)
 
 
-def broadcast_in_dim(step: Step) -> Array:
-    (x,), (shape,), axes = step.operands, step.shapes, step.attrs["axes"]
+def broadcast_in_dim(given: Instance) -> Array:
+    (x,), (shape,), axes = given.operands, given.shapes, given.attrs["axes"]
     placed = [1] * len(shape)
-    for declared, n, axis in zip(step.op.operands[0].shape, x.shape, axes, strict=True):
-        step.require(declared == 1 or n == shape[axis], "only a constant 1 is stretched")
+    for declared, n, axis in zip(given.op.operands[0].shape, x.shape, axes, strict=True):
+        given.require(declared == 1 or n == shape[axis], "only a constant 1 is stretched")
         placed[axis] = n
     return np.broadcast_to(x.transpose(np.argsort(axes)).reshape(placed), shape)
 
 
-def reshape(step: Step) -> Array:
-    step.require(step.operands[0].size == math.prod(step.shapes[0]), "the size stays")
-    return step.operands[0].reshape(step.shapes[0])
+def reshape(given: Instance) -> Array:
+    given.require(given.operands[0].size == math.prod(given.shapes[0]), "the size stays")
+    return given.operands[0].reshape(given.shapes[0])
 
 
-def reinterpret(step: Step) -> Array:
-    flat = np.ascontiguousarray(step.operands[0]).reshape(-1)
-    return flat.view(step.op.result.dtype).reshape(step.shapes[0])
+def reinterpret(given: Instance) -> Array:
+    flat = np.ascontiguousarray(given.operands[0]).reshape(-1)
+    return flat.view(given.op.result.dtype).reshape(given.shapes[0])
 
 
-def _window(step: Step, sizes: Sequence[int]) -> tuple[slice, ...]:
-    columns = (step.operands[0].shape, sizes, step.attrs["starts"], step.attrs["strides"])
+def _window(given: Instance, sizes: Sequence[int]) -> tuple[slice, ...]:
+    columns = (given.operands[0].shape, sizes, given.attrs["starts"], given.attrs["strides"])
     window = []
     for n, size, start, stride in zip(*columns, strict=True):
         last = start + (size - 1) * stride
-        step.require(size == 0 or (start >= 0 and stride >= 0 and last < n), "the slice fits")
+        given.require(size == 0 or (start >= 0 and stride >= 0 and last < n), "the slice fits")
         window.append(slice(start, last + 1, stride or 1) if size else slice(0, 0))
     return tuple(window)
 
 
-def take_slice(step: Step) -> Array:
-    return np.broadcast_to(step.operands[0][_window(step, step.shapes[0])], step.shapes[0])
+def take_slice(given: Instance) -> Array:
+    return np.broadcast_to(given.operands[0][_window(given, given.shapes[0])], given.shapes[0])
 
 
-def update_slice(step: Step) -> Array:
-    x, update = step.operands
+def update_slice(given: Instance) -> Array:
+    x, update = given.operands
     result = x.copy()
-    result[_window(step, update.shape)] = update
+    result[_window(given, update.shape)] = update
     return result
 
 
@@ -70,36 +70,36 @@ def pad(
     return result
 
 
-def padded(step: Step) -> Array:
-    return pad(step.operands[0], step.operands[1], **step.attrs)
+def padded(given: Instance) -> Array:
+    return pad(given.operands[0], given.operands[1], **given.attrs)
 
 
-def constant(step: Step) -> Array:
-    return step.attrs["value"]
+def constant(given: Instance) -> Array:
+    return given.attrs["value"]
 
 
-def dimension(step: Step) -> Array:
-    return np.array(step.operands[0].shape[step.attrs["axis"]], np.int64)
+def dimension(given: Instance) -> Array:
+    return np.array(given.operands[0].shape[given.attrs["axis"]], np.int64)
 
 
-def transpose(step: Step) -> Array:
-    return step.operands[0].transpose(step.attrs["permutation"])
+def transpose(given: Instance) -> Array:
+    return given.operands[0].transpose(given.attrs["permutation"])
 
 
-def reverse(step: Step) -> Array:
-    return np.flip(step.operands[0], step.attrs["axes"])
+def reverse(given: Instance) -> Array:
+    return np.flip(given.operands[0], given.attrs["axes"])
 
 
-def windows(step: Step) -> Array:
-    (x,), (shape,), axis = step.operands, step.shapes, step.attrs["axis"]
+def windows(given: Instance) -> Array:
+    (x,), (shape,), axis = given.operands, given.shapes, given.attrs["axis"]
     places = np.arange(shape[axis])[:, None] + np.arange(shape[-1])
-    step.require(places.max(initial=-1) < x.shape[axis], "the windows fit")
+    given.require(places.max(initial=-1) < x.shape[axis], "the windows fit")
     return np.moveaxis(np.take(x, places, axis), axis + 1, -1)
 
 
-def concatenate(step: Step) -> Array:
-    return np.concatenate(step.operands, step.attrs["axis"])
+def concatenate(given: Instance) -> Array:
+    return np.concatenate(given.operands, given.attrs["axis"])
 
 
-def empty(step: Step) -> Array:
-    return np.zeros(step.shapes[0], step.op.result.dtype)
+def empty(given: Instance) -> Array:
+    return np.zeros(given.shapes[0], given.op.result.dtype)

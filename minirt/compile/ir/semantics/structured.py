@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from minirt.compile.ir.semantics.elementwise import widened
+from minirt.compile.ir.semantics.instances import Array, Body, Instance
 from minirt.compile.ir.semantics.movement import pad
-from minirt.compile.ir.semantics.steps import Array, Body, Step
 from minirt.compile.ir.values import binary_name
 
 _FOLDS = {
@@ -26,12 +26,12 @@ def _halves(items: list[Array]) -> tuple[list[Array], list[Array]]:
     return items[: len(items) // 2], items[len(items) // 2 :]
 
 
-def reduce(step: Step) -> list[Array]:
-    (operands, inits), axes = _halves(step.operands), step.attrs["axes"]
-    if fold := _FOLDS.get(binary_name(step.op.regions[0]) or ""):
+def reduce(given: Instance) -> list[Array]:
+    (operands, inits), axes = _halves(given.operands), given.attrs["axes"]
+    if fold := _FOLDS.get(binary_name(given.op.regions[0]) or ""):
         x, init = widened(operands[0]), widened(inits[0])
         return [np.asarray(fold.reduce(x, axes, x.dtype, initial=init[()]), inits[0].dtype)]
-    (body,), shape = step.bodies, step.shapes[0]
+    (body,), shape = given.bodies, given.shapes[0]
     count = math.prod(operands[0].shape[axis] for axis in axes)
     rows = [
         np.concatenate(
@@ -48,27 +48,27 @@ def reduce(step: Step) -> list[Array]:
     return [x[0] for x in rows]
 
 
-def reduce_segments(step: Step) -> Array:
-    x, offsets, init = step.operands
+def reduce_segments(given: Instance) -> Array:
+    x, offsets, init = given.operands
     offsets = np.array([min(max(offset, 0), len(x)) for offset in offsets.tolist()], np.int64)
     starts, counts = offsets[:-1], np.diff(offsets)
-    result = np.full(step.shapes[0], init)
+    result = np.full(given.shapes[0], init)
     for k in range(counts.max(initial=0)):
         (rows,) = np.nonzero(counts > k)
-        (result[rows],) = step.bodies[0](result[rows], x[starts[rows] + k])
+        (result[rows],) = given.bodies[0](result[rows], x[starts[rows] + k])
     return result
 
 
-def cumulative(step: Step) -> list[Array]:
-    axis, direction = step.attrs["axis"], -1 if step.attrs["reverse"] else 1
-    results = [x.copy() for x in step.operands]
+def cumulative(given: Instance) -> list[Array]:
+    axis, direction = given.attrs["axis"], -1 if given.attrs["reverse"] else 1
+    results = [x.copy() for x in given.operands]
     rows = [np.moveaxis(x, axis, 0)[::direction] for x in results]
-    if fold := _FOLDS.get(binary_name(step.op.regions[0]) or ""):
+    if fold := _FOLDS.get(binary_name(given.op.regions[0]) or ""):
         wide = widened(rows[0])
         rows[0][...] = fold.accumulate(wide, 0, wide.dtype)
         return results
     for i in range(1, len(rows[0])):
-        totals = step.bodies[0](*(x[i - 1] for x in rows), *(x[i] for x in rows))
+        totals = given.bodies[0](*(x[i - 1] for x in rows), *(x[i] for x in rows))
         for x, total in zip(rows, totals, strict=True):
             x[i] = total
     return results
@@ -92,15 +92,15 @@ def _taps(
         )
 
 
-def reduce_window(step: Step) -> list[Array]:
-    (operands, inits), attrs, shape = _halves(step.operands), step.attrs, step.shapes[0]
+def reduce_window(given: Instance) -> list[Array]:
+    (operands, inits), attrs, shape = _halves(given.operands), given.attrs, given.shapes[0]
     padded = [
         _padded(x, init, attrs["padding"], attrs["base_dilations"])
         for x, init in zip(operands, inits, strict=True)
     ]
     totals = [np.full(shape, init) for init in inits]
     for tap in _taps(attrs["window"], attrs["strides"], attrs["window_dilations"], shape):
-        totals = step.bodies[0](*totals, *(x[tap] for x in padded))
+        totals = given.bodies[0](*totals, *(x[tap] for x in padded))
     return totals
 
 
@@ -118,8 +118,8 @@ def _apply_in_order(
             x[where] = value
 
 
-def select_and_scatter(step: Step) -> Array:
-    (x, source, init), (select, add), attrs = step.operands, step.bodies, step.attrs
+def select_and_scatter(given: Instance) -> Array:
+    (x, source, init), (select, add), attrs = given.operands, given.bodies, given.attrs
     ones, flat = (1,) * x.ndim, x.reshape(-1)
     places = _padded(np.arange(x.size).reshape(x.shape), np.array(-1), attrs["padding"], ones)
     chosen = np.full(source.shape, -1)
@@ -161,8 +161,8 @@ def _starts_and_offsets(
         yield start, 0 if axis in dropped_dims or axis in batching_dims else next(offsets)
 
 
-def gather(step: Step) -> Array:
-    (x, indices), (shape,), attrs = step.operands, step.shapes, step.attrs
+def gather(given: Instance) -> Array:
+    (x, indices), (shape,), attrs = given.operands, given.shapes, given.attrs
     if 0 in shape or not x.size:
         return np.zeros(shape, x.dtype)
     names = ("offset_dims", "collapsed_slice_dims", "start_index_map", "index_vector_dim")
@@ -176,9 +176,9 @@ def gather(step: Step) -> Array:
     return np.broadcast_to(x[tuple(index)], shape)
 
 
-def scatter(step: Step) -> list[Array]:
-    count, attrs = len(step.shapes), step.attrs
-    operands, (indices, *updates) = step.operands[:count], step.operands[count:]
+def scatter(given: Instance) -> list[Array]:
+    count, attrs = len(given.shapes), given.attrs
+    operands, (indices, *updates) = given.operands[:count], given.operands[count:]
     shape, whole = updates[0].shape, operands[0].shape
     names = ("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims")
     batching = attrs["input_batching_dims"], attrs["scatter_indices_batching_dims"]
@@ -189,7 +189,7 @@ def scatter(step: Step) -> list[Array]:
         fits &= (start >= 0) & (start <= n - np.size(offset))
         places = np.asarray(places * n + start + offset)
     results = [x.flatten() for x in operands]
-    _apply_in_order(step.bodies[0], results, places[fits], [x[fits] for x in updates])
+    _apply_in_order(given.bodies[0], results, places[fits], [x[fits] for x in updates])
     return [x.reshape(whole) for x in results]
 
 
@@ -220,31 +220,31 @@ def _merge_order(precedes: Body, rows: list[Array]) -> Array:
     return order
 
 
-def sort(step: Step) -> list[Array]:
-    axis = step.attrs["axis"]
-    rows = [np.moveaxis(x, axis, -1) for x in step.operands]
-    if step.bodies:
-        order = _merge_order(step.bodies[0], rows)
+def sort(given: Instance) -> list[Array]:
+    axis = given.attrs["axis"]
+    rows = [np.moveaxis(x, axis, -1) for x in given.operands]
+    if given.bodies:
+        order = _merge_order(given.bodies[0], rows)
     else:
-        order = np.lexsort([widened(x) for x in rows[: step.attrs["num_keys"]]][::-1])
+        order = np.lexsort([widened(x) for x in rows[: given.attrs["num_keys"]]][::-1])
     return [np.moveaxis(np.take_along_axis(x, order, -1), -1, axis) for x in rows]
 
 
-def dot_general(step: Step) -> Array:
+def dot_general(given: Instance) -> Array:
     stacks = []
-    for side, x in enumerate(step.operands):
-        summed, batch = step.attrs["contracting"][side], step.attrs["batch"][side]
+    for side, x in enumerate(given.operands):
+        summed, batch = given.attrs["contracting"][side], given.attrs["batch"][side]
         free = tuple(axis for axis in range(x.ndim) if axis not in summed + batch)
         groups = (batch, summed, free) if side else (batch, free, summed)
         shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
         stacks.append(widened(x).transpose(sum(groups, ())).reshape(shape))
     left, right = stacks
-    step.require(left.shape[::2] == right.shape[:2], "the paired lengths agree")
-    return (left @ right).astype(step.op.result.dtype).reshape(step.shapes[0])
+    given.require(left.shape[::2] == right.shape[:2], "the paired lengths agree")
+    return (left @ right).astype(given.op.result.dtype).reshape(given.shapes[0])
 
 
-def convolution(step: Step) -> Array:
-    (x, kernel), (shape,), attrs = map(widened, step.operands), step.shapes, step.attrs
+def convolution(given: Instance) -> Array:
+    (x, kernel), (shape,), attrs = map(widened, given.operands), given.shapes, given.attrs
     padding = ((0, 0), *attrs["padding"], (0, 0))
     x = _padded(x, np.zeros((), x.dtype), padding, (1, *attrs["input_dilations"], 1))
     if attrs["batch_groups"] > 1:
@@ -257,22 +257,22 @@ def convolution(step: Step) -> Array:
         weights = np.split(kernel[position], len(inputs), -1)
         products = [part[:, *tap] @ matrix for part, matrix in zip(inputs, weights, strict=True)]
         result += np.concatenate(products, -1)
-    return result.astype(step.op.result.dtype)
+    return result.astype(given.op.result.dtype)
 
 
-def fft(step: Step) -> Array:
-    (x,), lengths, dtype = step.operands, step.attrs["lengths"], step.op.result.dtype
-    if not x.size or 0 in step.shapes[0]:
-        return np.zeros(step.shapes[0], dtype)
-    transform = getattr(np.fft, step.attrs["kind"].lower() + "n")
+def fft(given: Instance) -> Array:
+    (x,), lengths, dtype = given.operands, given.attrs["lengths"], given.op.result.dtype
+    if not x.size or 0 in given.shapes[0]:
+        return np.zeros(given.shapes[0], dtype)
+    transform = getattr(np.fft, given.attrs["kind"].lower() + "n")
     return transform(x, lengths, range(-len(lengths), 0)).astype(dtype)
 
 
-def ufunc(step: Step) -> list[Array]:
+def ufunc(given: Instance) -> list[Array]:
     """A result beyond the ufunc's own comes first, and is the operand that the loop overwrites."""
-    function = pkgutil.resolve_name(step.attrs["name"])
-    operands = [x.copy() for x in step.operands]
-    results = [np.zeros(n, x.dtype) for n, x in zip(step.shapes, step.op.results, strict=True)]
+    function = pkgutil.resolve_name(given.attrs["name"])
+    operands = [x.copy() for x in given.operands]
+    results = [np.zeros(n, x.dtype) for n, x in zip(given.shapes, given.op.results, strict=True)]
     outputs = tuple(results[-function.nout :])
     function(*operands, out=outputs, signature=tuple(x.dtype for x in (*operands, *outputs)))
     return [*operands[: len(results) - function.nout], *outputs]

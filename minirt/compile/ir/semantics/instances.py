@@ -15,7 +15,7 @@ Body: TypeAlias = Callable[..., list[Array]]
 
 
 @dataclasses.dataclass(slots=True)
-class Step:
+class Instance:
     """An operation that is about to run. Every length in `attrs` and `shapes` is a number."""
 
     op: Op
@@ -37,4 +37,4 @@ class Step:
             )
 
 
-Rule: TypeAlias = Callable[[Step], Array | Sequence[Array]]
+Rule: TypeAlias = Callable[[Instance], Array | Sequence[Array]]

@@ -1,4 +1,4 @@
-"""Writes the LLVM code of a planned function, step by step."""
+"""Writes the LLVM code of a planned function, stage by stage."""
 
 from collections.abc import Sequence
 
@@ -15,12 +15,12 @@ from minirt.compile.llvm.registers import I8, I64
 from minirt.compile.loops import nests, scatters, segments, tiles
 from minirt.compile.loops.lanes import Point
 from minirt.compile.lowering import kernel_calls, pieces
-from minirt.compile.lowering.profiling import StepClock
+from minirt.compile.lowering.profiling import StageClock
 from minirt.compile.lowering.runtime_calls import RuntimeCalls
 from minirt.compile.lowering.sharing import Sharing
 from minirt.compile.passes import ScheduledFunction
 from minirt.compile.passes.buffers import Move, Slot
-from minirt.compile.passes.schedule import Kind, ScheduledRegion, Step
+from minirt.compile.passes.schedule import Kind, ScheduledRegion, Stage
 from minirt.devices.execution import slots_native
 from minirt.devices.execution.launch_native import Task
 from minirt.devices.memory.allocator_native import Allocation
@@ -40,7 +40,7 @@ class Lowering:
         emitter: Emitter,
         plan: ScheduledFunction,
         kernels: Sequence[kernel_calls.KernelCall],
-        clock: StepClock | None = None,
+        clock: StageClock | None = None,
     ) -> None:
         self._emitter, self._builder = emitter, emitter.builder
         self._buffers, self._fusion = plan.buffers, plan.fusion
@@ -87,35 +87,35 @@ class Lowering:
         return target
 
     def block(self, block: ScheduledRegion) -> None:
-        last = block.steps[-1] if block.steps else None
+        last = block.stages[-1] if block.stages else None
         pieces.write_block(
             self._emitter,
             block,
-            lambda steps: self._steps(steps, last),
+            lambda stages: self._stages(stages, last),
             is_repeated=self._loops > 0,
         )
 
-    def _steps(self, steps: Sequence[Step], last: Step | None) -> None:
+    def _stages(self, stages: Sequence[Stage], last: Stage | None) -> None:
         emitter = self._emitter
-        for step in steps:
-            op, scratch_count = step.ops[0], len(emitter.scratch_slots)
-            if step.kind is Kind.SCALAR:
+        for stage in stages:
+            op, scratch_count = stage.ops[0], len(emitter.scratch_slots)
+            if stage.kind is Kind.SCALAR:
                 self._scalar(op)
-            elif step.kind is Kind.ALIAS:
+            elif stage.kind is Kind.ALIAS:
                 emitter.pointers[op.result] = self._alias(op)
-            elif step.blocks:
-                self._while(step) if op.name == "while" else self._case(step)
+            elif stage.blocks:
+                self._while(stage) if op.name == "while" else self._case(stage)
             elif op.name == "call_kernel":
                 self._call_kernel(op)
             else:
-                self._with_memory(step)
+                self._with_memory(stage)
             # In a loop, scratch memory is kept for the next pass.
             for variable in () if self._loops else emitter.scratch_slots[scratch_count:]:
                 emitter.release(variable)
-            for slot in self._buffers.releases[step] if step is not last else ():
+            for slot in self._buffers.releases[stage] if stage is not last else ():
                 emitter.release(self.variable(slot))
-            if self._clock and step.kind not in (Kind.SCALAR, Kind.ALIAS):
-                self._clock.end(step)
+            if self._clock and stage.kind not in (Kind.SCALAR, Kind.ALIAS):
+                self._clock.end(stage)
 
     def _scalar(self, op: ir.Op) -> None:
         emitter = self._emitter
@@ -141,37 +141,39 @@ class Lowering:
         first = offset_of(map(Position, map(Polynomial.of, op.attrs["starts"]), x.shape))
         return emitter.at(emitter.pointers[x], Point.outside_loops(emitter).number(first), x.dtype)
 
-    def _with_memory(self, step: Step) -> None:
+    def _with_memory(self, stage: Stage) -> None:
         """Give the results memory, and compute them."""
         emitter, buffers = self._emitter, self._buffers
-        moved = iter(buffers.moves.get(step, ()))
+        moved = iter(buffers.moves.get(stage, ()))
         spilled = []
-        for index, x in enumerate(step.results):
+        for index, x in enumerate(stage.results):
             if x in buffers.overwrites:
                 emitter.pointers[x] = emitter.pointers[buffers.overwrites[x]]
             elif x.ndim:
                 memory = (
-                    self._move(next(moved)) if step.consumed else self._reserve(buffers.slots[x], x)
+                    self._move(next(moved))
+                    if stage.consumed
+                    else self._reserve(buffers.slots[x], x)
                 )
                 emitter.pointers[x] = memory
-            elif step.kind is Kind.OTHER:
+            elif stage.kind is Kind.OTHER:
                 spilled.append(x)
                 emitter.pointers[x] = emitter.stack(I8, x.dtype.itemsize)
-                if step.consumed:
+                if stage.consumed:
                     emitter.store(
-                        emitter.scalars[step.consumed[index]], emitter.pointers[x], 0, x.dtype
+                        emitter.scalars[stage.consumed[index]], emitter.pointers[x], 0, x.dtype
                     )
-        if step.ops[0].name != "empty":
-            self._sharing.emit(step)
+        if stage.ops[0].name != "empty":
+            self._sharing.emit(stage)
         for x in spilled:
             emitter.scalars[x] = emitter.load(emitter.pointers.pop(x), 0, x.dtype)
 
-    def _write(self, emitter: Emitter, step: Step) -> None:
-        op, fused = step.ops[0], self._fusion.fused
-        if step.kind is Kind.NEST:
-            nests.emit_nest(emitter, nests.plan_nest(step, fused))
-        elif step.kind is Kind.TILES:
-            tiles.emit_tiles(emitter, step, fused, registry.EMITTERS["custom_call"])
+    def _write(self, emitter: Emitter, stage: Stage) -> None:
+        op, fused = stage.ops[0], self._fusion.fused
+        if stage.kind is Kind.NEST:
+            nests.emit_nest(emitter, nests.plan_nest(stage, fused))
+        elif stage.kind is Kind.TILES:
+            tiles.emit_tiles(emitter, stage, fused, registry.EMITTERS["custom_call"])
         elif op.name == "update_slice":
             nests.emit_nest(emitter, nests.plan_update(op, fused))
         elif op.name == "scatter":
@@ -219,45 +221,47 @@ class Lowering:
             for slot, owner in zip(slots, reversed(owners), strict=True):
                 emitter.write(slots_native.Slot, slot, owner=owner)
 
-    def _bind(self, step: Step, values: Sequence[ir.Value], variables: Sequence[Variable]) -> None:
+    def _bind(
+        self, stage: Stage, values: Sequence[ir.Value], variables: Sequence[Variable]
+    ) -> None:
         for x, variable in zip((x for x in values if x.ndim == 0), variables, strict=True):
             self._emitter.scalars[x] = variable.get()
-        self._bind_to_slots(values, [self._buffers.slots[x] for x in step.results if x.ndim])
+        self._bind_to_slots(values, [self._buffers.slots[x] for x in stage.results if x.ndim])
 
-    def _while(self, step: Step) -> None:
-        emitter, builder, (condition, body) = self._emitter, self._builder, step.blocks
-        for move in self._buffers.moves.get(step, ()):
+    def _while(self, stage: Stage) -> None:
+        emitter, builder, (condition, body) = self._emitter, self._builder, stage.blocks
+        for move in self._buffers.moves.get(stage, ()):
             self._move(move)
-        variables = [Variable(emitter, emitter.scalars[x]) for x in step.consumed if x.ndim == 0]
+        variables = [Variable(emitter, emitter.scalars[x]) for x in stage.consumed if x.ndim == 0]
         head, inside, done = emitter.block(), emitter.block(), emitter.block()
         builder.branch(head)
         builder.position_at_end(head)
         self._loops += 1
         emitter.hot.add(builder.function)
-        self._bind(step, condition.region.parameters, variables)
+        self._bind(stage, condition.region.parameters, variables)
         self.block(condition)
         builder.cbranch(emitter.scalars[condition.region.results[0]], inside, done)
         builder.position_at_end(inside)
         emitter.stop_if_aborted()
-        self._bind(step, body.region.parameters, variables)
+        self._bind(stage, body.region.parameters, variables)
         self._leave(body, variables)
         builder.branch(head)
         self._loops -= 1
         builder.position_at_end(done)
-        self._bind(step, step.results, variables)
+        self._bind(stage, stage.results, variables)
 
-    def _case(self, step: Step) -> None:
-        emitter, builder, (index,) = self._emitter, self._builder, step.ops[0].operands
+    def _case(self, stage: Stage) -> None:
+        emitter, builder, (index,) = self._emitter, self._builder, stage.ops[0].operands
         variables = [
-            Variable(emitter, registers.zero(x.dtype)) for x in step.results if x.ndim == 0
+            Variable(emitter, registers.zero(x.dtype)) for x in stage.results if x.ndim == 0
         ]
-        starts, done = [emitter.block() for _ in step.blocks], emitter.block()
+        starts, done = [emitter.block() for _ in stage.blocks], emitter.block()
         chosen = emitter.elementwise("convert", index.dtype, emitter.scalars[index], to=ir.INDEX)
         switch = builder.switch(chosen, starts[-1])
-        for number, (start, branch) in enumerate(zip(starts, step.blocks, strict=True)):
+        for number, (start, branch) in enumerate(zip(starts, stage.blocks, strict=True)):
             switch.add_case(number, start)
             builder.position_at_end(start)
             self._leave(branch, variables)
             builder.branch(done)
         builder.position_at_end(done)
-        self._bind(step, step.results, variables)
+        self._bind(stage, stage.results, variables)

@@ -24,7 +24,7 @@ class Context(Protocol):
 
 
 @dataclasses.dataclass(slots=True)
-class Node:
+class HloOp:
     """A StableHLO operation whose operands have been read. Tuples are flattened."""
 
     context: Context
@@ -62,7 +62,7 @@ class Node:
         return [self.b.convert(x, type.dtype) for x, type in zip(values, self.types, strict=True)]
 
 
-Rule: TypeAlias = Callable[[Node], ir.Value | Sequence[ir.Value]]
+Rule: TypeAlias = Callable[[HloOp], ir.Value | Sequence[ir.Value]]
 
 
 def static(shape: ir.Shape) -> tuple[int, ...]:
