@@ -83,7 +83,7 @@ class Windows(NamedTuple):
 
     @staticmethod
     def of(op: Op) -> "Windows":
-        dims, dropped, indexed, own, paired = (op.attrs[name] for name in _WINDOW_NAMES[op.name])
+        dims, dropped, indexed, own, paired = (op.attrs[name] for name in WINDOW_NAMES[op.name])
         part, vector_dim = (
             op.results[0] if op.name == "gather" else op.operands[-1],
             op.attrs["index_vector_dim"],
@@ -96,7 +96,7 @@ class Windows(NamedTuple):
         )
 
 
-_WINDOW_NAMES = {
+WINDOW_NAMES = {
     "gather": (
         "offset_dims",
         "collapsed_slice_dims",

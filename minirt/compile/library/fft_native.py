@@ -7,11 +7,17 @@ hierarchical memory", 1990). The rest go to NumPy's pocketfft.
 
 from minirt.compile.ir.target import target
 from minirt.compile.llvm.ufunc_loops_native import InnerLoop, run_loop
-from minirt.devices.execution.parallel_native import Chunk, Workspace, parallel_for, scratch
+from minirt.devices.execution.parallel_native import (
+    Chunk,
+    Workspace,
+    empty_workspace,
+    open_workspace,
+    parallel_for,
+    scratch,
+)
 from minirt.native.language.functions import CompilationUnit, native
 from minirt.native.language.intrinsics import copy_bytes, stack
 from minirt.native.language.structs import WORD, Function, Struct, Words
-from minirt.native.threads import libc
 
 _UNIT = CompilationUnit()
 _CHUNK_CYCLES, _SHARING_CYCLES = target().chunk_cycles, target().sharing_cycles
@@ -228,12 +234,12 @@ def _share(w: _Sweep, cycles: int) -> int:
 def _sweep(w: _Sweep) -> bool:
     t = w.transform
     roots = t.n if w.is_by_rows else w.length
-    w.roots = libc.malloc(roots * _itemsize(t) + _ELEMENT_BYTES)
-    if w.roots == 0:
-        return False
-    t.tabulate_roots(w.roots, roots)
-    code = parallel_for(Chunk.of(_own_chunk), w.address, _share(w, 50 * w.length))
-    libc.free(w.roots)
+    workspace, code = open_workspace(stack(Workspace.SIZE)), 1
+    w.roots = scratch(workspace, roots * _itemsize(t) + _ELEMENT_BYTES)
+    if w.roots:
+        t.tabulate_roots(w.roots, roots)
+        code = parallel_for(Chunk.of(_own_chunk), w.address, _share(w, 50 * w.length))
+    empty_workspace(workspace)
     return code == 0
 
 
@@ -260,12 +266,11 @@ def _fold(w: _Sweep, n: int) -> bool:
     while divisor * divisor <= n:
         height = divisor if n % divisor == 0 else height
         divisor += 1
-    itemsize, is_real, ok = _itemsize(t), _is_real(t), True
-    spare = libc.malloc((n + 1) * itemsize) if is_real else 0
-    if is_real and spare == 0:
-        return False
+    itemsize, is_real, workspace = _itemsize(t), _is_real(t), open_workspace(stack(Workspace.SIZE))
+    spare = scratch(workspace, (n + 1) * itemsize) if is_real else 0
+    ok = spare != 0 or not is_real
     w.planes, w.is_by_rows = 1, 0
-    for row in range(t.outer):
+    for row in range(t.outer if ok else 0):
         source = t.source + row * t.source_length * t.source_itemsize
         result = t.result + row * t.result_length * t.result_itemsize
         if is_real and t.is_inverse:
@@ -279,7 +284,7 @@ def _fold(w: _Sweep, n: int) -> bool:
         if is_real and not t.is_inverse:
             copy_bytes(spare + n * itemsize, spare, itemsize)
             _untangle(w, spare, result, n)
-    libc.free(spare)
+    empty_workspace(workspace)
     return ok
 
 

@@ -9,12 +9,18 @@ The split follows from the lengths alone, and so does the order of every sum.
 
 from minirt.compile.ir.target import target
 from minirt.compile.llvm.ufunc_loops_native import InnerLoop, run_loop
-from minirt.devices.execution.parallel_native import Chunk, Workspace, parallel_for
+from minirt.devices.execution.parallel_native import (
+    Chunk,
+    Workspace,
+    empty_workspace,
+    open_workspace,
+    parallel_for,
+    scratch,
+)
 from minirt.devices.memory.allocator_native import align_to_line
 from minirt.native.language.functions import CompilationUnit, native
 from minirt.native.language.intrinsics import copy_bytes, divide, stack
 from minirt.native.language.structs import CACHE_LINE, WORD, Function, Struct, Words
-from minirt.native.threads import libc
 
 _UNIT = CompilationUnit()
 _DEPTH = 256
@@ -293,9 +299,11 @@ def multiply(p: Product) -> bool:
         plan.matrices *= p.axes[axis].length
     chunks = _split(plan)
     others, row_bytes = _pieces(p.k, plan.terms) - 1, p.n * p.itemsize
+    workspace = Workspace(stack(Workspace.SIZE))
     if others:
-        plan.partial = libc.malloc(others * p.m * row_bytes)
+        plan.partial = scratch(open_workspace(workspace.address), others * p.m * row_bytes)
         if plan.partial == 0:
+            empty_workspace(workspace)
             return False
     if chunks == 1 and p.borrowed.address == 0:
         code = _multiply_chunk(plan.address, 0, Workspace(0))
@@ -307,7 +315,7 @@ def multiply(p: Product) -> bool:
             source = plan.partial + (part * p.m + i) * row_bytes + first * p.itemsize
             p.add_row(p.c + i * p.c_row + first * p.itemsize, source, p.n - first)
     if others:
-        libc.free(plan.partial)
+        empty_workspace(workspace)
     if plan.is_symmetric:
         parallel_for(Chunk.of(_mirror_chunk), p.address, _pieces(p.m, _FEW_ROWS))
     return code == 0

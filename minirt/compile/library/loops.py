@@ -13,7 +13,6 @@ from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Instructions
 from minirt.compile.llvm.numbers import Number, as_i64
 from minirt.compile.llvm.registers import I1, I8, I64, VOID, Register
-from minirt.errors import ResourceExhaustedError
 from minirt.native.language.functions import NativeFunction
 from minirt.native.language.structs import Struct
 from minirt.native.loader import object_code
@@ -126,7 +125,5 @@ def call_routine(
 ) -> None:
     """Call a function that gives False if it runs out of memory."""
     object_code.prepare([function.symbol])  # which then compiles beside the program
-    failed = e.builder.icmp_signed(
-        "==", e.call(function.symbol, I64, [*map(as_i64, arguments)]), I64(0)
-    )
-    e.fail_if(failed, ResourceExhaustedError, f"{what} could not allocate its workspace.")
+    ok = e.call(function.symbol, I64, [*map(as_i64, arguments)])
+    e.fail_for_memory(e.builder.icmp_signed("==", ok, I64(0)), what)

@@ -179,16 +179,19 @@ def _solve(g: _Group, n: Number, r: Number, _: Number, mode: str) -> None:
 
 
 def _determinant(g: _Group, n: Number, _: Number, __: Number, mode: str) -> None:
+    """By logarithms, as in NumPy: a running product could overflow where the whole does not."""
     pivots, info = _eliminate(g, a := g.read(n, n), n)
 
-    def signed(product: Real, k: Number) -> Real:
-        factor = g.zero.like(1.0).intrinsic("copysign", a[k, k]) if mode == "log" else a[k, k]
-        return product * factor.where(pivots[0, k].compare("!=", g.number(g.e.add(k, 1))), -factor)
+    def signed(sign: Real, k: Number) -> Real:
+        flips = pivots[0, k].compare("!=", g.number(g.e.add(k, 1)))
+        return sign.where(g.e.builder.xor(flips, a[k, k].compare("<", 0.0)), -sign)
 
-    product = g.fold(g.zero.like(1.0), 0, n, signed)
-    g.write(g.single(product.where(info.compare("!=", 0.0), 0.0)), 1)
-    if mode == "log":
-        g.write(g.single(g.fold(g.zero, 0, n, lambda x, k: x + exponentials.log(abs(a[k, k])))), 1)
+    is_singular = info.compare("!=", 0.0)
+    sign = g.fold(g.zero.like(1.0), 0, n, signed).where(is_singular, 0.0)
+    log = g.fold(g.zero, 0, n, lambda x, k: x + exponentials.log(abs(a[k, k])))
+    log = log.where(is_singular, -math.inf)
+    for x in (sign, log) if mode == "log" else [sign * exponentials.exp(log)]:
+        g.write(g.single(x), 1)
 
 
 def _lu(g: _Group, n: Number, _: Number, __: Number, mode: str) -> None:

@@ -7,8 +7,6 @@ import pkgutil
 import re
 from collections.abc import Sequence
 
-from llvmlite import ir as llvm
-
 from minirt.compile import ir
 from minirt.compile.library import small_matrices
 from minirt.compile.library.loops import strides_of
@@ -16,7 +14,6 @@ from minirt.compile.llvm import parallel, ufunc_loops
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.numbers import Number
 from minirt.core.numpy_internals import LINALG_LOOPS
-from minirt.errors import ResourceExhaustedError
 
 _SMALL_MATRICES = {
     f"{LINALG_LOOPS}.{loop}": routine
@@ -30,18 +27,6 @@ _SMALL_MATRICES = {
     }.items()
 }
 """The routine and the mode that do what a loop does."""
-
-
-def call_loop(
-    e: Emitter,
-    name: str,
-    dtypes: Sequence[ir.DType],
-    pointers: Sequence[llvm.Value],
-    lengths: Sequence[Number],
-    byte_strides: Sequence[Number],
-) -> None:
-    failed = ufunc_loops.call(e, name, dtypes, pointers, lengths, byte_strides)
-    e.fail_if(failed, ResourceExhaustedError, f"{name} could not allocate its workspace.")
 
 
 def emit(e: Emitter, op: ir.Op) -> None:
@@ -80,7 +65,8 @@ def emit(e: Emitter, op: ir.Op) -> None:
             e.offset(p, e.multiply(start, step)) for p, step in zip(pointers, steps, strict=True)
         ]
         dimensions = [e.subtract(stop, start), *lengths.values()]
-        call_loop(e, op.attrs["name"], dtypes, own, dimensions, steps + core_steps)
+        failed = ufunc_loops.call(e, op.attrs["name"], dtypes, own, dimensions, steps + core_steps)
+        e.fail_for_memory(failed, op.attrs["name"])
 
 
 def _cycles(e: Emitter, arrays: Sequence[ir.Value], core: Sequence[Number]) -> Number:

@@ -136,7 +136,7 @@ class Emitter(Evaluator):
             self.workspaces += 1
             data = self.call(parallel_native.scratch.symbol, POINTER, [self.worker, as_i64(nbytes)])
             is_refused = self.builder.icmp_unsigned("==", data, POINTER(None))
-            self.fail_if(is_refused, ResourceExhaustedError, "A core's workspace was refused.")
+            self.fail_for_memory(is_refused, "A loop")
             return data
         self.scratch_slots.append(self.new_slot())
         return self.reserve(self.scratch_slots[-1], nbytes)
@@ -165,6 +165,11 @@ class Emitter(Evaluator):
         """Fail the launch with `error(message.format(*details))`."""
         with self.builder.if_then(condition, likely=False):
             self.fail(Check(error, message, len(details)), details)
+
+    def fail_for_memory(self, condition: llvm.Value, what: str) -> None:
+        cure = "Raise the device's memory_limit, or use smaller arrays."
+        message = f"{what} could not allocate its workspace. {cure}"
+        self.fail_if(condition, ResourceExhaustedError, message)
 
     def fail(self, cause: Cause, details: Sequence[llvm.Value], discard: Number = 0) -> None:
         """Return with a failure. `kernel_calls_native.discard_error` describes its record."""

@@ -1,7 +1,7 @@
 """What lets a profile tell a program's stages apart, and name their lines of the user's code.
 
-Cached code serves every function of the same text, wherever that was written. So a stage is labelled
-with the numbers of its operations, and their lines are looked up when the code is loaded.
+Cached code serves every function of the same text, wherever that was written. So a stage is
+labelled with the numbers of its operations, and their lines are looked up when the code is loaded.
 """
 
 import contextlib

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from minirt.compile import ir
+from minirt.compile.ir.index_maps import WINDOW_NAMES, Windows
 from minirt.compile.passes.code_motion import control_regions
 
 _FURTHEST_SEARCH = 200
@@ -46,11 +47,33 @@ def _is_zero(x: ir.Value) -> bool:
 
 
 def _is_crowded(scatter: ir.Op) -> bool:
-    """Whether it has an update for each element or more, as in a histogram. Adding them one by one
-    to a large total would save no time, and could round every one of them away."""
+    """Whether it has so many updates, as in a histogram, that a pass over the whole costs less."""
     shapes = scatter.result.shape, scatter.operands[-1].shape
     whole, updates = ([n for n in shape if isinstance(n, int)] for shape in shapes)
-    return len(whole) == scatter.result.ndim and math.prod(updates) >= math.prod(whole)
+    return len(whole) == scatter.result.ndim and 4 * math.prod(updates) >= math.prod(whole)
+
+
+def _add_scattered(b: ir.Builder, op: ir.Op, total: ir.Value) -> ir.Value:
+    """Updates that meet are summed first: one by one, a large total could round them all away.
+    Meanwhile the elements that they reach are set aside, and the sums take their places."""
+    (_, indices, updates), windows = op.operands, Windows.of(op)
+
+    def scatter(x: ir.Value, new: ir.Value, body: ir.Region) -> ir.Value:
+        return b.emit("scatter", [x, indices, new], [x.type], op.attrs, [body])[0]
+
+    def gather(x: ir.Value) -> ir.Value:
+        spans = {axis: updates.shape[dim] for dim, axis in windows.axes.items()}
+        attrs = {new: op.attrs[old] for new, old in zip(*WINDOW_NAMES.values(), strict=True)}
+        sizes = [spans.get(axis, 1) for axis in range(x.ndim)]
+        return b.gather(x, indices, index_vector_dim=windows.vector_dim, slice_sizes=sizes, **attrs)
+
+    counts = (n for d, n in enumerate(updates.shape) if d not in windows.axes | windows.batching)
+    if ir.kind(total.dtype) in "biu" or all(n == 1 for n in counts):
+        return scatter(total, updates, op.regions[0])
+    replace = b.region([ir.Type(total.dtype)] * 2, lambda _, new: new, isolated=True)
+    old, cleared = gather(total), scatter(total, b.full(updates.shape, 0, total.dtype), replace)
+    sums = scatter(cleared, updates, op.regions[0])
+    return scatter(sums, b.elementwise("add", old, gather(sums)), replace)
 
 
 _Addition = Callable[[ir.Value], ir.Value]
@@ -67,9 +90,7 @@ def _as_addition(b: ir.Builder, x: ir.Value, depth: int = 0) -> _Addition | None
         return lambda total: b.reshape(inner(b.reshape(total, op.operands[0].shape)), x.shape)
     if op.name == "scatter" and ir.binary_name(op.regions[0]) == "add" and not _is_crowded(op):
         if before := _as_addition(b, op.operands[0], depth + 1):
-            return lambda total: b.emit(
-                op.name, [before(total), *op.operands[1:]], [x.type], op.attrs, op.regions
-            )[0]
+            return lambda total: _add_scattered(b, op, before(total))
     elif op.name == "update_slice" and _is_zero(op.operands[0]) and not updates_most(op):
         return functools.partial(
             _add_at, b, op.operands[1], op.attrs["starts"], op.attrs["strides"]

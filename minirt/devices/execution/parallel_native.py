@@ -10,7 +10,13 @@ the loop, and the end of an errand publishes what its chunks wrote.
 """
 
 from minirt.devices.execution.launch_native import LaunchPlan, Stream, Task, current_task
-from minirt.devices.memory.allocator_native import NO_LIMIT, align_to_line
+from minirt.devices.memory.allocator_native import (
+    NO_LIMIT,
+    MemoryStats,
+    align_to_line,
+    release_bytes,
+    reserve_bytes,
+)
 from minirt.devices.memory.cache_native import Cache, cache_at, give_back, obtain
 from minirt.native.language.functions import native
 from minirt.native.language.intrinsics import (
@@ -52,8 +58,10 @@ _SHORTER_THAN_A_SLICE_NS = 100 * MICROSECOND
 
 
 class Workspace(Struct):
-    """One thread's scratch memory, for one loop."""
+    """One thread's scratch memory, for one loop. It counts towards the device's limit."""
 
+    memory_stats: MemoryStats
+    """Null outside a task."""
     cache: Cache
     memory: int
     nbytes: int
@@ -85,6 +93,7 @@ class _Loop(Struct):
     first: int
     count: int
     plan: LaunchPlan
+    memory_stats: MemoryStats
     local_index: int
     caller_core: int
     seat_count: int
@@ -97,13 +106,34 @@ class _Loop(Struct):
 _LOOP_BYTES = _Loop.SIZE + CACHE_LINE
 
 
+@native
+def open_workspace(memory: int) -> Workspace:
+    """An empty one at `memory`, for the running task if there is one."""
+    task, workspace = current_task(), Workspace(memory)
+    workspace.memory_stats = task.allocator.memory_stats if task.address else MemoryStats(0)
+    workspace.cache = cache_at(workspace.memory_stats.cache if task.address else current_core())
+    workspace.memory = workspace.nbytes = 0
+    return workspace
+
+
+@WORKERS.function
+def empty_workspace(workspace: Workspace) -> None:
+    if workspace.nbytes != 0 and workspace.memory_stats.address != 0:
+        release_bytes(workspace.memory_stats, workspace.nbytes)
+    give_back(workspace.memory)
+    workspace.memory = workspace.nbytes = 0
+
+
 @WORKERS.function
 def scratch(workspace: Workspace, nbytes: int) -> int:
     """Line-aligned memory for a chunk, until it returns or asks again. 0 if there is none."""
     if nbytes > workspace.nbytes or workspace.memory == 0:
-        give_back(workspace.memory)
-        workspace.memory = obtain(workspace.cache, size_sum(nbytes, CACHE_LINE), NO_LIMIT)
-        workspace.nbytes = nbytes
+        empty_workspace(workspace)
+        stats = workspace.memory_stats
+        if stats.address == 0 or reserve_bytes(stats, nbytes):
+            room = stats.limit - load_relaxed(stats.in_use) if stats.address else NO_LIMIT
+            workspace.memory = obtain(workspace.cache, size_sum(nbytes, CACHE_LINE), room)
+            workspace.nbytes = nbytes
     return align_to_line(workspace.memory)
 
 
@@ -192,11 +222,12 @@ def _help(errand: int, worker: Worker) -> None:
         leave_core(loop.caller_core)  # Linux often wakes a thread on its waker's core
     start, start_on_core = now(), thread_time()
     workspace.cache, workspace.memory, workspace.nbytes = cache_at(~worker.index), 0, 0
+    workspace.memory_stats = loop.memory_stats
     libc.fesetenv(loop.environment)
     if blas.address:
         blas.limit_this_thread(blas, 1)
     _run_chunks(seat, workspace, worker.index)
-    give_back(workspace.memory)
+    empty_workspace(workspace)
     seat.flags, seat.helped_ns = libc.fetestexcept(libc.FE_ALL_EXCEPT), now() - start
     if seat.helped_ns > _SHORTER_THAN_A_SLICE_NS:
         seat.helped_ns = thread_time() - start_on_core
@@ -236,7 +267,7 @@ def _share(
     loop, stream = _Loop(align_to_line(stack(_LOOP_BYTES))), task.stream
     loop.function, loop.arguments, loop.first, loop.count = function, arguments, first, end - first
     loop.plan, loop.local_index, loop.skipped.value = task.launch.plan, task.local_index, 0
-    loop.caller_core = current_core()
+    loop.caller_core, loop.memory_stats = current_core(), workspace.memory_stats
     libc.fegetenv(loop.environment)
     _seat_chunks(loop)
     root = loop.seats[0]
@@ -273,9 +304,7 @@ def parallel_for(function: Chunk, arguments: int, chunks: int) -> int:
     has no task, so it cannot allocate arrays or communicate, and a loop inside it is not shared. It
     has the caller's floating-point modes, and one thread of BLAS. The caller gets its flags.
     """
-    task, workspace = current_task(), Workspace(stack(Workspace.SIZE))
-    cache = cache_at(task.allocator.memory_stats.cache if task.address else current_core())
-    workspace.cache, workspace.memory, workspace.nbytes = cache, 0, 0
+    task, workspace = current_task(), open_workspace(stack(Workspace.SIZE))
     plan = task.launch.plan if task.address else LaunchPlan(0)
     narrows_blas = plan.address != 0 and plan.blas_threads > 1
     if narrows_blas:
@@ -291,7 +320,7 @@ def parallel_for(function: Chunk, arguments: int, chunks: int) -> int:
     set_context(task.address)
     if narrows_blas:
         plan.blas.narrow(plan.blas, -1, plan.blas_threads)
-    give_back(workspace.memory)
+    empty_workspace(workspace)
     return code
 
 

@@ -149,7 +149,8 @@ def test_an_element_that_wins_many_windows_gets_all_their_gradients(client):
     assert run(client, build(scatter, *arguments), *arguments)[0] == 600
 
 
-def test_a_histogram_that_a_loop_adds_up_does_not_stall(client):
+@pytest.mark.parametrize(("length", "dynamic"), [(2, False), (5000, False), (5000, True)])
+def test_a_histogram_that_a_loop_adds_up_does_not_stall(client, length, dynamic):
     def count(b, total, bins):
         def step(i, total):
             (counts,) = b.scatter(
@@ -169,5 +170,6 @@ def test_a_histogram_that_a_loop_adds_up_does_not_stall(client):
 
         return b.while_loop(goes_on, step, [b.constant(0), total])[1:]
 
-    arguments = np.full(2, 2**24, np.float32), np.arange(200) % 2
-    assert run(client, build(count, *arguments), *arguments)[0].tolist() == [2**24 + 900] * 2
+    arguments = np.full(length, 2**24, np.float32), np.append(np.arange(200) % 2, [-1, length])
+    (found,) = run(client, build(count, *arguments, dynamic=dynamic), *arguments)
+    assert found.tolist() == [2**24 + 900] * 2 + [2**24] * (length - 2)

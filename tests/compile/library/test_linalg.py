@@ -77,3 +77,10 @@ def test_info_names_the_first_bad_pivot(client):
     a[2, 1], a[2, :, 1] = 0, 0
     function = build(lambda b, a: [lapack.cholesky(b, a, "L")[1], lapack.lu(b, a)[2]], a)
     assert np.array(run(client, function, a)).tolist() == [[0, 0, 2, 0, 0, 0]] * 2
+
+
+def test_a_determinant_survives_factors_that_overflow_together(client):
+    a = np.array([np.diag(d) for d in itertools.permutations([1e200, 1e200, -1e-200, 3e-200])])
+    types = [ir.Type(a.dtype, a.shape[:1])]
+    function = build(lambda b, a: b.ufunc(f"{LINALG_LOOPS}.det", [a], types), a)
+    np.testing.assert_allclose(run(client, function, a)[0], -3, rtol=1e-12)

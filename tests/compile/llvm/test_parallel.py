@@ -185,3 +185,22 @@ def test_a_long_chain_in_four_registers_has_numpys_bits(clients, dynamic):
         function = build(lambda b, x: chain(b.elementwise, x), x, dynamic=dynamic)
         right = chain(lambda name, *operands: getattr(np, name)(*operands), x)
         np.testing.assert_array_equal(run(clients[1], function, x)[0], right)
+
+
+def test_workspaces_count_towards_the_memory_limit():
+    def rows(b, x, y):
+        shape = (*x.shape, *y.shape)
+        pairs = b.broadcast_in_dim(x, shape, [0]), b.broadcast_in_dim(y, shape, [1])
+        return total(b, normalized(b, b.elementwise("multiply", *pairs)), 1)
+
+    x, y = np.zeros(64), np.zeros(2**18)
+    for function, arguments, needed in [
+        (build(rows, x, y, dynamic=True), (x, y), y.nbytes),
+        (build(lambda b, y: b.fft(y, "RFFT", y.shape), y), (y,), 2 * y.nbytes),
+    ]:
+        tight = mrt.Client(num_devices=1, memory_limit=needed + y.nbytes // 2)
+        with tight, pytest.raises(mrt.ResourceExhaustedError, match="its workspace"):
+            run(tight, function, *arguments)
+        with mrt.Client(num_devices=1, memory_limit=80 * y.nbytes) as roomy:
+            for _ in range(100):  # Each run gives back what it took.
+                run(roomy, function, *arguments)
