@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from minirt.core.python_code import users_location
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -37,6 +39,17 @@ class HostRecording:
     """The loaded programs that its events may name, which it keeps from being unloaded."""
     in_numpy: dict[tuple[str, str], tuple[int, int]] = dataclasses.field(default_factory=dict)
     """The calls and nanoseconds of what NumPy ran, by its name and the user's line."""
+
+    launches: list[tuple[int, int, str]] = dataclasses.field(default_factory=list)
+    """The thread, the time and the user's line, just before each launch from Python."""
+    deferred_lines: dict[int, str] = dataclasses.field(default_factory=dict)
+    """By thread: the line that asked for the deferred operation that it runs now."""
+
+    def note_launch(self) -> None:
+        if len(self.launches) < self.capacity:
+            thread = threading.get_ident()
+            line = self.deferred_lines.get(thread) or users_location()
+            self.launches.append((thread, clock(), line))
 
     def count(self, name: str, location: str, start: int) -> None:
         calls, total = self.in_numpy.get((name, location), (0, 0))

@@ -49,7 +49,7 @@ class _Events:
         for task in launch.tasks.values():
             title = f"device {task.device_id}" + f" stream {launch.stream}" * (launch.stream != 0)
             track = self._track(_HOST + 1 + launch.client, (task.device_id, launch.stream), title)
-            yield from self._of_steps(task, track)
+            yield from self._of_steps(task, track, launch.location)
             if not task.end:
                 continue
             yield (
@@ -60,10 +60,11 @@ class _Events:
                 for at, phase in ((submitted, {"ph": "s"}), (ran, {"ph": "f", "bp": "e"})):
                     yield {**arrow, **phase, **{key: at[key] for key in ("pid", "tid", "ts")}}
 
-    def _of_steps(self, task: TaskRecord, track: _Event) -> Iterator[_Event]:
+    def _of_steps(self, task: TaskRecord, track: _Event, location: str) -> Iterator[_Event]:
         for phase, start, end in task.phases():
             yield self._span(track, phase, "mark", start, end)
         for name, lines, start, end in task.operations:
+            lines = lines or (location,) * bool(location)
             where = f"at {Path(lines[0]).name}" if lines else "step"
             yield self._span(track, f"{name} {where}", "operation", start, end, lines=lines)
         for step in task.steps:

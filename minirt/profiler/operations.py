@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from minirt.devices.execution.loaded_program import LoadedProgram
 from minirt.native.threads.clock_native import SECOND
-from minirt.profiler.records import Call, Fetch, LaunchRecord
+from minirt.profiler.records import LaunchRecord
 
 _MOST_ROWS = 25
 
@@ -54,7 +54,8 @@ def merged(rows: Iterable[OperationTimes]) -> Operations:
             old.bytes_sent + row.bytes_sent,
             tuple(dict.fromkeys(old.fused_with + row.fused_with)),
         )
-    return Operations(sorted(found.values(), key=lambda row: -row.seconds))
+    kept = (row for row in found.values() if row.calls)
+    return Operations(sorted(kept, key=lambda row: -row.seconds))
 
 
 def of_devices(
@@ -68,9 +69,23 @@ def of_devices(
                 yield OperationTimes(name, location, calls, time / SECOND, sent, tuple(others))
     for launch in launches:
         tasks = [task for task in launch.tasks.values() if task.end]
-        if tasks and not launch.has_operations:
+        if not tasks:
+            continue
+        if launch.has_operations:
+            yield from _on_their_callers_line(launch)
+        else:
             seconds = sum(task.end - task.start for task in tasks) / len(tasks) / SECOND
-            steps = [step for task in tasks for step in task.steps]
-            sent = sum(step.sent_bytes for step in steps if isinstance(step, Call))
-            sent += sum(step.nbytes for step in steps if isinstance(step, Fetch))
+            sent = sum(task.bytes_sent(task.start, task.end) for task in tasks)
             yield OperationTimes(launch.name, launch.location, 1, seconds, sent)
+
+
+def _on_their_callers_line(launch: LaunchRecord) -> Iterator[OperationTimes]:
+    """An eager program serves many lines, so it names none. This moves one launch's share of its
+    totals to the line that made the launch."""
+    for number, task in enumerate(launch.tasks.values()):
+        for name, lines, start, end in task.operations:
+            if not lines:
+                calls, seconds = int(number == 0), (end - start) / len(launch.tasks) / SECOND
+                sent = task.bytes_sent(start, end)
+                yield OperationTimes(name, launch.location, calls, seconds, sent)
+                yield OperationTimes(name, "", -calls, -seconds, -sent)

@@ -119,7 +119,8 @@ class Profile:
             programs = [loaded for each in self._before for loaded in each.programs]
             if process := max((each.process_index for each in self._before), default=0):
                 self.path = self.path.with_stem(f"{self.path.stem}.{process}")
-            merged(of_devices(programs, ()))  # what outlasted an earlier profile has added
+            for totals in filter(None, (loaded.spec.operations for loaded in programs)):
+                totals.take()  # what outlasted an earlier profile has added
             self.path.open("a").close()  # a bad path should not cost the run
             _RecordingHandle.destroy_with(drop_recording)
             self._start, self._handle = host_recording.clock(), _RecordingHandle()
@@ -158,7 +159,7 @@ class Profile:
 
     def _save(self, recording: Recording) -> None:
         self._summary, self._dropped = self._summarize(), recording.dropped.value
-        self._launches = records.read(recording, list(self._before), self._host.programs)
+        self._launches = records.read(recording, list(self._before), self._host)
         self._operations = merged(of_devices(self._host.programs, self._launches))
         self._host_operations = merged(
             OperationTimes(name, location, calls, time / SECOND, 0)

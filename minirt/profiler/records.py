@@ -1,5 +1,6 @@
 """A recording as Python objects, which outlive it and its clients. Times are in nanoseconds."""
 
+import bisect
 import ctypes
 import dataclasses
 import functools
@@ -11,6 +12,7 @@ import numpy as np
 from minirt.collectives.communicator import CommunicatorSet
 from minirt.collectives.communicator_native import RankEntry
 from minirt.collectives.ops import COLLECTIVES
+from minirt.core.host_recording import HostRecording
 from minirt.devices.execution.loaded_program import LoadedProgram
 from minirt.devices.execution.recording_native import (
     FETCHED,
@@ -91,6 +93,11 @@ class TaskRecord:
     )
     """The name, source lines, start and end of each that an array program ran."""
 
+    def bytes_sent(self, start: int, end: int) -> int:
+        steps = [step for step in self.steps if start <= step.start < end]
+        sent = sum(step.sent_bytes for step in steps if isinstance(step, Call))
+        return sent + sum(step.nbytes for step in steps if isinstance(step, Fetch))
+
     def phases(self) -> list[tuple[str, int, int]]:
         """The name, start and end of each."""
         marks = [step for step in self.steps if isinstance(step, Mark)]
@@ -106,6 +113,7 @@ class LaunchRecord:
     stream: int
     spans_processes: bool
     location: str
+    """Where a kernel was defined, or else the line that made the launch."""
     has_operations: bool
     submission: Interval | None = None
     host_thread: int = 0
@@ -188,14 +196,26 @@ class _Reader:
             task.steps.append(Call(*times, COLLECTIVES[kind].name, *place, *details))
 
 
+def _locate(launches: Iterable[LaunchRecord], notes: list[tuple[int, int, str]]) -> None:
+    """A note is for its thread's next launch. JAX makes launches that have none."""
+    notes, used = sorted(notes), set()
+    for launch in launches:
+        if launch.submission:
+            at = bisect.bisect(notes, (launch.host_thread, launch.submission.end)) - 1
+            if at >= 0 and notes[at][0] == launch.host_thread and at not in used:
+                used.add(at)
+                launch.location = launch.location or notes[at][2]
+
+
 def read(
-    recording: Recording, schedulers: Sequence[Scheduler], programs: Iterable[LoadedProgram]
+    recording: Recording, schedulers: Sequence[Scheduler], host: HostRecording
 ) -> list[LaunchRecord]:
     """The launches, in the order of their submission. Devices may still be adding events."""
     count = min(recording.taken.value, recording.capacity + recording.operation_capacity)
     memory = (ctypes.c_char * (count * RecordedEvent.SIZE)).from_address(recording.first.address)
     events = np.frombuffer(memoryview(memory), _EVENT)
-    reader = _Reader(schedulers, programs)
+    reader = _Reader(schedulers, host.programs)
     for event in events[events["end"] != 0].tolist():  # `end` is read before the other fields
         reader.add(*event)
+    _locate(reader.launches.values(), host.launches)
     return list(reader.launches.values())

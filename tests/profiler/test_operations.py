@@ -61,6 +61,23 @@ def test_equal_programs_keep_their_own_lines(tmp_path):
     assert sorted(text_of(row).split()[0] for row in profile.operations()) == ["first", "second"]
 
 
+def test_eager_launches_and_reshards_name_the_line_that_made_them(tmp_path):
+    mesh = mrt.make_mesh(2, "x")
+    x = mrt.device_put(np.ones((300, 200)), mrt.NamedSharding(mesh, P("x")))
+    with mrt.profile(tmp_path / "t.json") as profile:
+        first = x.sum(axis=0).block_until_ready()
+        for _ in range(2):
+            second = x.sum(axis=0).block_until_ready()
+        moved = mrt.device_put(x, mrt.NamedSharding(mesh, P(None, "x")))
+    assert all(row.location for row in profile.operations())
+    sending = [row for row in profile.operations() if row.bytes_sent]
+    assert {text_of(row).split()[0]: (row.calls, row.bytes_sent) for row in sending} == {
+        "first": (1, 2 * first.nbytes),
+        "second": (2, 4 * second.nbytes),
+        "moved": (1, moved.nbytes // 2),
+    }
+
+
 def test_a_kernel_is_one_row(tmp_path):
     total = mrt.shard_map(lambda: mrt.psum(1.0), mesh=mrt.make_mesh(2, "x"), out_specs=P())
     with mrt.profile(tmp_path / "t.json") as profile:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from minirt.core import host_recording
 from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.devices.execution import signal_handlers, submit_native
 from minirt.devices.execution.handles import DeviceValue, EventHandle, JoinedStorage, ShardedStorage
@@ -125,6 +126,8 @@ class Launcher(Handle):
         This waits only at the throttle, or if the client is synchronous. With `options`, it empties
         `arguments`, since a reference left there would keep donated memory from being reused.
         """
+        if host_recording.current is not None:
+            host_recording.current.note_launch()
         in_flight, packed, results = self.in_flight, b"".join(arguments), []
         for _ in self._results:
             result = _new_storage(ShardedStorage)
