@@ -7,6 +7,7 @@ those are nearly all the columns, it gathers the vector, which is faster than pi
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from minirt.tracing.trace import current_trace
 
 _MOST_UNROLLED = 64
 """Up to this many columns of a dense factor are a constant of the code, which then has no tails."""
+_LEAST_SHARED_ENTRIES = 50_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,6 +40,8 @@ class Counts:
     sent: BlockLengths
     gathers: bool
     """If so, the columns keep their global numbers, and there are no ghosts."""
+    is_mostly_own: bool
+    """Whether so few entries are at ghosts that a branch to them beats copying the block."""
     has_duplicates: bool
 
 
@@ -111,15 +115,18 @@ class Rows:
         arriving = self.length(self.counts.sent if to_owners else self.counts.ghosts)
         return self.b.ragged_all_to_all(x, counts, self.trace.group(self.counts.axes), arriving)
 
-    def at_columns(self, x: Tracer) -> ir.Value:
-        """`x[j]` for each entry's column `j`."""
+    def reached(self, x: Tracer) -> list[ir.Value]:
+        """The pieces of `x` that the device's columns number: its block, and then the ghosts."""
         block = tr.reshard(x, self.like(x, self.counts.columns)).value
         if self.counts.gathers:
-            width = self.trace.integer(x.shape[0])
-            block = self.b.all_gather(block, 0, self.trace.group(self.counts.axes), width)
-        elif any(self.counts.ghosts):
-            block = self.b.concatenate([block, self.exchange(self.b.take(block, self.sent, 0))], 0)
-        return self.b.take(block, self.columns, 0)
+            return [self.b.all_gather(block, 0, self.trace.group(self.counts.axes), self.width)]
+        if not any(self.counts.ghosts):
+            return [block]
+        return [block, self.exchange(self.b.take(block, self.sent, 0))]
+
+    def at_columns(self, x: Tracer) -> ir.Value:
+        """`x[j]` for each entry's column `j`."""
+        return self.b.take(self.b.concatenate(self.reached(x), 0), self.columns, 0)
 
     def at_rows(self, x: Tracer) -> ir.Value:
         """`x[i]` for each entry's row `i`."""
@@ -135,19 +142,45 @@ class Rows:
     def global_columns(self) -> ir.Value:
         return self.at_columns(tr.iota(self.along(self.counts.columns), 0))
 
+    def _call(self, name: str, shape: ir.Shape, dtype: ir.DType, *operands: ir.Value) -> ir.Value:
+        kind = ir.Type(dtype, shape)
+        return self.b.custom_call(name, [self.offsets, self.columns, *operands], [kind])[0]
+
     def sum_rows(self, terms: ir.Value) -> ir.Value:
-        zero = self.b.constant(0, terms.dtype)
-        return self.b.reduce_segments(terms, self.offsets, zero, combiner("sum", terms.dtype))
+        shape, wide = (self.length(self.counts.rows),), accumulator_dtype(terms.dtype)
+        return self.b.convert(self._call("sparse_product", shape, wide, terms), terms.dtype)
+
+    def times(self, x: Tracer) -> ir.Value:
+        pieces = self.reached(x)
+        pieces = pieces if self.counts.is_mostly_own else [self.b.concatenate(pieces, 0)]
+        shape = (self.length(self.counts.rows), *pieces[0].shape[1:])
+        return self._call("sparse_product", shape, x.dtype, self.data, *pieces)
+
+    def transposed_times(self, x: Tracer) -> ir.Value:
+        b, counts, block = self.b, self.counts, tr.reshard(x, self.like(x, self.counts.rows)).value
+        shape = (_partial_results(counts), self.width, *block.shape[1:])
+        parts = self._call("sparse_transposed_product", shape, x.dtype, self.data, block)
+        [sums] = b.reduce([parts], [b.constant(0, x.dtype)], [0], combiner("sum", x.dtype))
+        return self._to_owners(sums)
+
+    @property
+    def width(self) -> ir.Length:
+        """How many columns the device numbers."""
+        if self.counts.gathers:
+            return self.trace.integer(sum(self.counts.columns))
+        return self.b.size_add(self.length(self.counts.columns), self.length(self.counts.ghosts))
 
     def sum_columns(self, terms: ir.Value) -> ir.Value:
+        zeros = self.b.full([self.width], 0, terms.dtype)
+        return self._to_owners(scatter_block(self.b, zeros, self.columns, terms, 0, "sum"))
+
+    def _to_owners(self, sums: ir.Value) -> ir.Value:
+        """From each device's sums for the columns that it numbers, to the totals of its own."""
         b, own, ghosts = self.b, self.length(self.counts.columns), self.length(self.counts.ghosts)
-        gathers, axes = self.counts.gathers, self.counts.axes
-        width = self.trace.integer(sum(self.counts.columns)) if gathers else b.size_add(own, ghosts)
-        zeros = b.full((width, *terms.shape[1:]), 0, terms.dtype)
-        sums = scatter_block(b, zeros, self.columns, terms, 0, "sum")
-        if gathers:
+        if self.counts.gathers:
             start = self.trace.integer(self.along(self.counts.columns).starts(0))
-            return slice_block(b, all_reduce(self.trace, sums, axes, "sum"), 0, start, own)
+            totals = all_reduce(self.trace, sums, self.counts.axes, "sum")
+            return slice_block(b, totals, 0, start, own)
         block = slice_block(b, sums, 0, 0, own)
         if not any(self.counts.ghosts):
             return block
@@ -155,20 +188,26 @@ class Rows:
         return scatter_block(b, block, self.sent, returned, 0, "sum")
 
 
+def _partial_results(counts: Counts) -> int:
+    """How many cores may share a device's transposed product. Each clears a result of its own,
+    which takes as long as a term for each column, so longer columns allow more."""
+    if max(counts.entries) < _LEAST_SHARED_ENTRIES:
+        return 1
+    wanted = math.isqrt(sum(counts.entries) // sum(counts.columns)) // len(counts.rows)
+    return max(n for n in (1, 2, 4, 8, 16) if n <= max(wanted, 1))
+
+
 @tr.operation("*parts", "x")
 def product(counts: Counts, parts: list[Tracer], x: Tracer, is_transposed: bool) -> Tracer:
     a, dtype = Rows(counts, parts), tr.result_type(parts[0], x)
-    b, wide = a.b, accumulator_dtype(dtype)
     partition = a.like(x, counts.columns if is_transposed else counts.rows)
     if not any(counts.entries):
         return tr.full(partition, 0, dtype)
+    x = tr.convert(x, accumulator_dtype(dtype))
     if x.ndim == 2 and x.shape[1] <= _MOST_UNROLLED and not x.partition.is_sharded(1):
-        x = Tracer(b.reshape(x.value, (x.value.shape[0], x.shape[1])), x.partition)
-    factors = b.convert(a.at_rows(x) if is_transposed else a.at_columns(x), wide)
-    data = b.broadcast_in_dim(b.convert(a.data, wide), factors.shape, [0])
-    terms = b.elementwise(combiner("prod", wide), data, factors)
-    sums = a.sum_columns(terms) if is_transposed else a.sum_rows(terms)
-    return Tracer(b.convert(sums, dtype), partition)
+        x = Tracer(a.b.reshape(x.value, (x.value.shape[0], x.shape[1])), x.partition)
+    sums = a.transposed_times(x) if is_transposed else a.times(x)
+    return Tracer(a.b.convert(sums, dtype), partition)
 
 
 @tr.operation("*parts")

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 Planned = tuple[Array, Structure, Counts]
 
 _NEARLY_ALL = 0.9
+_COPIES_PER_BRANCH = 16
+"""So many elements are copied in the time that a mispredicted branch takes."""
 
 
 class _Block(NamedTuple):
@@ -182,20 +184,20 @@ def _plan(
         ghosts[n] = np.unique(block.columns[outside[n]])
         owners[n] = np.searchsorted(starts, ghosts[n], "right") - 1
 
-    def summary() -> dict[int, tuple[int, bool, np.ndarray]]:
-        return {
-            n: (len(x.data), x.has_duplicates(width), np.bincount(owners[n], minlength=members))
-            for n, x in own.items()
-        }
+    def summary(n: int) -> tuple[int, int, bool, np.ndarray]:
+        needed = np.bincount(owners[n], minlength=members)
+        return len(own[n].data), len(outside[n]), own[n].has_duplicates(width), needed
 
-    entries, repeats, table = zip(*_merged(gather(summary)), strict=True)
+    reports = _merged(gather(lambda: {n: summary(n) for n in own}))
+    entries, at_ghosts, repeats, table = zip(*reports, strict=True)
     needs = np.array(table)  # how many elements the row's block needs from the column's
     gathers = bool(needs.sum() > _NEARLY_ALL * width * (members - 1))
     needs *= not gathers
     totals = (tuple(needs.sum(axis).tolist()) for axis in (1, 0))
-    axes = tiling.axes[0]
-    counts = blocks.shared_counts(axes, rows, columns, entries, *totals, gathers, any(repeats))
+    flags = gathers, sum(at_ghosts) * _COPIES_PER_BRANCH <= width, any(repeats)
+    counts = blocks.shared_counts(tiling.axes[0], rows, columns, entries, *totals, *flags)
     index = np.dtype(np.uint32 if max(width, *entries, *rows) < 2**32 else np.int64)
+    numbered = width if gathers else max(columns) + max(counts.ghosts)
 
     def renumbered(n: int) -> np.ndarray:
         if gathers:
@@ -211,7 +213,7 @@ def _plan(
     sent = array(counts.ghosts, index, lambda n: [] if gathers else ghosts[n] - starts[owners[n]])
     structure = Structure(
         array([n + 1 for n in rows], index, lambda n: own[n].offsets),
-        array(entries, index, renumbered),
+        array(entries, np.uint16 if numbered <= 2**16 else index, renumbered),
         blocks.requested(counts, sent, ghost_counts) if needs.any() else sent,
         array([members] * members, np.int64, needs.T.__getitem__),
         ghost_counts,

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import minirt as mrt
 import minirt.numpy as mnp
 from minirt import P
+from minirt.core.tree_util import tree_map
 from minirt.sparse import csr_array
 
 
@@ -66,6 +67,40 @@ def test_dtypes_are_scipys(own, other):
     a = csr_array(m, device=rows_of(3))
     assert_array_equal(np.asarray(a @ x), m @ x, strict=True)
     assert_array_equal(np.asarray(a.sum(1)), m.sum(1), strict=True)
+
+
+LARGE = {
+    "banded": lambda n: sp.diags_array([1.0, 2, 3, 4, 5], offsets=[-9, -1, 0, 1, 2], shape=(n, n)),
+    "scattered": lambda n: untidy((1500, n), entries=20 * n),
+}
+
+
+@pytest.mark.parametrize(("devices", "n"), [(1, 2**16), (1, 2**16 + 1), (2, 2**17 - 2)])
+@pytest.mark.parametrize("name", LARGE)
+def test_large_products_around_the_limit_of_short_indices(name, devices, n):
+    m = sp.csr_array(LARGE[name](n))
+    a = csr_array(m, device=rows_of(devices))
+    for ours, theirs in (a, m), (a.T, m.T):
+        x = np.arange(1.0 * theirs.shape[1]) % 1001
+        assert_array_equal(ours @ x, theirs @ x)
+
+
+@pytest.mark.parametrize("interpret", ["0", "1"])
+@pytest.mark.parametrize(("columns", "dtype"), [(0, "f8"), (1, "f8"), (19, "c8"), (77, "f4")])
+def test_several_right_hand_sides(monkeypatch, interpret, columns, dtype):
+    monkeypatch.setenv("MINIRT_INTERPRET", interpret)
+    n = 400 + int(interpret)  # so that the two share no trace
+    m = sp.csr_array(LARGE["banded"](n), dtype="f4")
+    a, x = csr_array(m, device=rows_of(2)), untidy((n, 77), dtype, 9000).toarray()[:, :columns]
+    for ours, theirs in (a, m), (a.T, m.T):
+        assert_array_equal(np.asarray(ours @ x), theirs @ x, strict=True)
+    assert_array_equal(a.sum(1), m.sum(1))
+
+
+def test_arithmetic_on_all_leaves_reaches_no_other_memory():
+    a = tree_map(lambda x: x * 9999, csr_array(np.triu(np.ones((5, 5)), 1)))
+    assert_array_equal(a @ np.ones(5), 0)  # Every column is now out of range.
+    assert_array_equal(a.T @ np.ones(5), 0)
 
 
 def test_an_infinity_reaches_only_the_rows_that_read_it():

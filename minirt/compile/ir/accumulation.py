@@ -16,7 +16,6 @@ from minirt.compile.ir.values import Op, Region, Value, binary_name
 ACCUMULATING = frozenset(
     [
         "reduce",
-        "reduce_segments",
         "cumulative",
         "reduce_window",
         "select_and_scatter",

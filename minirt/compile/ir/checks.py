@@ -188,10 +188,3 @@ def gather(op: Op) -> None:
 
 def convolution(op: Op) -> None:
     _same_dtype(*op.operands)
-
-
-def segments(op: Op) -> None:
-    x, offsets, init = op.operands
-    _returns(op.regions[0], [Type(x.dtype)])
-    require(init.type == Type(x.dtype), "the init does not match")
-    require(offsets.ndim == 1 and kind(offsets.dtype) in "iu", "the offsets are not integers")

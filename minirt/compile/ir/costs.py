@@ -81,8 +81,11 @@ def fft(op: Op, size: Size) -> float:
 
 
 def routine(op: Op, size: Size) -> float:
-    """A factorisation does about a row's worth of work for each element. Others are unknown."""
+    """A factorisation does about a row's worth of work for each element, and a sparse product
+    two operations for each term. Others are unknown."""
     target = op.attrs.get("config", {}).get("target", op.attrs.get("target", ""))
+    if target.startswith("sparse_"):
+        return 2 * size(op.operands[2].shape) * size(op.operands[-1].shape[1:])
     is_factorisation = target.startswith("lapack") or ".linalg." in op.attrs.get("name", "")
     if not is_factorisation:
         return sum(size(x.shape) for x in op.results[:1])

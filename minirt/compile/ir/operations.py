@@ -90,7 +90,6 @@ OPERATIONS: dict[str, Operation] = {
     "empty": _routine(checks.unconstrained, movement.empty, costs.nothing),  # of any contents
     "reinterpret": _routine(checks.unconstrained, movement.reinterpret, costs.nothing),
     "reduce": _routine(checks.combining, structured.reduce, costs.fold),
-    "reduce_segments": _routine(checks.segments, structured.reduce_segments, costs.fold),
     "cumulative": _routine(checks.combining, structured.cumulative, costs.fold),
     "reduce_window": _routine(checks.combining, structured.reduce_window, costs.window),
     "select_and_scatter": _routine(checks.combining, structured.select_and_scatter, costs.window),

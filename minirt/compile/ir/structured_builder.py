@@ -40,14 +40,6 @@ class StructuredBuilder(ArrayBuilder):
         region = self._combiner(operands, body)
         return self.emit("reduce", [*operands, *inits], types, {"axes": axes}, [region])
 
-    def reduce_segments(self, x: Value, offsets: Value, init: Value, body: Combiner) -> Value:
-        """Row `i` is the fold of `init` and the rows `x[offsets[i] : offsets[i + 1]]`, in order.
-        Offsets are first moved into `0..len(x)`. With `x` a gather times the entries of a matrix
-        in compressed rows, this is a sparse product in one loop."""
-        types = [Type(x.dtype, (self.size_sub(offsets.shape[0], 1), *x.shape[1:]))]
-        region = self._combiner([x], body)
-        return self.emit("reduce_segments", [x, offsets, init], types, None, [region])[0]
-
     def cumulative(
         self, operands: Sequence[Value], axis: int, body: Combiner, *, reverse: bool = False
     ) -> tuple[Value, ...]:

@@ -16,6 +16,7 @@ from minirt.compile.library import (
     products,
     scans,
     sort,
+    sparse,
     top_k,
     ufuncs,
     windows,
@@ -31,7 +32,7 @@ __all__ = ["EMITTERS", "expand", "interpret_custom_call", "resolve"]
 _EXPANSIONS: dict[str, Callable[[ir.Builder, ir.Op], Sequence[ir.Value] | None]] = {
     **dict.fromkeys(ufuncs.COMPLEX_FUNCTIONS, ufuncs.expand_complex),
     **dict.fromkeys(
-        ("reduce", "reduce_segments", "select_and_scatter", "all_reduce", "reduce_scatter"),
+        ("reduce", "select_and_scatter", "all_reduce", "reduce_scatter"),
         accumulators.expand,
     ),
     "convolution": convolution.expand,
@@ -68,6 +69,8 @@ _CUSTOM_CALLS: dict[str, Callable[[Emitter, ir.Op], None]] = {
     "break_ties": sort.emit_break_ties,
     "select": sort.emit_select,
     "smallest": top_k.emit,
+    "sparse_product": sparse.emit_product,
+    "sparse_transposed_product": sparse.emit_transposed,
     "thin_matmul": products.emit_thin,
     "wide_convolution": convolution.emit_wide,
 }
@@ -110,6 +113,8 @@ def interpret_custom_call(
         return [np.sort(operands[0])]
     if op.attrs["target"] == "smallest":
         return top_k.interpret(op, operands, types)
+    if op.attrs["target"].startswith("sparse_"):
+        return sparse.interpret(op, operands, types)
     if op.attrs["target"] == "entropy":
         return [np.frombuffer(os.urandom(8), np.uint64).reshape(())]
     raise _unknown(op)

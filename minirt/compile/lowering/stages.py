@@ -12,7 +12,7 @@ from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I8, I64
-from minirt.compile.loops import nests, scatters, segments, tiles
+from minirt.compile.loops import nests, scatters, tiles
 from minirt.compile.loops.lanes import Point
 from minirt.compile.lowering import kernel_calls, pieces
 from minirt.compile.lowering.profiling import StageClock
@@ -178,8 +178,6 @@ class Lowering:
             nests.emit_nest(emitter, nests.plan_update(op, fused))
         elif op.name == "scatter":
             scatters.emit_scatter(emitter, op, fused)
-        elif op.name == "reduce_segments":
-            segments.emit_segments(emitter, op, fused)
         elif op.name == "reinterpret":
             target, source = emitter.pointer(op.result), emitter.pointer(op.operands[0])
             emitter.copy(target, source, emitter.nbytes(op.result))

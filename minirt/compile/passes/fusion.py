@@ -116,7 +116,7 @@ class Fusion:
     def _takes_fused(self, op: ir.Op, operand: int) -> bool:
         if op.name == "scatter" or op in self.updates_in_place:
             return operand >= len(op.results)
-        return op.name == "reduce" or (op.name, operand) == ("reduce_segments", 0)
+        return op.name == "reduce"
 
     def _fusible(self, op: ir.Op, own: set[_Access], nesting: int) -> None:
         result = op.result

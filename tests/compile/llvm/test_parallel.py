@@ -127,8 +127,8 @@ def test_a_sparse_product_has_the_bits_of_a_plain_loop(clients):
     vector = np.random.default_rng(0).random(700)
 
     def body(b, data, columns, offsets, x):
-        terms = b.elementwise("multiply", data, b.take(x, columns, 0))
-        return b.reduce_segments(terms, offsets, b.constant(0.0), "add")
+        kind = ir.Type(x.dtype, (b.size_sub(offsets.shape[0], 1),))
+        return b.custom_call("sparse_product", [offsets, columns, data, x], [kind])[0]
 
     right = np.zeros(9000)
     np.add.at(right, matrix.tocoo().row, matrix.data * vector[matrix.indices])

@@ -71,7 +71,7 @@ class Generator:
                 rules += [self.slice, self.pad, self.concatenate, self.roll, self.update]
                 rules += [self.transpose, self.reverse, self.reduce, self.reduce, self.argmax]
                 rules += [self.cumulative, self.iota, self.stencil, self.matvec]
-                rules += [self.gather, self.scatter, self.segments, self.rows, self.rows]
+                rules += [self.gather, self.scatter, self.rows, self.rows]
                 rules += [self.accumulate, self.layers]
             if self.depth < 2:
                 rules += [self.loop, self.case]
@@ -254,11 +254,6 @@ class Generator:
         updates = self.arithmetic(self.like(part), part)[0]
         named = dict(zip(names.split(), axes, strict=True))
         return self.b.scatter([x], indices, [updates], body, **named)[0], shape
-
-    def segments(self, x, shape):
-        count = self.pick(LENGTHS)
-        offsets = self.indices([count + 1], shape[0])
-        return self.b.reduce_segments(x, offsets, self.scalar(), "subtract"), [count, *shape[1:]]
 
     def rows(self, x, shape):
         """As in a softmax, a row's elements need a reduction of that row."""

@@ -48,17 +48,6 @@ def reduce(given: Instance) -> list[Array]:
     return [x[0] for x in rows]
 
 
-def reduce_segments(given: Instance) -> Array:
-    x, offsets, init = given.operands
-    offsets = np.array([min(max(offset, 0), len(x)) for offset in offsets.tolist()], np.int64)
-    starts, counts = offsets[:-1], np.diff(offsets)
-    result = np.full(given.shapes[0], init)
-    for k in range(counts.max(initial=0)):
-        (rows,) = np.nonzero(counts > k)
-        (result[rows],) = given.bodies[0](result[rows], x[starts[rows] + k])
-    return result
-
-
 def cumulative(given: Instance) -> list[Array]:
     axis, direction = given.attrs["axis"], -1 if given.attrs["reverse"] else 1
     results = [x.copy() for x in given.operands]

@@ -1,0 +1,150 @@
+"""Products of a matrix in compressed rows, or of its transpose, with a vector or a dense matrix.
+
+The operands are the rows' offsets, the entries' columns and values, and the dense factor, which has
+the result's dtype. Terms are added in their stored order. An entry whose column is out of range is
+skipped, by a branch that costs less than moving it into range would.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import numpy as np
+from llvmlite import ir as llvm
+
+from minirt.compile import ir
+from minirt.compile.library.loops import lanes_for, vector_loop
+from minirt.compile.llvm import conversions, parallel, registers
+from minirt.compile.llvm.emitter import Emitter
+from minirt.compile.llvm.instructions import Variable
+from minirt.compile.llvm.numbers import Number, as_i64
+from minirt.compile.llvm.registers import I1, I8, I32, VOID, Register
+
+_CYCLES_PER_ROW = 10
+_CYCLES_PER_ENTRY = 2
+_PREFETCHED_ENTRIES = 256
+"""How far ahead. Among gathers, the CPU's own prefetching does not keep up with the streams."""
+_MOST_REGISTERS = 4
+"""For the part of a dense row that one pass over a sparse row takes."""
+
+
+class _Matrix:
+    def __init__(self, e: Emitter, op: ir.Op) -> None:
+        self._e, self._dtype = e, op.result.dtype
+        self._offsets, self._columns, self._data, *self.factors = op.operands
+        self.height = e.subtract(e.product(self._offsets.shape), 1)
+        self.entries = e.product(self._data.shape)
+        self.breadth = e.product(self.factors[0].shape[1:]) if self.factors else 1
+        self._lanes = lanes_for([op.result]) * (_MOST_REGISTERS if self._dtype.kind != "c" else 2)
+
+    def _index(self, x: ir.Value, k: Number) -> llvm.Value:
+        found = self._e.load(self._e.pointers[x], k, x.dtype)
+        return conversions.convert(self._e.builder, found, x.dtype, ir.INDEX)
+
+    def _offset(self, row: Number) -> llvm.Value:
+        found = self._index(self._offsets, row)
+        return registers.intrinsic(self._e.builder, "umin", found, as_i64(self.entries))
+
+    def rows(self, first: Number, last: Number) -> Iterator[tuple[llvm.Value, llvm.Value, int]]:
+        """As `vector_loop` along the dense rows, within a loop over these rows. It yields the row,
+        the first dense column and the number of them."""
+        e, start = self._e, Variable(self._e, self._offset(first))
+        with e.loop(last, first) as row:
+            self._span = self._offset(e.add(row, 1)), start.get()
+            start.set(self._span[0])
+            for x in self._columns, self._data:  # A prefetch past the end does no harm.
+                ahead = e.at(e.pointers[x], e.add(self._span[1], _PREFETCHED_ENTRIES), x.dtype)
+                e.call("llvm.prefetch.p0", VOID, [ahead, I32(0), I32(3), I32(1)])
+            for lane, width in vector_loop(e, self.breadth, self._lanes):
+                yield row, lane, width
+
+    @contextlib.contextmanager
+    def row_entries(self, width: int) -> Iterator[tuple[llvm.Value, Register]]:
+        """The body of a loop over the current row's columns and values."""
+        e, data = self._e, self._data
+        with e.loop(*self._span) as k:
+            value = e.load(e.pointers[data], k, data.dtype)
+            if data.dtype != self._dtype:
+                value = conversions.convert(e.builder, value, data.dtype, self._dtype)
+            yield self._index(self._columns, k), registers.splat(e.builder, value, width)
+
+    def place(self, row: Number, lane: Number) -> Number:
+        return self._e.add(self._e.multiply(row, self.breadth), lane)
+
+    def added(self, total: Register, value: Register, factor: Register | None) -> Register:
+        e, dtype = self._e, self._dtype
+        plus, times = ("or", "and") if dtype == ir.BOOL else ("add", "multiply")
+        term = value if factor is None else e.elementwise(times, dtype, value, factor)
+        return e.elementwise(plus, dtype, total, term)
+
+
+def _pieces(
+    e: Emitter, lengths: Sequence[ir.Length], index: Number
+) -> Iterator[tuple[int, Number]]:
+    """For each piece of an axis, the code that runs if `index` is in it: its number, and the index
+    within it. All but the first are unlikely."""
+    builder, done = e.builder, e.block()
+    for number, length in enumerate(map(e.length, lengths)):
+        inside, beyond = e.block(), e.block()
+        fits = builder.icmp_unsigned("<", index, length)
+        builder.cbranch(fits, inside, beyond).set_weights([2000, 1])
+        builder.position_at_end(inside)
+        yield number, index
+        builder.branch(done)
+        builder.position_at_end(beyond)
+        index = e.subtract(index, length)
+    builder.branch(done)
+    builder.position_at_end(done)
+
+
+def emit_product(e: Emitter, op: ir.Op) -> None:
+    """The factor may come in pieces, of which all but the first are seldom read. Without any, the
+    result is the sums of the rows."""
+    a, dtype, builder = _Matrix(e, op), op.result.dtype, e.builder
+    passes = e.ceil_divide(a.breadth, lanes_for([op.result]))
+    terms = e.divide(e.multiply(a.entries, passes), e.maximum(a.height, 1))
+    cycles = e.add(e.multiply(terms, _CYCLES_PER_ENTRY), _CYCLES_PER_ROW)
+    with parallel.ranges(e, a.height, cycles) as (first, last):
+        for row, lane, width in a.rows(first, last):
+            total = Variable(e, registers.splat(builder, registers.zero(dtype), width))
+            with a.row_entries(width) as (column, value):
+                if not a.factors:
+                    total.set(a.added(total.get(), value, None))
+                for number, at in _pieces(e, [x.shape[0] for x in a.factors], column):
+                    factor = e.load(e.pointers[a.factors[number]], a.place(at, lane), dtype, width)
+                    total.set(a.added(total.get(), value, factor))
+            e.store(total.get(), e.pointers[op.result], a.place(row, lane), dtype)
+
+
+def emit_transposed(e: Emitter, op: ir.Op) -> None:
+    """Equal runs of the rows have a result each, along the first axis, so cores can share them."""
+    a, result, dtype = _Matrix(e, op), op.result, op.result.dtype
+    count, size = e.product(result.shape[:1]), e.product(result.shape[1:])
+    with parallel.chunks(e, count) as part:
+        own = e.at(e.pointers[result], e.multiply(part, size), dtype)
+        nbytes = as_i64(e.multiply(size, dtype.itemsize))
+        e.call("llvm.memset.p0.i64", VOID, [own, I8(0), nbytes, I1(0)])
+        first, last = (e.divide(e.multiply(n, a.height), count) for n in (part, e.add(part, 1)))
+        for row, lane, width in a.rows(first, last):
+            factor = e.load(e.pointers[a.factors[0]], a.place(row, lane), dtype, width)
+            with a.row_entries(width) as (column, value):
+                for _ in _pieces(e, result.shape[1:2], column):
+                    at = a.place(column, lane)
+                    e.store(a.added(e.load(own, at, dtype, width), value, factor), own, at, dtype)
+
+
+def interpret(
+    op: ir.Op, operands: Sequence[np.ndarray], types: Sequence[ir.Type]
+) -> list[np.ndarray]:
+    offsets, columns, data, *factors = operands
+    result = np.zeros(cast(tuple[int, ...], types[0].shape), types[0].dtype)
+    rows = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets).astype(int))
+    places: Any
+    if op.attrs["target"] == "sparse_product":
+        places, sources = rows, columns
+    else:
+        starts = np.arange(len(result)) * (len(offsets) - 1) // len(result)
+        places, sources = (np.searchsorted(starts, rows, "right") - 1, columns), rows
+    terms = data.astype(result.dtype)
+    np.add.at(result, places, (terms * np.concatenate(factors)[sources].T).T if factors else terms)
+    return [result]
