@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 VERSIONED_PACKAGES = frozenset(
@@ -90,14 +90,19 @@ def is_device_array(value: object) -> bool:
     return package_of(type(value)) == "minirt" and hasattr(value, "block_until_ready")
 
 
+def users_frame() -> FrameType:
+    """The innermost frame that is neither minirt's nor NumPy's."""
+    return sys._getframe(users_stack_level() - 1)
+
+
 def users_location() -> str:
-    """The `file:line` of the innermost frame that is neither minirt's nor NumPy's."""
-    frame = sys._getframe(users_stack_level() - 1)
+    """The `file:line` of `users_frame`."""
+    frame = users_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def users_stack_level() -> int:
-    """The caller's `stacklevel` of the innermost frame that is neither minirt's nor NumPy's."""
+    """The caller's `stacklevel` of `users_frame`."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_USERS:
         frame, level = frame.f_back, level + 1

@@ -1,8 +1,8 @@
 """Deferred execution: steps are recorded on a tape, which runs when one of its values is needed.
 
-The tapes seen so far form a tree, with a `Node` for each step. All that can be known of a step
+The tapes seen so far form a tree, with a `Branch` for each step. All that can be known of a step
 without values is found the first time, so recording it again is one native look-up. Numbers
-and the offsets of views are not part of a node, so the passes of a loop take the same path.
+and the offsets of views are not part of a branch, so the passes of a loop take the same path.
 """
 
 import functools
@@ -28,7 +28,7 @@ from minirt.native.language.structs import Arena
 from minirt.tracing import eager, recording_native, replay
 from minirt.tracing.rules.elementwise import elementwise
 from minirt.tracing.steps import Step, applying, at_once, is_strict, lenient, split_exponent
-from minirt.tracing.tape_tree import AT_ONCE, CUT, Node, tree_of
+from minirt.tracing.tape_tree import AT_ONCE, CUT, Branch, tree_of
 from minirt.tracing.trace import active
 
 _NUMBERS = frozenset({float, int, complex, bool})
@@ -37,13 +37,13 @@ _NUMBERS = frozenset({float, int, complex, bool})
 class Tape:
     """One thread's steps that have not run. It is used only under the arrays' lock."""
 
-    __slots__ = ("bases", "children", "node", "numbers", "offsets")
+    __slots__ = ("bases", "branch", "children", "numbers", "offsets")
 
     def __init__(self) -> None:
-        self.node: Node | None = None
+        self.branch: Branch | None = None
         """The last step. None while there is none."""
         self.children: dict[bytes, Any] | None = None
-        """The node's."""
+        """The branch's."""
         self.bases: list[Any] = []
         """By slot: those that the steps read, write and make."""
         self.numbers: list[Any] = []
@@ -73,7 +73,7 @@ class Tape:
             operands.append(x)
         if first is None or len(operands) > recording_native.MOST_OPERANDS:
             return AT_ONCE
-        parent = self.node or tree_of(first.array_type.tiling.mesh.client).start()
+        parent = self.branch or tree_of(first.array_type.tiling.mesh.client).start()
         try:
             deferral.pending.add(self)
             self.children = parent.children
@@ -87,22 +87,22 @@ class Tape:
                     self.run()
                     return self.record(step, given)
         finally:
-            if self.node is None:
+            if self.branch is None:
                 self._clear()
         return result
 
     def run(self) -> None:
         """Give each base that is still in use its value, or a launch that will compute it."""
         with lock:
-            if (node := self.node) is not None:
+            if (branch := self.branch) is not None:
                 uses = list(map(sys.getrefcount, self.bases))
-                kept = tuple([slot for slot in node.written if uses[slot] > _UNUSED])
-                replay.run(node, kept, self.bases, self.numbers, self.offsets, self._clear)
+                kept = tuple([slot for slot in branch.written if uses[slot] > _UNUSED])
+                replay.run(branch, kept, self.bases, self.numbers, self.offsets, self._clear)
 
     def _clear(self) -> None:
         for base in self.bases:
             base.tape, base.is_written = None, False
-        self.node, self.children, self.bases, self.numbers, self.offsets = None, None, [], [], []
+        self.branch, self.children, self.bases, self.numbers, self.offsets = None, None, [], [], []
         deferral.pending.discard(self)
 
 
@@ -165,7 +165,7 @@ def defer(step: Step, operands: Sequence[Any]) -> Any:
 
     Each operand is an `Array`, a number or a NumPy array that devices can hold.
     """
-    if is_strict() or (_local.tape.node is None and _is_small(step, operands)):
+    if is_strict() or (_local.tape.branch is None and _is_small(step, operands)):
         return AT_ONCE
     for x in operands:
         if type(x) is Array and x._data is None:

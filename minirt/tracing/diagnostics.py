@@ -3,10 +3,9 @@
 import contextlib
 import linecache
 import re
-import sys
 from collections.abc import Iterator
 
-from minirt.core.python_code import package_of, users_stack_level
+from minirt.core.python_code import package_of, users_frame
 from minirt.errors import ArgumentTypeError, FailedPreconditionError
 
 _CURES = {
@@ -43,7 +42,7 @@ _OR_A_KERNEL = "For loops and branches over elements, use minirt.kernel in place
 
 
 def users_line() -> str:
-    frame = sys._getframe(users_stack_level() - 1)
+    frame = users_frame()
     path, number = frame.f_code.co_filename, frame.f_lineno
     return f'File "{path}", line {number}\n    {linecache.getline(path, number).strip()}'
 

@@ -1,4 +1,4 @@
-"""Put a step on the tape, if the tree already has its node. See `deferred.py`.
+"""Put a step on the tape, if the tree already has its branch. See `deferred.py`.
 
 This holds the GIL and the arrays' lock, and no signal can leave a step half recorded.
 """
@@ -43,8 +43,8 @@ class TapeObject(Object):
     """Python lays slots out in alphabetical order."""
 
     bases: Sequence
+    branch: int
     children: int
-    node: int
     numbers: int
     offsets: int
 
@@ -52,7 +52,7 @@ class TapeObject(Object):
 class EdgeObject(Sequence):
     """A `tape_tree.Edge`."""
 
-    node: int
+    branch: int
     children: int
     target: int
     array_type: int
@@ -213,7 +213,7 @@ def _append(
     target = BaseObject(cpython.PyList_GetItem(tape.bases.address, slot))
     target.is_written = replace(target.is_written, held(world.true))
     target.readable = replace(target.readable, held(world.false))
-    tape.node = replace(tape.node, held(edge.node))
+    tape.branch = replace(tape.branch, held(edge.branch))
     tape.children = replace(tape.children, held(edge.children))
 
 
@@ -227,7 +227,7 @@ def _record(
     writes: bool,
     is_prepared: bool,
 ) -> int:
-    """The step's result, or `_DECLINED`. For a prepared step that has no node yet, its key."""
+    """The step's result, or `_DECLINED`. For a prepared step that has no branch yet, its key."""
     result = world.none
     if not writes:  # First, as allocating may run any code.
         made = new_base(world)

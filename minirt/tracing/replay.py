@@ -17,7 +17,7 @@ from minirt.tracing.computation import Computation, trace_function
 from minirt.tracing.rules.resharding import reshard
 from minirt.tracing.rules.views import Box, find_box
 from minirt.tracing.steps import Step, at_once
-from minirt.tracing.tape_tree import Node
+from minirt.tracing.tape_tree import Branch
 from minirt.tracing.trace import Tracer, current_trace
 from minirt.tracing.views import TracedView
 
@@ -81,16 +81,16 @@ class _Fused(NamedTuple):
 class Replay:
     """How to run one tape, when it is known which of its values are `kept`."""
 
-    def __init__(self, leaf: Node, kept: tuple[int, ...]) -> None:
+    def __init__(self, leaf: Branch, kept: tuple[int, ...]) -> None:
         self._tree, self._types, self._kept = leaf.tree, leaf.slots, kept
         self._calls: list[_Call] = []
         self._shapes = [tuple(map(sum, lengths)) for _, lengths in leaf.slots]
         self._is_for_numpy = all(suits_numpy(kind) for kind, _ in leaf.slots)
         self._views: list[tuple[Any, ...] | None] = []
         numbers = 0
-        for node in leaf.path():
+        for branch in leaf.path():
             operands = []
-            for ref in node.refs:
+            for ref in branch.refs:
                 if type(ref) is tuple:
                     operands.append(_Operand(ref[0], ref[1:], len(self._views)))
                     is_plain = self._is_for_numpy and leaf.slots[ref[0]][0].dtype == ref[-1]
@@ -98,7 +98,7 @@ class Replay:
                 else:
                     operands.append(_Operand(ref if type(ref) is int else None, None, numbers))
                     numbers += type(ref) is not int
-            self._calls.append(_Call(node.step, operands, node.target, [], node.location))
+            self._calls.append(_Call(branch.step, operands, branch.target, [], branch.location))
         made = {call.target for call in self._calls if not call.step.writes}
         self._inputs = [slot for slot in range(len(leaf.slots)) if slot not in made]
         self._made, self._written = made, frozenset(leaf.written)
@@ -123,7 +123,7 @@ class Replay:
         self._varying: set[tuple[int, int]] = set()
         """Each view and dimension whose start has differed between calls."""
 
-    def choose(self, leaf: Node, numbers: list[Any], offsets: list[int]) -> _Fused | None:
+    def choose(self, leaf: Branch, numbers: list[Any], offsets: list[int]) -> _Fused | None:
         """The program that serves this call. It is compiled now, if the time has come."""
         is_again, moved = bool(self._spent or self._fused), 0
         if self._can_fuse and offsets != self._offsets:
@@ -351,7 +351,7 @@ def _as_base(result: Any, promised: tuple[Any, Any]) -> Array:
 
 
 def run(
-    leaf: Node,
+    leaf: Branch,
     kept: tuple[int, ...],
     bases: list[Base],
     numbers: list[Any],
@@ -363,7 +363,7 @@ def run(
         with interrupts.Held():
             return clear()
     if (plan := leaf.plans.get(kept)) is None:
-        key, plans = (*(node.key for node in leaf.path()), kept), leaf.tree.plans
+        key, plans = (*(branch.key for branch in leaf.path()), kept), leaf.tree.plans
         plan = leaf.plans[kept] = plans.get(key) or plans.setdefault(key, Replay(leaf, kept))
     fused = plan.choose(leaf, numbers, offsets) if plan.await_inputs(bases) else None
     if fused is None:

@@ -9,7 +9,6 @@ import contextlib
 import enum
 import math
 import os
-import sys
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -25,6 +24,7 @@ from minirt.arrays.view import SCALAR, spans_processes, whole_type
 from minirt.client import Client
 from minirt.core import deferral
 from minirt.core.caching import BoundedCache
+from minirt.core.python_code import users_frame
 from minirt.devices.execution.handles import EventHandle
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayType
@@ -33,7 +33,7 @@ from minirt.tracing import eager
 from minirt.tracing.steps import Step
 
 _LONGEST = 256
-_MOST_NODES = 20_000
+_MOST_BRANCHES = 20_000
 _ENOUGH_TIME, _ENOUGH_STEPS = 150_000, 48
 """With less than both, a tape takes another pass of its loop, to share the cost of its launch."""
 _SHORTEST_CHANGING = 8
@@ -57,17 +57,8 @@ class Verdict(enum.Enum):
 AT_ONCE, CUT = Verdict
 
 
-Edge = tuple["Node", dict[bytes, Any], int, ArrayType | None, Lengths | None, Any, object]
-"""What recording needs of a node: itself, its children, its target, and its result's fields."""
-
-_OURS = frozenset({"minirt.arrays", "minirt.numpy", "minirt.tracing"})
-
-
-def _users_frame() -> Any:
-    frame = sys._getframe(3)
-    while frame.f_back and frame.f_globals.get("__package__") in _OURS:
-        frame = frame.f_back
-    return frame
+Edge = tuple["Branch", dict[bytes, Any], int, ArrayType | None, Lengths | None, Any, object]
+"""What recording needs of a branch: itself, its children, its target, and its result's fields."""
 
 
 def _position(frame: Any) -> Hashable:
@@ -78,13 +69,13 @@ def _position(frame: Any) -> Hashable:
 
 class Tree:
     def __init__(self) -> None:
-        self.roots: dict[Hashable, Node] = {}
+        self.roots: dict[Hashable, Branch] = {}
         self.size = 0
         self.results: BoundedCache[Hashable, list[Any]] = BoundedCache(4096)
         """By a step and its operands' types: the elements so far, and then its result."""
         self.plans: dict[Hashable, Any] = {}
         """By a tape's keys and the slots that it keeps, wherever it starts."""
-        self.steps: BoundedCache[Hashable, Step] = BoundedCache(_MOST_NODES)
+        self.steps: BoundedCache[Hashable, Step] = BoundedCache(_MOST_BRANCHES)
         """The first one at each position."""
         self.changing: set[Hashable] = set()
         """The positions that have had others too."""
@@ -94,13 +85,13 @@ class Tree:
         """Of the last two tapes."""
         _trees.add(self)
 
-    def start(self) -> "Node":
+    def start(self) -> "Branch":
         """The empty tape at the user's current instruction."""
-        frame = _users_frame()
+        frame = users_frame()
         key = site_of(frame), frame.f_back and frame.f_back.f_lasti
         if (root := self.roots.get(key)) is None:
             self.size += 1
-            root = self.roots[key] = Node(self, frame)
+            root = self.roots[key] = Branch(self, frame)
         return root
 
 
@@ -133,7 +124,7 @@ def tree_of(client: Client) -> Tree:
     return tree
 
 
-class Node:
+class Branch:
     """A tape: its last step, and through `parent` all the earlier ones."""
 
     step: Step
@@ -146,9 +137,9 @@ class Node:
     target: int
     """The slot that the step writes or makes."""
 
-    def __init__(self, tree: Tree, frame: Any, parent: "Node | None" = None) -> None:
+    def __init__(self, tree: Tree, frame: Any, parent: "Branch | None" = None) -> None:
         self.tree, self.parent = tree, parent
-        self.root: Node = parent.root if parent else self
+        self.root: Branch = parent.root if parent else self
         self.site, self.code = site_of(frame), frame.f_code
         self.gain = 0
         """Of a root: the time that the tapes which start there have gained, or lost."""
@@ -165,19 +156,19 @@ class Node:
         self.overhead = 0
         """Roughly what it takes to record them."""
 
-    def path(self) -> list["Node"]:
-        nodes, node = [], self
-        while node.parent is not None:
-            nodes.append(node)
-            node = node.parent
-        return nodes[::-1]
+    def path(self) -> list["Branch"]:
+        branches, branch = [], self
+        while branch.parent is not None:
+            branches.append(branch)
+            branch = branch.parent
+        return branches[::-1]
 
     def count(self, gain: int) -> None:
         """After this tape has run. If those from its root keep losing, its steps stop waiting."""
         root = self.root
         root.gain = min(root.gain + gain, 16 * _PATIENCE)
-        if root.gain < -_PATIENCE and len(calm_sites) < _MOST_NODES:
-            calm_sites.update((node.site, node.code) for node in (root, *self.path()))
+        if root.gain < -_PATIENCE and len(calm_sites) < _MOST_BRANCHES:
+            calm_sites.update((branch.site, branch.code) for branch in (root, *self.path()))
 
     def grow(
         self, key: bytes, step: Step, operands: Sequence[Any], bases: list[Base]
@@ -198,43 +189,43 @@ class Node:
         if is_whole and not is_tied:
             if auto.mesh is not None:
                 return AT_ONCE  # Its result is then sharded.
-            if size <= MEDIUM and site_of(_users_frame()) in calm_sites:
+            if size <= MEDIUM and site_of(users_frame()) in calm_sites:
                 return AT_ONCE
         result = self._result(step, operands, size, is_whole, bool(is_tied))
         if result is None or result[0].sharding.mesh != mesh:
             if is_whole and not self.parent:
                 self.count(-_TO_RECORD_IN_PYTHON)
             return AT_ONCE
-        frame = _users_frame()
-        node = Node(self.tree, frame, self)
-        node.slots = *self.slots, *((base.array_type, base.block_lengths()) for base in new)
-        node.target = slots[arrays[0]._base] if step.writes else len(node.slots)
+        frame = users_frame()
+        branch = Branch(self.tree, frame, self)
+        branch.slots = *self.slots, *((base.array_type, base.block_lengths()) for base in new)
+        branch.target = slots[arrays[0]._base] if step.writes else len(branch.slots)
         if not step.writes:
-            node.slots += (result,)
+            branch.slots += (result,)
         elif not is_whole:
-            kind, lengths = node.slots[node.target]
+            kind, lengths = branch.slots[branch.target]
             if (result[0].tiling.axes, result[1]) != (kind.tiling.axes, lengths):
                 return AT_ONCE  # The write changes the target's sharding.
         position = _position(frame)
-        node.anchor = self.anchor
+        branch.anchor = self.anchor
         if self._starts_a_pass(position, step) and self.anchor not in self._last_pass(position):
-            node.anchor = position
+            branch.anchor = position
         is_enough = self.time >= _ENOUGH_TIME or len(self.positions) >= _ENOUGH_STEPS
-        if (position == node.anchor and is_enough) or len(self.positions) >= _LONGEST:
+        if (position == branch.anchor and is_enough) or len(self.positions) >= _LONGEST:
             return self._add(key, CUT)
-        node.location = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        node.step, node.mesh, node.positions = step, mesh, (*self.positions, position)
-        node.key, node.refs = key, [_ref(x, slots) for x in operands]
-        node.written = self.written + (node.target,) * (node.target not in self.written)
-        node.time = self.time + _time(step, arrays, result[0].dtype, size)
-        node.overhead = self.overhead + (_TO_RECORD if step.is_quick else _TO_RECORD_IN_PYTHON)
+        branch.location = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        branch.step, branch.mesh, branch.positions = step, mesh, (*self.positions, position)
+        branch.key, branch.refs = key, [_ref(x, slots) for x in operands]
+        branch.written = self.written + (branch.target,) * (branch.target not in self.written)
+        branch.time = self.time + _time(step, arrays, result[0].dtype, size)
+        branch.overhead = self.overhead + (_TO_RECORD if step.is_quick else _TO_RECORD_IN_PYTHON)
         if step.writes:
-            return self._add(key, (node, node.children, node.target, None, None, None, None))
+            return self._add(key, (branch, branch.children, branch.target, None, None, None, None))
         shape = tuple(map(sum, result[1]))
         fields: tuple[Any, Any] = (
             (phantom(shape, result[0].dtype), None) if shape else (None, SCALAR)
         )
-        return self._add(key, (node, node.children, node.target, *result, *fields))
+        return self._add(key, (branch, branch.children, branch.target, *result, *fields))
 
     def _last_pass(self, position: Hashable) -> tuple[Hashable, ...]:
         return self.positions[-1 - self.positions[::-1].index(position) :]
@@ -272,7 +263,7 @@ class Node:
     def _add(self, key: bytes, child: Edge | Verdict) -> Edge | Verdict:
         tree = self.tree
         tree.size += 1
-        if tree.size > _MOST_NODES:  # Tapes that keep coming will soon be back.
+        if tree.size > _MOST_BRANCHES:  # Tapes that keep coming will soon be back.
             tree.roots, tree.plans, tree.size = {}, {}, 0
         self.children[key] = child
         return child
