@@ -210,6 +210,64 @@ def test_libraries_take_operands_and_the_results_of_callbacks(write):
     assert_as_python(script)
 
 
+def test_results_lie_in_memory_as_numpys_do(write):
+    script = write(
+        """
+        import numpy as np
+
+        CALLS = [
+            "x * 2", "-x[::-1]", "x + x[:1]", "x + x.copy()", "np.where(x > 3, x, 0)",
+            "x.clip(1, 5)", "x[::2].ravel('K')",
+            "x.astype('f4')", "np.array(x)", "np.array(x, order='C')", "np.copy(x)", "x.copy('K')",
+            "x.copy('F')", "np.zeros_like(x)", "np.roll(x, 1, 0)", "np.diff(x)", "np.pad(x, 1)",
+            "np.concatenate([x, x])", "np.sort(x)", "x.cumsum(0)", "x[:, [2, 0, 1]]", "x.round()",
+            "x[None].sum(0)", "x.reshape(2, -1)", "x.copy().reshape(2, -1, order='F')",
+            "np.ones(x.shape, order='F') + 1", "np.asfortranarray(x) * np.float64(2)",
+        ]
+        for shape in (4, 5, 6), (70, 80, 90):
+            cube = np.random.default_rng(0).integers(0, 9, shape).astype(float)
+            for x in cube[:, :, 0].T, cube.transpose(1, 2, 0), cube.reshape(-1, shape[2]).T:
+                for call in CALLS:
+                    f = eval(f"lambda x: {call}")
+                    for _ in range(2):  # The second time, a shortcut records it.
+                        y = f(x)
+                    back = y.transpose(np.argsort(y.strides)[::-1].tolist())
+                    back.ravel()[1], y.ravel()[2] = 11, 12
+                    print(call, y.strides, y.ravel("K")[:5], y.sum())
+            x = cube.T
+            for step in range(40):  # It is compiled meanwhile.
+                x = np.maximum(x * 0.5 + step, np.roll(x, 1, 1))
+                x[1:] -= 1
+            print(x.strides, x.base is None, x[1, 2, :3], x.max(axis=0)[2, :3])
+        """
+    )
+    assert_as_python(script)
+
+
+def test_warnings_of_large_arrays_are_raised_and_recorded(write):
+    script = write(
+        """
+        import warnings, numpy as np
+
+        x, zeros = np.ones(10**6), np.zeros(10**6)
+        with np.errstate(all="ignore"):
+            for _ in range(3):
+                y = (x + 1) / zeros
+        for action in "ignore", "always", "error", "ignore":
+            with warnings.catch_warnings(record=True) as seen:
+                warnings.simplefilter("ignore")
+                y = x + 1  # A tape has begun, and has gone on with a division before.
+                warnings.simplefilter(action)
+                try:
+                    print((y / zeros)[0], np.sum(x * 1e308), np.log(-x)[0])
+                except RuntimeWarning as error:
+                    print("raised", error)
+            print([str(each.message) for each in seen])
+        """
+    )
+    assert_as_python(script)
+
+
 def test_a_kernel_in_a_script_uses_numpy(write):
     script = write(
         """
@@ -278,6 +336,40 @@ def test_a_job_acts_as_one_process(write, tmp_path):
     assert (tmp_path / "draws0").read_text() == (tmp_path / "draws1").read_text()
     assert sorted(os.listdir(tmp_path)) == ["draws0", "draws1", "raw", "script.py", "x0.npy"]
     assert np.fromfile(tmp_path / "raw").tolist() == [0, 1, 2]
+
+
+def test_a_job_fuses_a_loop_though_one_process_reads_and_keeps_values(write):
+    source = """
+        import os, numpy as np
+
+        is_first = os.environ.get("PMI_RANK", "0") == "0"
+        u, weights, kept = np.arange(120_000.0).reshape(400, 300) % 7, np.arange(300.0), []
+        for step in range(30):
+            mean = (u[2:] + u[:-2]) / 2
+            u[1:-1] = mean + weights
+            u[0] = step
+            if is_first:
+                kept.append(mean)
+                np.asarray(weights).sum()
+            del mean
+            if step % 10 == 9:
+                peaks, row = (u - 1).max(axis=0), u[5] * 2
+                u -= 1
+                if is_first:
+                    print(peaks[:3], row[:3])
+        print(u)
+        """
+    counting = """
+        from minirt.tracing import replay
+        names, trace = [], replay.trace_function
+        def noting(name, *given, **named):
+            names.append(name)
+            return trace(name, *given, **named)
+        replay.trace_function = noting
+        """
+    expected = run_python(write(source)).stdout
+    done = run_job(2, "-m", "minirt", write(counting + source + "print(names[0])"))
+    assert done.stdout == expected + "add divide assign\n", done.stderr
 
 
 def test_in_a_job_a_library_writes_to_a_large_array(write):

@@ -271,8 +271,7 @@ class Array(Readable):
 
     def copy(self, order: str = "C") -> Self:
         """An array with the same values and sharding. Assigning to one leaves the other alone."""
-        is_fortran = order == "F" and self.ndim > 1
-        return _conversion.copy_of(self.T).T if is_fortran else _conversion.copy_of(self)
+        return _conversion.copy_of(self) if order == "C" else _numpy.copy(self, order)
 
     def to_device(self, device: NamedSharding | Device, /, *, stream: None = None) -> Self:
         """The array with another sharding, or on another device."""

@@ -33,6 +33,14 @@ def geometry_of(data: np.ndarray, root: np.ndarray) -> Geometry | None:
     return None if is_whole else found
 
 
+def memory_order(x: np.ndarray) -> tuple[int, ...] | None:
+    """Its axes from the widest stride to the narrowest. None if they are so already."""
+    dims = [dim for dim in range(x.ndim) if x.shape[dim] > 1 and x.strides[dim]]
+    places = dict(zip(dims, sorted(dims, key=lambda dim: -abs(x.strides[dim])), strict=True))
+    is_in_order = dims == [*places.values()]
+    return None if is_in_order else tuple([places.get(dim, dim) for dim in range(x.ndim)])
+
+
 class Phantom(np.ndarray):
     """It has a shape and strides, but no memory. Only what is sure to give a view may use it."""
 

@@ -12,7 +12,7 @@ from minirt.arrays.array import Array, from_memory, from_scalar
 from minirt.arrays.auto_shard import auto, sharding_for
 from minirt.arrays.base import lock, suits_numpy
 from minirt.arrays.device_put import as_sharding, place
-from minirt.arrays.geometry import Geometry, geometry_of
+from minirt.arrays.geometry import Geometry, geometry_of, memory_order
 from minirt.arrays.readable import posing
 from minirt.arrays.view import SCALAR, spans_processes, whole_type
 from minirt.client import Client, default_client
@@ -194,9 +194,7 @@ def adopt(
     is_shared = any(np.may_share_memory(value, each) for each in foreign)
     if is_shared and posing.is_on:
         return value  # A script for NumPy may write through it.
-    if is_shared or not (flags.c_contiguous and flags.writeable and flags.aligned):
-        value = value.copy()
-    return from_host(value, mesh)
+    return from_host(value, mesh, copy=is_shared or not (flags.writeable and flags.aligned))
 
 
 def names_fortran_order(arguments: Iterable[object]) -> bool:
@@ -216,9 +214,14 @@ def is_storable(dtype: np.dtype[Any]) -> bool:
 
 
 def from_host(memory: np.ndarray, mesh: Mesh, copy: bool = False) -> Array:
-    """An array on `mesh` that takes `memory` over, which is in C order, or else a `copy` of it."""
+    """An array on `mesh` that takes `memory` over, or else a `copy` of it. It is in C order,
+    except for a script for NumPy, which can tell by what gives a view."""
     if auto.mesh is not None and (sharding := sharding_for(memory.shape, mesh)):
         return place(memory, sharding, "The array")
     if not suits_numpy(whole_type(mesh, memory.dtype, 0)):
         return place(memory, NamedSharding(mesh, PartitionSpec()), "The array")
-    return from_memory(np.array(memory, order="C") if copy else memory, mesh)
+    order = posing.is_on and not memory.flags.c_contiguous and memory_order(memory)
+    root = np.array(memory.transpose(order) if order else memory, order="C", copy=copy or None)
+    x = from_memory(root, mesh)
+    x._data = root.transpose(np.argsort(order)) if order else root
+    return x

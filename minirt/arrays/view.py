@@ -125,9 +125,6 @@ class View(DeviceValue):
         view = object.__new__(type(self))
         view._base, view._data, view._root, view._home = self._based(), data, root, self._home
         view._owner = self if self._owner is None else self._owner
-        kind = view._base.array_type
-        if spans_processes(kind) and any(kind.tiling.axes) and not any(view.array_type.tiling.axes):
-            view._alone()  # Now, while all processes are here, so that one of them can read it.
         return view
 
     def _whole(self) -> Self:

@@ -71,7 +71,9 @@ def asarray(
         if copy is False:
             raise _needs_copy("Putting the elements in C order")
         copy = True
-    result = copy_of(result) if copy else result
+    if copy:
+        keeps_order = order in (None, "K", "A") and routes.is_turned(result)
+        result = _converted(result, result.dtype) if keeps_order else copy_of(result)
     return result if copy is False else routes.as_array(result)
 
 

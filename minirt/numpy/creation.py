@@ -49,14 +49,14 @@ def array(
 ) -> Array:
     """A new array with the elements of `object`, placed as by `asarray`. Here and wherever an
     array is made, it is in C order unless `order` is "F"."""
-    made = asarray(object, dtype, device=device, copy=copy)
+    made = asarray(object, dtype, "C" if order == "C" else None, device=device, copy=copy)
     return made[(None,) * (ndmin - made.ndim)] if ndmin > made.ndim else made
 
 
 @public()
 def copy(a: Operand, order: str = "K") -> Array:
     """A copy of `a`, sharded as `a` is."""
-    return asarray(a, copy=True)
+    return array(a, order=order)
 
 
 @public()

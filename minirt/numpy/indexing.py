@@ -232,8 +232,12 @@ def _basic(key: Any) -> tuple[Any, ...] | None:
 
 def _part(x: Array, key: tuple[Any, ...], value: Any = None) -> Array:
     """The view for a basic key. Even that of one element is an array, so nothing is read."""
+    return make_view(x, *_layout_of(x, key), value)
+
+
+def _layout_of(x: Array, key: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
     data, root = x._layout()
-    return make_view(x, data[key if Ellipsis in key else (*key, Ellipsis)], root, value)
+    return data[key if Ellipsis in key else (*key, Ellipsis)], root
 
 
 def _is_element(x: Array, key: tuple[Any, ...]) -> bool:
@@ -345,7 +349,7 @@ def put(x: Array, key: Any, value: Any) -> None:
         return
     value = _assignable(value, x.dtype)
     if basic is not None:
-        target = _part(x, basic)
+        target = x._viewed(*_layout_of(x, basic))
         if not (type(value) is Array and value._base is x._base and is_same_view(target, value)):
             perform(ASSIGN, (target if target._geometry() else x._whole(), value))
     elif type(key) is Array and key.dtype == bool and key.shape == x.shape and not value.ndim:

@@ -16,6 +16,7 @@ from minirt.arrays.array import Array
 from minirt.arrays.auto_shard import LARGE, auto
 from minirt.arrays.base import SMALL
 from minirt.arrays.device_put import as_sharding
+from minirt.arrays.geometry import memory_order
 from minirt.arrays.readable import posing
 from minirt.arrays.transfer_guard import note_transfer
 from minirt.arrays.view import whole_type
@@ -169,6 +170,10 @@ def call(
     is_common = len(arguments) + len(options) >= least and theirs is not ours
     if options and is_common:
         is_common = keywords is None or keywords >= options.keys() - {"device"}
+    is_as_it_lies = name == "ravel" and "K" in (*arguments[1:], options.get("order"))
+    if is_as_it_lies and arguments and isinstance(x := arguments[0], Array):
+        order = memory_order(x._layout()[0])
+        arguments, options = [x.transpose(order) if order else x], {}
     gives_view = is_common and name in views.NAMES
     if gives_view and (view := views.call(ours, theirs, arguments, options)) is not None:
         return view
@@ -246,6 +251,11 @@ def _without_launch(
     return NotImplemented
 
 
+def is_turned(x: Array) -> bool:
+    """Whether what NumPy makes of it is not in C order, and the program is to see that."""
+    return posing.is_on and x._data is not None and x.ndim > 1 and bool(memory_order(x._data))
+
+
 def is_worth_a_launch(
     name: str, arguments: Sequence[Any], arrays: Sequence[Array], mesh: Mesh
 ) -> bool:
@@ -254,7 +264,7 @@ def is_worth_a_launch(
         time = _OF_STACKS[name]
     if name in _OF_QUERIES and len(arguments) > _OF_QUERIES[name]:
         size = math.prod(getattr(arguments[_OF_QUERIES[name]], "shape", ()))
-    if not time or size < LEAST_LAUNCHED:
+    if not time or size < LEAST_LAUNCHED or any(map(is_turned, arrays)):
         return False
     _time_taken[name] += size * time
     is_alone = mesh.size == 1 and not mesh.client.scheduler.in_flight.is_closed
@@ -330,6 +340,8 @@ def _deferred(
     if (name == "where" and len(arguments) == 1) or options.get("copy") is False:
         return AT_ONCE
     given = (*arguments, *options.values())
+    if posing.is_on and auto.mesh is None and host.names_fortran_order(given):
+        return AT_ONCE
     takes_integers = name in _NUMBERS_ARE_OPERANDS and all(map(_holds_int32, given))
     numbers = (float, np.inexact, complex) + (int, np.number) * takes_integers
     operands: list[Any] = []

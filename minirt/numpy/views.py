@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from minirt.arrays.array import Array
+from minirt.arrays.view import spans_processes
 from minirt.tracing.trace import active
 from minirt.tracing.views import traced_view
 
@@ -74,7 +75,12 @@ def _plain(value: Any) -> Any:
 def make_view(x: Array, data: np.ndarray, root: np.ndarray, value: Any = None) -> Array:
     """The view of `x` that `data` is of `root`. In a trace, `value` may be its elements."""
     data = data if type(data) is type(root) else data.view(type(root))
-    return x._viewed(data, root) if active.trace is None else traced_view(x, data, root, value)
+    if active.trace is not None:
+        return traced_view(x, data, root, value)
+    view, kind = x._viewed(data, root), x._based().array_type
+    if spans_processes(kind) and any(kind.tiling.axes) and not any(view.array_type.tiling.axes):
+        view._alone()  # Now, while all processes are here, so that one of them can read it.
+    return view
 
 
 def call(

@@ -3,32 +3,39 @@
 The tapes seen so far form a tree, with a `Branch` for each step. All that can be known of a step
 without values is found the first time, so recording it again is one native look-up. Numbers
 and the offsets of views are not part of a branch, so the passes of a loop take the same path.
+
+Where the processes of a job share a tape, all must run it at the same point. So it has only sharded
+arrays, which they read together: a replicated operand is copied, and a replicated result is not
+left waiting.
 """
 
 import functools
 import math
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from minirt.arrays.array import Array
+from minirt.arrays.auto_shard import auto
 from minirt.arrays.base import SMALL, lock
-from minirt.arrays.objects_native import Slot
+from minirt.arrays.host_exchange import gather_bytes
 from minirt.arrays.readable import posing
 from minirt.arrays.shortcuts import exactly, for_ever, shortcut
-from minirt.arrays.view import SCALAR
+from minirt.arrays.view import SCALAR, spans_processes
 from minirt.core import deferral
 from minirt.core.dtypes import host_array
 from minirt.core.numpy_internals import error_state
 from minirt.native.language.functions import NativeFunction
 from minirt.native.language.structs import Arena
+from minirt.sharding.mesh import Mesh
 from minirt.tracing import eager, recording_native, replay
 from minirt.tracing.rules.elementwise import elementwise
 from minirt.tracing.steps import Step, applying, at_once, is_strict, lenient, split_exponent
-from minirt.tracing.tape_tree import AT_ONCE, CUT, Branch, tree_of
+from minirt.tracing.tape_tree import AT_ONCE, CUT, Branch, is_shared, tree_of
 from minirt.tracing.trace import active
 
 _NUMBERS = frozenset({float, int, complex, bool})
@@ -53,13 +60,16 @@ class Tape:
 
     def record(self, step: Step, given: Sequence[Any]) -> Any:
         """The step's result, or `AT_ONCE`."""
-        operands, first = [], None
+        operands, first, is_common = [], None, is_shared()
         for x in given:
             if type(x) is Array and (x._owner is not SCALAR or x._data is None):
                 base = x._based()
                 if base.tape is not self:
                     base.settle(writes=True)  # It may be on another thread's tape.
-                if not base.is_shown():
+                tiling = base.array_type.tiling
+                if is_common and tiling.mesh != auto.mesh:
+                    return AT_ONCE
+                if any(tiling.axes) if is_common else not base.is_shown():
                     base.shown, first = None, first or base
                     base.stop_writes()
                 elif x.size > SMALL or (step.writes and x is given[0]):
@@ -89,6 +99,8 @@ class Tape:
         finally:
             if self.branch is None:
                 self._clear()
+        if is_common and not step.writes and not any(result.array_type.tiling.axes):
+            self.run()
         return result
 
     def run(self) -> None:
@@ -97,6 +109,8 @@ class Tape:
             if (branch := self.branch) is not None:
                 uses = list(map(sys.getrefcount, self.bases))
                 kept = tuple([slot for slot in branch.written if uses[slot] > _UNUSED])
+                if branch.mesh and spans_processes(branch.slots[0][0]):
+                    kept = _kept_anywhere(branch.mesh, branch.written, kept)
                 replay.run(branch, kept, self.bases, self.numbers, self.offsets, self._clear)
 
     def _clear(self) -> None:
@@ -107,6 +121,15 @@ class Tape:
 
 
 _UNUSED = max(map(sys.getrefcount, [object()]))
+
+
+def _kept_anywhere(mesh: Mesh, written: tuple[int, ...], kept: tuple[int, ...]) -> tuple[int, ...]:
+    """One process alone may still refer to a value, if only because its collector has not run."""
+    if len(written) == 1:
+        return written
+    mine = bytes([slot in kept for slot in written])
+    masks = gather_bytes(mesh.client.scheduler, mine, "running a tape", mesh.flat_ids)
+    return tuple([slot for slot, *is_kept in zip(written, *masks, strict=False) if any(is_kept)])
 
 
 class _Local(threading.local):
@@ -120,12 +143,11 @@ _local = _Local()
 @functools.cache
 def _recorder() -> int:
     recorder = recording_native.Recorder(for_ever(Arena()).allocate(recording_native.Recorder.SIZE))
-    objects = {"local": _local, "tape": "tape", "error_state": error_state}
-    for name, value in for_ever(
-        objects | {"acquire": lock.acquire, "release": lock.release}
-    ).items():
+    objects = {"local": _local, "tape": "tape", "acquire": lock.acquire, "release": lock.release}
+    objects |= {"error_state": error_state, "warnings": vars(warnings), "filters": "filters"}
+    for name, value in for_ever(objects).items():
         setattr(recorder, name, id(value))
-    recorder.lenient_state = Slot(id(for_ever(lenient)))
+    recorder.lenient = recording_native.LenientObject(id(for_ever(lenient)))
     return recorder.address
 
 

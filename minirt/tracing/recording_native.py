@@ -13,7 +13,6 @@ from minirt.arrays.objects_native import (
     NumPyArray,
     Object,
     Sequence,
-    Slot,
     World,
     held,
     integers_in,
@@ -57,8 +56,17 @@ class EdgeObject(Sequence):
     target: int
     array_type: int
     lengths: int
-    phantom: int
+    data: int
+    root: int
     owner: int
+
+
+class LenientObject(Object):
+    """The `steps.lenient`."""
+
+    filters: int
+    rules: int
+    state: int
 
 
 class Recorder(Struct):
@@ -71,7 +79,10 @@ class Recorder(Struct):
     release: int
     """The lock's methods."""
     error_state: int
-    lenient_state: Slot
+    lenient: LenientObject
+    warnings: int
+    filters: int
+    """That module's globals, and the name of its filters."""
 
 
 class Draft(Struct):
@@ -262,7 +273,7 @@ def _record(
     x = ArrayObject(result)
     _append(world, draft, tape, edge, BaseObject(0 if writes else x.base))
     if not writes:
-        x.data, x.root = replace(x.data, held(edge.phantom)), replace(x.root, held(edge.phantom))
+        x.data, x.root = replace(x.data, held(edge.data)), replace(x.root, held(edge.root))
         x.owner = replace(x.owner, held(edge.owner))
     cpython.Py_DecRef(edge.address)
     return result
@@ -290,7 +301,10 @@ def _attempt(shortcut: Shortcut, step: int, operands: Words, count: int, writes:
     if world.traces.length != 0 or cpython.PyContextVar_Get(recorder.error_state, 0, found) != 0:
         return _DECLINED
     cpython.Py_DecRef(found[0])
-    if found[0] != recorder.lenient_state.value:
+    lenient, filters = recorder.lenient, cpython.PyDict_GetItem(recorder.warnings, recorder.filters)
+    if found[0] != lenient.state or filters != lenient.filters:
+        return _DECLINED
+    if cpython.PyObject_RichCompareBool(filters, lenient.rules, cpython.EQUAL) != 1:
         return _DECLINED
     tape = TapeObject(cpython.PyObject_GetAttr(recorder.local, recorder.tape))
     if tape.address == 0:

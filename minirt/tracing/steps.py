@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from minirt.arrays import host
 from minirt.arrays.array import Array
 from minirt.arrays.device_put import place
+from minirt.arrays.readable import posing
 from minirt.arrays.transfer_guard import note_transfer
 from minirt.core.numpy_internals import error_state
 from minirt.errors import ArgumentTypeError
@@ -19,6 +21,7 @@ from minirt.sharding.partition_spec import PartitionSpec
 from minirt.tracing import eager
 from minirt.tracing.rules.alignment import check_broadcasts, fit
 from minirt.tracing.rules.elementwise import SIMPLE_EXPONENTS, convert, elementwise
+from minirt.tracing.rules.shapes import transpose
 from minirt.tracing.rules.slicing import unmoved
 from minirt.tracing.trace import Tracer
 from minirt.tracing.views import overwrite
@@ -158,29 +161,56 @@ def updating(ufunc: np.ufunc, *constants: float) -> Step:
     return Step(ufunc.__name__, ours, theirs, True, True, cost=_cost(ufunc, constants))
 
 
+@functools.lru_cache(maxsize=1024)
+def transposed(step: Step, order: tuple[int, ...]) -> Step:
+    """`step`, with the axes of its result in this order."""
+    return Step(
+        step.name,
+        lambda *operands: transpose(step.ours(*operands), order),
+        lambda *operands: step.theirs(*operands).transpose(order),
+    )
+
+
 ASSIGN = Step("assign", overwrite, lambda x, value: operator.setitem(x, ..., value), True, True)
 COPY = Step("copy", lambda x: x, lambda x: x.copy(), is_elementwise=True)
 
 
 class _Lenient:
-    """The last `np.errstate` that was found to ask for no more than warnings."""
+    """The last `np.errstate` and `warnings.filters`, with a copy of those, that were not strict."""
 
-    __slots__ = ("state",)
+    __slots__ = ("filters", "rules", "state")
 
     def __init__(self) -> None:
-        self.state: object = None
+        self.filters = self.rules = self.state = None
 
 
-lenient = _Lenient()
+lenient: Any = _Lenient()
+_OUTERMOST_FILTERS = warnings.filters
+"""`catch_warnings` puts a copy in their place."""
 
 
 def is_strict() -> bool:
-    """Whether `np.errstate` asks for more than a warning, which only NumPy's own loops can give."""
-    if (state := error_state.get()) is lenient.state:
+    """Whether the program acts on floating-point errors, which only NumPy's own loops report."""
+    state, filters = error_state.get(), warnings.filters
+    if state is lenient.state and filters is lenient.filters and filters == lenient.rules:
         return False
-    if {*np.geterr().values()} <= {"ignore", "warn"}:
-        lenient.state = state
-    return lenient.state is not state
+    modes = {*np.geterr().values()} - {"ignore"}
+    if modes - {"warn"} or (modes and posing.is_on and _heeds_warnings()):
+        return True
+    lenient.state, lenient.filters, lenient.rules = state, filters, [*filters]
+    return False
+
+
+def _heeds_warnings() -> bool:
+    """Whether a `RuntimeWarning` may be raised or recorded. Only a script for NumPy is asked: a
+    test runner does both around any code."""
+    for action, message, category, module, line in warnings.filters:
+        if issubclass(RuntimeWarning, category):
+            if action == "error":
+                return True
+            if not (message or module or line):
+                return action != "ignore" and warnings.filters is not _OUTERMOST_FILTERS
+    return warnings.filters is not _OUTERMOST_FILTERS
 
 
 def at_once(step: Step, operands: Sequence[Any]) -> Any:

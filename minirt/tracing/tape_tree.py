@@ -18,8 +18,9 @@ import numpy as np
 from minirt.arrays.array import Array
 from minirt.arrays.auto_shard import auto
 from minirt.arrays.base import MEDIUM, SMALL, Base, calm_sites, lock, site_of
-from minirt.arrays.geometry import phantom
+from minirt.arrays.geometry import memory_order, phantom
 from minirt.arrays.host import DTYPES, is_exotic
+from minirt.arrays.readable import posing
 from minirt.arrays.view import SCALAR, spans_processes, whole_type
 from minirt.client import Client
 from minirt.core import deferral
@@ -30,7 +31,7 @@ from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayType
 from minirt.sharding.partition import Lengths
 from minirt.tracing import eager
-from minirt.tracing.steps import Step
+from minirt.tracing.steps import Step, transposed
 
 _LONGEST = 256
 _MOST_BRANCHES = 20_000
@@ -38,6 +39,7 @@ _ENOUGH_TIME, _ENOUGH_STEPS = 150_000, 48
 """With less than both, a tape takes another pass of its loop, to share the cost of its launch."""
 _SHORTEST_CHANGING = 8
 _CACHED_BYTES = 2**20
+_CORNER = 4
 _TO_RECORD, _TO_RECORD_IN_PYTHON = 600, 15_000
 _PATIENCE = 300_000
 """What the tapes that start at one instruction may lose, before it works at once."""
@@ -45,6 +47,8 @@ _AT_FIRST_SIGHT = 2**16
 """A step on fewer elements waits only if one of the same shapes has been seen before."""
 _WORTH_A_TRACE = 2**18
 """A step whose result only a trace can tell waits once those like it have had so many elements."""
+
+_BOOL = np.dtype(bool)
 
 Result = tuple[ArrayType, Lengths]
 
@@ -57,7 +61,7 @@ class Verdict(enum.Enum):
 AT_ONCE, CUT = Verdict
 
 
-Edge = tuple["Branch", dict[bytes, Any], int, ArrayType | None, Lengths | None, Any, object]
+Edge = tuple["Branch", dict[bytes, Any], int, ArrayType | None, Lengths | None, Any, Any, object]
 """What recording needs of a branch: itself, its children, its target, and its result's fields."""
 
 
@@ -196,6 +200,11 @@ class Branch:
             if is_whole and not self.parent:
                 self.count(-_TO_RECORD_IN_PYTHON)
             return AT_ONCE
+        if step.takes_out and is_shared() and not any(result[0].tiling.axes):
+            return AT_ONCE  # A shortcut would leave it waiting, and one process alone may read it.
+        order = _numpys_order(step, operands) if posing.is_on and is_whole else None
+        if order:
+            result = result[0], tuple([result[1][dim] for dim in order])
         frame = users_frame()
         branch = Branch(self.tree, frame, self)
         branch.slots = *self.slots, *((base.array_type, base.block_lengths()) for base in new)
@@ -214,17 +223,18 @@ class Branch:
         if (position == branch.anchor and is_enough) or len(self.positions) >= _LONGEST:
             return self._add(key, CUT)
         branch.location = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        branch.step, branch.mesh, branch.positions = step, mesh, (*self.positions, position)
+        branch.step = transposed(step, order) if order else step
+        branch.mesh, branch.positions = mesh, (*self.positions, position)
         branch.key, branch.refs = key, [_ref(x, slots) for x in operands]
         branch.written = self.written + (branch.target,) * (branch.target not in self.written)
         branch.time = self.time + _time(step, arrays, result[0].dtype, size)
         branch.overhead = self.overhead + (_TO_RECORD if step.is_quick else _TO_RECORD_IN_PYTHON)
         if step.writes:
-            return self._add(key, (branch, branch.children, branch.target, None, None, None, None))
+            return self._add(key, (branch, branch.children, branch.target, *(None,) * 5))
         shape = tuple(map(sum, result[1]))
-        fields: tuple[Any, Any] = (
-            (phantom(shape, result[0].dtype), None) if shape else (None, SCALAR)
-        )
+        root = phantom(shape, result[0].dtype)
+        data = root.transpose(np.argsort(order)) if order else root
+        fields: tuple[Any, Any, Any] = (data, root, None) if shape else (None, None, SCALAR)
         return self._add(key, (branch, branch.children, branch.target, *result, *fields))
 
     def _last_pass(self, position: Hashable) -> tuple[Hashable, ...]:
@@ -291,11 +301,17 @@ def _time(step: Step, arrays: Sequence[Array], dtype: np.dtype[Any], size: int) 
     return nbytes * (step.cost + is_strided + (nbytes > _CACHED_BYTES)) // 24
 
 
+def is_shared() -> bool:
+    """Whether all processes of a job keep the same tape. That takes the runner, where they read
+    a sharded array together. Elsewhere one alone may read its blocks, and could not run a tape."""
+    mesh = auto.mesh
+    return posing.is_on and mesh is not None and spans_processes(whole_type(mesh, _BOOL, 0))
+
+
 def _can_wait(kind: ArrayType) -> bool:
-    """In a job, each process would have to run its tape whenever another reads a value."""
     in_flight = kind.tiling.mesh.client.scheduler.in_flight
     is_usual = in_flight.asynchronous and in_flight.memory_limit is None
-    return is_usual and not spans_processes(kind) and not in_flight.is_closed
+    return is_usual and (is_shared() or not spans_processes(kind)) and not in_flight.is_closed
 
 
 def _shape(x: Any) -> tuple[int, ...]:
@@ -321,6 +337,25 @@ def _signature(x: Any) -> Any:
         return type(x), getattr(x, "dtype", None), _shape(x), type(x) is Array and x._mesh()
     base = x._based()
     return base.array_type, base.block_lengths(), x._geometry()
+
+
+def _numpys_order(step: Step, operands: Sequence[Any]) -> tuple[int, ...] | None:
+    """The `memory_order` of NumPy's result, which follows that of the operands."""
+    layouts = [x._layout()[0] if _has_slot(x) else getattr(x, "_data", x) for x in operands]
+    if step.writes or not any(isinstance(x, np.ndarray) and memory_order(x) for x in layouts):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            sample = step.theirs(*[_corner(x) if isinstance(x, np.ndarray) else x for x in layouts])
+    except ValueError:  # It needs the real shapes, as `reshape` does, whose copy is in C order.
+        return None
+    return memory_order(sample)
+
+
+def _corner(x: np.ndarray) -> np.ndarray:
+    """A few ones along each axis, laid out as `x` is."""
+    part = x[tuple([slice(_CORNER if stride else 1) for stride in x.strides])]
+    return np.broadcast_to(np.ones_like(part, subok=False), np.minimum(x.shape, _CORNER).tolist())
 
 
 def _by_broadcasting(step: Step, operands: Sequence[Any], mesh: Mesh) -> Result | None:
