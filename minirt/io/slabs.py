@@ -49,13 +49,18 @@ def runs(lengths: Sequence[int], blocks: Collection[int], chunk: int) -> list[sl
     return found
 
 
-def split(box: Box, chunks: Sequence[int], itemsize: int) -> Iterator[Box]:
-    """Slabs of a bounded size, unless a chunk is larger. The first axes are split first."""
+def split(box: Box, chunks: Sequence[int], itemsize: int, threads: int = 0) -> Iterator[Box]:
+    """Slabs of a bounded size, unless a chunk is larger. The first axes are split first.
+
+    For `threads` they are smaller, or `malloc` would return the codecs' buffers after each, and
+    the next would fault their pages in again.
+    """
+    most = _SLAB_BYTES // 4 if threads else _SLAB_BYTES
     steps, parts = list(shape_of(box)), [[part] for part in box]
     if not all(steps):
         return
     for dim, (part, chunk) in enumerate(zip(box, chunks, strict=True)):
-        fitting = _SLAB_BYTES * steps[dim] // (math.prod(steps) * itemsize)
+        fitting = most * steps[dim] // (math.prod(steps) * itemsize)
         if fitting >= steps[dim]:
             break
         step = max(fitting // chunk, 1) * chunk

@@ -1,6 +1,7 @@
 """Reads a store into the blocks of an array, and writes an array into one, slab by slab."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -11,26 +12,36 @@ from minirt.arrays.device_put import Place, as_sharding, place
 from minirt.arrays.filling import Blocks, filled, local_blocks, sharding_of_new
 from minirt.arrays.host_exchange import run_and_gather, run_on_mesh
 from minirt.client import default_client
+from minirt.core.cores import usable_cores
 from minirt.core.dtypes import host_array, storage_dtype
 from minirt.core.python_code import package_of
 from minirt.core.stores import MissingValues, Store, is_store, read_whole, sliced
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
-from minirt.io import slabs
+from minirt.io import hdf5, slabs
 from minirt.io.slabs import Box
 from minirt.sharding.partition import Lengths, edges
 
 _HDF5 = ("h5py", "h5netcdf")
 """Their arrays have `chunks`, but only one process may write to a file."""
+_MOST_BYTES_IN_THREADS = 2**30
 
 
-def _threads_for(store: object) -> int:
-    """Zarr codes a slab's chunks at once, and more slabs keep the cores busy between its turns.
-    The libraries of HDF5 and netCDF take one thread at a time."""
-    return 3 if package_of(type(store)) == "zarr" else 0
+def _threads_for(store: Any, *, reads: bool = False) -> int:
+    """One more than the cores, as each also waits for its file. The libraries of HDF5 and netCDF
+    take one thread at a time."""
+    if package_of(type(store)) != "zarr" and not (reads and hdf5.is_deflated(store)):
+        return 0
+    chunk_bytes = math.prod(slabs.chunks_of(store)) * store.dtype.itemsize
+    return min(usable_cores() + 1, max(_MOST_BYTES_IN_THREADS // chunk_bytes, 2))
 
 
 def _read_slab(source: Any, slab: Box, target: np.ndarray) -> np.ndarray:
     """The values as the store gives them. Those that can will write straight into `target`."""
+    if hdf5.is_deflated(source):
+        values = target if source.dtype == target.dtype else np.empty_like(target, source.dtype)
+        hdf5.read(source, slab, values)
+        target[...] = values
+        return values
     if slab and source.dtype == target.dtype:
         if package_of(type(source)) == "zarr" and hasattr(source, "shards"):
             from zarr.buffer.cpu import NDBuffer
@@ -57,9 +68,8 @@ def _fill(source: Store, lengths: Lengths, blocks: Blocks, missing: MissingValue
         slabs.runs(along, {block[dim] for block in blocks}, chunks[dim])
         for dim, along in enumerate(lengths)
     ]
-    parts = (
-        x for box in itertools.product(*runs) for x in slabs.split(box, chunks, dtype.itemsize)
-    )
+    threads, size = _threads_for(source, reads=True), dtype.itemsize
+    parts = (x for box in itertools.product(*runs) for x in slabs.split(box, chunks, size, threads))
 
     def read_slab(slab: Box) -> None:
         shares = [
@@ -75,7 +85,7 @@ def _fill(source: Store, lengths: Lengths, blocks: Blocks, missing: MissingValue
         for part, view in () if is_in_one else shares:
             view[...] = target[part]
 
-    slabs.for_each(parts, read_slab, dtype.itemsize, "Reading", _threads_for(source))
+    slabs.for_each(parts, read_slab, size, "Reading", threads)
 
 
 def read(source: Store, dtype: DTypeLike | None, device: Place) -> Array:
@@ -238,5 +248,6 @@ def _write_block(target: Any, box: Box, values: np.ndarray, chunks: list[int]) -
     def write_slab(slab: Box) -> None:
         _write(target, slab, values[slabs.within(slab, box)])
 
-    parts = slabs.split(box, chunks, values.itemsize)
-    slabs.for_each(parts, write_slab, values.itemsize, "Writing", _threads_for(target))
+    threads = _threads_for(target)
+    parts = slabs.split(box, chunks, values.itemsize, threads)
+    slabs.for_each(parts, write_slab, values.itemsize, "Writing", threads)

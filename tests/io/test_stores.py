@@ -61,6 +61,27 @@ def test_there_and_back(target, spec):
     assert (x + 1).sum() == (VALUES + 1).sum()
 
 
+@pytest.mark.parametrize("dtype", ["f4", ">i2", "c16", "?"])
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"fletcher32": True}], ids=str)
+def test_deflated_hdf5_is_what_h5py_reads(tmp_path, dtype, options):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        source = file.create_dataset("v", (13, 11), dtype, chunks=(4, 3), compression=1, **options)
+        source[:9, 4:] = VALUES[:9, 4:].astype(dtype)  # The rest is never written.
+        if "fletcher32" not in options:  # A writer may leave the filters out for a chunk.
+            source.id.write_direct_chunk((0, 0), np.ones(12, dtype).tobytes(), filter_mask=3)
+            file.flush()
+        source[5, 5] = 0  # This is still in HDF5's cache.
+        assert_array_equal(mnp.asarray(source, device=P("x", "y")), source[:])
+
+
+def test_a_damaged_hdf5_chunk_raises(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        source = file.create_dataset("v", (4,), "f8", chunks=(2,), compression=1)
+        source.id.write_direct_chunk((2,), b"not deflated")
+        with pytest.raises(OSError, match="filter returned failure"):
+            mnp.asarray(source)
+
+
 class Counted:
     """Has nothing but the common interface, and counts how often each chunk is touched."""
 
