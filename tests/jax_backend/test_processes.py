@@ -3,6 +3,7 @@
 import os
 import re
 
+import numpy as np
 from support import COUNT_COMPILATIONS, ROOT, run_job, run_python, run_script
 
 PLAIN = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
@@ -214,6 +215,17 @@ def test_the_example_reaches_xlas_loss():
     assert done.returncode == 0, done.stderr
     ours, theirs = (float(loss) for loss in re.findall(r"to ([\d.]+),", done.stdout))
     assert abs(ours - theirs) < 1e-3 and ours < 0.5
+
+
+def test_the_transformer_example_predicts_each_strategy(tmp_path):
+    options = "--up-to", 16, "--layers", 1, "--length", 2, "--plot", tmp_path / "times.png"
+    done = run_python(ROOT / "examples/transformer_scaling.py", *options, env=PLAIN)
+    assert done.returncode == 0 and "It agrees" in done.stdout, done.stderr
+    table = np.loadtxt(done.stdout.splitlines()[2:-1])
+    ethernet, infiniband = table[:, 1::2], table[:, 2::2]
+    assert table[:, 0].tolist() == [2, 4, 8, 16]
+    assert (ethernet == infiniband)[:3].all()  # on one node
+    assert (ethernet > infiniband)[3].all() and (tmp_path / "times.png").exists()
 
 
 def test_one_script_spans_processes():
