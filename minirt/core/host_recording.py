@@ -1,10 +1,11 @@
 """What the host records for the profiler. While no profile runs, this costs one test."""
 
+import contextlib
 import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from minirt.core.python_code import users_location
@@ -44,6 +45,14 @@ class HostRecording:
     """The thread, the time and the user's line, just before each launch from Python."""
     deferred_lines: dict[int, str] = dataclasses.field(default_factory=dict)
     """By thread: the line that asked for the deferred operation that it runs now."""
+
+    @contextlib.contextmanager
+    def on_behalf_of(self, line: str) -> Iterator[None]:
+        self.deferred_lines[threading.get_ident()] = line
+        try:
+            yield
+        finally:
+            self.deferred_lines.pop(threading.get_ident(), None)
 
     def note_launch(self) -> None:
         if len(self.launches) < self.capacity:

@@ -10,6 +10,7 @@ from minirt.arrays.array import Array, from_storage
 from minirt.arrays.base import Base, suits_numpy
 from minirt.arrays.geometry import Geometry, Phantom
 from minirt.core import host_recording, interrupts
+from minirt.core.host_recording import HostRecording
 from minirt.devices.execution.handles import EventHandle
 from minirt.errors import UnimplementedError
 from minirt.sharding.partition import Partition
@@ -257,16 +258,14 @@ class Replay:
             if slot not in self._kept:
                 bases[slot] = None  # So that its memory goes after its last use, as in NumPy.
         apply = self._in_numpy if self._is_for_numpy else self._on_devices
-        recording = host_recording.current if self._is_for_numpy else None
+        if recording := host_recording.current:
+            apply = functools.partial(self._recorded, recording, apply)
         unfinished = {call.target: index for index, call in enumerate(self._calls)}
         try:
             with np.errstate(all="ignore"):
                 for index, call in enumerate(self._calls):
-                    start = recording and host_recording.clock()
                     try:
                         apply(call, values, numbers, offsets)
-                        if recording and start:
-                            recording.count(call.step.name, call.location, start)
                     except Exception as error:
                         values[call.target] = error
                     if unfinished[call.target] == index:
@@ -280,6 +279,15 @@ class Replay:
         finally:
             for slot in self._kept:
                 self._keep(bases[slot], values[slot], slot)
+
+    def _recorded(
+        self, recording: HostRecording, apply: Callable[..., None], call: _Call, *state: Any
+    ) -> None:
+        start = host_recording.clock()
+        with recording.on_behalf_of(call.location):
+            apply(call, *state)
+        if self._is_for_numpy:
+            recording.count(call.step.name, call.location, start)
 
     def _keep(self, base: Base, value: Any, slot: int) -> None:
         if isinstance(value, BaseException):

@@ -65,7 +65,8 @@ def test_eager_launches_and_reshards_name_the_line_that_made_them(tmp_path):
     mesh = mrt.make_mesh(2, "x")
     x = mrt.device_put(np.ones((300, 200)), mrt.NamedSharding(mesh, P("x")))
     with mrt.profile(tmp_path / "t.json") as profile:
-        first = x.sum(axis=0).block_until_ready()
+        first = x.sum(axis=0)
+        first.block_until_ready()
         for _ in range(2):
             second = x.sum(axis=0).block_until_ready()
         moved = mrt.device_put(x, mrt.NamedSharding(mesh, P(None, "x")))
