@@ -309,37 +309,42 @@ def device_count_for(requested: int | None, cores: int, limit: int = MAX_DEVICES
     return count
 
 
-_default: Client | None = None
+class _Default:
+    __slots__ = ("client",)  # The shortcuts read it.
+
+    def __init__(self) -> None:
+        self.client: Client | None = None
+
+
+default = _Default()
 _default_lock = threading.Lock()
 
 
 def default_client() -> Client:
     """Made on first use, with `MINIRT_NUM_DEVICES` devices or else one for each usable core."""
-    global _default
     with _default_lock:
-        if _default is None:
-            _default = Client()
-        return _default
+        if default.client is None:
+            default.client = Client()
+        return default.client
 
 
 def has_default_client() -> bool:
-    return _default is not None
+    return default.client is not None
 
 
 def set_default_client(client: Client | None) -> None:
     """Meshes and arrays that exist keep their client. None brings back the automatic one."""
-    global _default
     if client is not None and not isinstance(client, Client):
         raise ArgumentTypeError(f"set_default_client takes a Client, but got {client!r}.")
-    _default = client
+    default.client = client
 
 
 def _after_fork() -> None:
     """The child gets a default client of its own, as large as the parent's."""
-    global _default, _default_lock
+    global _default_lock
     _default_lock = threading.Lock()
-    if _default is not None and _default.scheduler.in_flight.is_stale_after_fork:
-        _default = Client(len(_default.local_devices()))
+    if default.client is not None and default.client.scheduler.in_flight.is_stale_after_fork:
+        default.client = Client(len(default.client.local_devices()))
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -188,6 +188,9 @@ class Array(Readable):
     def __setitem__(self, key: Any, value: Any) -> None:
         _indexing.put(self, key, value)
 
+    def __delitem__(self, key: Any) -> None:
+        raise InvalidArgumentError("An array's elements cannot be deleted. Use np.delete(x, ...).")
+
     def __iter__(self) -> Iterator[Self]:
         if not self.ndim:
             raise ArgumentTypeError("A 0-d array cannot be iterated over.")
@@ -478,14 +481,14 @@ def from_memory(memory: np.ndarray, mesh: Mesh) -> Array:
     """The array that takes over memory in C order, and is replicated on `mesh`."""
     x = _new(Array)
     x._data = x._root = memory
-    x._base, x._owner, x._home = None, None, mesh
+    x._base, x._owner, x._home, x._shown = None, None, mesh, None
     return x
 
 
 def from_scalar(value: np.generic, mesh: Mesh) -> Array:
     x = _new(Array)
     x._data = x._root = value
-    x._base, x._owner, x._home = None, SCALAR, mesh
+    x._base, x._owner, x._home, x._shown = None, SCALAR, mesh, None
     return x
 
 

@@ -91,7 +91,7 @@ class Base:
     """If launches know the memory: a reference to it, by which to count the others."""
     reader: EventHandle | None
     """The last tape's launch that read it, which is worth waiting for to save a copy."""
-    shown: tuple[np.ndarray] | None
+    shown: object
     """Each NumPy array on the memory that was given to the user refers to this."""
     tape: Tape | None
     """The tape that has it in `slot`, and will read it or, if `is_written`, write it."""

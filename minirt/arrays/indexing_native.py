@@ -3,8 +3,9 @@
 Each has the signature of a `vectorcall`, and leaves what is unusual to the general `call`.
 """
 
-from minirt.arrays.auto_shard import LARGE
 from minirt.arrays.objects_native import (
+    DECLINED,
+    SCALAR_VALUE,
     TUPLE_ITEMS,
     UNIT,
     WRITEABLE,
@@ -15,26 +16,27 @@ from minirt.arrays.objects_native import (
     Sequence,
     Slot,
     World,
-    blank_scalar,
-    has_base,
+    copy_element,
+    drop,
     held,
     integers_in,
     is_scalar_type,
     kind_of,
     new_scalar,
     new_view,
-    size_of,
+    number_in,
+    scalar_at,
+    shown,
+    the_world,
 )
 from minirt.arrays.shortcuts_native import COUNT, REFLECTED, Shortcut, call, fall_back
 from minirt.native import cpython
 from minirt.native.language.functions import native
-from minirt.native.language.intrinsics import copy_bytes, stack
-from minirt.native.language.structs import WORD, Words
+from minirt.native.language.intrinsics import stack
+from minirt.native.language.structs import I32, WORD, Words
 
 ADD, SUBTRACT, MULTIPLY, DIVIDE = range(1, 5)
 _PAIR = 2 * WORD
-_VALUE = Slot.FIELDS["value"].offset
-"""Where each of NumPy's scalars has its bytes."""
 _LEAST, _GREATEST = 1e-300, 1e300
 
 
@@ -46,14 +48,6 @@ def _own(world: World, arguments: Words, flags: int, keywords: int, count: int) 
     x = ArrayObject(arguments[0])
     is_usable = x.kind == world.array and x.data != 0 and x.data != world.none
     return x if is_usable else ArrayObject(0)
-
-
-@native
-def _number(world: World, value: int, home: int) -> int:
-    """What is in `value`, if it is a scalar on this mesh. Else itself."""
-    x = ArrayObject(value)
-    is_scalar = x.kind == world.array and x.owner == world.scalar and x.home == home
-    return x.data if is_scalar else value
 
 
 @native
@@ -72,8 +66,10 @@ def operate(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> 
     x = _own(world, arguments, flags, keywords, 2)
     if x.address == 0 or x.owner != world.scalar:
         return call(shortcut, arguments, flags, keywords)
-    other, double = _number(world, arguments[1], x.home), world.scalar_types[0]
+    other, double = number_in(world, arguments[1]), world.float64
     kind = kind_of(other)
+    if other != arguments[1] and ArrayObject(arguments[1]).home != x.home:
+        return call(shortcut, arguments, flags, keywords)
     given, own = Words(stack(_PAIR)), int(shortcut.options & REFLECTED != 0)
     given[own], given[1 - own] = x.data, other
     is_double = kind_of(x.data) == double and (kind == double or kind == world.float_type)
@@ -81,10 +77,9 @@ def operate(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> 
         value = _arithmetic(shortcut.arithmetic, Number(given[0]).value, Number(given[1]).value)
         size = value if value > 0.0 else -value
         if size > _LEAST and size < _GREATEST:  # Then NumPy would have nothing to warn of.
-            made = blank_scalar(world, double, x.home)
-            if made.address:
-                Number(made.data).value = value
-            return made.address
+            made = Number(stack(Number.SIZE))
+            made.value = value
+            return scalar_at(world, double, made.address + SCALAR_VALUE, WORD, x.home)
     if not (kind == world.int_type or kind == world.float_type or is_scalar_type(world, kind)):
         return call(shortcut, arguments, flags, keywords)
     result = cpython.PyObject_Vectorcall(shortcut.function, given, 2, 0)
@@ -113,12 +108,13 @@ def measure(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> 
 
 @native
 def _element(world: World, x: NumPyArray, key: int) -> int:
-    """Its address, for a key of one Python int for each dimension. 0 if that is out of bounds."""
+    """Its address, for a key of one integer for each dimension. 0 if that is out of bounds."""
     address = x.data
     for dim in range(x.ndim):
         item = Words(key + TUPLE_ITEMS)[dim] if kind_of(key) == world.tuple_type else key
-        index = cpython.PyLong_AsLongLong(item)
-        if index == -1 and cpython.PyErr_Occurred() != 0:
+        if kind_of(item) != world.int_type:
+            index = Slot(number_in(world, item)).value
+        elif (index := cpython.PyLong_AsLongLong(item)) == -1 and cpython.PyErr_Occurred() != 0:
             cpython.PyErr_Clear()
             return 0
         index += x.shape[dim] if index < 0 else 0
@@ -126,14 +122,6 @@ def _element(world: World, x: NumPyArray, key: int) -> int:
             return 0
         address += index * x.strides[dim]
     return address
-
-
-@native
-def _copy_element(target: int, source: int, size: int) -> None:
-    if size == WORD:
-        copy_bytes(target, source, WORD)
-    else:
-        copy_bytes(target, source, size)
 
 
 @UNIT.function
@@ -152,23 +140,18 @@ def get_item(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) ->
         has_moved = kind_of(readable) == world.ndarray  # Then Python brings `x` up to date.
         if is_element or has_moved or world.job.value == world.true:
             return fall_back(shortcut, arguments, flags, keywords)
-    elif is_element and world.posing.value != world.true and data.dtype.number != 0:
-        value, address = Words(stack(_PAIR)), _element(world, data, arguments[1])
-        if address:
-            size = data.dtype.size
-            _copy_element(value.address, address, size)  # First, as allocating may run any code.
-            made = blank_scalar(world, data.dtype.scalar_type, x.home)
-            if made.address:
-                _copy_element(made.data + _VALUE, value.address, size)
-            return made.address
+    elif is_element and data.dtype.number != 0 and (address := _element(world, data, arguments[1])):
+        value, dtype = stack(_PAIR), data.dtype
+        copy_element(value, address, dtype.size)  # First, as allocating may run any code.
+        return scalar_at(world, dtype.scalar_type, value, dtype.size, x.home)
     root = held(x.root)
     result = cpython.PyObject_GetItem(held(data.address), arguments[1])
     if result:
         result = (
             new_scalar(world, result, x.home) if is_element else new_view(world, x, result, root)
         )
-    cpython.Py_DecRef(data.address)
-    cpython.Py_DecRef(root)
+    drop(data.address)
+    drop(root)
     return result
 
 
@@ -178,49 +161,57 @@ def set_item(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) ->
     x = _own(world, arguments, flags, keywords, 3)
     is_array = x.address != 0 and x.owner != world.scalar
     if is_array and (x.base == world.none or BaseObject(x.base).writable == x.root):
-        data, value = NumPyArray(x.data), _number(world, arguments[2], x.home)
-        kind = world.scalar_types[0] if kind_of(value) == world.float_type else kind_of(value)
+        data, value = NumPyArray(x.data), number_in(world, arguments[2])
+        kind = world.float64 if kind_of(value) == world.float_type else kind_of(value)
         is_plain = kind == data.dtype.scalar_type and data.flags & WRITEABLE != 0
         if is_plain and integers_in(world, arguments[1]) == data.ndim:
             address = _element(world, data, arguments[1])
             if address:
-                _copy_element(address, value + _VALUE, data.dtype.size)
+                copy_element(address, value + SCALAR_VALUE, data.dtype.size)
                 return held(world.none)
     return call(shortcut, arguments, flags, keywords)
 
 
 @UNIT.function
-def show(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
-    """As `View._show`: a view of a NumPy view whose base is the token that counts such views.
+def get_item_slot(x: int, key: int) -> int:
+    """`mp_subscript`. Python's own looks the method up, which takes as long as the work."""
+    given = Words(stack(_PAIR))
+    given[0], given[1] = x, key
+    return get_item(Shortcut(the_world().get_item), given, 2, 0)
 
-    Only an array whose base is an array can be made writable again, as libraries do.
-    """
-    world = shortcut.world
-    x = _own(world, arguments, flags, keywords, 1)
-    if x.address != 0 and x.owner == world.scalar:
-        return cpython.PyObject_CallOneArg(shortcut.function, x.data)
-    if x.address == 0 or size_of(NumPyArray(x.root)) >= LARGE:
+
+@UNIT.function
+def set_item_slot(x: int, key: int, value: int) -> I32:
+    """`mp_ass_subscript`. For `del x[key]` there is no value."""
+    given = Words(stack(_PAIR + WORD))
+    given[0], given[1], given[2] = x, key, value
+    if value:
+        result = set_item(Shortcut(the_world().set_item), given, 3, 0)
+    else:
+        result = cpython.PyObject_Vectorcall(the_world().delete_item, given, 2, 0)
+    drop(result)
+    return 0 if result else -1
+
+
+@UNIT.function
+def show(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
+    """`__array__`. NumPy's `asarray` sees to a `dtype` and a `copy`."""
+    world, count, given = shortcut.world, flags & COUNT, Words(stack(_PAIR + WORD))
+    total = count + (Sequence(keywords).length if keywords else 0)
+    x = (
+        _own(world, arguments, 1, 0, 1)
+        if count > 0 and count <= 2 and total <= 3
+        else ArrayObject(0)
+    )
+    given[0] = DECLINED
+    if x.address:
+        given[0] = held(x.data) if x.owner == world.scalar else shown(world, x)
+    if given[0] == DECLINED:
         return fall_back(shortcut, arguments, flags, keywords)
-    token = Sequence(cpython.PyTuple_New(1))
-    if token.address == 0 or not has_base(world, x):
-        cpython.Py_DecRef(token.address)
-        return 0
-    base = BaseObject(x.base)
-    if base.writable != x.root:
-        cpython.Py_DecRef(token.address)
-        return fall_back(shortcut, arguments, flags, keywords)
-    if base.shown == world.none:
-        Words(token.address + TUPLE_ITEMS)[0] = held(x.root)
-        cpython.Py_DecRef(world.none)
-        base.shown = held(token.address)
-    cpython.Py_DecRef(token.address)
-    given, spare = Words(stack(_PAIR)), held(base.shown)
-    given[0] = x.data
-    view = NumPyArray(cpython.PyObject_VectorcallMethod(world.view, given, 1, 0))
-    if view.address:
-        view.base, spare = spare, view.base
-    cpython.Py_DecRef(spare)
-    given[0] = view.address
-    result = cpython.PyObject_VectorcallMethod(world.view, given, 1, 0) if view.address else 0
-    cpython.Py_DecRef(view.address)
+    if given[0] == 0 or (total == 1 and x.owner != world.scalar):
+        return given[0]
+    for index in range(1, total):
+        given[index] = arguments[index]
+    result = cpython.PyObject_Vectorcall(shortcut.function, given, count, keywords)
+    drop(given[0])
     return result

@@ -3,10 +3,11 @@
 An object is its address. `shortcuts.py` checks each layout before any is relied on.
 """
 
+from minirt.arrays.auto_shard import LARGE
 from minirt.native import cpython
 from minirt.native.language.functions import CompilationUnit, intrinsic, native
-from minirt.native.language.intrinsics import symbol_address
-from minirt.native.language.structs import I32, U8, WORD, Struct, Words, inline
+from minirt.native.language.intrinsics import copy_bytes, symbol_address
+from minirt.native.language.structs import I32, U8, WORD, Function, Struct, Words, inline
 
 UNIT = CompilationUnit()
 """All the shortcuts."""
@@ -17,13 +18,14 @@ _LONG_DOUBLE, _COMPLEX_DOUBLE, _HALF = 13, 15, 23
 _SWAPPED = ord(">")
 SCALAR_TYPES = 16
 SPARE_SCALARS = 16
-DEAD_ARRAYS = "minirt_dead_arrays"
+WORLD = "minirt_world"
 _MOST_DEAD = 32
 _MANY = 2**16
 
 
 class Object(Struct):
-    references: int
+    references: I32
+    """The lower half of the count. From Python 3.12 on it is negative if the object never dies."""
     kind: int
 
 
@@ -96,7 +98,14 @@ class ArrayObject(Object):
     home: int
     owner: int
     root: int
+    shown: int
     value: int
+
+
+class MappingSlots(Struct):
+    length: int
+    get_item: int
+    set_item: int
 
 
 class Type(Sequence):
@@ -104,28 +113,35 @@ class Type(Sequence):
     size: int
     item_size: int
     destroy: int
+    others: Words = inline(7 * WORD)
+    mapping: MappingSlots
 
 
-class DeadArrays(Struct):
-    """The memory of some that were destroyed, for the next ones."""
+class Pool(Struct):
+    """Objects of one class that were destroyed, for the next ones. Each slot holds None."""
 
     kind: int
+    slots: int
     weak_references: int
-    """The offset of an array's list of them."""
+    """The offset of an object's list of them, or 0."""
     count: int
-    arrays: Words = inline(_MOST_DEAD * WORD)
+    dead: Words = inline(_MOST_DEAD * WORD)
 
 
-@intrinsic(symbol_address(DEAD_ARRAYS))
-def dead_arrays() -> DeadArrays: ...
+class MakeView(Function):
+    def __call__(self, array: int, dtype: int, kind: int) -> int: ...
 
 
 class World(Struct):
     """The objects that the shortcuts compare with, and call."""
 
     array: int
-    base: int
+    arrays: Pool = inline()
+    bases: Pool = inline()
+    token: int
+    """The class of `Base.shown`, if a shortcut makes that."""
     ndarray: int
+    make_view: MakeView
     none: int
     true: int
     false: int
@@ -135,6 +151,8 @@ class World(Struct):
     """The owner of a scalar."""
     int_type: int
     float_type: int
+    int64: int
+    float64: int
     slice_type: int
     tuple_type: int
     list_type: int
@@ -153,19 +171,36 @@ class World(Struct):
     spare_scalars: int
     """A list of arrays that were given out, and can be again once it has their only reference."""
     next_spare: int
+    host_recording: int
+    """That module's globals."""
+    current: int
+    defaults: int
+    last_home: int
+    """Those three tell where an array lies that is made from no other: see `_default_home`."""
     out: int
     call: int
-    view: int
-    """Those three are interned strings."""
+    mesh: int
+    recording: int
+    """Those four are interned strings."""
     learn: int
     default_home: int
     adopt: int
+    copy: int
+    delete_item: int
+    get_item: int
+    set_item: int
+    """`Array`'s methods, of which the last two are shortcuts."""
 
 
-_BASE_SLOTS = (BaseObject.SIZE - Object.SIZE) // WORD
-_ARRAY_SLOTS = (ArrayObject.SIZE - Object.SIZE) // WORD
+@intrinsic(symbol_address(WORLD))
+def the_world() -> World: ...
+
+
 _HEADER = Object.SIZE
 TUPLE_ITEMS = Sequence.SIZE
+SCALAR_VALUE = Object.SIZE
+"""Where each of NumPy's scalars has its bytes."""
+DECLINED = -1
 
 
 @native
@@ -175,14 +210,24 @@ def kind_of(address: int) -> int:
 
 @native
 def held(address: int) -> int:
-    cpython.Py_IncRef(address)
+    if Object(address).references >= 0:
+        Object(address).references += 1
     return address
+
+
+@native
+def drop(address: int) -> None:
+    """As `Py_DecRef`, of which a call takes longer than the work. It may be null."""
+    if address != 0 and Object(address).references > 1:
+        Object(address).references -= 1
+    else:
+        cpython.Py_DecRef(address)
 
 
 @native
 def replace(old: int, new: int) -> int:
     """For `field = replace(field, new)`, where dropping the old value runs no Python code."""
-    cpython.Py_DecRef(old)
+    drop(old)
     return new
 
 
@@ -193,8 +238,16 @@ def items_of(world: World, sequence: int) -> Words:
 
 
 @native
+def number_in(world: World, value: int) -> int:
+    """NumPy's scalar, if `value` is an array that stands for one and has been read. Else itself."""
+    x = ArrayObject(value)
+    is_known = x.kind == world.array and x.owner == world.scalar and x.data != world.none
+    return x.data if is_known else value
+
+
+@native
 def integers_in(world: World, key: int) -> int:
-    """How many Python ints a key has. Negative unless the rest are slices, None and `...`.
+    """How many ints and int64s a key has. Negative unless the rest are slices, None and `...`.
 
     It is more than any rank if there is such a rest.
     """
@@ -202,10 +255,10 @@ def integers_in(world: World, key: int) -> int:
     integers = 0
     for index in range(Sequence(key).length if is_tuple else 1):
         item = Words(key + TUPLE_ITEMS)[index] if is_tuple else key
-        if kind_of(item) == world.int_type:
-            integers += 1
-        elif kind_of(item) == world.slice_type or item == world.none or item == world.ellipsis:
+        if kind_of(item) == world.slice_type or item == world.none or item == world.ellipsis:
             integers += _MANY
+        elif kind_of(item) == world.int_type or kind_of(number_in(world, item)) == world.int64:
+            integers += 1
         else:
             return -1
     return integers
@@ -227,6 +280,14 @@ def is_storable(x: NumPyArray) -> bool:
 
 
 @native
+def copy_element(target: int, source: int, size: int) -> None:
+    if size == WORD:
+        copy_bytes(target, source, WORD)
+    else:
+        copy_bytes(target, source, size)
+
+
+@native
 def size_of(x: NumPyArray) -> int:
     size = 1
     for dim in range(x.ndim):
@@ -234,39 +295,53 @@ def size_of(x: NumPyArray) -> int:
     return size
 
 
-@native
-def new_array(world: World, data: int, root: int, base: int, owner: int, home: int) -> int:
-    """It takes over the caller's reference to `data`. 0 if there is no memory."""
-    dead = dead_arrays()
-    if dead.count:
-        dead.count -= 1
-        x = ArrayObject(cpython.PyObject_Init(dead.arrays[dead.count], world.array))
-        cpython.PyObject_GC_Track(x.address)
-    else:
-        x = ArrayObject(cpython.PyType_GenericAlloc(world.array, 0))
-    if x.address == 0:
-        cpython.Py_DecRef(data)
-        return 0
-    x.data, x.root, x.base, x.owner, x.home = data, held(root), held(base), held(owner), held(home)
-    return x.address
+@UNIT.function
+def _new(world: World, pool: Pool) -> int:
+    """With None in each slot. 0 if there is no memory."""
+    if pool.count:
+        pool.count -= 1
+        made = cpython.PyObject_Init(pool.dead[pool.count], pool.kind)
+        cpython.PyObject_GC_Track(made)
+        return made
+    made = cpython.PyType_GenericAlloc(pool.kind, 0)
+    for index in range(pool.slots if made else 0):
+        Words(made + _HEADER)[index] = held(world.none)
+    return made
 
 
 @UNIT.function
-def destroy_array(x: ArrayObject) -> None:
-    """`tp_dealloc` of `Array`. Python's own takes as long as NumPy does for a small slice."""
-    dead, kind, slots = dead_arrays(), x.kind, Words(x.address + _HEADER)
+def destroy(x: Object) -> None:
+    """`tp_dealloc` of `Array` and `Base`. Python's own takes as long as NumPy does for a slice."""
+    world, kind, slots = the_world(), x.kind, Words(x.address + _HEADER)
+    pool, none = world.bases if kind == world.bases.kind else world.arrays, world.none
     cpython.PyObject_GC_UnTrack(x.address)
-    if Words(x.address + dead.weak_references)[0]:
+    if pool.weak_references != 0 and Words(x.address + pool.weak_references)[0] != 0:
         cpython.PyObject_ClearWeakRefs(x.address)
-    for index in range(_ARRAY_SLOTS):
-        value, slots[index] = slots[index], 0
-        cpython.Py_DecRef(value)
-    if kind == dead.kind and dead.count < _MOST_DEAD:
-        dead.arrays[dead.count] = x.address
-        dead.count += 1
+    for index in range(pool.slots):
+        if (value := slots[index]) != none:
+            slots[index] = held(none)
+            drop(value)
+    if kind == pool.kind and pool.count < _MOST_DEAD:
+        pool.dead[pool.count] = x.address
+        pool.count += 1
     else:
+        for _ in range(pool.slots):
+            drop(none)
         cpython.PyObject_GC_Del(x.address)
-    cpython.Py_DecRef(kind)
+    drop(kind)
+
+
+@native
+def new_array(world: World, data: int, root: int, base: int, owner: int, home: int) -> int:
+    """It takes over the caller's reference to `data`. 0 if there is no memory."""
+    x = ArrayObject(_new(world, world.arrays))
+    if x.address == 0:
+        drop(data)
+        return 0
+    x.data, x.root, x.base, x.owner, x.home = data, held(root), held(base), held(owner), held(home)
+    if Object(world.none).references > 0:
+        Object(world.none).references -= 5
+    return x.address
 
 
 @native
@@ -277,12 +352,12 @@ def _spare_scalar(world: World, home: int) -> ArrayObject:
         world.next_spare = (world.next_spare + 1) & (SPARE_SCALARS - 1)
         x = ArrayObject(spares[world.next_spare])
         is_free = x.references == 1 and x.kind == world.array and x.base == world.none
-        if is_free and x.home == home and Words(x.address + dead_arrays().weak_references)[0] == 0:
+        if is_free and x.home == home and Words(x.address + world.arrays.weak_references)[0] == 0:
             return ArrayObject(held(x.address))
     made = new_array(world, held(world.none), world.none, world.none, world.scalar, home)
     if made:
         old, spares[world.next_spare] = spares[world.next_spare], held(made)
-        cpython.Py_DecRef(old)
+        drop(old)
     return ArrayObject(made)
 
 
@@ -294,36 +369,34 @@ def _fill_scalar(x: ArrayObject, value: int) -> None:
 @native
 def new_scalar(world: World, value: int, home: int) -> int:
     """A result for NumPy's scalar, whose reference it takes over. 0 if there is no memory."""
-    if world.posing.value == world.true:
+    if value == 0 or world.posing.value == world.true:
         return value
     x = _spare_scalar(world, home)
     if x.address:
         _fill_scalar(x, value)
     else:
-        cpython.Py_DecRef(value)
+        drop(value)
     return x.address
 
 
 @native
-def blank_scalar(world: World, kind: int, home: int) -> ArrayObject:
-    """A scalar whose `data`, of this class, the caller is to fill. Null if there is no memory."""
-    x = _spare_scalar(world, home)
-    if x.address != 0 and (kind_of(x.data) != kind or Object(x.data).references != 2):
-        value = cpython.PyType_GenericAlloc(kind, 0)
-        if value == 0:
-            cpython.Py_DecRef(x.address)
-            return ArrayObject(0)
+def scalar_at(world: World, kind: int, address: int, size: int, home: int) -> int:
+    """As `new_scalar`, for one of this class that has these bytes. They must not move."""
+    x = ArrayObject(0) if world.posing.value == world.true else _spare_scalar(world, home)
+    is_reused = x.address != 0 and kind_of(x.data) == kind and Object(x.data).references == 2
+    value = x.data if is_reused else cpython.PyType_GenericAlloc(kind, 0)
+    if not is_reused and cpython.PyErr_Occurred() != 0:
+        return replace(x.address, replace(value, 0))
+    copy_element(value + SCALAR_VALUE, address, size)
+    if x.address != 0 and not is_reused:
         _fill_scalar(x, value)
-    return x
+    return x.address if x.address else value
 
 
 @native
 def new_base(world: World) -> BaseObject:
     """With None in each slot. Null if there is no memory."""
-    base = cpython.PyType_GenericAlloc(world.base, 0)
-    for index in range(_BASE_SLOTS if base else 0):
-        Words(base + _HEADER)[index] = held(world.none)
-    return BaseObject(base)
+    return BaseObject(_new(world, world.bases))
 
 
 @native
@@ -338,10 +411,10 @@ def has_base(world: World, x: ArrayObject) -> bool:
     base.readable = replace(base.readable, held(x.root))
     base.writable = replace(base.writable, held(x.root))
     if x.base != world.none:  # The allocation has run the collector, and that other threads.
-        cpython.Py_DecRef(base.address)
+        drop(base.address)
     else:
-        cpython.Py_DecRef(world.none)
-        x.base = base.address
+        x.base = replace(x.base, base.address)
+        base.shown, x.shown = x.shown, base.shown
     return True
 
 
@@ -349,8 +422,49 @@ def has_base(world: World, x: ArrayObject) -> bool:
 def new_view(world: World, x: ArrayObject, data: int, root: int) -> int:
     """As `View._viewed`. It takes over the caller's reference to `data`."""
     if not has_base(world, x):
-        cpython.Py_DecRef(data)
+        drop(data)
         return 0
     return new_array(
         world, data, root, x.base, x.address if x.owner == world.none else x.owner, x.home
     )
+
+
+@UNIT.function
+def shown(world: World, x: ArrayObject) -> int:
+    """As `View._show`: a NumPy view whose base is the token that counts such views.
+
+    It is `DECLINED`, or 0 if there is no memory. Nothing here runs other code.
+    """
+    base = BaseObject(x.base)
+    is_alone = x.base == world.none
+    token = x.shown if is_alone else base.shown
+    if not (is_alone or base.writable == x.root) or size_of(NumPyArray(x.root)) >= LARGE:
+        return DECLINED
+    if kind_of(token) != world.token:
+        if token != world.none and Object(token).references > 1:
+            return DECLINED
+        if (token := cpython.PyType_GenericAlloc(world.token, 0)) == 0:
+            return 0
+        Slot(token).value = held(x.root)
+        if is_alone:
+            x.shown = replace(x.shown, token)
+        else:
+            base.shown = replace(base.shown, token)
+    view = NumPyArray(world.make_view(x.data, 0, 0))
+    if view.address:
+        view.base = replace(view.base, held(token))
+    return view.address
+
+
+@UNIT.function
+def token_buffer(token: Slot, view: cpython.BufferView, flags: I32) -> I32:
+    """NumPy asks for this before it makes an array writable again, as libraries have it do."""
+    return cpython.PyObject_GetBuffer(token.value, view, flags)
+
+
+@UNIT.function
+def destroy_token(token: Slot) -> None:
+    kind = token.kind
+    drop(token.value)
+    cpython.PyObject_Free(token.address)
+    drop(kind)

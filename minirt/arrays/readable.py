@@ -48,7 +48,8 @@ class Readable(View):
     @property
     def size(self) -> int:
         """The number of elements."""
-        return math.prod(self.shape)
+        data = self._data
+        return math.prod(self.shape) if data is None else data.size
 
     @property
     def nbytes(self) -> int:

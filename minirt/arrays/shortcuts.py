@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minirt.arrays import host, objects_native
+from minirt.arrays import host, indexing_native, objects_native
 from minirt.arrays import shortcuts_native as entries
 from minirt.arrays.array import Array
 from minirt.arrays.auto_shard import auto
@@ -21,14 +21,17 @@ from minirt.arrays.objects_native import (
     SPARE_SCALARS,
     ArrayObject,
     BaseObject,
+    MakeView,
     NumPyArray,
+    Pool,
     Sequence,
     Slot,
     World,
 )
 from minirt.arrays.readable import posing
 from minirt.arrays.view import SCALAR, job
-from minirt.client import default_client
+from minirt.client import default, default_client
+from minirt.core import host_recording, numpy_internals
 from minirt.native.language.functions import NativeFunction
 from minirt.native.language.structs import Arena, Words
 from minirt.native.loader import object_code
@@ -48,12 +51,13 @@ class Parameters(NamedTuple):
     reads: int
 
 
-_CALL, _DESCR_GET, _MEMBERS = 50, 54, 72
+_GET_BUFFER, _CALL, _DEALLOC, _DESCR_GET, _MEMBERS = 1, 50, 52, 54, 72
 """The numbers of a type's slots, in CPython's stable interface."""
-_VECTORCALL, _METHOD_DESCRIPTOR = 1 << 11, 1 << 17
+_NO_INSTANCES, _VECTORCALL, _METHOD_DESCRIPTOR = 1 << 7, 1 << 11, 1 << 17
 _OLDEST_GENERATION = 2
 _OBJECT, _SIZE, _READ_ONLY = 6, 19, 1
-_PLAIN = frozenset({NoneType, bool, complex, str, EllipsisType, type})
+plain_types: set[type] = {NoneType, bool, complex, str, EllipsisType, type}
+"""The other classes whose objects NumPy can be given as they are."""
 
 
 _OPERATORS = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
@@ -67,8 +71,8 @@ def for_ever(value: Any) -> Any:
     return value
 
 
-_dead = objects_native.DeadArrays(for_ever(Arena()).allocate(objects_native.DeadArrays.SIZE))
-object_code.provide(objects_native.DEAD_ARRAYS, lambda: _dead.address)
+_WORLD = World(for_ever(Arena()).allocate(World.SIZE))
+object_code.provide(objects_native.WORLD, lambda: _WORLD.address)
 
 
 def _drop_spare_scalars(phase: str, details: dict[str, int]) -> None:
@@ -106,6 +110,13 @@ class _TypeSpec(ctypes.Structure):
     )
 
 
+def _new_type(name: str, size: int, flags: int, slots: dict[int, int | None]) -> Any:
+    table = (_TypeSlot * (len(slots) + 1))(*(_TypeSlot(*slot) for slot in slots.items()))
+    spec = for_ever(_TypeSpec(f"minirt.{name}".encode(), size, 0, flags, table))
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(_TypeSpec))
+    return make(("PyType_FromSpec", ctypes.pythonapi))(spec)
+
+
 @functools.cache
 def _type(is_method: bool) -> type:
     fields = entries.Shortcut.FIELDS
@@ -115,15 +126,10 @@ def _type(is_method: bool) -> type:
         _Member(b"__dict__", _OBJECT, fields["dictionary"].offset, _READ_ONLY),
     )
     call = ctypes.cast(ctypes.pythonapi.PyVectorcall_Call, ctypes.c_void_p)
-    binding = [_TypeSlot(_DESCR_GET, entries.bind.address)] * is_method
-    slots = (_TypeSlot * 4)(
-        _TypeSlot(_CALL, call), _TypeSlot(_MEMBERS, ctypes.addressof(members)), *binding
-    )
-    name = b"minirt.method" if is_method else b"minirt.function"
+    slots = {_CALL: call.value, _MEMBERS: ctypes.addressof(for_ever(members))}
+    slots |= {_DESCR_GET: entries.bind.address} if is_method else {}
     flags = _VECTORCALL | _METHOD_DESCRIPTOR * is_method
-    spec = _TypeSpec(name, entries.Shortcut.SIZE, 0, flags, slots)
-    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(_TypeSpec))
-    kind = make(("PyType_FromSpec", ctypes.pythonapi))(for_ever((spec, members))[0])
+    kind = _new_type("method" if is_method else "function", entries.Shortcut.SIZE, flags, slots)
     kind.__repr__ = lambda self: f"<function {self.__module__}.{self.__qualname__}>"
     kind.__reduce__ = lambda self: self.__qualname__
     if not is_method:
@@ -131,16 +137,13 @@ def _type(is_method: bool) -> type:
     return kind
 
 
-_last_home: tuple[Callable[[], object], Callable[[], Mesh | None]] = NoneType, NoneType
+_last_home: list[Callable[[], object]] = [NoneType, NoneType]
+"""Weak references to the mesh or client that last decided `_default_home`, and to that."""
 
 
 def _default_home() -> Mesh | None:
-    """As `host.mesh_for_numpy(())`, which takes longer than NumPy does to make an array."""
-    global _last_home
-    context = auto.mesh or current.mesh or default_client()
-    if _last_home[0]() is not context or (home := _last_home[1]()) is None:
-        home = host.mesh_for_numpy(())
-        _last_home = weakref.ref(context), NoneType if home is None else weakref.ref(home)
+    context, home = auto.mesh or current.mesh or default_client(), host.mesh_for_numpy(())
+    _last_home[:] = weakref.ref(context), NoneType if home is None else weakref.ref(home)
     return home
 
 
@@ -166,7 +169,7 @@ def _has_known_layouts() -> bool:
     x, base, probe = object.__new__(Array), object.__new__(Base), np.empty((2, 3), "f4")[1:]
     pairs = [
         (x, ArrayObject, "_" + name, name)
-        for name in ("base", "data", "home", "owner", "root", "value")
+        for name in ("base", "data", "home", "owner", "root", "shown", "value")
     ]
     pairs += [(base, BaseObject, name, name) for name in Base.__slots__]  # type: ignore[misc]
     for value, struct, attribute, field in pairs:
@@ -178,14 +181,27 @@ def _has_known_layouts() -> bool:
     return found == (probe.shape, id(probe.base), probe.dtype.num, probe.itemsize, probe.flags.num)
 
 
+def _recycle(pool: Pool, kind: type) -> None:
+    fields = (ArrayObject if kind is Array else BaseObject).FIELDS
+    pool.kind, pool.slots, pool.weak_references = id(kind), len(fields) - 2, kind.__weakrefoffset__
+    objects_native.Type(id(kind)).destroy = objects_native.destroy.address
+
+
 @functools.cache
 def _world() -> World | None:
     if not _has_known_layouts():
         return None
-    world = World(for_ever(Arena()).allocate(World.SIZE))
+    world = _WORLD
+    token_slots: dict[int, int | None] = {
+        _GET_BUFFER: objects_native.token_buffer.address,
+        _DEALLOC: objects_native.destroy_token.address,
+    }
     objects = {
         "array": Array,
-        "base": Base,
+        "token": _new_type("shown", Slot.SIZE, _NO_INSTANCES, token_slots),
+        "int64": np.int64,
+        "float64": np.float64,
+        "copy": np.ndarray.copy,
         "ndarray": np.ndarray,
         "scalar": SCALAR,
         "none": None,
@@ -195,13 +211,19 @@ def _world() -> World | None:
         "ellipsis": ...,
         "dtype_meta": type(np.dtype),
         **{f"{kind.__name__}_type": kind for kind in (int, float, slice, tuple, list)},
-        "plain_types": _PLAIN,
+        "plain_types": plain_types,
         "out": "out",
         "call": "__call__",
-        "view": "view",
+        "mesh": "mesh",
         "calm_sites": calm_sites,
         "operators": _OPERATORS,
         "spare_scalars": _spare_scalars,
+        "host_recording": vars(host_recording),
+        "recording": "current",
+        "current": current,
+        "defaults": default,
+        "last_home": _last_home,
+        "delete_item": Array.__delitem__,
         "learn": _learn,
         "default_home": _default_home,
         "adopt": _adopt,
@@ -216,10 +238,20 @@ def _world() -> World | None:
         Words(ctypes.addressof(for_ever(writers))),
     )
     world.posing, world.auto, world.job = (Slot(id(for_ever(x))) for x in (posing, auto, job))
-    _dead.kind, _dead.weak_references = id(Array), Array.__weakrefoffset__
-    objects_native.Type(id(Array)).destroy = objects_native.destroy_array.address
+    world.make_view = MakeView(numpy_internals.view_function())
+    for pool, kind in (world.arrays, Array), (world.bases, Base):
+        _recycle(pool, kind)
     gc.callbacks.append(_drop_spare_scalars)
     return world
+
+
+def index_directly() -> None:
+    """Have `x[key]` go straight to the shortcuts that `Array` has for it."""
+    if world := _world():
+        world.get_item, world.set_item = id(Array.__getitem__), id(Array.__setitem__)
+        slots = objects_native.Type(id(Array)).mapping
+        slots.get_item = indexing_native.get_item_slot.address
+        slots.set_item = indexing_native.set_item_slot.address
 
 
 def shortcut(
@@ -232,11 +264,12 @@ def shortcut(
     options: int = 0,
     entry: NativeFunction[..., int] = entries.call,
     is_method: bool = False,
+    method: Function | None = None,
     **fields_given: int,
 ) -> Any:
     """What stands for `fallback`, and calls NumPy's `function` while the work is within `limit`.
 
-    A string names a method of NumPy's arrays. `describe` is called at the first use.
+    `method` is quicker for NumPy's arrays. `describe` is called at the first use.
     """
     if (world := _world()) is None:
         return fallback
@@ -245,9 +278,9 @@ def shortcut(
     made.function, made.fallback, made.describe = function, fallback, describe
     fields = entries.Shortcut(id(made))
     fields.vectorcall, fields.world, fields.reads = entry.address, world, -1
-    fields.function, fields.fallback, fields.keywords = id(function), id(fallback), id(_PLAIN)
-    fields.measure, fields.limit = measure, limit
-    fields.options = options | entries.BY_NAME * isinstance(function, str)
+    fields.function, fields.fallback, fields.keywords = id(function), id(fallback), id(plain_types)
+    fields.measure, fields.limit, fields.options = measure, limit, options
+    fields.method = id(for_ever(method)) if method else 0
     for name, value in fields_given.items():
         setattr(fields, name, value)
     return made

@@ -17,8 +17,10 @@ from minirt.arrays.objects_native import (
     NumPyArray,
     Object,
     Sequence,
+    Slot,
     Ufunc,
     World,
+    drop,
     held,
     integers_in,
     is_scalar_type,
@@ -28,6 +30,8 @@ from minirt.arrays.objects_native import (
     new_array,
     new_scalar,
     new_view,
+    replace,
+    shown,
     size_of,
 )
 from minirt.native import cpython
@@ -37,8 +41,8 @@ from minirt.native.language.structs import WORD, Struct, Words, inline
 
 # What a call's work is measured by.
 LARGEST, BROADCAST, PRODUCT, SELECTED, MASK, STACK = range(6)
-# Options.
-WRITES_FIRST, REFLECTED, BY_NAME, NO_ARRAYS = 1, 2, 4, 8
+# Options. SHOWS is as for `host.call`.
+WRITES_FIRST, REFLECTED, SHOWS = 1, 2, 4
 
 _MOST_ARGUMENTS, _MOST_ITEMS, _MOST_DIMS, _DEEPEST = 8, 32, 8, 2
 COUNT = 2**63 - 1
@@ -54,7 +58,9 @@ class Shortcut(Object):
     """It holds the references to the objects below."""
     world: World
     function: int
-    """NumPy's, or with BY_NAME the name of a method of the first argument."""
+    """NumPy's."""
+    method: int
+    """Or 0. It does the same where the first argument is NumPy's array, and more quickly."""
     fallback: int
     keywords: int
     """A set of those that `function` takes, and does not write to."""
@@ -78,6 +84,9 @@ class Scan(Struct):
     product: int
     foreign: int
     """Whether some memory is not that of a plain argument's base."""
+    has_options: int
+    """Whether some argument may name an order of the elements."""
+    shows: int
     written: int
     ndim: int
     dims: Words = inline(_MOST_DIMS * WORD)
@@ -114,13 +123,24 @@ def _elements(world: World, scan: Scan, x: ArrayObject, writes: bool) -> int:
         if not _note(scan, NumPyArray(x.data)):
             return 0
     scan.home = x.home
-    return held(x.data)
+    if scan.shows == 0 or x.owner == world.scalar:
+        return held(x.data)
+    scan.foreign = 1
+    if (view := shown(world, x)) == 0:
+        cpython.PyErr_Clear()
+    return max(view, 0)
 
 
 @native
 def _is_simple(world: World, value: int) -> bool:
     kind = kind_of(value)
     return kind == world.int_type or kind == world.slice_type or kind == world.float_type
+
+
+@native
+def _is_plain(world: World, value: int) -> bool:
+    kind = kind_of(value)
+    return kind_of(kind) == world.dtype_meta or cpython.PySet_Contains(world.plain_types, kind) == 1
 
 
 @UNIT.function
@@ -151,7 +171,7 @@ def _unwrapped(world: World, scan: Scan, value: int, writes: bool, depth: int) -
                 else 0
             )
             if item == 0:
-                cpython.Py_DecRef(made)
+                drop(made)
                 return 0
             items_of(world, made)[index] = item
         if made == 0:
@@ -161,13 +181,10 @@ def _unwrapped(world: World, scan: Scan, value: int, writes: bool, depth: int) -
         scan.foreign = 1
         is_usable = is_storable(NumPyArray(value)) and _note(scan, NumPyArray(value))
         return held(value) if is_usable else 0
-    is_plain = (
-        _is_simple(world, value)
-        or is_scalar_type(world, kind)
-        or kind_of(kind) == world.dtype_meta
-        or cpython.PySet_Contains(world.plain_types, kind) == 1
-    )
-    return held(value) if is_plain else 0
+    if _is_simple(world, value) or is_scalar_type(world, kind):
+        return held(value)
+    scan.has_options = 1
+    return held(value) if _is_plain(world, value) else 0
 
 
 @native
@@ -191,7 +208,7 @@ def _selected(world: World, scan: Scan, limit: int) -> int:
         cpython.PyErr_Clear()
         return 0
     size = size_of(NumPyArray(part))
-    cpython.Py_DecRef(part)
+    drop(part)
     return size
 
 
@@ -220,10 +237,10 @@ def _is_calm(world: World) -> bool:
     if frame == 0:
         return False
     code = cpython.PyFrame_GetCode(frame)
-    cpython.Py_DecRef(code)
+    drop(code)
     site = cpython.PyLong_FromLongLong(code ^ (cpython.PyFrame_GetLasti(frame) << SITE_SHIFT))
     is_calm = site != 0 and cpython.PyDict_GetItem(world.calm_sites, site) != 0
-    cpython.Py_DecRef(site)
+    drop(site)
     return is_calm
 
 
@@ -241,30 +258,90 @@ def _is_view_of(x: NumPyArray, root: NumPyArray) -> bool:
 
 
 @native
+def _is_alone(world: World, x: NumPyArray) -> bool:
+    """Whether nothing else refers to it, or to its memory."""
+    owner = NumPyArray(x.base if x.base else x.address)
+    return x.references == owner.references == 1 and owner.kind == world.ndarray and owner.base == 0
+
+
+@native
+def _has_simple_items(world: World, scan: Scan, count: int, result: int) -> bool:
+    """Whether it is a new tuple or list, of which no two items could get bases on one memory."""
+    kind = kind_of(result)
+    if (kind != world.tuple_type and kind != world.list_type) or Object(result).references != 1:
+        return False
+    for item in range(Sequence(result).length):
+        x = NumPyArray(items_of(world, result)[item])
+        is_array = x.kind == world.ndarray
+        is_simple = _is_alone(world, x) if is_array else is_scalar_type(world, x.kind)
+        for index in range(count if is_array else 0):
+            root = NumPyArray(scan.roots[index])
+            is_simple = is_simple or (root.address != 0 and _is_view_of(x, root))
+        if not is_simple:
+            return False
+    return True
+
+
+@native
+def _default_home(world: World) -> int:
+    """A reference to what `world.default_home` gives, which is the same for the same context."""
+    context = world.auto.value
+    if context == world.none:
+        context = cpython.PyObject_GetAttr(world.current, world.mesh)
+        drop(context)
+    if context == world.none:
+        context = Slot(world.defaults).value
+    last = items_of(world, world.last_home)
+    seen, home = cpython.PyObject_CallNoArgs(last[0]), cpython.PyObject_CallNoArgs(last[1])
+    drop(seen)
+    if context == 0 or (seen == context and seen != world.none and home != world.none):
+        return home if context else replace(home, 0)
+    drop(home)
+    return cpython.PyObject_CallNoArgs(world.default_home)
+
+
+@UNIT.function
 def _wrapped(world: World, scan: Scan, arguments: Words, count: int, result: int) -> int:
     """As `host.adopt`, which it leaves the rare cases to. It takes over the reference."""
-    kind = kind_of(result)
-    is_scalar = is_scalar_type(world, kind)
-    if is_scalar and world.posing.value == world.true:
-        return result
-    x, is_fresh = NumPyArray(result), False
-    if kind == world.ndarray:
-        is_fresh = (
-            is_storable(x) and x.flags & _FRESH == _FRESH and (x.base == 0 or scan.foreign == 0)
-        )
+    x, is_fresh, is_scalar = NumPyArray(result), False, False
+    if x.kind == world.ndarray:
+        is_fresh = scan.foreign == 0 or _is_alone(world, x)
         for index in range(count):
             root = NumPyArray(scan.roots[index])
             if scan.given[index] == result:
                 if root.address != 0 or index < scan.written:
-                    cpython.Py_DecRef(result)
+                    drop(result)
                     return held(arguments[index])
                 is_fresh = False
             elif root.address != 0 and _is_view_of(x, root):
                 return new_view(world, ArrayObject(arguments[index]), result, root.address)
+        is_fresh = is_fresh and is_storable(x)
         is_fresh = is_fresh and (world.auto.value == world.none or size_of(x) < LARGE)
+        if is_fresh and x.flags & _FRESH != _FRESH:
+            is_free = scan.has_options == 0 and world.posing.value != world.true
+            is_fresh = is_free and _is_alone(world, x)
+            if (
+                is_fresh
+                and (result := replace(result, cpython.PyObject_CallOneArg(world.copy, result)))
+                == 0
+            ):
+                return 0
     elif result == world.none or _is_simple(world, result):
         return result
-    home = held(scan.home) if scan.home else cpython.PyObject_CallNoArgs(world.default_home)
+    elif is_scalar := is_scalar_type(world, x.kind):
+        if world.posing.value == world.true:
+            return result
+    elif _is_plain(world, result):
+        return result
+    elif _has_simple_items(world, scan, count, result):
+        for index in range(Sequence(result).length):
+            items = items_of(world, result)
+            item, items[index] = items[index], held(world.none)
+            if (item := _wrapped(world, scan, arguments, count, item)) == 0:
+                return replace(result, 0)
+            items[index] = replace(items[index], item)
+        return result
+    home = held(scan.home) if scan.home else _default_home(world)
     made = 0
     if home != 0 and home != world.none and is_scalar:
         made = new_scalar(world, held(result), home)
@@ -276,8 +353,8 @@ def _wrapped(world: World, scan: Scan, arguments: Words, count: int, result: int
         for index in range(count):
             call[2 + index] = arguments[index]
         made = cpython.PyObject_Vectorcall(world.adopt, call, 2 + count, 0)
-    cpython.Py_DecRef(home)
-    cpython.Py_DecRef(result)
+    drop(home)
+    drop(result)
     return made
 
 
@@ -310,8 +387,13 @@ def _attempt(
         or scan.written < 0
     ):
         return -1
-    scan.home = scan.largest = scan.foreign = scan.ndim = 0
-    scan.product = 1
+    scan.home = scan.largest = scan.foreign = scan.has_options = scan.ndim = 0
+    scan.product, scan.shows = 1, shortcut.options & SHOWS
+    if (
+        scan.shows != 0
+        and cpython.PyDict_GetItem(world.host_recording, world.recording) != world.none
+    ):
+        return -1  # A profile counts these calls.
     taken = 0
     while taken < total:
         value = arguments[taken]
@@ -323,8 +405,7 @@ def _attempt(
         taken += 1
     result = -1
     is_placed = scan.home != 0 or world.auto.value == world.none
-    is_allowed = scan.largest == 0 or shortcut.options & NO_ARRAYS == 0
-    if taken == total and is_placed and is_allowed:
+    if taken == total and is_placed:
         _count_writers(world, scan, 1)
         work = _work(shortcut, scan)
         if work <= shortcut.limit or (work <= MEDIUM and _is_calm(world)):
@@ -332,16 +413,15 @@ def _attempt(
             if shortcut.options & REFLECTED:
                 given = Words(stack(_ARGUMENT_BYTES))
                 given[0], given[1] = scan.given[1], scan.given[0]
-            if shortcut.options & BY_NAME:
-                result = cpython.PyObject_VectorcallMethod(function, given, count, keywords)
-            else:
-                result = cpython.PyObject_Vectorcall(function, given, count, keywords)
+            if count > 0 and count <= reads and kind_of(given[0]) == world.ndarray:
+                function = shortcut.method if shortcut.method else function
+            result = cpython.PyObject_Vectorcall(function, given, count, keywords)
         _count_writers(world, scan, -1)
         if result > 0:
             result = _wrapped(world, scan, arguments, total, result)
     for index in range(taken):
-        cpython.Py_DecRef(scan.given[index])
-        cpython.Py_DecRef(scan.roots[index])
+        drop(scan.given[index])
+        drop(scan.roots[index])
     return result
 
 
@@ -357,7 +437,7 @@ def call(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int
         learnt = cpython.PyObject_CallOneArg(shortcut.world.learn, shortcut.address)
         if learnt == 0:
             return 0
-        cpython.Py_DecRef(learnt)
+        drop(learnt)
     result = _attempt(
         shortcut, shortcut.function, arguments, flags & COUNT, keywords, shortcut.reads
     )

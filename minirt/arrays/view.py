@@ -70,7 +70,7 @@ def spans_processes(kind: ArrayType) -> bool:
 class View(DeviceValue):
     """A base, and NumPy's description of a view of it. The shortcuts read and fill these slots."""
 
-    __slots__ = ("_base", "_data", "_home", "_owner", "_root", "_value")
+    __slots__ = ("_base", "_data", "_home", "_owner", "_root", "_shown", "_value")
 
     is_traced = False
     _base: Base | None
@@ -83,6 +83,8 @@ class View(DeviceValue):
     """The array that it is a view of, None, `SCALAR` or `BLOCK`."""
     _home: Any
     """Its mesh, once NumPy has worked on it."""
+    _shown: Any
+    """Until it has a base, what will be that one's `shown`."""
     _value: Any
     """In a job, a replicated view's elements, with the event of the storage that they are from."""
 
@@ -95,7 +97,9 @@ class View(DeviceValue):
                 lengths = tuple([(n,) for n in memory.shape])
                 made = Base(None, kind, lengths)
                 made.hold_memory(memory)
-                base = self._base = self._base or made  # A shortcut may just have made one.
+                if self._base is None:  # A shortcut may just have made one.
+                    self._base, made.shown, self._shown = made, self._shown, None
+                base = self._base
                 if base.array_type is None:
                     base.lengths, base.array_type = lengths, kind
         return base
@@ -224,7 +228,7 @@ class View(DeviceValue):
         if not spans_processes(base.array_type):
             return _eager.value_of_view(self)
         storage = base.live_storage()
-        if not hasattr(self, "_value") or self._value[0].event != storage.event:
+        if not getattr(self, "_value", None) or self._value[0].event != storage.event:
             self._value = EventHandle(storage.in_flight, storage.event), _eager.value_of_view(self)
         return self._value[1]
 

@@ -8,7 +8,8 @@ import contextvars
 import ctypes
 import inspect
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,8 @@ NO_VALUE = getattr(np, "_NoValue", None)
 """The default of a parameter for which None would mean something."""
 
 _C_API = "numpy._core._multiarray_umath._ARRAY_API"
-_GET_ABI_VERSION, _GET_ARRAY_FUNCTIONS = 0, 365
-"""The places of `PyArray_GetNDArrayCVersion` and `_PyDataType_GetArrFuncs` in the C API."""
+_GET_ABI_VERSION, _VIEW, _GET_ARRAY_FUNCTIONS = 0, 137, 365
+"""In the C API: `PyArray_GetNDArrayCVersion`, `PyArray_View` and `_PyDataType_GetArrFuncs`."""
 _ABI_VERSION = 0x02000000
 _SORTS = {"quick": 33, "stable": 35}
 """The places of the sorts in a `PyArray_ArrFuncs`."""
@@ -94,6 +95,11 @@ def sort_function(dtype: np.dtype, kind: str) -> int:
     return int(functions(dtype)[_SORTS[kind]] or 0)
 
 
+def view_function() -> int:
+    """The address of `PyArray_View`."""
+    return _c_api(_VIEW)
+
+
 def address_of(array: np.ndarray) -> int:
     """Of its first element. It is the first field of the object, and `ctypes.data` is slow."""
     return _word_at(id(array) + _HEADER).value
@@ -102,6 +108,11 @@ def address_of(array: np.ndarray) -> int:
 def dispatches(function: object) -> bool:
     """Whether `function` is one of NumPy's that `__array_function__` can override."""
     return hasattr(function, "_implementation")
+
+
+def undispatched(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What NumPy's `function` calls once it has found that no argument overrides it."""
+    return getattr(function, "_implementation", function)
 
 
 def _first_difference() -> str | None:

@@ -130,10 +130,6 @@ def PyObject_Vectorcall(function: int, arguments: Words, count: int, keywords: i
 
 
 @external
-def PyObject_VectorcallMethod(name: int, arguments: Words, count: int, keywords: int) -> int: ...
-
-
-@external
 def PyObject_GetAttr(owner: int, name: int) -> int: ...
 
 
@@ -171,6 +167,10 @@ def PyObject_Init(address: int, kind: int) -> int: ...
 
 @external
 def PyObject_GC_Track(address: int) -> None: ...
+
+
+@external
+def PyObject_Free(address: int) -> None: ...
 
 
 @external

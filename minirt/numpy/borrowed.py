@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from minirt.numpy import small_work
 from minirt.numpy.dispatch import Function, in_numpy
 
 _PACKAGE = "minirt."
@@ -64,7 +65,7 @@ def through_numpy(name: str, function: Function) -> Function:
     def in_host(*arguments: Any, **options: Any) -> Any:
         return in_numpy(name, function, arguments, options)
 
-    return in_host
+    return small_work.of_borrowed(in_host, function)
 
 
 class _IndexTrick:

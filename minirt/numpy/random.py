@@ -10,24 +10,29 @@ from typing import Any as _Any
 import numpy as _np
 
 from minirt.arrays.array import Array as _Array
+from minirt.arrays.shortcuts import plain_types as _plain_types
 from minirt.core.python_code import is_installed as _is_installed
 from minirt.numpy.borrowed import lend as _lend
 from minirt.numpy.dispatch import in_numpy as _in_numpy
+from minirt.numpy.small_work import of_borrowed as _of_borrowed
 
 
 def _drawing(name: str, method: _Any) -> _Any:
+    def in_host(twin: _Any, *arguments: _Any, **options: _Any) -> _Any:
+        return _in_numpy(f"numpy.random.{name}", getattr(twin, name), arguments, options)
+
     def draw(self: _Any, *arguments: _Any, **options: _Any) -> _Any:
         # NumPy's methods call one another, so they must not find these: a twin does the work.
-        bound = getattr(self._twin, name)
-        if _is_installed(_sys._getframe(1).f_code.co_filename):
-            return bound(*arguments, **options)
-        return _in_numpy(f"numpy.random.{name}", bound, arguments, options)
+        is_library = _is_installed(_sys._getframe(1).f_code.co_filename)
+        return (method if is_library else quick)(self._twin, *arguments, **options)
 
+    quick = _of_borrowed(in_host, method)
     draw.__name__, draw.__doc__, draw.__wrapped__ = name, method.__doc__, method  # type: ignore[attr-defined]
     return draw
 
 
 def _with_draws(kind: _Any) -> _Any:
+    _plain_types.add(kind.__base__)
     for name, method in vars(kind.__base__).items():
         if _inspect.isroutine(method) and not name.startswith("_") and name not in vars(kind):
             setattr(kind, name, _drawing(name, method))

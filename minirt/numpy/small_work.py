@@ -10,13 +10,19 @@ import numpy as np
 from minirt.arrays import indexing_native as indexing
 from minirt.arrays import shortcuts_native as native
 from minirt.arrays.array import Array
-from minirt.arrays.shortcuts import Parameters, exactly, shortcut
+from minirt.arrays.shortcuts import Parameters, exactly, index_directly, shortcut
+from minirt.core.numpy_internals import undispatched
 from minirt.numpy import routes, views
 from minirt.tracing.deferred import recording
 from minirt.tracing.recording_native import record_assignment, record_operator
 from minirt.tracing.steps import ASSIGN, OPERATORS, applying, updating
 
 Function = Callable[..., Any]
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
 
 _ARITHMETIC: dict[np.ufunc, int] = {
     np.add: indexing.ADD,
@@ -31,6 +37,12 @@ _NOT_PLAIN = frozenset({"out", "device", "like", "copy", "order", "overwrite_inp
 LISTED = frozenset({"broadcast_arrays", "meshgrid"})
 """The array API has these give lists, where NumPy gives tuples."""
 _NEVER = LISTED | frozenset({"asfortranarray", "from_dlpack", "fromfunction", "nan_to_num"})
+_SAME = _names(
+    "all any argmax argmin cumprod cumsum diagonal max mean min nonzero prod ravel repeat round "
+    "squeeze sum take trace"
+)
+"""NumPy's functions that only pass their arguments on to a method, which takes them a while."""
+_METHODS = _SAME | _names("astype clip copy dot reshape searchsorted std swapaxes transpose var")
 
 
 def _parameters(theirs: Function) -> Parameters:
@@ -60,23 +72,32 @@ def of_function(fallback: Function, theirs: Function) -> Any:
         fallback = _recording(fallback, theirs)
     return shortcut(
         fallback,
-        routes.in_its_place(theirs),
+        undispatched(routes.in_its_place(theirs)),
         functools.partial(_parameters, theirs),
+        method=getattr(np.ndarray, name) if name in _SAME and theirs is getattr(np, name) else None,
         **({"measure": native.BROADCAST} if is_elementwise else _limit(name)),
     )
 
 
-def of_numbers(fallback: Function, theirs: Function) -> Any:
-    """For a function that runs in NumPy anyway: a shortcut for the calls that have no arrays."""
-    return shortcut(
-        fallback, theirs, functools.partial(_parameters, theirs), options=native.NO_ARRAYS
-    )
+def of_borrowed(fallback: Function, theirs: Function) -> Any:
+    """For a function that runs in NumPy anyway, and may keep or write to what it is given."""
+    if theirs.__name__ in _NEVER or theirs.__name__ in views.NAMES:
+        return fallback
+    describe = functools.partial(_parameters, theirs)
+    return shortcut(fallback, undispatched(theirs), describe, options=native.SHOWS)
 
 
-def _replace(name: str, function: Function | str, describe: Any, **options: Any) -> None:
+def _replace(name: str, function: Function, describe: Any, **options: Any) -> None:
     setattr(
         Array, name, shortcut(getattr(Array, name), function, describe, is_method=True, **options)
     )
+
+
+def _replace_method(name: str, describe: Any, **options: Any) -> None:
+    def of_any(x: Any, *arguments: Any, **keywords: Any) -> Any:
+        return getattr(x, name)(*arguments, **keywords)
+
+    _replace(name, of_any, describe, method=getattr(np.ndarray, name), **options)
 
 
 def _recording(fallback: Function, ufunc: np.ufunc, options: int = 0) -> Any:
@@ -129,40 +150,18 @@ def give_array_shortcuts() -> None:
         entry=indexing.set_item,
         is_method=True,
     )
+    index_directly()
     _replace("__array__", np.asarray, exactly(1), entry=indexing.show)
     _replace(
         "__array_ufunc__", np.ufunc, exactly(0), entry=native.array_ufunc, measure=native.BROADCAST
     )
-    for name in [
-        "all",
-        "any",
-        "argmax",
-        "argmin",
-        "astype",
-        "clip",
-        "copy",
-        "cumsum",
-        "dot",
-        "max",
-        "mean",
-        "min",
-        "nonzero",
-        "prod",
-        "ravel",
-        "reshape",
-        "round",
-        "squeeze",
-        "std",
-        "sum",
-        "swapaxes",
-        "take",
-        "transpose",
-        "var",
-    ]:
-        _replace(name, name, functools.partial(_parameters, getattr(np, name)), **_limit(name))
-    _replace("flatten", "flatten", exactly(1))
-    _replace("fill", "fill", exactly(2), options=native.WRITES_FIRST)
+    for name in _METHODS:
+        describe = functools.partial(_parameters, getattr(np, name))
+        _replace_method(name, describe, **_limit(name))
+    _replace_method("flatten", exactly(1))
+    _replace_method("fill", exactly(2), options=native.WRITES_FIRST)
     for name in "T", "real", "imag":
         old = getattr(Array, name)
-        read = shortcut(old.fget, operator.attrgetter(name), exactly(1), limit=_NO_LIMIT)
+        getter, method = operator.attrgetter(name), np.ndarray.transpose if name == "T" else None
+        read = shortcut(old.fget, getter, exactly(1), limit=_NO_LIMIT, method=method)
         setattr(Array, name, property(read, old.fset, doc=old.__doc__))

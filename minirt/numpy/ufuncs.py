@@ -94,7 +94,7 @@ class Ufunc:
     def __init__(self, ufunc: np.ufunc) -> None:
         self._ufunc = ufunc
         self.__call__ = small_work.of_function(self._call, ufunc)
-        for name in ("outer", "reduce") * (ufunc.nin == 2):
+        for name in ("accumulate", "outer", "reduce") * (ufunc.nin == 2):
             vars(self)[name] = small_work.of_function(getattr(self, name), getattr(ufunc, name))
         self.__name__ = self.__qualname__ = ufunc.__name__
         self.nin, self.nout = ufunc.nin, ufunc.nout
