@@ -26,9 +26,10 @@ from minirt.arrays.host_exchange import gather_bytes
 from minirt.arrays.readable import posing
 from minirt.arrays.shortcuts import exactly, for_ever, shortcut
 from minirt.arrays.view import SCALAR, spans_processes
-from minirt.core import deferral
+from minirt.core import deferral, host_recording
 from minirt.core.dtypes import host_array
 from minirt.core.numpy_internals import error_state
+from minirt.core.python_code import users_location
 from minirt.native.language.functions import NativeFunction
 from minirt.native.language.structs import Arena
 from minirt.sharding.mesh import Mesh
@@ -44,7 +45,7 @@ _NUMBERS = frozenset({float, int, complex, bool})
 class Tape:
     """One thread's steps that have not run. It is used only under the arrays' lock."""
 
-    __slots__ = ("bases", "branch", "children", "numbers", "offsets")
+    __slots__ = ("bases", "branch", "children", "numbers", "offsets", "users_lines")
 
     def __init__(self) -> None:
         self.branch: Branch | None = None
@@ -57,6 +58,8 @@ class Tape:
         """The steps' other operands, in order: numbers, and copies of small NumPy arrays."""
         self.offsets: list[int] = []
         """Of each operand that is a view, in order."""
+        self.users_lines: tuple[str, ...] = ()
+        """Of each step, while a profile runs. A branch knows only the first that came its way."""
 
     def record(self, step: Step, given: Sequence[Any]) -> Any:
         """The step's result, or `AT_ONCE`."""
@@ -99,6 +102,9 @@ class Tape:
         finally:
             if self.branch is None:
                 self._clear()
+        if host_recording.current is not None:
+            self.users_lines += (users_location(),)
+            self.children = None  # So that no shortcut records the next step.
         if is_common and not step.writes and not any(result.array_type.tiling.axes):
             self.run()
         return result
@@ -111,12 +117,14 @@ class Tape:
                 kept = tuple([slot for slot in branch.written if uses[slot] > _UNUSED])
                 if branch.mesh and spans_processes(branch.slots[0][0]):
                     kept = _kept_anywhere(branch.mesh, branch.written, kept)
-                replay.run(branch, kept, self.bases, self.numbers, self.offsets, self._clear)
+                state = self.bases, self.numbers, self.offsets, self.users_lines
+                replay.run(branch, kept, *state, self._clear)
 
     def _clear(self) -> None:
         for base in self.bases:
             base.tape, base.is_written = None, False
         self.branch, self.children, self.bases, self.numbers, self.offsets = None, None, [], [], []
+        self.users_lines = ()
         deferral.pending.discard(self)
 
 

@@ -82,14 +82,15 @@ class _Fused(NamedTuple):
 class Replay:
     """How to run one tape, when it is known which of its values are `kept`."""
 
-    def __init__(self, leaf: Branch, kept: tuple[int, ...]) -> None:
+    def __init__(self, leaf: Branch, kept: tuple[int, ...], lines: tuple[str, ...]) -> None:
         self._tree, self._types, self._kept = leaf.tree, leaf.slots, kept
+        self.lines = lines
         self._calls: list[_Call] = []
         self._shapes = [tuple(map(sum, lengths)) for _, lengths in leaf.slots]
         self._is_for_numpy = all(suits_numpy(kind) for kind, _ in leaf.slots)
         self._views: list[tuple[Any, ...] | None] = []
         numbers = 0
-        for branch in leaf.path():
+        for branch, line in zip(leaf.path(), lines, strict=True):
             operands = []
             for ref in branch.refs:
                 if type(ref) is tuple:
@@ -99,7 +100,7 @@ class Replay:
                 else:
                     operands.append(_Operand(ref if type(ref) is int else None, None, numbers))
                     numbers += type(ref) is not int
-            self._calls.append(_Call(branch.step, operands, branch.target, [], branch.location))
+            self._calls.append(_Call(branch.step, operands, branch.target, [], line))
         made = {call.target for call in self._calls if not call.step.writes}
         self._inputs = [slot for slot in range(len(leaf.slots)) if slot not in made]
         self._made, self._written = made, frozenset(leaf.written)
@@ -358,21 +359,34 @@ def _as_base(result: Any, promised: tuple[Any, Any]) -> Array:
     return _whole(base)
 
 
+def _plan_for(leaf: Branch, kept: tuple[int, ...], lines: tuple[str, ...]) -> Replay:
+    """Equal tapes share one, unless a profile has noted `lines` that are not those of the first."""
+    plans = leaf.tree.plans
+    if (plan := leaf.plans.get(kept)) is None:
+        keys, first = zip(*((branch.key, branch.location) for branch in leaf.path()), strict=True)
+        plan = plans.get((keys, kept)) or plans.setdefault((keys, kept), Replay(leaf, kept, first))
+        leaf.plans[kept] = plan
+    if len(lines) == len(plan.lines) and lines != plan.lines:
+        key = plan, lines
+        plan = plans.get(key) or plans.setdefault(key, Replay(leaf, kept, lines))
+    found: Replay = plan
+    return found
+
+
 def run(
     leaf: Branch,
     kept: tuple[int, ...],
     bases: list[Base],
     numbers: list[Any],
     offsets: list[int],
+    lines: tuple[str, ...],
     clear: Callable[[], None],
 ) -> None:
     """Run the tape that ends at `leaf`. Until it is cleared, Ctrl-C leaves it as it was."""
     if not kept:
         with interrupts.Held():
             return clear()
-    if (plan := leaf.plans.get(kept)) is None:
-        key, plans = (*(branch.key for branch in leaf.path()), kept), leaf.tree.plans
-        plan = leaf.plans[kept] = plans.get(key) or plans.setdefault(key, Replay(leaf, kept))
+    plan = _plan_for(leaf, kept, lines)
     fused = plan.choose(leaf, numbers, offsets) if plan.await_inputs(bases) else None
     if fused is None:
         plan.await_last_launch()
