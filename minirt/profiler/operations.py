@@ -1,5 +1,6 @@
 """The table of where a profile's time went, by operation and source line."""
 
+import collections
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,7 @@ from minirt.devices.execution.loaded_program import LoadedProgram
 from minirt.native.threads.clock_native import SECOND
 from minirt.profiler.records import LaunchRecord
 
+AROUND = "starting and ending launches"
 _MOST_ROWS = 25
 
 
@@ -62,21 +64,29 @@ def of_devices(
     programs: Iterable[LoadedProgram], launches: Iterable[LaunchRecord]
 ) -> Iterator[OperationTimes]:
     """An array program's operations, and each other program's launches as wholes."""
+    unexplained, places = 0.0, collections.Counter[str]()
     for totals in dict.fromkeys(filter(None, (each.spec.operations for each in programs))):
         for (name, lines), (calls, time, sent) in zip(totals.labels, totals.take(), strict=True):
             if calls:
                 location, *others = lines or [""]
+                unexplained -= time / SECOND
                 yield OperationTimes(name, location, calls, time / SECOND, sent, tuple(others))
     for launch in launches:
         tasks = [task for task in launch.tasks.values() if task.end]
         if not tasks:
             continue
+        seconds = sum(task.end - task.start for task in tasks) / len(tasks) / SECOND
         if launch.has_operations:
+            unexplained += seconds
+            own_lines = (line for _, lines, *_ in tasks[0].operations for line in lines)
+            places[launch.location or next(own_lines, "")] += 1
             yield from _on_their_callers_line(launch)
         else:
-            seconds = sum(task.end - task.start for task in tasks) / len(tasks) / SECOND
             sent = sum(task.bytes_sent(task.start, task.end) for task in tasks)
             yield OperationTimes(launch.name, launch.location, 1, seconds, sent)
+    if unexplained > 0:
+        [(location, _)] = places.most_common(1)
+        yield OperationTimes(AROUND, location, places.total(), unexplained, 0)
 
 
 def _on_their_callers_line(launch: LaunchRecord) -> Iterator[OperationTimes]:

@@ -11,6 +11,7 @@ from support import run_python
 import minirt as mrt
 import minirt.numpy as mnp
 from minirt import P
+from minirt.profiler.operations import AROUND
 
 
 def text_of(row):
@@ -48,8 +49,9 @@ def test_a_traced_programs_rows_name_its_lines_and_add_up(tmp_path):
     def mean_seconds(category):
         return sum(event["dur"] for event in events if event.get("cat") == category) / 3e6
 
-    assert sum(row.seconds for row in rows) == pytest.approx(mean_seconds("operation"), rel=1e-3)
-    assert mean_seconds("operation") <= mean_seconds("launch")
+    within = sum(row.seconds for row in rows if row.name != AROUND)
+    assert within == pytest.approx(mean_seconds("operation"), rel=1e-3)
+    assert sum(row.seconds for row in rows) == pytest.approx(mean_seconds("launch"), rel=1e-3)
     assert "test_operations.py:" in str(rows)
 
 
@@ -58,7 +60,8 @@ def test_equal_programs_keep_their_own_lines(tmp_path):
     second = mrt.jit(lambda x: mnp.tanh(x))
     with mrt.profile(tmp_path / "t.json") as profile:
         first(np.ones(9)), second(np.ones(9))
-    assert sorted(text_of(row).split()[0] for row in profile.operations()) == ["first", "second"]
+    rows = [row for row in profile.operations() if row.name != AROUND]
+    assert sorted(text_of(row).split()[0] for row in rows) == ["first", "second"]
 
 
 def test_eager_launches_and_reshards_name_the_line_that_made_them(tmp_path):
