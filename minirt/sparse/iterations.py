@@ -73,7 +73,7 @@ class ConjugateGradients:
         alpha = rho / _dot(p, q)
         r = state.residual - alpha * q
         z, new_rho, size = self._measures(system, r)
-        x, p = state.x + alpha * p, z + new_rho / rho * p
+        p, x = z + new_rho / rho * p, state.x + alpha * p  # In this order, one loop reads p.
         state = _state(system, x, r, state.count + 1, (p, new_rho), size)
         # SciPy tests the residual before each iteration, and so never after the last.
         return state._replace(has_converged=state.has_converged & (state.count < system.maxiter))

@@ -59,23 +59,25 @@ class _Matrix:
                 yield row, lane, width
 
     @contextlib.contextmanager
-    def row_entries(self, width: int) -> Iterator[tuple[llvm.Value, Register]]:
-        """The body of a loop over the current row's columns and values."""
-        e, data = self._e, self._data
-        with e.loop(*self._span) as k:
-            value = e.load(e.pointers[data], k, data.dtype)
-            if data.dtype != self._dtype:
-                value = conversions.convert(e.builder, value, data.dtype, self._dtype)
-            yield self._index(self._columns, k), registers.splat(e.builder, value, width)
+    def row_entries(self) -> Iterator[llvm.Value]:
+        """The body of a loop over the current row's entries. It yields the column."""
+        with self._e.loop(*self._span) as self._entry:
+            yield self._index(self._columns, self._entry)
+
+    def added(self, total: Register, factor: Register | None = None) -> Register:
+        """`total` plus the current entry's term. Its value is loaded last, which lets that load
+        be a part of the multiplication, where the factor's would hold it up."""
+        e, data, dtype = self._e, self._data, self._dtype
+        plus, times = ("or", "and") if dtype == ir.BOOL else ("add", "multiply")
+        term = e.load(e.pointers[data], self._entry, data.dtype)
+        if data.dtype != dtype:
+            term = conversions.convert(e.builder, term, data.dtype, dtype)
+        term = registers.splat(e.builder, term, registers.width_of(total))
+        term = term if factor is None else e.elementwise(times, dtype, factor, term)
+        return e.elementwise(plus, dtype, total, term)
 
     def place(self, row: Number, lane: Number) -> Number:
         return self._e.add(self._e.multiply(row, self.breadth), lane)
-
-    def added(self, total: Register, value: Register, factor: Register | None) -> Register:
-        e, dtype = self._e, self._dtype
-        plus, times = ("or", "and") if dtype == ir.BOOL else ("add", "multiply")
-        term = value if factor is None else e.elementwise(times, dtype, value, factor)
-        return e.elementwise(plus, dtype, total, term)
 
 
 def _pieces(
@@ -107,12 +109,12 @@ def emit_product(e: Emitter, op: ir.Op) -> None:
     with parallel.ranges(e, a.height, cycles) as (first, last):
         for row, lane, width in a.rows(first, last):
             total = Variable(e, registers.splat(builder, registers.zero(dtype), width))
-            with a.row_entries(width) as (column, value):
+            with a.row_entries() as column:
                 if not a.factors:
-                    total.set(a.added(total.get(), value, None))
+                    total.set(a.added(total.get()))
                 for number, at in _pieces(e, [x.shape[0] for x in a.factors], column):
                     factor = e.load(e.pointers[a.factors[number]], a.place(at, lane), dtype, width)
-                    total.set(a.added(total.get(), value, factor))
+                    total.set(a.added(total.get(), factor))
             e.store(total.get(), e.pointers[op.result], a.place(row, lane), dtype)
 
 
@@ -127,10 +129,10 @@ def emit_transposed(e: Emitter, op: ir.Op) -> None:
         first, last = (e.divide(e.multiply(n, a.height), count) for n in (part, e.add(part, 1)))
         for row, lane, width in a.rows(first, last):
             factor = e.load(e.pointers[a.factors[0]], a.place(row, lane), dtype, width)
-            with a.row_entries(width) as (column, value):
+            with a.row_entries() as column:
                 for _ in _pieces(e, result.shape[1:2], column):
                     at = a.place(column, lane)
-                    e.store(a.added(e.load(own, at, dtype, width), value, factor), own, at, dtype)
+                    e.store(a.added(e.load(own, at, dtype, width), factor), own, at, dtype)
 
 
 def interpret(
