@@ -11,6 +11,7 @@ from minirt import tracing as tr
 from minirt.arrays import host
 from minirt.arrays.array import Array
 from minirt.arrays.auto_shard import auto
+from minirt.arrays.base import SMALL
 from minirt.arrays.device_put import as_sharding, place
 from minirt.arrays.readable import posing
 from minirt.core.dtypes import host_array, storage_dtype
@@ -23,7 +24,7 @@ from minirt.numpy.dispatch import public
 from minirt.tracing import Tracer
 from minirt.tracing.deferred import defer
 from minirt.tracing.eager import stacked
-from minirt.tracing.steps import COPY
+from minirt.tracing.steps import COPY, STACK
 from minirt.tracing.tape_tree import AT_ONCE
 from minirt.tracing.trace import for_rank
 
@@ -54,7 +55,7 @@ def asarray(
             return shared
         if copy is False:
             raise _needs_copy("Moving a value to the devices")
-        x, copy = stacked(x), None
+        x, copy = _joined(x) if device is None else stacked(x), None
     if not isinstance(x, Array):
         x = _from_host(x, dtype, device)
     result = tr.lift(x) if tr.is_tracing() and (dtype, device, copy) != (None,) * 3 else x
@@ -86,6 +87,16 @@ def _shared(x: Any, dtype: Any, order: Any) -> Any:
     may_be_sharded = auto.mesh is not None and not same.flags.writeable
     is_unchanged = is_dense and (dtype is None or dtype == same.dtype)
     return same if is_unchanged and not may_be_sharded else None
+
+
+def _joined(x: Any) -> Any:
+    """As `stacked`, which takes a launch, but on the tape or in NumPy if that can be."""
+    arrays = host.arrays_in(x) if type(x) in (list, tuple) and not tr.is_tracing() else []
+    if not arrays or not (mesh := host.mesh_for_numpy(arrays)):
+        return stacked(x)
+    is_regular = all(type(item) is Array and item.shape == arrays[0].shape for item in x)
+    result = defer(STACK, x) if is_regular and arrays[0].size > SMALL else AT_ONCE
+    return host.call(np.array, [x], {}, mesh) if result is AT_ONCE else result
 
 
 def copy_of(x: Array) -> Array:

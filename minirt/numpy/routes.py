@@ -26,12 +26,9 @@ from minirt.numpy.fallback import NotBuiltError, on_host
 from minirt.sharding.mesh import Mesh
 from minirt.tracing import deferred
 from minirt.tracing.call_keys import static_key
-from minirt.tracing.rules.elementwise import elementwise
-from minirt.tracing.rules.reductions import reduce
-from minirt.tracing.rules.shapes import expand_dims
 from minirt.tracing.steps import Step, is_strict
 from minirt.tracing.tape_tree import AT_ONCE
-from minirt.tracing.trace import Tracer, active
+from minirt.tracing.trace import active
 
 Function = Callable[..., Any]
 
@@ -43,32 +40,32 @@ def _names(text: str) -> frozenset[str]:
 COSTS = {
     **dict.fromkeys(
         _names(
-            "all allclose amax amin any astype clip column_stack concatenate count_nonzero diff "
-            "empty_like full_like hstack max mean min ones_like outer pad prod ptp ravel reduce "
-            "reshape roll stack sum tril triu vstack where zeros_like"
+            "all allclose amax amin any argmax argmin array_equal astype clip column_stack "
+            "concatenate count_nonzero diff dstack empty_like full_like hstack max mean min "
+            "ones_like outer pad prod ptp ravel reduce reshape roll stack sum tile tril triu "
+            "vstack where zeros_like"
         ),
         1,
     ),
     **dict.fromkeys(
         _names(
-            "angle around cross gradient isclose nan_to_num nanmax nanmean nanmin nansum norm "
-            "polyval round select sinc std trapezoid var"
+            "angle around cross cumsum einsum gradient isclose nan_to_num nanmax nanmean nanmin "
+            "nansum norm polyval repeat round select sinc std trapezoid var"
         ),
         4,
     ),
+    **dict.fromkeys(
+        _names("fft fft2 fftn ifft ifft2 ifftn irfft irfft2 irfftn rfft rfft2 rfftn"), 16
+    ),
 }
 """The functions that may wait on a tape, with NumPy's time for an element, as for `Step.cost`."""
-_PRODUCTS = _names("dot matmul")
-"""These wait only if they are sharded: NumPy's BLAS is the devices' too."""
+_PRODUCTS = _names("dot matmul vdot")
+"""These wait only if they are sharded, or if NumPy's BLAS is not as quick."""
 HEAVY = {
     **dict.fromkeys(_names("interp searchsorted"), 75),
     **dict.fromkeys(_names("argsort percentile quantile unique"), 20),
-    **dict.fromkeys(
-        _names("fft fft2 fftn ifft ifft2 ifftn irfft irfft2 irfftn rfft rfft2 rfftn"), 10
-    ),
     **dict.fromkeys(_names("median sort take_along_axis"), 7),
-    **dict.fromkeys(_names("compress convolve cumsum extract flatnonzero nonzero"), 3),
-    "tile": 1,
+    **dict.fromkeys(_names("compress convolve extract flatnonzero nonzero"), 3),
 }
 """The other functions that one device does more quickly, with NumPy's nanoseconds an element."""
 _OF_QUERIES = {"interp": 0, "searchsorted": 1, "take_along_axis": 1}
@@ -226,12 +223,11 @@ def _without_launch(
                 return NotImplemented  # It is then a ufunc and an assignment, which both can wait.
         elif name == "gradient" and (axes := _each_axis(arguments, options)):
             return tuple(call(ours, theirs, *each) for each in axes)  # A step has one result.
-        elif name in _PRODUCTS and not options and _is_unmade_times_vector(arguments):
-            if (result := deferred.defer(_TIMES_VECTOR, arguments)) is not AT_ONCE:
-                return result
         elif name == "norm" and mesh and len(given) == 1 and not arrays[0]._based().tape:
             pass  # With nothing to fuse, NumPy's one call of BLAS is the quickest.
-        elif not written and (name in COSTS or (name in _PRODUCTS and mesh is None)):
+        elif not written and (
+            name in COSTS or (name in _PRODUCTS and (not mesh or _beats_blas(arrays)))
+        ):
             result = _deferred(name, ours, theirs, arguments, options)
             if result is not AT_ONCE:
                 return result
@@ -282,24 +278,12 @@ def _each_axis(arguments: Sequence[Any], options: Mapping[str, Any]) -> list[tup
     return [((f, *spacings[axis : axis + 1]), {**options, "axis": axis}) for axis in axes]
 
 
-def _is_unmade_times_vector(arguments: Sequence[Any]) -> bool:
-    """Whether a product with a vector has a factor that need never be stored, if it is fused."""
-    if len(arguments) != 2 or not all(type(x) is Array and x.dtype.kind == "f" for x in arguments):
-        return False
-    x, y = arguments
-    if sorted([x.ndim, y.ndim]) not in ([1, 1], [1, 2]) or x.shape[-1] != y.shape[0]:
-        return False
-    large = x if x.size >= y.size else y
-    is_pending = large._base is not None and large._base.is_written
-    return bool(is_pending) and x.dtype == y.dtype and x.itemsize >= 4 and large._suits_numpy()
-
-
-def _times_vector(x: Tracer, y: Tracer) -> Tracer:
-    terms = elementwise(np.multiply, expand_dims(x, [1] * (y.ndim - 1)), y)
-    return reduce(terms, "sum", [x.ndim - 1])
-
-
-_TIMES_VECTOR = Step("matmul", _times_vector, np.matmul)
+def _beats_blas(factors: Sequence[Array]) -> bool:
+    """BLAS has no integers. And in a product with a vector, a fused factor is never stored."""
+    if any(x.dtype.kind in "iu" for x in factors):
+        return True
+    is_thin = len(factors) < 2 or any(x.size == max(x.shape, default=0) for x in factors)
+    return is_thin and any(x._base is not None and x._base.is_written for x in factors)
 
 
 def _whole_mesh(device: Any) -> Mesh | None:

@@ -21,8 +21,8 @@ from minirt.sharding.partition_spec import PartitionSpec
 from minirt.tracing import eager
 from minirt.tracing.rules.alignment import check_broadcasts, fit
 from minirt.tracing.rules.elementwise import SIMPLE_EXPONENTS, convert, elementwise
-from minirt.tracing.rules.shapes import transpose
-from minirt.tracing.rules.slicing import unmoved
+from minirt.tracing.rules.shapes import expand_dims, transpose
+from minirt.tracing.rules.slicing import concatenate, unmoved
 from minirt.tracing.trace import Tracer
 from minirt.tracing.views import overwrite
 
@@ -173,6 +173,11 @@ def transposed(step: Step, order: tuple[int, ...]) -> Step:
 
 ASSIGN = Step("assign", overwrite, lambda x, value: operator.setitem(x, ..., value), True, True)
 COPY = Step("copy", lambda x: x, lambda x: x.copy(), is_elementwise=True)
+STACK = Step(
+    "stack",
+    lambda *parts: concatenate([expand_dims(x, [0]) for x in parts], 0),
+    lambda *parts: np.array(parts),
+)
 
 
 class _Lenient:

@@ -35,8 +35,10 @@ from minirt.tracing.steps import Step, transposed
 
 _LONGEST = 256
 _MOST_BRANCHES = 20_000
-_ENOUGH_TIME, _ENOUGH_STEPS = 150_000, 48
+_ENOUGH_TIME, _ENOUGH_STEPS = 2_000_000, 48
 """With less than both, a tape takes another pass of its loop, to share the cost of its launch."""
+_FEW_STEPS = 16
+"""So does a shorter one, to go through memory less often, unless that keeps more operands alive."""
 _SHORTEST_CHANGING = 8
 _CACHED_BYTES = 2**20
 _CORNER = 4
@@ -155,6 +157,8 @@ class Branch:
         self.positions: tuple[Hashable, ...] = ()
         self.anchor: Hashable = None
         """The first position of the latest loop to come round: tapes start there, to repeat."""
+        self.has_late_input = False
+        """Whether a pass after the first has read an array that the tape did not have."""
         self.time = 0
         """Roughly what NumPy takes for all the steps. Here all times are in nanoseconds."""
         self.overhead = 0
@@ -219,12 +223,14 @@ class Branch:
         branch.anchor = self.anchor
         if self._starts_a_pass(position, step) and self.anchor not in self._last_pass(position):
             branch.anchor = position
-        is_enough = self.time >= _ENOUGH_TIME or len(self.positions) >= _ENOUGH_STEPS
-        if (position == branch.anchor and is_enough) or len(self.positions) >= _LONGEST:
+        if len(self.positions) >= _LONGEST or (
+            position == branch.anchor and self._is_enough(bool(new))
+        ):
             return self._add(key, CUT)
         branch.location = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         branch.step = transposed(step, order) if order else step
         branch.mesh, branch.positions = mesh, (*self.positions, position)
+        branch.has_late_input = self.has_late_input or (bool(new) and position in self.positions)
         branch.key, branch.refs = key, [_ref(x, slots) for x in operands]
         branch.written = self.written + (branch.target,) * (branch.target not in self.written)
         branch.time = self.time + _time(step, arrays, result[0].dtype, size)
@@ -236,6 +242,12 @@ class Branch:
         data = root.transpose(np.argsort(order)) if order else root
         fields: tuple[Any, Any, Any] = (data, root, None) if shape else (None, None, SCALAR)
         return self._add(key, (branch, branch.children, branch.target, *result, *fields))
+
+    def _is_enough(self, takes_input: bool) -> bool:
+        """Whether to run before a loop's next pass, whose first step this describes."""
+        steps = len(self.positions)
+        is_full = steps >= _FEW_STEPS or takes_input or self.has_late_input
+        return steps >= _ENOUGH_STEPS or (self.time >= _ENOUGH_TIME and is_full)
 
     def _last_pass(self, position: Hashable) -> tuple[Hashable, ...]:
         return self.positions[-1 - self.positions[::-1].index(position) :]
@@ -323,6 +335,8 @@ def _size(step: Step, operands: Sequence[Any]) -> int:
     shapes = {*map(_shape, operands)} - {()}
     if step.name == "outer":
         return math.prod(math.prod(_shape(x)) for x in operands)
+    if step.name in ("dot", "matmul") and len(right := _shape(operands[-1])) > 1:
+        return max(math.prod(_shape(operands[0])) * right[-1], math.prod(right))
     if len(shapes) > 1 and step.is_elementwise:
         with contextlib.suppress(ValueError):
             return math.prod(np.broadcast_shapes(*shapes))

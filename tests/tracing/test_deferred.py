@@ -79,6 +79,40 @@ def test_indices_and_slice_bounds_are_operands(compiled):
     assert len(compiled) in (1, 2)
 
 
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("stack", lambda xp, x: xp.array([x, x > 1, x.T])),
+        ("matmul", lambda xp, x: x @ x[:, :1]),
+        ("dot", lambda xp, x: xp.dot(x.reshape(-1, 4), [1.0, 2.0, 3.0, 4.0])),
+        ("dot", lambda xp, x: x.astype(int).dot(x.astype("i4")[:, :9])),
+        ("vdot", lambda xp, x: xp.vdot(x * 1j, x[::-1].ravel())),
+        ("einsum", lambda xp, x: xp.einsum("ij,ji->i", x, x)),
+        ("argmax", lambda xp, x: xp.where(x > 1.99, np.nan, x.round(1)).argmax(axis=1)),
+        ("repeat", lambda xp, x: xp.repeat(xp.tile(x, 2), 3, axis=0).cumsum(1)),
+        ("irfft2", lambda xp, x: xp.fft.irfft2(xp.fft.rfft2(x) * 2)),
+    ],
+)
+def test_a_function_fuses_with_what_computes_its_operand(compiled, name, call):
+    x = mnp.asarray(DATA)
+    for _ in range(8):
+        found = np.array(call(mnp, mnp.exp(x) - x))
+    np.testing.assert_allclose(found, call(np, np.exp(DATA) - DATA), rtol=1e-12, strict=True)
+    assert {"exp", name} <= {*compiled[-1].split()}
+
+
+def test_short_passes_share_a_tape_unless_each_has_a_new_operand(monkeypatch):
+    lengths, run = [], replay.run
+    monkeypatch.setattr(replay, "run", lambda *a: (lengths.append(len(a[0].path())), run(*a)))
+    total, rng = mnp.zeros(3_000_000), mnp.random.default_rng(0)
+    for _ in range(16):
+        total += 1
+    assert (float(total[0]), lengths) == (16, [16])
+    for _ in range(3):
+        total += rng.integers(1, 2, total.size)
+    assert (float(total[0]), lengths) == (19, [16, 1, 1, 1])
+
+
 def test_temporaries_die_without_the_collector(monkeypatch):
     """A value that only a cycle refers to would be stored, as the collector's timing has it."""
     kept, run = [], replay.run
