@@ -15,7 +15,6 @@ from minirt.compile.llvm.numbers import Number, as_i64
 from minirt.compile.llvm.registers import I1, I8, I64, VOID, Register
 from minirt.native.language.functions import NativeFunction
 from minirt.native.language.structs import Struct
-from minirt.native.loader import object_code
 
 
 def strides_of(e: Emitter, shape: ir.Shape) -> list[Number]:
@@ -124,6 +123,5 @@ def call_routine(
     e: Emitter, function: NativeFunction[..., bool], what: str, *arguments: Number
 ) -> None:
     """Call a function that gives False if it runs out of memory."""
-    object_code.prepare([function.symbol])  # which then compiles beside the program
     ok = e.call(function.symbol, I64, [*map(as_i64, arguments)])
     e.fail_for_memory(e.builder.icmp_signed("==", ok, I64(0)), what)

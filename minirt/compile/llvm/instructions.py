@@ -10,6 +10,7 @@ from minirt.compile.llvm import conversions, registers
 from minirt.compile.llvm.numbers import Number, Numbers, as_i64
 from minirt.compile.llvm.registers import I1, I8, I32, I64, POINTER, VOID, Complex, Register
 from minirt.native.language.structs import WORD, Struct
+from minirt.native.loader import object_code
 
 __all__ = ["Closure", "Instructions", "Number", "Variable", "as_i64"]
 
@@ -231,6 +232,7 @@ class Instructions(Numbers):
 
     def call(self, symbol: str, result: llvm.Type, arguments: Sequence[llvm.Value]) -> llvm.Value:
         kinds = [argument.type for argument in arguments]
+        object_code.prepare([symbol])  # which, if it is new, then compiles beside this code
         function = registers.declare(self.module, symbol, result, kinds)
         # The declaration may have come from `address`, or from a call with other types.
         callee = registers.Literal(POINTER, function.get_reference())

@@ -8,7 +8,8 @@ from minirt.compile.ir.target import target
 from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, Variable, as_i64
-from minirt.compile.llvm.registers import I8, I64, POINTER, Register
+from minirt.compile.llvm.registers import I8, I64, POINTER, VOID, Register
+from minirt.compile.llvm.shared_code import shared_function
 from minirt.compile.loops.chunks import Chunks
 from minirt.compile.loops.expressions import Load
 from minirt.compile.loops.lanes import Point
@@ -62,46 +63,73 @@ class Partials:
 
         def store(point: Point) -> None:
             for x, init in zip(targets, inits, strict=True):
-                point.store(init, x, self._at(counter))
+                point.store(init, x, _at(counter))
 
-        self._each_result(counter, store)
+        _each_result(self._e, counter, targets, self._pieces, store)
         return targets
 
     def fold(self) -> None:
-        e, result, piece = self._e, Counter(self._size), Counter(ZERO)
-        offset = self._at(result)
-        elements = [Load(x, Polynomial.of(piece) * self._size + offset) for x in self._others]
-        reduction = Reduction(e, self._op, elements, offset)
-        reduction.targets = self._firsts
-
-        def fold_pieces(point: Point) -> None:
-            reduction.begin(point.width, is_compensated=True)
-            with e.loop(e.subtract(self._pieces, 1)) as index:
-                reduction.add(point.at(piece, index))
-                reduction.end_block()
-            reduction.write(point, reduction.total(), is_initialized=True)
-
-        with e.builder.if_then(e.builder.icmp_signed(">", as_i64(self._pieces), I64(1))):
-            hot = set(e.hot)
-            self._each_result(result, fold_pieces)
-            e.hot = hot  # Its share of the work is small.
-        for x, first in zip(self._op.results, self._firsts, strict=True):
+        e, op, pieces, first = self._e, self._op, self._pieces, self._firsts[0]
+        with e.builder.if_then(e.builder.icmp_signed(">", as_i64(pieces), I64(1))):
+            if ir.binary_name(op.regions[0]) == "add" and not _is_long(self._size, pieces):
+                memory = [e.pointers[x] for x in (first, *self._others)]
+                e.call(
+                    _add_pieces(first.dtype.name), VOID, [*memory, e.size(first), as_i64(pieces)]
+                )
+            else:
+                hot = set(e.hot)
+                _fold(e, op, self._firsts, self._others, pieces)
+                e.hot = hot  # Its share of the work is small.
+        for x, first in zip(op.results, self._firsts, strict=True):
             e.bind(x, e.pointers[first])
 
-    def _at(self, counter: Counter) -> Polynomial:
-        return ZERO if self._size.constant == 1 else Polynomial.of(counter)
 
-    def _each_result(self, counter: Counter, body: Body) -> None:
-        e, pieces = self._e, self._pieces
-        plan = plan_loops([counter], [], [Load(x, self._at(counter)) for x in self._op.results])
-        if isinstance(pieces, int) and (self._size.constant or 0) * pieces > target().chunk_cycles:
-            plan = dataclasses.replace(plan, cycles=plan.cycles * pieces)
-        else:  # Short code matters more here than the last bit of speed.
-            plan = dataclasses.replace(
-                plan,
-                parallel={},
-                masks_all=plan.masks_tail,
-                width=min(plan.width, target().lanes(8)),
-            )
-        with Chunks(e, plan).each() as chunk:
-            Space(e, plan, chunk.spans).run(body)
+def _fold(
+    e: Emitter, op: ir.Op, firsts: list[ir.Value], others: list[ir.Value], pieces: Number
+) -> None:
+    result, piece = Counter(product(map(Polynomial.of, firsts[0].shape))), Counter(ZERO)
+    elements = [Load(x, Polynomial.of(piece) * result.length + _at(result)) for x in others]
+    reduction = Reduction(e, op, elements, _at(result))
+    reduction.targets = firsts
+
+    def fold_pieces(point: Point) -> None:
+        reduction.begin(point.width, is_compensated=True)
+        with e.loop(e.subtract(pieces, 1)) as index:
+            reduction.add(point.at(piece, index))
+            reduction.end_block()
+        reduction.write(point, reduction.total(), is_initialized=True)
+
+    _each_result(e, result, firsts, pieces, fold_pieces)
+
+
+@shared_function(VOID, POINTER, POINTER, I64, I64)
+def _add_pieces(e: Emitter, dtype: str) -> None:
+    """The usual fold, which would take as long to compile as a small sum itself."""
+    b, (first, others, size, pieces) = ir.Builder(), e.builder.function.args
+    x, zero = b.parameter(dtype, [None, None]), b.constant(0, dtype)
+    (total,) = b.reduce([x], [zero], [0], "add")
+    e.scalars |= {b.size_value(x.shape[1]): size, zero: registers.zero(x.dtype)}
+    e.pointers |= {total: first, x: others}
+    assert total.op is not None
+    _fold(e, total.op, [total], [x], pieces)
+
+
+def _at(counter: Counter) -> Polynomial:
+    return ZERO if counter.length.constant == 1 else Polynomial.of(counter)
+
+
+def _is_long(size: Polynomial, pieces: Number) -> bool:
+    return isinstance(pieces, int) and (size.constant or 0) * pieces > target().chunk_cycles
+
+
+def _each_result(
+    e: Emitter, counter: Counter, results: list[ir.Value], pieces: Number, body: Body
+) -> None:
+    plan = plan_loops([counter], [], [Load(x, _at(counter)) for x in results])
+    if _is_long(counter.length, pieces):
+        plan = dataclasses.replace(plan, cycles=plan.cycles * pieces)
+    else:  # Short code matters more here than the last bit of speed.
+        width = min(plan.width, target().lanes(8))
+        plan = dataclasses.replace(plan, parallel={}, masks_all=plan.masks_tail, width=width)
+    with Chunks(e, plan).each() as chunk:
+        Space(e, plan, chunk.spans).run(body)

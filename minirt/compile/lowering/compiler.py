@@ -9,11 +9,11 @@ from llvmlite import ir as llvm
 
 from minirt.compile import ir, passes
 from minirt.compile.library import registry
+from minirt.compile.llvm import shared_code
 from minirt.compile.lowering import profiling
 from minirt.compile.lowering.entry_points import Interface, add_helper_entry, add_launch_entry
 from minirt.compile.lowering.kernel_calls import kernels_in
 from minirt.compile.lowering.program import ENTRY, ArrayProgram, Compiled, link
-from minirt.compile.lowering.runtime_calls import symbols_for
 from minirt.compile.passes.constants import lift_constants
 from minirt.core.collector import collector_paused
 from minirt.core.dtypes import AbstractValue
@@ -26,6 +26,7 @@ _AddEntry = Callable[[llvm.Module, str, passes.ScheduledFunction], Interface]
 _programs: weakref.WeakValueDictionary[Hashable, ArrayProgram] = weakref.WeakValueDictionary()
 
 
+@collector_paused()
 def compile_function(function: ir.Function, donate: Collection[int] = ()) -> ArrayProgram:
     """The program that runs `function` on each device of a launch. Its code is unloaded when it
     is dropped. It overwrites the parameters in `donate`, or copies if a launch keeps them."""
@@ -56,6 +57,7 @@ def compile_function(function: ir.Function, donate: Collection[int] = ()) -> Arr
         return program
 
 
+@collector_paused()
 def compile_helper(function: ir.Function) -> str:
     """A symbol that kernels can import: `status = helper(arguments, results)`, with two arrays of
     the addresses of dense arrays. The status is 0 unless it fails or runs outside a launch."""
@@ -87,8 +89,7 @@ def _cached(
         key = disk_cache.key_for("array program", identity)
         compiled: Compiled | None = disk_cache.read(key)
         if compiled is None:
-            with collector_paused():
-                compiled = _compile(function, donate, symbol, add)
+            compiled = _compile(function, donate, symbol, add)
             disk_cache.write(key, compiled)
     return compiled._replace(buffers=buffers)
 
@@ -99,15 +100,11 @@ def _compile(
 ) -> Compiled:
     ir.verify(function)
     function = passes.optimize(function, registry.expand)
-    object_code.prepare(symbols_for(function))
     plan = passes.plan(function, donate)
-    module = llvm.Module()
-    module.triple, module.data_layout = object_code.cpu_description()[0], object_code.data_layout()
+    module = shared_code.new_module()
     interface = add_entry(module, symbol, plan)
     # A context keeps every type and constant that it has seen, so each module gets its own.
-    context = binding.create_context()
-    with binding.parse_assembly(str(module), context) as parsed:
-        parsed.verify()
+    with shared_code.parse(module, binding.create_context()) as parsed:
         code = object_code.emit(parsed, [symbol], optimize=False, add_passes=_add_passes)
     return Compiled(code, interface)
 

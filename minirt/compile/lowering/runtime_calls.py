@@ -1,7 +1,7 @@
 """Calls of the collectives and host channels. `collectives/calls.py` has the convention."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir as llvm
@@ -34,17 +34,6 @@ _FUNCTIONS: dict[str, NativeFunction[..., bool]] = {
     "send": host_io_native.send,
     "recv": host_io_native.recv,
 }
-
-
-def symbols_for(function: ir.Function) -> Iterator[str]:
-    """What the collectives will import, which can compile while the function itself does.
-
-    Reduce ops come first: LLVM is done with them while Python writes a collective's module.
-    """
-    for op in function.walk():
-        if op.name in ("all_reduce", "reduce_scatter") and (name := builtin_reduction(op)):
-            yield from (reduce_ops_native.reduce_op_for(x.dtype, name).symbol for x in op.operands)
-    yield from (_FUNCTIONS[op.name].symbol for op in function.walk() if op.name in _FUNCTIONS)
 
 
 def describe(emitter: Emitter, view: llvm.Value, x: ir.Value, data: llvm.Value) -> llvm.Value:
