@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from minirt.compile.ir.dtypes import kind
+from minirt.compile.ir.target import target
 from minirt.compile.ir.values import Length, Op, Value
 
 Size: TypeAlias = Callable[[Iterable[Length]], int]
@@ -35,6 +36,24 @@ def instructions(op: Op) -> int:
 
 def is_transcendental(op: Op) -> bool:
     return kind(op.result.dtype) in "fc" and _BY_NAME.get(op.name, _OTHER_FUNCTIONS) >= 20
+
+
+def static_size(lengths: Iterable[Length], unknown: float = math.inf) -> float:
+    """Their product, in which `unknown` stands for each that is not a constant."""
+    factors = [n if isinstance(n, int) else unknown for n in lengths]
+    return 0 if 0 in factors else math.prod(factors)
+
+
+def is_cheaper_than_storing(op: Op, copies: int) -> bool:
+    """Whether computing an element in so many places takes less time than writing it once."""
+    itemsize = op.result.dtype.itemsize
+    lanes = target().lanes(itemsize // 2 if op.result.dtype.kind == "c" else itemsize)
+    return target().cycles(copies * instructions(op), lanes, 0) <= target().cycles(0, 1, itemsize)
+
+
+def factorisation_cycles(longer: int, shorter: int) -> int:
+    """For one call of LAPACK on a matrix with these sides."""
+    return 300 + longer * shorter * (20 + longer // 8)
 
 
 def nothing(op: Op, size: Size) -> float:
@@ -83,10 +102,10 @@ def fft(op: Op, size: Size) -> float:
 def routine(op: Op, size: Size) -> float:
     """A factorisation does about a row's worth of work for each element, and a sparse product
     two operations for each term. Others are unknown."""
-    target = op.attrs.get("config", {}).get("target", op.attrs.get("target", ""))
-    if target.startswith("sparse_"):
+    name = op.attrs.get("config", {}).get("target", op.attrs.get("target", ""))
+    if name.startswith("sparse_"):
         return 2 * size(op.operands[2].shape) * size(op.operands[-1].shape[1:])
-    is_factorisation = target.startswith("lapack") or ".linalg." in op.attrs.get("name", "")
+    is_factorisation = name.startswith("lapack") or ".linalg." in op.attrs.get("name", "")
     if not is_factorisation:
         return sum(size(x.shape) for x in op.results[:1])
     shape = max((x.shape for x in op.operands), key=size)

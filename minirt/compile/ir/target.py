@@ -18,6 +18,11 @@ class Target:
     l1_bytes: int
     l2_bytes: int
     """The least that one core of a CPU with these features has."""
+    line_bytes: int = 64
+    run_bytes: int = 1024
+    """A loop that takes less of each row gains nothing from the prefetcher."""
+    most_cores: int = 64
+    """Work is split so that this many can be busy, however many there are."""
     bytes_per_cycle: float = 20
     """The rate at which one core streams arrays through its caches."""
     chunk_cycles: int = 24_000
@@ -33,6 +38,11 @@ class Target:
     def has_masks(self) -> bool:
         """Whether a load or a store can leave out lanes of any size, at no cost."""
         return self.has("avx512vl") and self.has("avx512bw")
+
+    @property
+    def most_chunks(self) -> int:
+        """Several for each core, so that a slow one holds nobody up."""
+        return 8 * self.most_cores
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize

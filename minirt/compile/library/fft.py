@@ -8,13 +8,15 @@ from typing import cast
 import numpy as np
 
 from minirt.compile import ir
+from minirt.compile.ir.costs import static_size
 from minirt.compile.ir.target import target
-from minirt.compile.library import fft_kernels, fft_native, lanes
+from minirt.compile.library import fft_kernels, fft_native
 from minirt.compile.library.loops import call_routine, clear, record
 from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.numbers import Number
 from minirt.compile.llvm.registers import I1, I64
+from minirt.compile.llvm.transposition import turn
 from minirt.compile.llvm.ufunc_loops import call_info_symbol
 from minirt.core.numpy_internals import FFT_LOOPS
 
@@ -29,9 +31,7 @@ def _is_smooth(n: int, radices: Sequence[int]) -> bool:
 
 def _along(b: ir.Builder, x: ir.Value, axis: int, name: str, result: ir.Type) -> ir.Value:
     n = x.shape[axis]
-    is_large = (
-        isinstance(n, int) and n > 1 and math.prod(k for k in x.shape if isinstance(k, int)) >= 4096
-    )
+    is_large = isinstance(n, int) and n > 1 and static_size(x.shape, 1) >= 4096
     if is_large and name != "irfft" and not _is_smooth(cast(int, n), _RADICES + _RARE_RADICES):
         whole = _as_convolution(b, b.convert(x, result.dtype), axis, name == "ifft")
         return b.slice(whole, (0,) * x.ndim, result.shape)
@@ -81,7 +81,7 @@ def _kernels(real: ir.DType, name: str) -> dict[str, str]:
         "twist": fft_kernels.twist(real),
     }
     for way in ("in", "out"):
-        found[f"rows_{way}"] = lanes.turn(way, real.itemsize, width)
+        found[f"rows_{way}"] = turn(way, real.itemsize, width)
         found[f"columns_{way}"] = fft_kernels.move_columns(real, way)
     if "r" in name:
         found["untangle_lanes"] = fft_kernels.untangle_lanes(real, direction)

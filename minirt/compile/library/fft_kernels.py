@@ -13,8 +13,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.compile.ir.target import target
-from minirt.compile.library import vectors
-from minirt.compile.llvm import registers
+from minirt.compile.llvm import registers, vectors
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.numbers import Number, as_i64
 from minirt.compile.llvm.registers import DOUBLE, I32, I64, POINTER, VOID, Complex
@@ -171,14 +170,14 @@ def run_pass(e: Emitter, dtype: str, *radices: str) -> None:
 
 @shared_function(VOID, POINTER, POINTER, I64, I64, I64)
 def move_columns(e: Emitter, dtype: str, direction: str) -> None:
-    """As `lanes.turn`, for complex signals that lie side by side. It counts elements."""
+    """As `transposition.turn`, for complex signals that lie side by side. It counts elements."""
     (buffer, first, stride, count, n), code = e.builder.function.args, _Code(e, dtype)
     width, kind = code.width, llvm.VectorType(code.element, code.width)
     words = e.multiply(e.minimum(count, width), 2)
     masks = [vectors.first_lanes(e, e.subtract(words, start), width) for start in (0, width)]
     with e.loop(n) as j:
         row = e.offset(first, e.multiply(j, stride))
-        vectors.prefetch(e, e.offset(row, e.multiply(stride, 8)))
+        e.prefetch(e.offset(row, e.multiply(stride, 8)))
         halves = [(e.at(row, i * width, code.real), mask) for i, mask in enumerate(masks)]
         if direction == "in":
             x, y = (vectors.load(e, address, kind, mask) for address, mask in halves)

@@ -22,11 +22,11 @@ from minirt.native.language.structs import WORD, Function, Struct, Words
 _UNIT = CompilationUnit()
 _CHUNK_CYCLES, _SHARING_CYCLES = target().chunk_cycles, target().sharing_cycles
 _ELEMENT_BYTES = 2 * target().vector_bytes
-_MOST_CHUNKS = 512
+_MOST_CHUNKS = target().most_chunks
 _LONGEST_IN_CACHE = max(target().l2_bytes // (2 * _ELEMENT_BYTES), 2048)
 _LONGEST_IN_LANES = 2**16
 _SHORTEST_FOLDED = 512
-_UNTANGLED_TOGETHER = 4096
+_UNTANGLED_TOGETHER = max(_CHUNK_CYCLES // 6, _ELEMENT_BYTES)
 
 
 class _Move(Function):

@@ -62,7 +62,9 @@ def _kernels(e: Emitter, p: Problem) -> dict[str, Number]:
     given = dtype if p.packed or given == p.c.array.dtype else given
     lanes, widest = target().lanes(dtype.itemsize), gemm_kernels.widest_tile()
     order = "rows" if isinstance(p.b.column, int) and p.b.column == 1 else "columns"
-    height = padded_width(p.m) if isinstance(p.m, int) and p.m <= 4 else ""
+    # Two rows that are left over would wait for their own sums, so a few rows go in fours.
+    is_few = isinstance(p.m, int) and p.m in (0, 1, 2, 3, 4, 7, 8, 15, 16)
+    height = min(padded_width(p.m), 4) if is_few else ""
 
     def kernel(width: int) -> llvm.Value:
         return e.address(gemm_kernels.multiply_panel(dtype, width, p.packed, height))

@@ -9,12 +9,11 @@ from llvmlite import ir as llvm
 
 from minirt.compile import ir
 from minirt.compile.ir.target import target
-from minirt.compile.library import vectors
 from minirt.compile.library.loops import multiply_add, vector_loop
-from minirt.compile.llvm import conversions, registers
+from minirt.compile.llvm import conversions, registers, vectors
 from minirt.compile.llvm.emitter import Evaluator
 from minirt.compile.llvm.instructions import Variable
-from minirt.compile.llvm.registers import I8, I64, POINTER, VOID
+from minirt.compile.llvm.registers import I8, I16, I64, POINTER, VOID
 from minirt.compile.llvm.shared_code import shared_function
 from minirt.compile.llvm.transposition import transposed
 
@@ -27,6 +26,7 @@ class _BFloat(llvm.Type):
 DOT_PRODUCTS = {
     "bfloat16": ("avx512bf16", "llvm.x86.avx512bf16.dpbf16ps.512", llvm.VectorType(_BFloat(), 32)),
     "int8": ("avx512vnni", "llvm.x86.avx512.vpdpbusd.512", llvm.VectorType(I8, 64)),
+    "int16": ("avx2", "llvm.x86.avx2.pmadd.wd", llvm.VectorType(I16, 16)),
 }
 """For dtypes of which one instruction sums a whole word of products: the CPU's feature, that
 instruction, and its operands' type. For int8, it takes the left factor as unsigned."""
@@ -94,6 +94,8 @@ class _Tiles:
             return multiply_add(self._e, self._dtype, x, y, total)
         _, instruction, kind = DOT_PRODUCTS[self._packed]
         factors = [self._e.builder.bitcast(each, kind) for each in (x, y)]
+        if self._packed == "int16":  # This one takes no total.
+            return self._e.builder.add(total, self._e.call(instruction, self._kind, factors))
         return self._e.call(instruction, self._kind, [total, *factors])
 
     def multiply(self, first: llvm.Value, height: int) -> list[list[llvm.Value]]:
@@ -102,7 +104,7 @@ class _Tiles:
         totals = [[Variable(e, zero) for _ in range(self._width)] for _ in starts]
         for r in range(height):
             for line in range(0, self._width * self._bytes, 64):
-                vectors.prefetch(e, e.offset(self._row_of_c(e.add(first, r)), line))
+                e.prefetch(e.offset(self._row_of_c(e.add(first, r)), line))
 
         def add_term(t: llvm.Value) -> None:
             column = e.load(self._a_columns, t, ir.INDEX)
@@ -114,8 +116,9 @@ class _Tiles:
                 for total, x in zip(own, row, strict=True):
                     total.set(self._multiply_add(factor, x, total.get()))
 
-        # The narrowest tile does little for each term, so four share the loop's own loads.
-        for first_term, count in vector_loop(e, self._depth, 4 if self._width == 1 else 1):
+        # A tile of one cache line does little for each term, so four share the loop's own work.
+        together = 4 if self._width * self._bytes <= 64 else 1
+        for first_term, count in vector_loop(e, self._depth, together):
             for t in range(count):
                 add_term(e.add(first_term, t))
         return [[total.get() for total in own] for own in totals]
@@ -180,6 +183,7 @@ def pack_panel(e: Evaluator, dtype_name: str, given_name: str, order: str) -> No
 
     if order == "rows":
         with e.loop(depth) as t, e.loop(strip, 0, lanes) as j:
+            e.prefetch(e.at(row(t), e.add(j, strip), given))  # for the next panel
             for mask in vectors.masks(e, e.subtract(columns, j), lanes):
                 store(load(e.at(row(t), j, given), mask), t, j)
         return

@@ -28,11 +28,13 @@ _PANEL_BYTES = _DEPTH * 256 + CACHE_LINE
 _TABLE_BYTES = _DEPTH * WORD
 _ROW_MULTIPLE = 24  # of every height of a tile
 _FEW_ROWS = 16
-_MOST_BLOCKS, _MOST_CHUNKS = 64, 512
+_MOST_BLOCKS, _MOST_CHUNKS = target().most_cores, target().most_chunks
+_MOST_UNSTREAMED_BYTES = 2**20
 _MOST_PARTIAL_BYTES = 2**22
 _CHUNK_CYCLES, _SHARING_CYCLES = target().chunk_cycles, target().sharing_cycles
-_VECTOR_BYTES, _CACHE_BYTES = target().vector_bytes, target().l2_bytes
-_MOST_ROWS = 384 if _CACHE_BYTES >= 2**20 else 96
+_VECTOR_BYTES = target().vector_bytes
+_MOST_ROWS = 384
+"""In a block. Each block packs its own panels of B."""
 
 
 class _MultiplyPanel(Function):
@@ -169,8 +171,8 @@ def _split(plan: _Plan) -> int:
     p = plan.product
     # A few rows use each element of B at once, so it is read from end to end, not in panels.
     is_streamed = p.m <= _FEW_ROWS and p.is_b_ready != 0 and p.b_rows == 0
-    is_streamed = is_streamed and 2 * p.k * p.b_row > _CACHE_BYTES and p.n > 2 * p.strip
-    plan.depth = 16 if is_streamed else _DEPTH
+    is_streamed = is_streamed and p.k * p.b_row > _MOST_UNSTREAMED_BYTES and p.n > 2 * p.strip
+    plan.depth = 32 if is_streamed else _DEPTH
     plan.rows = _even_size(p.m, _MOST_ROWS, _ROW_MULTIPLE)
     plan.columns = _even_size(p.n, p.strip * (32 if p.m <= _FEW_ROWS else 4), p.strip)
     plan.terms = max(p.k, 1)
@@ -230,7 +232,7 @@ def _multiply_block(plan: _Plan, block: int) -> bool:
     a_memory, b_memory = Words(stack(_TABLE_BYTES)), Words(stack(_TABLE_BYTES))
     _offsets(0, p.strip * p.itemsize, 0, min(p.k, plan.depth), panel_rows)
     a_rows = p.a_rows + top * WORD if p.a_rows else 0
-    is_in_place = p.is_b_ready != 0 and (m <= 2 * _FEW_ROWS or _is_b_dense(p))
+    is_in_place = p.is_b_ready != 0 and (m <= _FEW_ROWS or _is_b_dense(p))
     start = part * plan.terms
     stop = min(start + plan.terms, p.k)
     step, t = _even_size(stop - start, plan.depth, 16), start

@@ -13,6 +13,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
+from minirt.compile.ir.costs import factorisation_cycles
 from minirt.compile.library import small_matrices
 from minirt.compile.llvm import parallel, symbols
 from minirt.compile.llvm.emitter import Emitter
@@ -104,7 +105,7 @@ class _Stack:
     def items(self, count: int, order: int, may_thread: bool) -> Iterator[llvm.Value]:
         """A loop on idle cores, over work that takes about as long as a factorisation."""
         e = self._e
-        size = cast(int, parallel.chunk_items(e, count, 300 + order**2 * (20 + order / 8)))
+        size = cast(int, parallel.chunk_items(e, count, factorisation_cycles(order, order)))
         is_threaded = may_thread and count == 1 and order >= LEAST_THREADED_ORDER
         with parallel.chunks(
             e, -(-count // size), uses_blas=order > 24 and not is_threaded
@@ -129,8 +130,8 @@ def _solve(e: Emitter, op: ir.Op, s: _Stack) -> None:
     size = -(-sides // (16 * pieces)) * 16 if pieces > 1 else sides
     pieces, itemsize = -(-sides // size), s.dtype.itemsize
     with s.items(s.count * pieces, round((order * order * size) ** (1 / 3)), False) as item:
-        i = e.divide(item, pieces)
-        first = e.multiply(e.subtract(item, e.multiply(i, pieces)), size)
+        i, piece = e.unravel(item, [s.count, pieces])
+        first = e.multiply(piece, size)
         count = e.minimum(size, e.subtract(sides, first))
         rows, columns = (order, count) if side == "L" else (count, order)
         corner = first if side == "L" else e.multiply(first, order)

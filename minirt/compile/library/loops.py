@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from llvmlite import ir as llvm
 
@@ -55,28 +55,20 @@ def shared_rows(
     indices, and a run's start and stop. One element takes about `cycles`."""
     *outer, n = lengths
     rows = functools.reduce(e.multiply, outer, 1)
-
-    def indices(row: Number) -> list[Number]:
-        found = []
-        for length in reversed(outer[1:]):
-            before = e.divide(row, e.maximum(length, 1))
-            found.append(e.subtract(row, e.multiply(before, length)))
-            row = before
-        return [row, *reversed(found)] if outer else []
-
+    outer = [e.maximum(length, 1) for length in outer]
     if (
         isinstance(n, int)
         and isinstance(cycles, int | float)
         and n * cycles < target().chunk_cycles
     ):
         with parallel.ranges(e, rows, n * cycles + 2) as (first, last), e.loop(last, first) as row:
-            yield indices(row), 0, n
+            yield e.unravel(row, outer), 0, n
         return
     with parallel.ranges(e, e.multiply(rows, n), cycles, 64) as (start, stop):
         divisor = e.maximum(n, 1)
         with e.loop(e.ceil_divide(stop, divisor), e.divide(start, divisor)) as row:
             own_start, own_stop = (e.subtract(end, e.multiply(row, n)) for end in (start, stop))
-            yield indices(row), e.maximum(own_start, 0), e.minimum(own_stop, n)
+            yield e.unravel(row, outer), e.maximum(own_start, 0), e.minimum(own_stop, n)
 
 
 def lanes_for(values: Iterable[ir.Value]) -> int:
@@ -96,20 +88,6 @@ def vector_loop(e: Instructions, count: Number, lanes: int) -> Iterator[tuple[ll
     elif lanes > 1:
         with e.loop(count, whole) as index:
             yield index, 1
-
-
-@contextlib.contextmanager
-def while_positive(e: Instructions, number: Callable[[], Number]) -> Iterator[Number]:
-    """The body of `while (n := number()) > 0`."""
-    builder, head, body, after = e.builder, e.block(), e.block(), e.block()
-    builder.branch(head)
-    builder.position_at_end(head)
-    n = number()
-    builder.cbranch(builder.icmp_signed(">", as_i64(n), I64(0)), body, after)
-    builder.position_at_end(body)
-    yield n
-    builder.branch(head)
-    builder.position_at_end(after)
 
 
 def record(e: Emitter, struct: type[Struct], fields: Mapping[str, Number]) -> llvm.Value:

@@ -6,50 +6,51 @@ from collections.abc import Callable, Iterator, Sequence
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.library.loops import while_positive
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
-from minirt.compile.llvm.registers import I1, I64, Register
+from minirt.compile.llvm.numbers import Number, as_i64
+from minirt.compile.llvm.registers import I64, Register
 
 Rows = Sequence[llvm.Value]
 """The address of one row of each operand."""
 
 
-def merge_runs(e: Emitter, op: ir.Op, rows: Rows, spare: Rows, edges: llvm.Value) -> None:
-    """`spare` has room for the rows, and `edges` for where each run starts and the last ends."""
-    builder, runs, n = e.builder, op.attrs["runs"], e.length(op.results[0].shape[-1])
+def merge_sort(e: Emitter, op: ir.Op, rows: Rows, spare: Rows, edges: llvm.Value) -> None:
+    """`spare` has room for the rows. If the operation promises a few runs, `edges` has room for
+    where each starts and the last ends. Otherwise each element is a run."""
+    builder, n = e.builder, e.length(op.results[0].shape[-1])
+    runs = op.attrs.get("runs", n)
 
-    def edge(run: llvm.Value) -> llvm.Value:
-        return e.load(edges, e.minimum(run, runs), ir.INDEX)
+    def edge(run: Number) -> llvm.Value:
+        run = as_i64(e.minimum(run, runs))
+        return e.load(edges, run, ir.INDEX) if "runs" in op.attrs else run
 
-    with e.loop(runs + 1) as run:
-        e.store(
-            builder.select(builder.icmp_signed("==", run, I64(0)), run, n), edges, run, ir.INDEX
-        )
-    found = Variable(e, I64(1))
-    with e.loop(n, 1) as i:
-        pair = _elements(e, op, rows, i), _elements(e, op, rows, builder.sub(i, I64(1)))
-        with builder.if_then(_precedes(e, op, *pair), likely=False):
-            e.store(i, edges, e.minimum(found.get(), runs - 1), ir.INDEX)
-            found.set(builder.add(found.get(), I64(1)))
-
+    if "runs" in op.attrs:
+        _find_runs(e, op, rows, n, edges)
     source, target = [Variable(e, row) for row in rows], [Variable(e, row) for row in spare]
-    levels = (runs - 1).bit_length()
-    with e.loop(levels) as level:
-        width, old, new = (
-            builder.shl(I64(1), level),
-            *([v.get() for v in vs] for vs in (source, target)),
-        )
-        pairs = builder.add(builder.lshr(I64((runs - 1) // 2), level), I64(1))
-        with e.loop(pairs) as index:
-            first = builder.add(index, index)
-            ends = (edge(builder.mul(builder.add(first, I64(k)), width)) for k in range(3))
+    variable_width = Variable(e, I64(1))
+    with e.while_positive(lambda: e.subtract(runs, variable_width.get())):
+        width, old, new = variable_width.get(), *([v.get() for v in vs] for vs in (source, target))
+        variable_width.set(both := e.multiply(width, 2))
+        with e.loop(e.ceil_divide(runs, both)) as pair:
+            ends = (edge(e.multiply(e.add(e.multiply(pair, 2), k), width)) for k in range(3))
             _merge(e, op, old, new, *ends)
         for variable, row in zip([*source, *target], [*new, *old], strict=True):
             variable.set(row)
-    if levels % 2:
-        for row, merged, x in zip(rows, spare, op.results, strict=True):
-            e.copy(row, merged, e.multiply(n, x.dtype.itemsize))
+    for row, merged, x in zip(rows, source, op.results, strict=True):
+        with builder.if_then(builder.icmp_unsigned("!=", merged.get(), row)):
+            e.copy(row, merged.get(), e.multiply(n, x.dtype.itemsize))
+
+
+def _find_runs(e: Emitter, op: ir.Op, rows: Rows, n: llvm.Value, edges: llvm.Value) -> None:
+    runs, found = op.attrs["runs"], Variable(e, I64(1))
+    with e.loop(runs + 1) as run:
+        e.store(e.choose(run, "==", 0, run, n), edges, run, ir.INDEX)
+    with e.loop(n, 1) as i:
+        pair = _elements(e, op, rows, i), _elements(e, op, rows, e.subtract(i, 1))
+        with e.builder.if_then(_precedes(e, op, *pair), likely=False):
+            e.store(i, edges, e.minimum(found.get(), runs - 1), ir.INDEX)
+            found.set(e.add(found.get(), 1))
 
 
 def _elements(e: Emitter, op: ir.Op, rows: Rows, at: llvm.Value) -> list[Register]:
@@ -63,7 +64,7 @@ def _precedes(e: Emitter, op: ir.Op, xs: list[Register], ys: list[Register]) -> 
 @contextlib.contextmanager
 def _batches(e: Emitter, safe_steps: Callable[[], llvm.Value]) -> Iterator[None]:
     """The body of a loop that asks how many steps need no bounds check, until none does."""
-    with while_positive(e, safe_steps) as steps, e.loop(steps):
+    with e.while_positive(safe_steps) as steps, e.loop(steps):
         yield
 
 
@@ -107,55 +108,3 @@ def _merge(
     place = builder.sub(builder.add(heads[0].get(), heads[1].get()), middle)
     for run in (0, 1):  # One of them is used up.
         move(heads[run].get(), place, left_in(run))
-
-
-def merge_sort(
-    e: Emitter,
-    op: ir.Op,
-    rows: Sequence[llvm.Value],
-    n: llvm.Value,
-    first: llvm.Value,
-    second: llvm.Value,
-) -> None:
-    """Merges runs of positions, of doubling width, and then moves each row's elements."""
-    builder, dtypes = e.builder, [x.dtype for x in op.results]
-    with e.loop(n) as i:
-        e.store(i, first, i, ir.INDEX)
-    source, target = Variable(e, first), Variable(e, second)
-    passes = builder.sub(I64(64), builder.ctlz(builder.sub(n, I64(1)), I1(0)))
-    with e.loop(builder.select(builder.icmp_signed(">", n, I64(1)), passes, I64(0))) as level:
-        width = builder.shl(I64(1), level)
-        pairs = builder.add(
-            builder.lshr(builder.sub(n, I64(1)), builder.add(level, I64(1))), I64(1)
-        )
-        with e.loop(pairs) as pair:
-            start = builder.mul(pair, builder.add(width, width))
-            middle = e.minimum(builder.add(start, width), n)
-            end = e.minimum(builder.add(middle, width), n)
-            left, right = Variable(e, start), Variable(e, middle)
-            with e.loop(end, start) as i:
-                x, y = (
-                    e.load(source.get(), e.minimum(head.get(), builder.sub(end, I64(1))), ir.INDEX)
-                    for head in (left, right)
-                )
-                elements = [
-                    e.load(row, place, dtype)
-                    for row, dtype in zip(rows, dtypes, strict=True)
-                    for place in (y, x)
-                ]
-                (overtakes,) = e.apply(op.regions[0], elements)
-                takes_right = builder.or_(
-                    builder.icmp_signed("==", left.get(), middle),
-                    builder.and_(builder.icmp_signed("<", right.get(), end), overtakes),
-                )
-                e.store(builder.select(takes_right, y, x), target.get(), i, ir.INDEX)
-                right.set(builder.add(right.get(), builder.zext(takes_right, I64)))
-                left.set(builder.add(left.get(), builder.zext(builder.not_(takes_right), I64)))
-        merged = target.get()
-        target.set(source.get())
-        source.set(merged)
-    for row, dtype in zip(rows, dtypes, strict=True):
-        with e.loop(n) as i:
-            element = e.at(row, e.load(source.get(), i, ir.INDEX), dtype)
-            e.copy(e.at(target.get(), i, dtype), element, dtype.itemsize)
-        e.copy(row, target.get(), e.multiply(n, dtype.itemsize))

@@ -7,6 +7,7 @@ from llvmlite import ir as llvm
 
 from minirt.compile import ir
 from minirt.compile.ir.target import target
+from minirt.compile.library.loops import vector_loop
 from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
@@ -25,7 +26,7 @@ def emit(e: Emitter, op: ir.Op) -> None:
     """Each chunk counts its elements, which tells it where to write them in a second pass."""
     mask, n = e.pointer(op.operands[0]), e.length(op.operands[0].shape[0])
     size = e.round_up(parallel.chunk_items(e, n, _CYCLES), 64)
-    chunks, places = e.ceil_divide(n, size), e.stack(I64, parallel.MOST_CHUNKS)
+    chunks, places = e.ceil_divide(n, size), e.stack(I64, target().most_chunks)
 
     def bounds(chunk: Number) -> tuple[llvm.Value, llvm.Value]:
         start = e.multiply(chunk, size)
@@ -34,7 +35,7 @@ def emit(e: Emitter, op: ir.Op) -> None:
     with parallel.chunks(e, chunks) as chunk:
         count = Variable(e, I64(0))
         for chosen, _ in _masks(e, mask, *bounds(chunk), 64):
-            _advance(e, count, chosen)
+            count.set(e.add(count.get(), registers.count_lanes(e.builder, chosen)))
         e.store(count.get(), places, chunk, ir.INDEX)
     total = Variable(e, I64(0))
     with e.loop(chunks) as chunk:
@@ -49,18 +50,8 @@ def _masks(
     e: Emitter, mask: llvm.Value, start: llvm.Value, stop: llvm.Value, width: int
 ) -> Iterator[tuple[llvm.Value, llvm.Value]]:
     """The bodies of a loop over vectors of the mask, and of one over its last elements."""
-    if width > 1:
-        rest = e.builder.sub(stop, e.builder.urem(e.builder.sub(stop, start), I64(width)))
-        with e.loop(rest, start, width) as i:
-            yield e.load(mask, i, ir.BOOL, width), i
-        start = rest
-    with e.loop(stop, start) as i:
-        yield e.load(mask, i, ir.BOOL), i
-
-
-def _advance(e: Emitter, count: Variable, mask: llvm.Value) -> None:
-    bits = e.builder.zext(e.builder.bitcast(mask, llvm.IntType(registers.width_of(mask))), I64)
-    count.set(e.builder.add(count.get(), registers.intrinsic(e.builder, "ctpop", bits)))
+    for i, count in vector_loop(e, e.subtract(stop, start), width):
+        yield e.load(mask, at := e.add(start, i), ir.BOOL, count), at
 
 
 def _write(e: Emitter, op: ir.Op, end: Variable, start: llvm.Value, stop: llvm.Value) -> None:
@@ -80,4 +71,4 @@ def _write(e: Emitter, op: ir.Op, end: Variable, start: llvm.Value, stop: llvm.V
             values = values if x else builder.add(values, registers.integers(I64, range(width)))
             name = f"llvm.masked.compressstore.v{width}i{8 * dtype.itemsize}"
             e.call(name, VOID, [values, place, chosen])
-        _advance(e, end, chosen)
+        end.set(e.add(end.get(), registers.count_lanes(builder, chosen)))

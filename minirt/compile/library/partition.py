@@ -5,9 +5,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.compile.ir.target import target
-from minirt.compile.library import vectors
-from minirt.compile.library.loops import while_positive
-from minirt.compile.llvm import registers
+from minirt.compile.llvm import registers, vectors
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I64, POINTER
@@ -40,10 +38,7 @@ def partition(e: Emitter, dtype_name: str, direction: str) -> None:
             )
             for side in sides
         )
-        counts = [
-            builder.zext(builder.ctpop(builder.bitcast(side, llvm.IntType(width))), I64)
-            for side in sides
-        ]
+        counts = [registers.count_lanes(builder, side) for side in sides]
         high.set(e.subtract(top := high.get(), counts[1]))
         if valid is None:
             e.store(lows, row, low.get(), dtype)
@@ -60,7 +55,7 @@ def partition(e: Emitter, dtype_name: str, direction: str) -> None:
     left, right = Variable(e, head), Variable(e, e.subtract(n, block))
     e.copy(aside, row, e.multiply(head, dtype.itemsize))
     e.copy(e.at(aside, head, dtype), e.at(row, right.get(), dtype), block * dtype.itemsize)
-    with while_positive(e, lambda: e.subtract(right.get(), left.get())):
+    with e.while_positive(lambda: e.subtract(right.get(), left.get())):
         rooms = e.subtract(left.get(), low.get()), e.subtract(high.get(), right.get())
         step = e.choose(rooms[0], "<=", rooms[1], block, 0)
         start = e.choose(step, ">", 0, left.get(), e.subtract(right.get(), block))

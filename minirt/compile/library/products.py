@@ -100,15 +100,12 @@ def expand(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value]:
     )
     dtype = accumulator_dtype(op.result.dtype)
     m, k, n = left.size(left.free), right.size(right.summed), right.size(right.free)
-    narrow = {factor.narrowest().dtype.name for factor in (left, right)}
-    packed = narrow.pop() if len(narrow) == 1 else ""
+    packed = _packed_dtype(left.narrowest().dtype, right.narrowest().dtype, dtype)
     if _is_thin(dtype, k, n):
         right.reorder(right.batch, right.summed, right.free)
         product = _product(b, "thin_matmul", left, right, dtype)
-    elif _is_below(b.size_mul(m, n), 33) and left.sums_along_rows() and right.sums_along_rows():
-        product = b.reshape(_as_sums(b, left, right, dtype), op.result.shape)
-    elif _has_dot_product(packed, dtype) and not _is_below(m, _LEAST_PACKED_ROWS):
-        product = b.reshape(_packed_product(b, left, right, dtype), op.result.shape)
+    elif packed and not _is_below(m, _LEAST_PACKED_ROWS):
+        product = b.reshape(_packed_product(b, left, right, packed, dtype), op.result.shape)
     elif _is_below(n, target().lanes(dtype.itemsize) // 4 + 1) and not _is_below(m, 32):
         # Vectors run along the rows of the result, so its transpose wastes fewer lanes.
         product = _product(b, "matmul", right, left, dtype)
@@ -153,23 +150,13 @@ def _row_axes(left: _Factor, right: _Factor) -> tuple[int, int]:
     return count, min(count, len(right.batch))
 
 
-def _as_sums(b: ir.Builder, left: _Factor, right: _Factor, dtype: ir.DType) -> ir.Value:
-    """For a few results, vectors are better spent on the terms."""
-    x, y = (
-        b.convert(each.dense(each.batch, each.free, each.summed), dtype) for each in (left, right)
-    )
-    shape = (*x.shape[:2], *y.shape[1:])
-    terms = b.elementwise(
-        "multiply", b.broadcast_in_dim(x, shape, (0, 1, 3)), b.broadcast_in_dim(y, shape, (0, 2, 3))
-    )
-    return b.reduce([terms], [b.constant(0, dtype)], [3], "add")[0]
-
-
-def _has_dot_product(narrow: str, dtype: ir.DType) -> bool:
-    accumulator = {"bfloat16": np.float32, "int8": np.int32}.get(narrow)
-    return (
-        accumulator is not None and dtype == accumulator and target().has(DOT_PRODUCTS[narrow][0])
-    )
+def _packed_dtype(x: ir.DType, y: ir.DType, accumulator: ir.DType) -> str | None:
+    """A key of `DOT_PRODUCTS` that holds both factors, if this CPU has its instruction."""
+    is_own = x == y and accumulator == {"bfloat16": np.float32, "int8": np.int32}.get(x.name, bool)
+    if is_own and target().has(DOT_PRODUCTS[x.name][0]):
+        return x.name
+    fits = accumulator == np.int32 and {x.name, y.name} <= {"int8", "uint8", "int16"}
+    return "int16" if fits and target().has("avx2") and target().vector_bytes == 32 else None
 
 
 def _words(b: ir.Builder, x: ir.Value, axis: int) -> ir.Value:
@@ -190,17 +177,19 @@ def _words(b: ir.Builder, x: ir.Value, axis: int) -> ir.Value:
     return word
 
 
-def _packed_product(b: ir.Builder, left: _Factor, right: _Factor, dtype: ir.DType) -> ir.Value:
-    left.x, right.x = left.narrowest(), right.narrowest()
+def _packed_product(
+    b: ir.Builder, left: _Factor, right: _Factor, packed: str, dtype: ir.DType
+) -> ir.Value:
+    left.x, right.x = (b.convert(each.narrowest(), packed) for each in (left, right))
     x = left.dense(left.batch, left.free, left.summed)
     y = right.dense(right.batch, right.summed, right.free)
-    is_integer, shape = dtype.kind == "i", (*x.shape[:2], y.shape[2])
+    is_shifted, shape = packed == "int8", (*x.shape[:2], y.shape[2])
     # The instruction for int8 takes the left factor as unsigned, so 128 is added to it.
-    shifted = b.elementwise("xor", x, b.constant(-128, x.dtype)) if is_integer else x
+    shifted = b.elementwise("xor", x, b.constant(-128, x.dtype)) if is_shifted else x
     operands = [_words(b, shifted, 2), _words(b, y, 1)]
-    config = {"layouts": (((0,), (1,), (2,)),) * 2, "packed": x.dtype.name}
+    config = {"layouts": (((0,), (1,), (2,)),) * 2, "packed": packed}
     (product,) = b.custom_call("matmul", operands, [ir.Type(dtype, shape)], config)
-    if not is_integer:
+    if not is_shifted:
         return product
     (sums,) = b.reduce([b.convert(y, dtype)], [b.constant(0, dtype)], [1], "add")
     excess = b.elementwise("multiply", sums, b.constant(128, dtype))

@@ -6,14 +6,16 @@ from llvmlite import ir as llvm
 
 from minirt.compile import ir
 from minirt.compile.ir import costs
+from minirt.compile.ir.target import target
 from minirt.compile.library.loops import lanes_for, offset_of, vector_loop
-from minirt.compile.llvm import conversions, parallel
+from minirt.compile.llvm import parallel
+from minirt.compile.llvm.conversions import convert
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.numbers import Number
 from minirt.compile.llvm.registers import I64, Register
 
-_STRIP = 512
+_STRIP = target().l1_bytes // 64
 """So many columns are scanned together. Their totals stay in the first-level cache."""
 
 
@@ -29,13 +31,15 @@ class _Accumulator:
     def load(self, arrays: Sequence[ir.Value], at: Number, width: int) -> list[Register]:
         e = self._e
         return [
-            self._converted(e.load(e.pointer(x), at, x.dtype, width), x.dtype, dtype)
+            convert(e.builder, e.load(e.pointer(x), at, x.dtype, width), x.dtype, dtype)
             for x, dtype in zip(arrays, self.dtypes, strict=True)
         ]
 
     def store(self, totals: Sequence[Register], arrays: Sequence[ir.Value], at: Number) -> None:
         for total, x, dtype in zip(totals, arrays, self.dtypes, strict=True):
-            self._e.store(self._converted(total, dtype, x.dtype), self._e.pointer(x), at, x.dtype)
+            self._e.store(
+                convert(self._e.builder, total, dtype, x.dtype), self._e.pointer(x), at, x.dtype
+            )
 
     def load_wide(self, memory: Sequence[llvm.Value], at: Number, width: int) -> list[Register]:
         return [self._e.load(p, at, d, width) for p, d in zip(memory, self.dtypes, strict=True)]
@@ -48,9 +52,6 @@ class _Accumulator:
 
     def combine(self, totals: Sequence[Register], terms: Sequence[Register]) -> list[Register]:
         return self._e.apply(self._body, [*totals, *terms])
-
-    def _converted(self, x: Register, source: ir.DType, target: ir.DType) -> Register:
-        return x if source == target else conversions.convert(self._e.builder, x, source, target)
 
 
 def emit(e: Emitter, op: ir.Op) -> None:
@@ -106,5 +107,5 @@ def emit(e: Emitter, op: ir.Op) -> None:
         count = e.multiply(outer, strips)
         cycles = e.divide(e.multiply(n, e.multiply(e.minimum(inner, _STRIP), steps)), 4)
         with parallel.ranges(e, count, cycles) as (first, last), e.loop(last, first) as item:
-            index = e.divide(item, strips)
-            scan_strip(index, e.multiply(e.subtract(item, e.multiply(index, strips)), _STRIP))
+            index, strip = e.unravel(item, [outer, strips])
+            scan_strip(index, e.multiply(strip, _STRIP))

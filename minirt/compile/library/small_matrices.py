@@ -13,13 +13,13 @@ from llvmlite import ir as llvm
 
 from minirt.compile import ir
 from minirt.compile.ir.target import target
-from minirt.compile.library import lanes
 from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.numbers import Number, as_i64
 from minirt.compile.llvm.registers import I1, I32, I64, POINTER, VOID
 from minirt.compile.llvm.shared_code import shared_function
+from minirt.compile.llvm.transposition import turn
 from minirt.compile.llvm.vector_math import exponentials
 from minirt.compile.llvm.vector_math.reals import Real
 
@@ -89,7 +89,7 @@ class _Group:
         e, stride = self.e, self.e.multiply(size, dtype.itemsize)
         rows = e.offset(next(self._arrays), e.multiply(self._first, stride))
         arguments = [x.memory, rows, *map(as_i64, (stride, self._count, size))]
-        e.call(lanes.turn(direction, dtype.itemsize, self.width), VOID, arguments)
+        e.call(turn(direction, dtype.itemsize, self.width), VOID, arguments)
 
     def read(self, rows: Number, columns: Number) -> _Matrix:
         self._turn("in", x := self.new(columns), self.e.multiply(rows, columns), self.dtype)

@@ -14,7 +14,7 @@ from llvmlite import ir as llvm
 from minirt.compile import ir
 from minirt.compile.library import sort_native
 from minirt.compile.library.loops import call_routine, lanes_for, record, shared_rows, vector_loop
-from minirt.compile.library.merge import merge_runs, merge_sort
+from minirt.compile.library.merge import merge_sort
 from minirt.compile.library.partition import partition
 from minirt.compile.library.sort_keys import Key, digits_of, keys_of
 from minirt.compile.llvm import parallel, registers, symbols
@@ -158,20 +158,16 @@ def _workspaces(e: Emitter, sizes: Sequence[Number]) -> list[llvm.Value]:
 def emit(e: Emitter, op: ir.Op) -> None:
     """The results already hold the operands' elements."""
     *outer, length = op.results[0].shape
-    n, runs = e.length(length), op.attrs.get("runs")
+    n = e.length(length)
     cycles = e.multiply(e.product([length]), 100 if op.regions else 12)
     with parallel.ranges(e, e.product(outer), cycles) as (first, last):
-        if runs:
+        if op.regions:
             sizes = [e.product([length, x.dtype.itemsize]) for x in op.results]
-            *spare, edges = _workspaces(e, [*sizes, 8 * (runs + 1)])
-        elif op.regions:
-            scratch = _workspaces(e, [e.product([length, 16])] * 2)
+            *spare, edges = _workspaces(e, [*sizes, 8 * (op.attrs.get("runs", 0) + 1)])
         with e.loop(last, first) as i:
             rows = [e.at(e.pointer(x), e.multiply(i, n), x.dtype) for x in op.results]
-            if runs:
-                merge_runs(e, op, rows, spare, edges)
-            elif op.regions:
-                merge_sort(e, op, rows, n, *scratch)
+            if op.regions:
+                merge_sort(e, op, rows, spare, edges)
             elif op.attrs["stable"] and op.result.dtype.kind == "f":
                 _sort_floats_stably(e, op.result, rows[0], n)
             else:
@@ -180,9 +176,7 @@ def emit(e: Emitter, op: ir.Op) -> None:
 
 def emit_select(e: Emitter, op: ir.Op) -> None:
     (x, ranks), y = op.operands, op.result
-    with parallel.ranges(e, e.product([*x.shape, x.dtype.itemsize]), 0.1, 64) as (start, stop):
-        target, source = (e.offset(e.pointer(z), start) for z in (y, x))
-        e.copy(target, source, e.subtract(stop, start))
+    parallel.copy(e, e.pointer(y), e.pointer(x), e.nbytes(x))
     n, count = e.product(x.shape[-1:]), e.product(x.shape[:-1])
     with parallel.ranges(e, count, e.multiply(n, 4)) as (first, last), e.loop(last, first) as i:
         arguments = (

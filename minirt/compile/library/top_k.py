@@ -7,15 +7,15 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.library.loops import lanes_for, vector_loop, while_positive
+from minirt.compile.library.loops import lanes_for, vector_loop
 from minirt.compile.library.sort import take_in_rows
 from minirt.compile.library.sort_keys import unsigned_key
-from minirt.compile.library.vectors import first_lanes
 from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.numbers import Number
 from minirt.compile.llvm.registers import I1, I32, I64
+from minirt.compile.llvm.vectors import first_lanes
 
 _MOST_SELECTED = 64
 """An insertion moves `k` keys, and in a row that is already sorted every element is inserted."""
@@ -68,7 +68,7 @@ def emit(e: Emitter, op: ir.Op) -> None:
             limit = registers.splat(builder, builder.extract_element(best.get(), I32(k - 1)), count)
             is_below = builder.icmp_unsigned("<", e.load(row, e.add(i, k), dtype, count), limit)
             lanes = Variable(e, builder.zext(builder.bitcast(is_below, llvm.IntType(count)), I64))
-            with while_positive(e, lanes.get):
+            with e.while_positive(lanes.get):
                 insert(e.add(e.add(i, k), builder.cttz(left := lanes.get(), I1(1))))
                 lanes.set(builder.and_(left, builder.sub(left, I64(1))))
         chosen = registers.shuffle(builder, positions.get(), range(k))

@@ -70,7 +70,7 @@ def emit(e: Emitter, op: ir.Op) -> None:
 
 
 def _cycles(e: Emitter, arrays: Sequence[ir.Value], core: Sequence[Number]) -> Number:
-    """A guess for one call of a function of the C library, or for one factorisation."""
+    """A guess for one call of a function of the C library, or `costs.factorisation_cycles`."""
     if not core:
         return 50 if any(x.dtype.kind == "c" for x in arrays) else 10
     longest = functools.reduce(e.maximum, core)

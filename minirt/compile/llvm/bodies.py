@@ -81,17 +81,13 @@ class Inliner:
     def _while(self, op: ir.Op) -> list[Register]:
         code, builder, (condition, body) = self._code, self._builder, op.regions
         variables = [Variable(code, x) for x in self._in_all_lanes(op.operands)]
-        head, inside, done = code.block(), code.block(), code.block()
-        builder.branch(head)
-        builder.position_at_end(head)
-        state = [variable.get() for variable in variables]
-        with self._only(*self.inline(condition, state)):
-            builder.cbranch(registers.any_lane(builder, self._active), inside, done)
-            builder.position_at_end(inside)
-            for variable, new, old in zip(variables, self.inline(body, state), state, strict=True):
-                variable.set(self._select(new, old))
-        builder.branch(head)
-        builder.position_at_end(done)
+        with code.repeat() as go_on_if:
+            state = [variable.get() for variable in variables]
+            with self._only(*self.inline(condition, state)):
+                go_on_if(registers.any_lane(builder, self._active))
+                following = map(self._select, self.inline(body, state), state)
+                for variable, x in zip(variables, following, strict=True):
+                    variable.set(x)
         return state
 
     def _ufunc(self, op: ir.Op) -> list[Register]:

@@ -71,6 +71,8 @@ def _round_mantissa(builder: llvm.IRBuilder, bits: llvm.Value, dropped: int) -> 
 
 
 def convert(builder: llvm.IRBuilder, x: Register, source: ir.DType, target: ir.DType) -> Register:
+    if source == target:
+        return x
     if isinstance(x, Complex):
         real = convert(builder, x.real, part_dtype(source), part_dtype(target))
         if target.kind not in "bc":

@@ -7,6 +7,7 @@ from minirt.compile.llvm.registers import (
     DOUBLE,
     FLOAT,
     any_lane,
+    either,
     element_of,
     filled,
     shaped_like,
@@ -58,13 +59,10 @@ def _wide_quotient(
     """A divisor that is too large for a double gives 0 all the same."""
     shifted = builder.add(x, filled(x.type, _EXACT)) if is_signed else x
     is_large = builder.icmp_unsigned(">=", shifted, filled(x.type, 2 * _EXACT))
-    arms = []
-    with builder.if_else(any_lane(builder, is_large), likely=False) as (large, small):
-        with large:
-            arms.append(((builder.sdiv if is_signed else builder.udiv)(x, y), builder.block))
-        with small:
-            arms.append((_as_floats(builder, is_signed, x, y), builder.block))
-    quotient = builder.phi(x.type)
-    for arm in arms:
-        quotient.add_incoming(*arm)
-    return quotient
+    return either(
+        builder,
+        any_lane(builder, is_large),
+        lambda: (builder.sdiv if is_signed else builder.udiv)(x, y),
+        lambda: _as_floats(builder, is_signed, x, y),
+        likely=False,
+    )

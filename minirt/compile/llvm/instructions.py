@@ -1,7 +1,7 @@
 """The building blocks of one LLVM function: loops, stack memory, array accesses and calls."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir as llvm
 
@@ -102,6 +102,29 @@ class Instructions(Numbers):
         index.add_incoming(following, builder.block)
         builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
         builder.position_at_end(after)
+
+    @contextlib.contextmanager
+    def repeat(self) -> Iterator[Callable[[llvm.Value], None]]:
+        """The body of `while True`. It gets a function that leaves unless a condition holds."""
+        head, after = self.block(), self.block()
+
+        def go_on_if(condition: llvm.Value) -> None:
+            self.builder.cbranch(condition, following := self.block(), after)
+            self.builder.position_at_end(following)
+
+        self.hot.add(self.builder.function)
+        self.builder.branch(head)
+        self.builder.position_at_end(head)
+        yield go_on_if
+        self.builder.branch(head)
+        self.builder.position_at_end(after)
+
+    @contextlib.contextmanager
+    def while_positive(self, number: Callable[[], Number]) -> Iterator[Number]:
+        """The body of `while (n := number()) > 0`."""
+        with self.repeat() as go_on_if:
+            go_on_if(self.builder.icmp_signed(">", as_i64(n := number()), I64(0)))
+            yield n
 
     def spare_optimization(self, function: llvm.Function) -> None:
         """For a finished function that runs once in a launch: unless it has loops, LLVM would take
@@ -229,6 +252,10 @@ class Instructions(Numbers):
 
     def copy(self, target: llvm.Value, source: llvm.Value, nbytes: Number) -> None:
         self.call("llvm.memcpy.p0.p0.i64", VOID, [target, source, as_i64(nbytes), I1(0)])
+
+    def prefetch(self, address: llvm.Value) -> None:
+        """Start to fetch a cache line. Any address will do."""
+        self.call("llvm.prefetch.p0", VOID, [address, I32(0), I32(3), I32(1)])
 
     def call(self, symbol: str, result: llvm.Type, arguments: Sequence[llvm.Value]) -> llvm.Value:
         kinds = [argument.type for argument in arguments]

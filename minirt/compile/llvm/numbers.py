@@ -1,6 +1,7 @@
 """Arithmetic on lengths and indices, which is done at once where they are constants."""
 
 import operator
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from llvmlite import ir as llvm
@@ -53,6 +54,19 @@ class Numbers:
         if isinstance(a, int) and isinstance(b, int):
             return a // b
         return a if is_number(b, 1) else self.builder.udiv(as_i64(a), as_i64(b))
+
+    def scale(self, a: Number, factor: float) -> Number:
+        """Roughly, for estimates of work."""
+        return self.divide(self.multiply(a, round(64 * factor)), 64)
+
+    def unravel(self, number: Number, lengths: Sequence[Number]) -> list[Number]:
+        """The index of the element with this number, in row-major order. No length is 0."""
+        index = []
+        for n in reversed(lengths[1:]):
+            rest = self.divide(number, n)
+            index.append(self.subtract(number, self.multiply(rest, n)))
+            number = rest
+        return [number, *reversed(index)] if lengths else []
 
     def ceil_divide(self, a: Number, b: Number) -> Number:
         return self.divide(self.add(a, self.subtract(b, 1)), b)

@@ -13,9 +13,6 @@ from minirt.compile.llvm.registers import I64, POINTER
 from minirt.compile.llvm.shared_code import shared_function
 from minirt.devices.execution import parallel_native
 
-MOST_CHUNKS = 512
-"""Several for each of 64 cores, so that a slow one holds nobody up."""
-
 
 @contextlib.contextmanager
 def chunks(e: Emitter, count: Number, *, uses_blas: bool = False) -> Iterator[Number]:
@@ -56,7 +53,7 @@ def chunk_items(e: Emitter, total: Number, cycles: float) -> Number:
     """How many of `total` items of so many `cycles` make a chunk. It is at least one."""
     cycles = max(cycles, 1e-3)
     least = math.ceil(target().chunk_cycles / cycles)
-    shared = e.maximum(e.ceil_divide(total, MOST_CHUNKS), least)
+    shared = e.maximum(e.ceil_divide(total, target().most_chunks), least)
     return e.choose(total, "<=", int(target().sharing_cycles / cycles), e.maximum(total, 1), shared)
 
 

@@ -165,6 +165,33 @@ def any_lane(builder: llvm.IRBuilder, mask: llvm.Value) -> llvm.Value:
     return builder.icmp_unsigned("!=", builder.bitcast(mask, bits), bits(0))
 
 
+def count_lanes(builder: llvm.IRBuilder, mask: llvm.Value) -> llvm.Value:
+    """How many are set, as an int64."""
+    return builder.ctpop(builder.zext(builder.bitcast(mask, llvm.IntType(width_of(mask))), I64))
+
+
+def either(
+    builder: llvm.IRBuilder,
+    condition: llvm.Value,
+    *arms: Callable[[], Register],
+    likely: bool | None = None,
+) -> Register:
+    """As `select`, but only the chosen one of the two arms is computed."""
+    found = []
+    with builder.if_else(condition, likely) as branches:
+        for branch, arm in zip(branches, arms, strict=True):
+            with branch:
+                found.append((arm(), builder.block))
+
+    def join(*incoming: llvm.Value) -> llvm.Value:
+        phi = builder.phi(incoming[0].type)
+        for value, (_, block) in zip(incoming, found, strict=True):
+            phi.add_incoming(value, block)
+        return phi
+
+    return each_part(join, *(value for value, _ in found))
+
+
 def declare(
     module: llvm.Module, symbol: str, result: llvm.Type, arguments: Iterable[llvm.Type]
 ) -> llvm.Function:

@@ -51,7 +51,7 @@ def shared_function(
 
         @symbols.finder(name)
         def find(*words: str) -> int:
-            key, code = begun.pop(words, None) or begin(words)
+            key, code = begun.pop(words) if words in begun else begin(words)
             if isinstance(code, BackgroundEmission):
                 disk_cache.write(key, code := code.take())
             symbols.provide_all(code.imports)

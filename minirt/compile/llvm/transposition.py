@@ -1,4 +1,4 @@
-"""Transposes a tile of an array through registers."""
+"""Transposes through registers: a tile of an array, or rows that are each to have one lane."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.compile.ir.target import target
-from minirt.compile.llvm import registers
+from minirt.compile.llvm import registers, vectors
 from minirt.compile.llvm.instructions import Instructions, Number
 from minirt.compile.llvm.registers import I64, POINTER, VOID
 from minirt.compile.llvm.shared_code import shared_function
@@ -18,7 +18,7 @@ TILE = 64
 def transposed(builder: llvm.IRBuilder, rows: Sequence[llvm.Value]) -> list[llvm.Value]:
     """The columns of a square, whose elements may have several lanes. The first half of the vectors
     is interleaved with the second, `log2(side)` times."""
-    vectors, side = list(rows), len(rows)
+    side = len(rows)
     half, words = side // 2, registers.width_of(rows[0]) // side
     orders = [
         [
@@ -30,9 +30,9 @@ def transposed(builder: llvm.IRBuilder, rows: Sequence[llvm.Value]) -> list[llvm
         for start in (0, half)
     ]
     for _ in range(side.bit_length() - 1):
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [registers.shuffle(builder, a, order, b) for a, b in pairs for order in orders]
-    return vectors
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [registers.shuffle(builder, a, order, b) for a, b in pairs for order in orders]
+    return list(rows)
 
 
 @shared_function(VOID, POINTER, POINTER, I64, I64, I64)
@@ -45,16 +45,9 @@ def turn_over(e: Instructions, itemsize: str) -> None:
 
     def turn_square(i: Number, j: Number, side: int) -> None:
         first, kind = e.add(e.multiply(j, stride), i), llvm.VectorType(word, side * words)
-        vectors = [
-            builder.load(
-                e.at(source, e.add(first, e.multiply(k, stride)), dtype), typ=kind, align=1
-            )
-            for k in range(side)
-        ]
-        for k, vector in enumerate(transposed(builder, vectors)):
-            builder.store(
-                vector, e.at(buffer, e.add(e.multiply(e.add(i, k), TILE), j), dtype), align=1
-            )
+        starts = (e.at(source, e.add(first, e.multiply(k, stride)), dtype) for k in range(side))
+        for k, x in enumerate(transposed(builder, [vectors.load(e, at, kind) for at in starts])):
+            vectors.store(e, x, e.at(buffer, e.add(e.multiply(e.add(i, k), TILE), j), dtype))
 
     side = min(target().lanes(dtype.itemsize), 16)
     for size in dict.fromkeys((side, min(side, 8), min(side, 4), 1)):
@@ -64,3 +57,29 @@ def turn_over(e: Instructions, itemsize: str) -> None:
                 top = e.minimum(i, e.subtract(rows, size))
                 turn_square(top, e.minimum(j, e.subtract(columns, size)), size)
             builder.ret_void()
+
+
+@shared_function(VOID, POINTER, POINTER, I64, I64, I64)
+def turn(e: Instructions, direction: str, word_bytes: str, width: str) -> None:
+    """`(buffer, rows, stride in bytes, rows that exist, words in a row)`, "in" to the buffer or
+    "out" of it. Lanes without a row of their own read the last one.
+
+    In the buffer, vector `j` holds word `j` of each row. It has room for whole squares of words.
+    """
+    buffer, first, stride, count, words = e.builder.function.args
+    lanes, word = int(width), np.dtype(f"u{word_bytes}")
+    kind = llvm.VectorType(llvm.IntType(8 * word.itemsize), lanes)
+    last = e.subtract(count, 1)
+    starts = [e.multiply(e.minimum(lane, last), stride) for lane in range(lanes)]
+    with e.loop(words, 0, lanes) as j:
+        mask, corner = vectors.first_lanes(e, e.subtract(words, j), lanes), e.at(first, j, word)
+        square = e.at(buffer, e.multiply(j, lanes), word)
+        if direction == "in":
+            rows = [vectors.load(e, e.offset(corner, start), kind, mask) for start in starts]
+            for i, x in enumerate(transposed(e.builder, rows)):
+                vectors.store(e, x, e.at(square, i * lanes, word))
+        else:
+            columns = [vectors.load(e, e.at(square, i * lanes, word), kind) for i in range(lanes)]
+            # Backwards, so that the last row gets its own lane in the end.
+            for start, x in reversed([*zip(starts, transposed(e.builder, columns), strict=True)]):
+                vectors.store(e, x, e.offset(corner, start), mask)

@@ -96,13 +96,10 @@ class Chunks:
         if not self._divisions:
             yield chunk
             return
-        with parallel.chunks(e, self._count) as rest:
+        with parallel.chunks(e, self._count) as number:
             scale: Number = 1
-            for number, (counter, (size, count)) in enumerate(self._divisions.items(), 1):
-                index = rest
-                if number < len(self._divisions):
-                    rest = e.divide(rest, count)
-                    index = e.subtract(index, e.multiply(rest, count))
+            box = e.unravel(number, [count for _, count in self._divisions.values()][::-1])[::-1]
+            for index, (counter, (size, count)) in zip(box, self._divisions.items(), strict=True):
                 start = e.multiply(index, size)
                 chunk.spans[counter] = start, e.minimum(e.add(start, size), self._lengths[counter])
                 if counter in self._plan.reduced:

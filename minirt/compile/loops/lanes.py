@@ -11,6 +11,8 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
+from minirt.compile.ir.costs import static_size
+from minirt.compile.ir.index_maps import Position, offset_of
 from minirt.compile.ir.polynomials import ZERO, Counter, Polynomial
 from minirt.compile.llvm import conversions, math_calls, registers
 from minirt.compile.llvm.emitter import Emitter
@@ -69,6 +71,10 @@ class Point:
     def number(self, polynomial: Polynomial) -> Number:
         """The polynomial's value in the first lane."""
         return _evaluate(self._builder, polynomial, self._values)
+
+    def offset(self, x: ir.Value, index: ir.Shape) -> Number:
+        """Of one element of a dense array."""
+        return self.number(offset_of(map(Position, map(Polynomial.of, index), x.shape)))
 
     def value(self, node: Element) -> Register:
         """A vector of `width` elements, or a scalar if it is the same in all lanes."""
@@ -224,27 +230,19 @@ class Point:
                 return self.value(node.outside)
         if condition is None:
             return self.value(node.inside)
-        arms, outer = [], self._known
-        with builder.if_else(condition) as branches:
-            for branch, chosen in zip(branches, (node.inside, node.outside), strict=True):
-                with branch:
-                    self._known = outer.new_child()
-                    arms.append((self.vector(chosen), builder.block))
-        self._known = outer
 
-        def join(*incoming: llvm.Value) -> llvm.Value:
-            phi = builder.phi(incoming[0].type)
-            for value, (_, block) in zip(incoming, arms, strict=True):
-                phi.add_incoming(value, block)
-            return phi
+        def arm(chosen: Element) -> Register:
+            self._known = self._known.new_child()  # What it computes is not there afterwards.
+            x, self._known = self.vector(chosen), self._known.parents
+            return x
 
-        return each_part(join, *(value for value, _ in arms))
+        arms = (functools.partial(arm, chosen) for chosen in (node.inside, node.outside))
+        return registers.either(builder, condition, *arms)
 
 
 def index_type(array: ir.Value) -> llvm.Type:
     """A register holds twice as many 32-bit indices."""
-    size = functools.reduce(Polynomial.__mul__, array.shape, ZERO + 1).constant
-    return I32 if size is not None and size <= _LARGEST_I32 else I64
+    return I32 if static_size(array.shape) <= _LARGEST_I32 else I64
 
 
 def _evaluate(

@@ -5,7 +5,7 @@ import dataclasses
 from minirt.compile import ir
 from minirt.compile.ir.polynomials import ZERO, Counter, Polynomial, product
 from minirt.compile.ir.target import target
-from minirt.compile.llvm import parallel, registers
+from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, Variable, as_i64
 from minirt.compile.llvm.registers import I8, I64, POINTER, VOID, Register
@@ -31,7 +31,7 @@ class Partials:
             if x.ndim:
                 e.pointers[others] = self._memory(x)
             else:
-                most = pieces if isinstance(pieces, int) else 2 * parallel.MOST_CHUNKS
+                most = pieces if isinstance(pieces, int) else 2 * target().most_chunks
                 e.pointers[first] = e.stack(I8, most * x.dtype.itemsize)
                 e.pointers[others] = e.at(e.pointers[first], 1, x.dtype)
 

@@ -33,12 +33,8 @@ MOST_INNER_ELEMENTS = 32
 _MOST_LANES = 32
 _LEAST_ELEMENTS_FOR_COPIES = 512
 _MOST_COPIED = 80
-_MANY_RESULTS = 64
-"""So many results of a reduction keep all cores busy, and none needs to be computed in pieces."""
-_LEAST_ROWS_IN_PIECE = 128
+LEAST_ROWS_IN_PIECE = 128
 """Joining the pieces of a reduction across rows must be a small part of its work."""
-_LEAST_RUN_BYTES = 1024
-"""A chunk that takes less of each row gains nothing from the prefetcher."""
 
 
 class Role(enum.Enum):
@@ -85,7 +81,7 @@ class LoopPlan:
         return [*self.outer, self.vector, *self.inner]
 
 
-def static_size(counters: Collection[Counter]) -> float:
+def passes_of(counters: Collection[Counter]) -> float:
     """How often these loops run together, or infinity if that is not known."""
     size = product(counter.length for counter in counters).constant
     return math.inf if size is None else size
@@ -195,7 +191,7 @@ class _Planner:
 
     def _interleaves(self, counter: Counter, vector: Counter) -> bool:
         """Whether a short loop's passes read the same cache lines, and so belong together."""
-        count = static_size([counter])
+        count = passes_of([counter])
         is_free = all(self._role(c) is Role.FREE for c in self._loops)
         steps = [(self._step(x, counter), self._step(x, vector)) for x in self._loads]
         return is_free and count <= SHORT_AXIS and (1, count) in steps
@@ -203,7 +199,7 @@ class _Planner:
     def _choose_calls(self) -> None:
         """Writing out long functions pays only in long loops, and only for a few of them."""
         functions = [x for x in self._nodes if isinstance(x, Apply) and is_callable(x.op)]
-        is_long = static_size(self._loops) >= _LEAST_ELEMENTS_FOR_COPIES
+        is_long = passes_of(self._loops) >= _LEAST_ELEMENTS_FOR_COPIES
         if not is_long or sum(costs.instructions(x.op) for x in functions) > _MOST_COPIED:
             for node in functions:
                 node.is_called = True
@@ -222,7 +218,7 @@ class _Planner:
             return
         for position, counter in reversed(list(enumerate(loops[:-1]))):
             inner = loops[position + 1 :]
-            is_short = static_size(inner) <= MOST_INNER_ELEMENTS
+            is_short = passes_of(inner) <= MOST_INNER_ELEMENTS
             if is_short and (counter not in self._reduced or self._reduced.issuperset(inner)):
                 yield loops, counter
             elif self._reduced and any(self._step(x, counter) == 1 for x in self._loads):
@@ -230,7 +226,7 @@ class _Planner:
 
     def _cost(self, counter: Counter) -> float:
         """An estimate of the instructions for each element, if `counter` runs in vectors."""
-        length = max(min(static_size([counter]), 2**20), 1)
+        length = max(min(passes_of([counter]), 2**20), 1)
         lanes = length / math.ceil(length / self._lanes)
         cost = self._work + 1.0
         for access in self._accesses:
@@ -259,16 +255,15 @@ class _Planner:
         of them for the CPU to look ahead to the next pass."""
         depths: dict[Element, int] = {}
         for node in self._nodes:
-            own = min(costs.instructions(node.op), 20) if isinstance(node, Apply) else 0
+            own = costs.instructions(node.op) if isinstance(node, Apply) else 0
             depths[node] = own + max((depths[x] for x in operands_of(node)), default=0)
         length = counter.length.constant
         is_long = len(self._loops) == 1 if length is None else length >= 1024
-        is_worth_compiling = static_size(self._loops) * self._work >= 4 * target().sharing_cycles
-        if not (is_long and is_worth_compiling and target().vector_registers >= 32):
-            return False
-        return self._work <= MOST_INSTRUCTIONS and max(depths.values(), default=0) >= max(
-            40, self._work // 3
-        )
+        is_worth_compiling = passes_of(self._loops) * self._work >= 4 * target().sharing_cycles
+        # With few registers, there is room only for chains that keep few values alive.
+        least = max(32, self._work * 12 // target().vector_registers)
+        is_chain = self._work <= MOST_INSTRUCTIONS and max(depths.values(), default=0) >= least
+        return is_long and is_worth_compiling and is_chain
 
     def _transposition(self, outer: list[Counter], vector: Counter) -> Transposition | None:
         if not outer or any(self._role(c) is not Role.FREE for c in self._loops):
@@ -282,13 +277,13 @@ class _Planner:
                 if abs(self._step(x, vector) or math.inf) > LONGEST_SHUFFLED_STRIDE
                 if x.offset.stride(vector) != ZERO
             ]
-            if loads and min(static_size([rows]), static_size([vector])) >= 8:
+            if loads and min(passes_of([rows]), passes_of([vector])) >= 8:
                 return Transposition(rows, loads)
         return None
 
     def _invariants(self, outer: list[Counter], vector: Counter) -> list[Element]:
         fixed = {*outer, *self._absorbed}
-        if static_size([vector]) <= self._lanes or (self._reduced and vector not in self._reduced):
+        if passes_of([vector]) <= self._lanes or (self._reduced and vector not in self._reduced):
             return []
         certain = all_nodes(self._roots, is_certain=True)
         return [node for node in certain if self._varies_with[node] <= fixed]
@@ -300,16 +295,16 @@ class _Planner:
         rows = [c for c in outer if c in self._reduced]
         parallel = dict.fromkeys(kept, 1)
         if vector in self._reduced:
-            has_few = static_size(kept) < _MANY_RESULTS
+            has_few = passes_of(kept) < target().most_cores
             return parallel | dict.fromkeys([*rows, vector] if has_few else [], 1)
         if (
             rows
-            and static_size(rows) > _LEAST_ROWS_IN_PIECE
-            and not _MANY_RESULTS <= static_size(kept) < math.inf
+            and passes_of(rows) > LEAST_ROWS_IN_PIECE
+            and not target().most_cores <= passes_of(kept) < math.inf
         ):
-            others = min(static_size(rows[1:]), _LEAST_ROWS_IN_PIECE)
-            parallel[rows[0]] = math.ceil(_LEAST_ROWS_IN_PIECE / max(others, 1))
+            others = min(passes_of(rows[1:]), LEAST_ROWS_IN_PIECE)
+            parallel[rows[0]] = math.ceil(LEAST_ROWS_IN_PIECE / max(others, 1))
         if self._role(vector) is Role.FREE:
-            run = self._places[0].array.dtype.itemsize * max(static_size(inner), 1)
-            parallel[vector] = math.ceil(_LEAST_RUN_BYTES / run)
+            run = self._places[0].array.dtype.itemsize * max(passes_of(inner), 1)
+            parallel[vector] = math.ceil(target().run_bytes / run)
         return parallel

@@ -14,7 +14,7 @@ from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I32, Register, each_part
 from minirt.compile.loops.expressions import Element
 from minirt.compile.loops.lanes import Point
-from minirt.compile.loops.plan import MOST_INNER_ELEMENTS, static_size
+from minirt.compile.loops.plan import MOST_INNER_ELEMENTS, passes_of
 from minirt.compile.loops.space import Body, Space
 
 _PASSES_IN_BLOCK = 32
@@ -172,7 +172,7 @@ def _along_vectors(
 ) -> None:
     """Each lane has a partial result, and the lanes are folded at the end."""
     plan = space.plan
-    passes = static_size([*rows, plan.vector, *plan.inner]) / plan.width
+    passes = passes_of([*rows, plan.vector, *plan.inner]) / plan.width
     is_blocked = any(reduction.needs_blocks(passes) for reduction in reductions)
 
     def end_block() -> None:
@@ -215,7 +215,7 @@ def _across_vectors(
 
         return body
 
-    if static_size(rows) <= MOST_INNER_ELEMENTS:
+    if passes_of(rows) <= MOST_INNER_ELEMENTS:
         everything = [*rows, *inner_reduced]
         each_result(point, fold(lambda lanes: space.repeat(lanes, everything, visit), False))
         return
@@ -230,6 +230,6 @@ def _across_vectors(
 
     each_result(point, initialize)
     # Each row of a block is a stream for the prefetcher, unless the rows are short.
-    count = MOST_INNER_ELEMENTS if static_size([plan.vector]) <= 64 else 8
+    count = MOST_INNER_ELEMENTS if passes_of([plan.vector]) <= 64 else 8
     with space.nest(point, rows[:-1]) as outer, space.blocks(rows[-1], count) as (first, last):
         each_result(outer, fold(some_rows, True))

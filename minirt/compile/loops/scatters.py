@@ -11,14 +11,15 @@ from minirt.compile import ir
 from minirt.compile.ir.index_maps import Windows
 from minirt.compile.ir.polynomials import Counter, product
 from minirt.compile.ir.target import target
-from minirt.compile.llvm import conversions, parallel, registers
+from minirt.compile.llvm import parallel, registers
+from minirt.compile.llvm.conversions import convert
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable, as_i64
 from minirt.compile.llvm.registers import I1, I64, Register
 from minirt.compile.loops.chunks import Chunks, Span
 from minirt.compile.loops.expressions import Expressions, all_nodes, counters_for, indices_of
 from minirt.compile.loops.lanes import Point, index_type
-from minirt.compile.loops.plan import Role, plan_loops, static_size
+from minirt.compile.loops.plan import Role, passes_of, plan_loops
 from minirt.compile.loops.space import Space
 from minirt.compile.loops.update_queue import Update, UpdateQueue
 from minirt.devices.execution import parallel_native
@@ -36,12 +37,14 @@ def emit_scatter(e: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:
     def combine(body: ir.Region, arrays: Sequence[ir.Value]) -> Update:
         def apply(old: list[Register], updates: list[Register]) -> list[Register]:
             columns = zip(updates, results, arrays, strict=True)
-            return e.apply(body, old + [_converted(e, u, x.dtype, y.dtype) for u, x, y in columns])
+            return e.apply(
+                body, old + [convert(e.builder, u, x.dtype, y.dtype) for u, x, y in columns]
+            )
 
         return Update(arrays, arrays, apply)
 
     def copy(x: ir.Value, y: ir.Value) -> Update:
-        return Update([x], [y], lambda old, _: [_converted(e, old[0], x.dtype, y.dtype)])
+        return Update([x], [y], lambda old, _: [convert(e.builder, old[0], x.dtype, y.dtype)])
 
     with e.builder.if_then(e.builder.icmp_signed("!=", e.size(results[0]), I64(0))):
         if wide is None:
@@ -52,10 +55,6 @@ def emit_scatter(e: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:
         scatter.run(copy(op.result, wide.result))
         scatter.run(combine(wide.regions[0], wide.results))
         scatter.run(copy(wide.result, op.result))
-
-
-def _converted(e: Emitter, x: Register, source: ir.DType, target: ir.DType) -> Register:
-    return x if source == target else conversions.convert(e.builder, x, source, target)
 
 
 class _Scatter:
@@ -81,7 +80,7 @@ class _Scatter:
         self._indexed_by = {c for node in starts for i in indices_of(node) for c in i.counters()}
         self._indexed_by -= set(self._plan.absorbed)
         self._is_queued = self._roles.get(vector) is Role.SCATTERED or vector in self._indexed_by
-        if self._is_queued and static_size(self._plan.loops) < _LEAST_QUEUED:
+        if self._is_queued and passes_of(self._plan.loops) < _LEAST_QUEUED:
             self._plan, self._is_queued = dataclasses.replace(self._plan, width=1), False
         # Windows that are one element long along an axis meet only if they start together there.
         pairs = zip(self._place.jumps, windows.indexed_axes, strict=True)
@@ -147,7 +146,7 @@ class _Scatter:
         elements = point.number(product(c.length for c in plan.loops))
         cycles = e.add(
             e.multiply(point.number(indices), _CYCLES_PER_INDEX),
-            e.divide(e.multiply(elements, round(16 * plan.cycles)), 16),
+            e.scale(elements, plan.cycles),
         )
         most = e.minimum(e.divide(cycles, target().sharing_cycles // 2), _MOST_OWNERS)
         if isinstance(most, int) and most < 2:

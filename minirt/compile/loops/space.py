@@ -17,7 +17,7 @@ from minirt.compile.llvm.registers import I1, I64
 from minirt.compile.loops.chunks import Span
 from minirt.compile.loops.interleaving import Interleaving
 from minirt.compile.loops.lanes import Lanes, Point
-from minirt.compile.loops.plan import LoopPlan, static_size
+from minirt.compile.loops.plan import LoopPlan, passes_of
 from minirt.compile.passes.transposes import SHORT_AXIS
 
 Body: TypeAlias = Callable[[Point], None]
@@ -59,7 +59,7 @@ class Space:
 
     def repeat(self, point: Point, counters: Sequence[Counter], body: Body) -> None:
         """Like `nest`, but unrolled if the loops are short."""
-        count = static_size(counters)
+        count = passes_of(counters)
         is_short = len(counters) == 1 and 1 < count <= SHORT_AXIS
         is_long = count * max(self.plan.size, 8) > _MOST_UNROLLED_NODES * (5 if is_short else 1)
         if counters and (is_long or any(counter in self._spans for counter in counters)):
@@ -103,16 +103,14 @@ class Space:
         if not cuts:
             self._run_segment(point, (first, last), body, blocks)
             return
-        position, head, done = Variable(e, as_i64(first)), e.block(), e.block()
-        builder.branch(head)
-        builder.position_at_end(head)
-        start, stop = position.get(), last
-        for cut in cuts:
-            stop = e.choose(cut, ">", start, e.minimum(cut, stop), stop)
-        self._run_segment(point, (start, stop), body, blocks)
-        position.set(stop)
-        builder.cbranch(builder.icmp_signed("<", stop, as_i64(last)), head, done)
-        builder.position_at_end(done)
+        position = Variable(e, as_i64(first))
+        with e.repeat() as go_on_if:
+            start, stop = position.get(), last
+            for cut in cuts:
+                stop = e.choose(cut, ">", start, e.minimum(cut, stop), stop)
+            self._run_segment(point, (start, stop), body, blocks)
+            position.set(stop)
+            go_on_if(builder.icmp_signed("<", stop, as_i64(last)))
 
     def _cut(self, point: Point, bound: Polynomial) -> Number:
         """The first value of the vector loop's counter at which `bound >= 0` has changed. It may

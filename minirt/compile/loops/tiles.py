@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 
 from minirt.compile import ir
-from minirt.compile.ir.index_maps import Position, offset_of
 from minirt.compile.ir.polynomials import Polynomial, product
 from minirt.compile.ir.target import target
 from minirt.compile.llvm import parallel
@@ -14,14 +13,12 @@ from minirt.compile.llvm.instructions import Number, as_i64
 from minirt.compile.loops.lanes import Point
 from minirt.compile.loops.nests import emit_nest, plan_nest
 from minirt.compile.loops.partials import Partials
+from minirt.compile.loops.plan import LEAST_ROWS_IN_PIECE
 from minirt.compile.passes.schedule import Kind, Stage, row_axes
 from minirt.compile.passes.tiling import LEAST_PANELS, is_total, row_bytes
 from minirt.compile.passes.transposes import has_short_rows
 
-_LINE = 64
 _CYCLES_IN_ROUTINE = 2
-_LEAST_ROWS_IN_PIECE = 64
-"""Joining the chunks' shares of an array must be a small part of the work."""
 
 
 def emit_tiles(
@@ -46,16 +43,16 @@ def emit_tiles(
     }
     totals = [op for each in stage.members for op in each.ops if is_total(each, op.results[0])]
 
-    tiles_in_plane = e.ceil_divide(n, rows)
+    planes, tiles_in_plane = [e.product([each]) for each in shape[:-1]], e.ceil_divide(n, rows)
     count = e.multiply(e.product(shape[:-1]), tiles_in_plane)
     cycles: Number = 1
     for member in stage.members:
         rate = nests[member].plan.cycles if member in nests else _CYCLES_IN_ROUTINE
         elements = e.multiply(rows, e.product(member.shape[axes:]))
-        cycles = e.add(cycles, e.divide(e.multiply(elements, round(64 * rate)), 64))
+        cycles = e.add(cycles, e.scale(elements, rate))
     size = parallel.chunk_length(e, count, cycles)
     if any(op.results[0].ndim for op in totals):
-        size = e.maximum(size, e.ceil_divide(_LEAST_ROWS_IN_PIECE, rows))
+        size = e.maximum(size, e.ceil_divide(LEAST_ROWS_IN_PIECE // 2, rows))
     pieces = e.maximum(e.ceil_divide(count, size), 1)
     partials = {op: Partials(e, op, pieces) for op in totals}
 
@@ -64,18 +61,14 @@ def emit_tiles(
         targets = {op: each.fill(piece) for op, each in partials.items()}
         start = e.multiply(piece, size)
         with e.loop(e.minimum(e.add(start, size), count), start) as tile:
-            plane = e.divide(tile, tiles_in_plane) if axes > 1 else 0
-            top = e.multiply(e.subtract(tile, e.multiply(plane, tiles_in_plane)), rows)
-            first_row = e.add(e.multiply(plane, n), top)
-            e.scalars.update(
-                zip(origin, map(as_i64, [*_unravel(e, plane, shape[:-1]), top]), strict=True)
-            )
+            *outer, within = e.unravel(tile, [*planes, tiles_in_plane])
+            corner = [*outer, top := e.multiply(within, rows)]
+            e.scalars.update(zip(origin, map(as_i64, corner), strict=True))
             if isinstance(height, ir.Value):
                 e.scalars[height] = as_i64(e.minimum(rows, e.subtract(n, top)))
             for x, buffer in zip(local, buffers, strict=True):
                 # It is indexed as if it were whole.
-                before = e.multiply(first_row, e.product(x.shape[axes:]))
-                e.pointers[x] = e.at(buffer, e.subtract(0, before), x.dtype)
+                e.pointers[x] = e.at(buffer, e.subtract(0, _corner(e, x, origin)), x.dtype)
             for member in stage.members:
                 if member in nests:
                     emit_nest(e, nests[member], targets)
@@ -94,28 +87,21 @@ def _turned(
     return {x for x in local if x not in fixed and has_short_rows(x.shape[axes:])}
 
 
+def _corner(e: Emitter, x: ir.Value, origin: Sequence[ir.Length]) -> Number:
+    return Point.outside_loops(e).offset(x, (*origin, *[0] * (x.ndim - len(origin))))
+
+
 def _on_panel(e: Emitter, op: ir.Op, origin: Sequence[ir.Value], lengths: ir.Shape) -> ir.Op:
     """The routine for one tile: its arrays are parts of those of `op`."""
 
     def part(x: ir.Value, count: int) -> ir.Value:
         count = min(count, len(origin))
-        starts: ir.Shape = (*origin[:count], *[0] * (x.ndim - count))
-        first = offset_of(map(Position, map(Polynomial.of, starts), x.shape))
         found = ir.Value(x.dtype, (*lengths[:count], *x.shape[count:]))
-        e.pointers[found] = e.at(e.pointers[x], Point.outside_loops(e).number(first), x.dtype)
+        e.pointers[found] = e.at(e.pointers[x], _corner(e, x, origin[:count]), x.dtype)
         return found
 
     operands = tuple(map(part, op.operands, row_axes(op)))
     return dataclasses.replace(op, operands=operands, results=(part(op.result, len(origin)),))
-
-
-def _unravel(e: Emitter, number: Number, shape: ir.Shape) -> list[Number]:
-    index = []
-    for n in reversed(shape[1:]):
-        rest = e.divide(number, e.product([n]))
-        index.append(e.subtract(number, e.multiply(rest, e.product([n]))))
-        number = rest
-    return [number, *reversed(index)] if shape else []
 
 
 def _tile(e: Emitter, stage: Stage) -> tuple[int, Number]:
@@ -150,11 +136,11 @@ def _local_buffers(e: Emitter, arrays: Sequence[ir.Value], axes: int, rows: Numb
     starts: list[Number] = [0]
     for x in arrays:
         nbytes = e.multiply(rows, e.product([*x.shape[axes:], x.dtype.itemsize]))
-        starts.append(e.add(starts[-1], e.round_up(nbytes, _LINE)))
+        starts.append(e.add(starts[-1], e.round_up(nbytes, target().line_bytes)))
     total = starts.pop()
     if isinstance(total, int) and total <= target().l2_bytes:
         memory = e.shared_stack("tiles", total)
-        memory.align = _LINE
+        memory.align = target().line_bytes
     else:
         memory = e.scratch(total)
     return [e.offset(memory, start) for start in starts]

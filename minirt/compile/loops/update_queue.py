@@ -62,8 +62,7 @@ class UpdateQueue:
                     x = registers.intrinsic(builder, "experimental.vector.compress", x, mask, rest)
                 address = builder.gep(column, [count], source_etype=registers.element_of(x.type))
                 builder.store(x, address, align=4)
-            bits = builder.zext(builder.bitcast(mask, llvm.IntType(lanes)), I64)
-            count = e.add(count, registers.intrinsic(builder, "ctpop", bits))
+            count = e.add(count, registers.count_lanes(builder, mask))
         self._count.set(count)
         with builder.if_then(builder.icmp_signed(">=", count, I64(_BLOCK))):
             self.flush()

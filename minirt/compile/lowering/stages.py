@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.ir.index_maps import Position, offset_of
-from minirt.compile.ir.polynomials import Polynomial
 from minirt.compile.library import registry
 from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.emitter import Emitter
@@ -138,8 +136,8 @@ class Lowering:
         (x,) = op.operands
         if op.name != "slice":
             return emitter.pointers[x]
-        first = offset_of(map(Position, map(Polynomial.of, op.attrs["starts"]), x.shape))
-        return emitter.at(emitter.pointers[x], Point.outside_loops(emitter).number(first), x.dtype)
+        first = Point.outside_loops(emitter).offset(x, op.attrs["starts"])
+        return emitter.at(emitter.pointers[x], first, x.dtype)
 
     def _with_memory(self, stage: Stage) -> None:
         """Give the results memory, and compute them."""
@@ -227,25 +225,19 @@ class Lowering:
         self._bind_to_slots(values, [self._buffers.slots[x] for x in stage.results if x.ndim])
 
     def _while(self, stage: Stage) -> None:
-        emitter, builder, (condition, body) = self._emitter, self._builder, stage.blocks
+        emitter, (condition, body) = self._emitter, stage.blocks
         for move in self._buffers.moves.get(stage, ()):
             self._move(move)
         variables = [Variable(emitter, emitter.scalars[x]) for x in stage.consumed if x.ndim == 0]
-        head, inside, done = emitter.block(), emitter.block(), emitter.block()
-        builder.branch(head)
-        builder.position_at_end(head)
         self._loops += 1
-        emitter.hot.add(builder.function)
-        self._bind(stage, condition.region.parameters, variables)
-        self.block(condition)
-        builder.cbranch(emitter.scalars[condition.region.results[0]], inside, done)
-        builder.position_at_end(inside)
-        emitter.stop_if_aborted()
-        self._bind(stage, body.region.parameters, variables)
-        self._leave(body, variables)
-        builder.branch(head)
+        with emitter.repeat() as go_on_if:
+            self._bind(stage, condition.region.parameters, variables)
+            self.block(condition)
+            go_on_if(emitter.scalars[condition.region.results[0]])
+            emitter.stop_if_aborted()
+            self._bind(stage, body.region.parameters, variables)
+            self._leave(body, variables)
         self._loops -= 1
-        builder.position_at_end(done)
         self._bind(stage, stage.results, variables)
 
     def _case(self, stage: Stage) -> None:

@@ -5,18 +5,16 @@ through which changes of index. It is fused if that repeats no work worth saving
 """
 
 import collections
-import math
 from typing import NamedTuple
 
 from minirt.compile import ir
+from minirt.compile.ir import costs
 from minirt.compile.ir.index_maps import long_axes, reshape_groups
 from minirt.compile.passes.updates import is_same_window, source_of, updates_most
 
 _FUSIBLE = (ir.Form.ELEMENTWISE, ir.Form.VIEW, ir.Form.PIECEWISE, ir.Form.INDIRECT)
-_CHEAP = frozenset({"add", "subtract", "multiply", "negate", "convert", "compare", "real", "imag"})
 
 _MOST_PIECEWISE_COPIES = 9  # A nine-point stencil of a padded array is still one loop.
-_MOST_CHEAP_COPIES = 3
 _MOST_EDGE_COPIES = 2
 _DEEPEST = 60  # Code generation recurses along a fused chain.
 _MOST_FUSED = 1000
@@ -161,7 +159,7 @@ class Fusion:
         edges = sum(_is_edge(access.sink, op.result) for access in accesses)
         if len(accesses) - min(edges, _MOST_EDGE_COPIES) <= 1 and not is_repeated:
             return True
-        return _is_cheap(op) and len(accesses) <= _MOST_CHEAP_COPIES
+        return _reads_little(op) and costs.is_cheaper_than_storing(op, max(len(accesses), 2))
 
     def _is_read_in_time(self, op: ir.Op, accesses: set[_Access]) -> bool:
         """Reading a part after an update would keep the old whole alive, and so force a copy."""
@@ -179,16 +177,15 @@ class Fusion:
 
 def _is_edge(sink: ir.Op, x: ir.Value) -> bool:
     """Whether `sink` is a slice with a small share of the elements of `x`, such as a halo."""
-    if sink.name != "slice":
-        return False
-    part, whole = ([n for n in y.shape if isinstance(n, int)] for y in (sink.result, x))
-    return len(part) == sink.result.ndim and 16 * math.prod(part) <= math.prod(whole)
+    is_slice, whole = sink.name == "slice", costs.static_size(x.shape, 1)
+    return is_slice and 16 * costs.static_size(sink.result.shape) <= whole
 
 
-def _is_cheap(op: ir.Op) -> bool:
-    """Whether computing an element again costs about as much as loading it."""
+def _reads_little(op: ir.Op) -> bool:
+    """Whether it is elementwise, and loads no more bytes than its stored result would take."""
     arrays = {x for x in op.operands if not (x.op and x.op.name in ("broadcast_in_dim", "iota"))}
-    return op.name in _CHEAP and sum(x.dtype.itemsize for x in arrays) <= op.result.dtype.itemsize
+    nbytes = sum(x.dtype.itemsize for x in arrays)
+    return op.name in ir.ELEMENTWISE and nbytes <= op.result.dtype.itemsize
 
 
 def _repeats(op: ir.Op, operand: int) -> bool:

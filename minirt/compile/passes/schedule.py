@@ -14,7 +14,7 @@ from minirt.compile.passes.fusion import Fusion
 
 MOST_INSTRUCTIONS = 600
 """Nests are joined only up to this size. Smaller ones compile faster, and are more often equal."""
-_FURTHEST_MOVE = 32
+FURTHEST_MOVE = 32
 
 ALIGNED = sys.maxsize
 Reads = dict[ir.Value, int]
@@ -220,7 +220,7 @@ class Order:
 class _NestOrder(Order):
     def join(self, stage: Stage, earliest: int) -> int | None:
         last = len(self.places) - 1 if stage.kind is Kind.NEST else 0
-        for position in range(last, max(earliest - 1, 0, last - _FURTHEST_MOVE), -1):
+        for position in range(last, max(earliest - 1, 0, last - FURTHEST_MOVE), -1):
             nest = self.places[position][0]
             if nest.kind is not Kind.NEST or nest.shape != stage.shape:
                 continue

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minirt.compile import ir
+from minirt.compile.ir import costs
 from minirt.compile.ir.constants import is_uniform
 from minirt.compile.ir.index_maps import Windows
 from minirt.compile.ir.interpreter import interpret
@@ -16,6 +17,7 @@ from minirt.compile.passes import updates
 _Replacement: TypeAlias = Sequence[ir.Value] | None
 
 _MOST_FUSED_PIECES = 8
+_FEW_RESULTS = 32
 _NEUTRAL = {"add": -0.0, "subtract": 0.0, "multiply": 1.0}
 """The right operand that leaves every number as it is, the sign of a zero included."""
 
@@ -238,7 +240,12 @@ def _dot(b: ir.Builder, op: ir.Op) -> _Replacement:
         batch.append(shared)
         free.append(rest)
     is_vector = [all(x.shape[a] == 1 for a in axes) for x, axes in zip(operands, free, strict=True)]
-    if any(is_vector) or all(operands[0].shape[axis] == 1 for axis in contracting[0]):
+    terms = costs.static_size(operands[0].shape[axis] for axis in contracting[0])
+    results = costs.static_size(op.result.shape[len(batch[0]) :])
+    is_along_rows = all(x.ndim - 1 in axes for x, axes in zip(operands, contracting, strict=True))
+    # For a few results, vectors are better spent on the terms. Complex numbers would go to BLAS.
+    has_few_results = is_along_rows and results <= _FEW_RESULTS < terms
+    if any(is_vector) or has_few_results or terms <= (4 if op.result.dtype.kind == "c" else 1):
         return [_dot_as_loops(b, op.result, operands, contracting, batch, free)]
     return [b.dot_general(operands[0], operands[1], (*contracting,), (*batch,))]
 

@@ -9,8 +9,10 @@ import math
 from collections.abc import Iterable, Sequence
 
 from minirt.compile import ir
+from minirt.compile.ir.costs import static_size
 from minirt.compile.ir.target import target
 from minirt.compile.passes.schedule import (
+    FURTHEST_MOVE,
     MOST_INSTRUCTIONS,
     Kind,
     Order,
@@ -22,12 +24,9 @@ from minirt.compile.passes.schedule import (
 )
 
 _MOST_MEMBERS = 24
-_FURTHEST_MOVE = 32
-_MANY_ROWS = 64
-"""So many keep all cores busy, however long each is."""
-LEAST_PANEL_ROWS = 64
+_LEAST_PANEL_ROWS = 64
 """A product reads all of its right factor for each panel."""
-LEAST_PANELS = 32
+LEAST_PANELS = target().most_cores // 2
 """With fewer, a product keeps more cores busy by itself, as it can split its columns too."""
 
 
@@ -66,10 +65,6 @@ def row_bytes(members: Iterable[Stage], axes: int) -> list[tuple[int, ir.Shape]]
     return [(x.dtype.itemsize, x.shape[axes:]) for x in arrays]
 
 
-def _static(shape: ir.Shape) -> float:
-    return math.prod(n if isinstance(n, int) else math.inf for n in shape) if 0 not in shape else 0
-
-
 def _most_axes(nest: Stage) -> int:
     """The first axes must be all kept or all reduced."""
     if nest.kind is Kind.OTHER:
@@ -95,27 +90,27 @@ def _common_axes(members: Sequence[Stage]) -> int:
 
 
 def _pays(members: Sequence[Stage], axes: int) -> bool:
-    rows = _static(members[0].shape[:axes])
-    row = sum(itemsize * _static(shape) for itemsize, shape in row_bytes(members, axes))
+    rows = static_size(members[0].shape[:axes])
+    row = sum(itemsize * static_size(shape) for itemsize, shape in row_bytes(members, axes))
     if routines := [member for member in members if member.kind is Kind.OTHER]:
         return _panels_pay(routines, axes, rows, row)
     if rows == math.inf and axes > 1 and all(len(each.shape) == axes for each in members):
         return False  # A tile would lie within one row, which may be short.
     is_large = rows * row > 2 * target().l1_bytes
-    return rows > 1 and is_large and (rows >= _MANY_ROWS or row <= target().l2_bytes // 2)
+    return rows > 1 and is_large and (rows >= target().most_cores or row <= target().l2_bytes // 2)
 
 
 def _panels_pay(routines: Sequence[Stage], axes: int, rows: float, row: float) -> bool:
     """The rows must overflow the second-level cache, and a panel fit in it beside the factors."""
     room = target().l2_bytes // 2
     factors = sum(
-        x.dtype.itemsize * _static(x.shape[count:])
+        x.dtype.itemsize * static_size(x.shape[count:])
         for routine in routines
         for x, count in routine.reads.items()
         if count < axes
     )
-    fits = factors <= room and row * LEAST_PANEL_ROWS <= room
-    return fits and rows >= LEAST_PANELS * LEAST_PANEL_ROWS and 4 * room < rows * row < math.inf
+    fits = factors <= room and row * _LEAST_PANEL_ROWS <= room
+    return fits and rows >= LEAST_PANELS * _LEAST_PANEL_ROWS and 4 * room < rows * row < math.inf
 
 
 def _can_be_tiled(stage: Stage) -> bool:
@@ -183,7 +178,7 @@ class _TileOrder(Order):
         return target_position
 
     def _can_move(self, position: int) -> bool:
-        is_near = position >= len(self.places) - _FURTHEST_MOVE
+        is_near = position >= len(self.places) - FURTHEST_MOVE
         return is_near and position > self._last_fixed and position not in self._pinned
 
     def _is_direct(self, stage: Stage, position: int) -> bool:

@@ -1,6 +1,5 @@
 """Unrolls loops of elementwise work on large arrays, so that several passes fuse into one."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,8 +39,7 @@ def counter_of(loop: ir.Op) -> Counted | None:
 
 
 def _is_large(x: ir.Value) -> bool:
-    lengths = [n for n in x.shape if isinstance(n, int)]
-    return x.dtype.itemsize * math.prod(lengths) > target().l1_bytes
+    return x.dtype.itemsize * costs.static_size(x.shape, 1) > target().l1_bytes
 
 
 def _instructions(body: ir.Region) -> int | None:

@@ -2,12 +2,12 @@
 
 import bisect
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from minirt.compile import ir
+from minirt.compile.ir.costs import static_size
 from minirt.compile.ir.index_maps import WINDOW_NAMES, Windows
 from minirt.compile.passes.code_motion import control_regions
 
@@ -48,9 +48,7 @@ def _is_zero(x: ir.Value) -> bool:
 
 def _is_crowded(scatter: ir.Op) -> bool:
     """Whether it has so many updates, as in a histogram, that a pass over the whole costs less."""
-    shapes = scatter.result.shape, scatter.operands[-1].shape
-    whole, updates = ([n for n in shape if isinstance(n, int)] for shape in shapes)
-    return len(whole) == scatter.result.ndim and 4 * math.prod(updates) >= math.prod(whole)
+    return 4 * static_size(scatter.operands[-1].shape, 1) >= static_size(scatter.result.shape)
 
 
 def _add_scattered(b: ir.Builder, op: ir.Op, total: ir.Value) -> ir.Value:

@@ -1,5 +1,6 @@
 """The functions of complex numbers that the IR lacks, or for which NumPy's result is not XLA's."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -75,9 +76,17 @@ def _exponential_minus_one(b: ir.Builder, z: ir.Value) -> ir.Value:
     return b.elementwise("complex", real, b.select(is_real, given, imag))
 
 
-def _whole_nan(b: ir.Builder, z: ir.Value) -> ir.Value:
-    """The C library's tangent may have a zero beside a NaN, where XLA's has two NaNs."""
-    return b.select(_is_nan(b, z), b.constant(complex(math.nan, math.nan), z.dtype), z)
+def _tanh(b: ir.Builder, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Of x + iy: (sinh x cosh x + i sin y cos y) / (sinh² x + cos² y), with all over cosh² x."""
+    op, times = b.elementwise, functools.partial(b.elementwise, "multiply")
+    zero, one, two = (b.constant(number, x.dtype) for number in (0, 1, 2))
+    decay = op("exponential", op("negate", op("abs", x)))
+    sech = op("divide", times(two, decay), op("add", one, times(decay, decay)))
+    is_flat = b.compare("EQ", op("abs", x), b.constant(math.inf, x.dtype))  # The angle is lost.
+    y = b.select(op("and", is_flat, op("not", op("is_finite", y))), zero, y)
+    tanh, cosine = op("tanh", x), times(op("cosine", y), sech)
+    size = op("add", times(tanh, tanh), times(cosine, cosine))
+    return op("divide", tanh, size), op("divide", times(times(op("sine", y), sech), cosine), size)
 
 
 FUNCTIONS: dict[str, Callable[..., ir.Value]] = {
@@ -88,6 +97,6 @@ FUNCTIONS: dict[str, Callable[..., ir.Value]] = {
     "atan2": _atan2,
     "log_plus_one": _log_plus_one,
     "exponential_minus_one": _exponential_minus_one,
-    "tan": lambda b, z: _whole_nan(b, b.elementwise("tan", z)),
-    "tanh": lambda b, z: _whole_nan(b, b.elementwise("tanh", z)),
+    "tan": lambda b, z: b.elementwise("complex", *_tanh(b, *_parts(b, z)[::-1])[::-1]),
+    "tanh": lambda b, z: b.elementwise("complex", *_tanh(b, *_parts(b, z))),
 }

@@ -1,7 +1,6 @@
 """A `custom_call` of a handler for XLA's FFI: its attributes, layouts and aliases."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from jaxlib.mlir import ir as mlir
 from jaxlib.mlir.dialects import stablehlo
 
 from minirt.compile import ir
+from minirt.compile.ir.costs import factorisation_cycles
 from minirt.compile.library.ffi import calls, targets
 from minirt.compile.library.ffi.calls import Attributes, Buffer, Call
 from minirt.compile.stablehlo.attributes import element_dtype, flat_types
@@ -25,7 +25,7 @@ _ARRAYS: dict[Any, str] = {
     mlir.DenseF64ArrayAttr: "float64",
 }
 _ELEMENTWISE = ("cpu_lgamma_ffi", "cpu_digamma_ffi")
-_ELEMENT_CYCLES, _MATRIX_CYCLES = 10, 1000
+_ELEMENT_CYCLES = 10
 
 
 def describe(hlo: HloOp) -> Call:
@@ -80,7 +80,7 @@ def _shared_among_cores(call: Call) -> Call:
         *stack, m, n = (1, 1, *max((x.dims for x in call.operands), key=len))
         stack = stack[2:]
         if all(x.dims[: len(stack)] == tuple(stack) for x in (*call.operands, *call.results)):
-            cycles = _MATRIX_CYCLES + math.prod([m, n, min(m, n)])
+            cycles = factorisation_cycles(max(m, n), min(m, n))
             return dataclasses.replace(call, stack_ndim=len(stack), item_cycles=cycles)
     return call
 

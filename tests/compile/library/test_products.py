@@ -30,7 +30,13 @@ def test_large_products_of_every_form(client, dtype):
 
 @pytest.mark.parametrize(
     ("left", "right", "wide"),
-    [("i1", "i1", "i4"), (*[ml_dtypes.bfloat16] * 2, "f4"), ("f4", "i1", "f4"), ("f2", "f2", "f4")],
+    [
+        ("i1", "i1", "i4"),
+        ("u1", "i2", "i4"),
+        (*[ml_dtypes.bfloat16] * 2, "f4"),
+        ("f4", "i1", "f4"),
+        ("f2", "f2", "f4"),
+    ],
 )
 @pytest.mark.parametrize(("m", "k", "n"), [(50, 131, 70), (5, 64, 48), (40, 90, 3), (3, 500, 2)])
 def test_products_of_narrow_factors(client, left, right, wide, m, k, n):

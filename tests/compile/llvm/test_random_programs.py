@@ -323,11 +323,11 @@ def test_a_random_program_matches_the_interpreter(many_workers, monkeypatch, see
     one of those for a CPU without masks."""
     if seed % 3:
         small = {"l1_bytes": 256, "l2_bytes": 4096, "chunk_cycles": 20, "sharing_cycles": 40}
+        small |= {"run_bytes": 8}
         small |= {"features": frozenset()} if seed % 3 == 2 else {}
         for name, figure in small.items():
             monkeypatch.setitem(vars(target()), name, figure)
-        monkeypatch.setattr(plan, "_LEAST_RUN_BYTES", 8)
-        monkeypatch.setattr(plan, "_LEAST_ROWS_IN_PIECE", 32)
+        monkeypatch.setattr(plan, "LEAST_ROWS_IN_PIECE", 32)
         monkeypatch.setattr(scatters, "_LEAST_QUEUED", 4)
         monkeypatch.setattr(pieces, "_LARGEST", 400 if seed % 2 else 9)
     generator = Generator(seed, f"random{seed}")

@@ -1,5 +1,6 @@
 """Scalars and vectors of floats or doubles, with operators that emit LLVM's instructions."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Union
 
@@ -16,33 +17,25 @@ class Real:
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.value = builder, value
-        self.lanes = value.type.count if isinstance(value.type, ir.VectorType) else 0
-        self.element = value.type.element if self.lanes else value.type
+        self.element = registers.element_of(value.type)
         self.format = SINGLE if isinstance(self.element, ir.FloatType) else DOUBLE
-        integer = ir.IntType(self.format.bits)
-        self.integer_type = ir.VectorType(integer, self.lanes) if self.lanes else integer
-
-    def _splat(self, type: ir.Type, number: float) -> ir.Value:
-        return registers.filled(type, number)
+        self.integer_type = registers.shaped_like(ir.IntType(self.format.bits), value)
 
     def integer(self, number: int) -> ir.Value:
-        return self._splat(self.integer_type, number)
+        return registers.filled(self.integer_type, number)
 
     def like(self, other: Operand) -> "Real":
         if isinstance(other, Real):
             return other
-        return Real(self.builder, self._splat(self.value.type, float(other)))
+        return Real(self.builder, registers.filled(self.value.type, float(other)))
 
     def _apply(self, emit: Callable[..., ir.Value], *operands: Operand) -> "Real":
         return Real(self.builder, emit(*(self.like(each).value for each in operands)))
 
     def intrinsic(self, name: str, *others: Operand) -> "Real":
-        symbol = f"llvm.{name}.{f'v{self.lanes}' if self.lanes else ''}f{self.format.bits}"
-        module, type = self.builder.module, self.value.type
-        function = module.globals.get(symbol) or ir.Function(
-            module, ir.FunctionType(type, [type] * (1 + len(others))), symbol
+        return self._apply(
+            functools.partial(registers.intrinsic, self.builder, name), self, *others
         )
-        return self._apply(lambda *values: self.builder.call(function, values), self, *others)
 
     def times_plus(self, factor: Operand, term: Operand) -> "Real":
         return self.intrinsic("fmuladd", factor, term)
@@ -68,7 +61,7 @@ class Real:
         return self.where(self.compare("<", limit), limit)
 
     def converted(self, element: ir.Type) -> "Real":
-        type = ir.VectorType(element, self.lanes) if self.lanes else element
+        type = registers.shaped_like(element, self.value)
         convert = self.builder.fpext if element == ir.DoubleType() else self.builder.fptrunc
         return Real(self.builder, convert(self.value, type))
 
@@ -115,11 +108,7 @@ def polynomial(x: Real, coefficients: Sequence[float]) -> Real:
 
 def patched_by_libm(result: Real, is_needed: ir.Value, slowly: Callable[[], Real]) -> Real:
     """`slowly` calls the C library, lane by lane. It runs only if some lane needs it."""
-    builder, before = result.builder, result.builder.block
-    lanes = builder.bitcast(is_needed, ir.IntType(result.lanes or 1))
-    with builder.if_then(builder.icmp_unsigned("!=", lanes, lanes.type(0)), likely=False):
-        patched, after = result.where(is_needed, slowly()), builder.block
-    merged = builder.phi(result.value.type)
-    merged.add_incoming(result.value, before)
-    merged.add_incoming(patched.value, after)
-    return Real(builder, merged)
+    builder = result.builder
+    arms = (lambda: result.where(is_needed, slowly()).value), (lambda: result.value)
+    is_any = registers.any_lane(builder, is_needed)
+    return Real(builder, registers.either(builder, is_any, *arms, likely=False))

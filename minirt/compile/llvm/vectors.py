@@ -7,7 +7,7 @@ from llvmlite import ir as llvm
 from minirt.compile.llvm import registers
 from minirt.compile.llvm.instructions import Instructions
 from minirt.compile.llvm.numbers import Number, as_i64
-from minirt.compile.llvm.registers import I32, VOID
+from minirt.compile.llvm.registers import I32
 
 
 def first_lanes(e: Instructions, count: Number, width: int) -> llvm.Value:
@@ -42,8 +42,3 @@ def masks(e: Instructions, count: Number, width: int) -> Iterator[llvm.Value | N
             yield None
         with part:
             yield first_lanes(e, count, width)
-
-
-def prefetch(e: Instructions, address: llvm.Value) -> None:
-    """Start to fetch a cache line. Any address will do."""
-    e.call("llvm.prefetch.p0", VOID, [address, I32(0), I32(3), I32(1)])
