@@ -130,6 +130,7 @@ class _Given:
         arguments: Sequence[object],
         options: Mapping[str, object],
     ) -> Any:
+        self._needs_values = not getattr(function, "__name__", "").endswith("_like")
         keywords = {name: self._value(value) for name, value in options.items()}
         return function(*map(self._value, arguments), **keywords)
 
@@ -153,8 +154,8 @@ class _Given:
                 self.sources.append((value, value, None))
         elif type(value) in (list, tuple) and _may_hold_arrays(value):
             return type(value)(map(self._value, value))
-        elif not hasattr(value, "__array_ufunc__"):  # NumPy gives way to those, such as xarray's.
-            return with_stores_read(value)
+        elif self._needs_values and not hasattr(value, "__array_ufunc__"):
+            return with_stores_read(value)  # NumPy gives way to the others, such as xarray's.
         return value
 
 

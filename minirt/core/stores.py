@@ -89,16 +89,16 @@ class MissingValues:
             )
 
 
-def read_whole(store: Store) -> np.ndarray:
+def read_whole(store: Store, dtype: Any = None) -> np.ndarray:
     """With NaN for what it lacks."""
     given = sliced(store, tuple(slice(0, n) for n in store.shape))
     missing, values = MissingValues(store, given.dtype), np.ma.getdata(given)
-    values = values.copy() if missing.declared or np.ma.is_masked(given) else values
+    values = np.array(values, dtype, copy=bool(missing.declared or np.ma.is_masked(given)) or None)
     missing.mark(given, values)
     return values
 
 
-def with_stores_read(value: Any) -> Any:
+def with_stores_read(value: Any, dtype: Any = None) -> Any:
     """What NumPy may be given for an argument, which may be a store or a list of them."""
     first = value
     while type(first) in (list, tuple) and first:
@@ -106,6 +106,7 @@ def with_stores_read(value: Any) -> Any:
     if isinstance(first, float | int | complex | np.generic) or not marks_arguments:
         return value
     if first is not value:
-        return type(value)(map(with_stores_read, value))
+        return type(value)(with_stores_read(item, dtype) for item in value)
     may_declare = (hasattr(value, "attrs") or hasattr(value, "chunking")) and is_store(value)
-    return read_whole(value) if may_declare and np.dtype(value.dtype).kind in "iufc" else value
+    is_numeric = may_declare and np.dtype(value.dtype).kind in "iufc"
+    return read_whole(value, dtype) if is_numeric else value

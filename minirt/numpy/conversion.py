@@ -119,7 +119,7 @@ def _from_host(given: Any, dtype: Any, device: Place) -> Array:
         )
     is_plain = dtype is not None or isinstance(given, int)  # NumPy makes a large int a uint64.
     convert = np.asarray if device is None else np.asanyarray  # NumPy's own call drops a mask.
-    x = host_array(convert(with_stores_read(given), dtype) if is_plain else given, "x")
+    x = host_array(convert(with_stores_read(given, dtype), dtype) if is_plain else given, "x")
     if tr.is_tracing():
         return tr.lift(x)
     if device is None:

@@ -329,7 +329,7 @@ def _assignable(value: Any, dtype: np.dtype[Any]) -> Any:
         return value
     if type(value) is np.ndarray and value.dtype in host.DTYPES:
         return value
-    value = np.asarray(with_stores_read(value), dtype)
+    value = np.asarray(with_stores_read(value, dtype), dtype)
     return value if value.ndim else value[()]
 
 

@@ -87,6 +87,12 @@ class csr_array:
         return cls._of(planned)
 
     def _run(self, program: Callable[..., Any], *arguments: object) -> Any:
+        shape = self.data.shape if isinstance(self.data, Array) else np.shape(self.data)
+        if shape != (self.nnz,):
+            raise InvalidArgumentError(
+                f"data was given the shape {shape}, but the matrix has {self.nnz} stored values. "
+                "Assign a vector of that length, or make a new csr_array."
+            )
         return program(self._counts, [self.data, *self._structure], *arguments)
 
     @property
@@ -141,6 +147,13 @@ class csr_array:
     def dot(self, x: ArrayLike) -> Array:
         """The same as `self @ x`."""
         return self @ x
+
+    matvec = dot
+
+    def rmatvec(self, x: ArrayLike) -> Array:
+        """The product of the conjugate transpose. With `matvec`, it lets SciPy's own solvers,
+        such as `eigsh` and `lsqr`, take this matrix."""
+        return (self.T @ _dense(x).conj()).conj()
 
     def _scaled(self, ufunc: np.ufunc, x: ArrayLike) -> csr_array:
         factor: Any = x if isinstance(x, int | float | complex) else _dense(x)

@@ -164,7 +164,14 @@ class _Problem(NamedTuple):
 
 
 def _applied(m: Any, x: Any) -> Any:
-    y = tr.lift(m(x) if callable(m) else m @ x)
+    try:
+        y = tr.lift(m(x) if callable(m) else m @ x)
+    except TypeError as error:
+        error.add_note(
+            "A and M must be traceable, which a routine such as spilu's solve is not. Give such "
+            "an M to SciPy's solver, which also takes a csr_array."
+        )
+        raise
     if y.size != x.size:
         raise InvalidArgumentError(
             f"A function turned a vector of shape {x.shape} into one of {y.shape}. Keep the shape."

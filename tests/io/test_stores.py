@@ -217,7 +217,12 @@ def test_masked_integers_are_refused(netcdf):
     for device in None, P("x"):
         with pytest.raises(ValueError, match="Give dtype=float"):
             mnp.asarray(variable, device=device)
+    with pytest.raises(ValueError, match="Give dtype=float"):
+        mnp.sum(variable)
     assert_array_equal(mnp.asarray(variable, float, device=P("x")), 2 * GAPS)
+    assert_array_equal(mnp.asarray([variable], float)[0], 2 * GAPS)
+    assert_array_equal(assigned(variable), 2 * GAPS)
+    assert_array_equal(mnp.zeros_like(variable), 0 * VALUES)
 
 
 @pytest.mark.filterwarnings("ignore:.*onsolidated metadata")

@@ -103,6 +103,13 @@ def test_arithmetic_on_all_leaves_reaches_no_other_memory():
     assert_array_equal(a.T @ np.ones(5), 0)
 
 
+def test_data_of_another_length_is_refused():
+    a = csr_array(np.eye(3))
+    a.data = np.ones(2)
+    with pytest.raises(ValueError, match="3 stored values"):
+        a @ np.ones(3)
+
+
 def test_an_infinity_reaches_only_the_rows_that_read_it():
     m, x = untidy((17, 17), entries=20), np.ones(17)
     x[[0, 16]] = np.inf

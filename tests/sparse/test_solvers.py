@@ -46,6 +46,18 @@ def test_it_stops_where_scipy_does(name):
     assert compare(name, m, 0 * B) == 0
 
 
+def test_scipys_own_solvers_take_the_matrix():
+    m = MATRICES["gmres"] + 1j * SKEW
+    a, factors = sparse.csr_array(m, device=P("x")), linalg.spilu(m.tocsc())
+    exact, inverse = linalg.spsolve(m.tocsc(), B), linalg.LinearOperator(m.shape, factors.solve)
+    with pytest.raises(TypeError, match="must be traceable"):
+        sparse.gmres(a, B, M=inverse)
+    assert_allclose(linalg.gmres(a, B, M=inverse, rtol=1e-12)[0], exact, atol=1e-9)
+    assert_allclose(linalg.lsqr(a, B, atol=1e-13, btol=1e-13)[0], exact, atol=1e-9)
+    found = linalg.eigsh(sparse.csr_array(MATRICES["cg"], device=P("x")), 2, v0=B)[0]
+    assert_allclose(found, np.linalg.eigvalsh(MATRICES["cg"].toarray())[-2:])
+
+
 @both
 def test_convergence_in_the_last_iteration(name):
     m = sp.diags_array(1.0 + np.arange(N) % 3).tocsr()  # three eigenvalues take three iterations
