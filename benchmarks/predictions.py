@@ -1,13 +1,14 @@
 """Compare `profile.simulate` with real jobs between two network namespaces. Needs root.
 
 A network's figures come from MPI's own messages of 8 bytes and of 4 MiB, and from nothing else.
+Both the job and the recording run under `python -m minirt`, unless `--no-runner` is given.
 """
 
 import argparse
 import functools
+import importlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,14 +18,15 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import minirt as mrt
 import minirt.jax
 import minirt.numpy as mnp
 from minirt import P
 
-LINKS = {"2 ms, 200 Mbit/s": ("2", "200mbit"), "5 ms, 100 Mbit/s": ("5", "100mbit")}
+np = importlib.import_module("numpy")  # NumPy itself, under the runner too
+
+LINKS = ["2,200mbit", "5,100mbit"]
 STEPS, REPEATS, FITTED_BYTES = 10, 5, 4 * 2**20
 Program = Callable[[], object]
 
@@ -50,8 +52,8 @@ def cg_kernel(mesh: mrt.Mesh, height: int, width: int) -> Program:
     return lambda: solve(b).block_until_ready()
 
 
-def numpy_stencil(mesh: mrt.Mesh, height: int, width: int) -> Program:
-    u = mnp.zeros((height, width), device=mrt.NamedSharding(mesh, P("x")))
+def numpy_stencil(_: mrt.Mesh, height: int, width: int) -> Program:
+    u = mnp.zeros((height, width))
     u[0] = 1
 
     def relax() -> float:
@@ -97,6 +99,7 @@ CASES = {
 def programs(client: mrt.Client) -> Iterator[tuple[str, Program]]:
     """Each has run often enough to be compiled."""
     minirt.jax.install(client=client)
+    mrt.auto_shard()
     mesh = mrt.make_mesh((len(client.devices()),), ("x",), devices=client.devices())
     for make, sizes in CASES.items():
         for size in sizes:
@@ -106,41 +109,36 @@ def programs(client: mrt.Client) -> Iterator[tuple[str, Program]]:
             yield f"{make.__name__} {size[0]} x {size[1]}", program
 
 
-def median_seconds(program: Program) -> float:
-    times = [time.perf_counter()]
+def mean_seconds(program: Program) -> float:
+    start = time.perf_counter()
     for _ in range(REPEATS):
         program()
-        times.append(time.perf_counter())
-    return statistics.median(np.diff(times))
+    return (time.perf_counter() - start) / REPEATS
 
 
-def measure(devices_per_node: int) -> None:
+def measure(has_runner: bool) -> None:
     """In the job: print the network's figures and each program's time."""
-    client = mrt.distributed.initialize(num_local_devices=devices_per_node)
+    client = mrt.default_client() if has_runner else mrt.distributed.initialize()
     from mpi4py.MPI import COMM_WORLD as world
 
-    def there_and_back(message: np.ndarray) -> None:
+    def there_and_back(message: bytearray) -> None:
         for call in (world.Recv, world.Send) if world.rank else (world.Send, world.Recv):
             call(message, 1 - world.rank)
 
+    there_and_back(bytearray(FITTED_BYTES))  # This connects, and opens TCP's window.
     short, long = (
-        median_seconds(functools.partial(there_and_back, np.zeros(n, np.uint8))) / 2
-        for n in (8, FITTED_BYTES)
+        mean_seconds(functools.partial(there_and_back, bytearray(n))) / 2 for n in (8, FITTED_BYTES)
     )
-    seconds = {name: median_seconds(program) for name, program in programs(client)}
+    seconds = {name: mean_seconds(program) for name, program in programs(client)}
     if world.rank == 0:
         print(json.dumps([short, FITTED_BYTES / (long - short), seconds]))
 
 
-def compare(devices_per_node: int) -> None:
-    command = [Path(__file__).with_name("two_hosts.sh"), sys.executable, "-m", __spec__.name]
-    command += ["--in-job", "--devices-per-node", str(devices_per_node)]
-    jobs = {}
-    for link, (delay, rate) in LINKS.items():
-        settings = os.environ | {"DELAY_MS": delay, "RATE": rate}
-        jobs[link] = json.loads(subprocess.check_output(command, env=settings))
+def predict(has_runner: bool, devices_per_node: int, jobs: dict[str, list]) -> None:
+    # Without the runner a job fuses nothing, and neither does a client that has a limit.
+    client = mrt.Client(2 * devices_per_node, memory_limit=None if has_runner else 2**40)
+    mrt.set_default_client(client)
     print(f"{'program':<28}{'link':<20}{'real ms':>10}{'predicted':>11}{'ratio':>7}")
-    mrt.set_default_client(client := mrt.Client(2 * devices_per_node))
     with tempfile.TemporaryDirectory() as folder:
         for name, program in programs(client):
             with mrt.profile(Path(folder, "trace.json")) as profile:
@@ -152,9 +150,31 @@ def compare(devices_per_node: int) -> None:
                 print(f"{name:<28}{link:<20}{real:>10.1f}{guess:>11.1f}{guess / real:>7.2f}")
 
 
+def compare(options: argparse.Namespace) -> None:
+    runner = [] if options.no_runner else ["-m", "minirt"]
+    command = [sys.executable, *runner, __file__, *sys.argv[1:]]
+    # A device has one core, in the job as in the recording.
+    settings = os.environ | {"MINIRT_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    jobs = {}
+    for link in options.links:
+        in_job = settings | dict(zip(("DELAY_MS", "RATE"), link.split(","), strict=True))
+        in_job["MINIRT_NUM_DEVICES"] = str(options.devices_per_node)
+        job = [Path(__file__).with_name("two_hosts.sh"), *command, "--measure"]
+        jobs[link] = json.loads(subprocess.check_output(job, env=in_job))
+    subprocess.run([*command, "--predict", json.dumps(jobs)], env=settings, check=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--links", nargs="+", default=LINKS, help="ms of delay, rate: %(default)s")
     parser.add_argument("--devices-per-node", type=int, default=1)
-    parser.add_argument("--in-job", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--no-runner", action="store_true")
+    parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--predict", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    (measure if options.in_job else compare)(options.devices_per_node)
+    if options.measure:
+        measure(not options.no_runner)
+    elif options.predict:
+        predict(not options.no_runner, options.devices_per_node, options.predict)
+    else:
+        compare(options)

@@ -43,6 +43,8 @@ class HostRecording:
 
     launches: list[tuple[int, int, str]] = dataclasses.field(default_factory=list)
     """The thread, the time and the user's line, just before each launch from Python."""
+    agreements: list[int] = dataclasses.field(default_factory=list)
+    """The times at which a job's processes would have had to agree on what a tape keeps."""
     deferred_lines: dict[int, str] = dataclasses.field(default_factory=dict)
     """By thread: the line that asked for the deferred operation that it runs now."""
 
@@ -53,6 +55,10 @@ class HostRecording:
             yield
         finally:
             self.deferred_lines.pop(threading.get_ident(), None)
+
+    def note_agreement(self) -> None:
+        if len(self.agreements) < self.capacity:
+            self.agreements.append(clock())
 
     def note_launch(self) -> None:
         if len(self.launches) < self.capacity:

@@ -56,6 +56,9 @@ class Links:
         start = self._in[receiver].take(self._out[sender].take(time, duration), duration)
         return start + duration + round(network.latency * SECOND)
 
+    def barrier(self, device_ids: Sequence[int], time: int) -> int:
+        return self.collective("barrier", device_ids, [0] * len(device_ids), time)
+
     def collective(
         self, name: str, device_ids: Sequence[int], operand_bytes: Sequence[int], time: int
     ) -> int:

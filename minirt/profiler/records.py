@@ -117,6 +117,7 @@ class LaunchRecord:
     has_operations: bool
     submission: Interval | None = None
     host_thread: int = 0
+    follows_agreement: bool = False
     producers: list[int] = dataclasses.field(default_factory=list)
     """The launches whose results it was given before they were ready."""
     tasks: dict[int, TaskRecord] = dataclasses.field(default_factory=dict)
@@ -218,4 +219,10 @@ def read(
     for event in events[events["end"] != 0].tolist():  # `end` is read before the other fields
         reader.add(*event)
     _locate(reader.launches.values(), host.launches)
-    return list(reader.launches.values())
+    launches = list(reader.launches.values())
+    submitted = [(each.submission.start, each) for each in launches if each.submission]
+    for time in host.agreements:
+        at = bisect.bisect(submitted, time, key=lambda pair: pair[0])
+        for _, launch in submitted[at : at + 1]:
+            launch.follows_agreement = True
+    return launches

@@ -48,8 +48,7 @@ class _LaunchReplay:
                     break
         ids = [task.device_id for _, task in tasks]
         if self._links.cross(ids):  # The nodes end a launch by gathering each other's reports.
-            last = max(task.end for _, task in tasks)
-            end = self._links.collective("barrier", ids, [0] * len(ids), last)
+            end = self._links.barrier(ids, max(task.end for _, task in tasks))
             for _, record in tasks:
                 record.end = end
 
@@ -145,10 +144,14 @@ def _replay(recorded: Sequence[LaunchRecord], network: Network) -> list[LaunchRe
         del unseen[:seen]
         inputs = (ends.get((launch.client, number), 0) for number in launch.producers)
         earliest, tasks = max([host_time, *inputs]), {}
+        ids, own = [task.device_id for task in launch.tasks.values()], links[launch.client]
+        if launch.follows_agreement and own.cross(ids):  # That is a launch of one small gather.
+            idle = max(free_at.get((launch.client, each, launch.stream), 0) for each in ids)
+            earliest = own.barrier(ids, own.barrier(ids, max(earliest, idle)))
         for position, task in sorted(launch.tasks.items()):
             start = max(earliest, free_at.get((launch.client, task.device_id, launch.stream), 0))
             tasks[position] = TaskRecord(task.device_id, start, start)
-        _LaunchReplay(links[launch.client]).run([(launch.tasks[at], tasks[at]) for at in tasks])
+        _LaunchReplay(own).run([(launch.tasks[at], tasks[at]) for at in tasks])
         for task in tasks.values():
             free_at[launch.client, task.device_id, launch.stream] = task.end
         key = launch.client, launch.sequence

@@ -117,6 +117,8 @@ class Tape:
                 kept = tuple([slot for slot in branch.written if uses[slot] > _UNUSED])
                 if branch.mesh and spans_processes(branch.slots[0][0]):
                     kept = _kept_anywhere(branch.mesh, branch.written, kept)
+                elif (profile := host_recording.current) and len(branch.written) > 1:
+                    profile.note_agreement()
                 state = self.bases, self.numbers, self.offsets, self.users_lines
                 replay.run(branch, kept, *state, self._clear)
 

@@ -95,6 +95,17 @@ def test_traffic_within_a_node_has_its_own_costs(machine, tmp_path, operation, t
             mrt.Network(1, 1, **wrong)
 
 
+def test_a_tape_waits_for_the_nodes_to_agree_on_what_it_keeps(client, tmp_path):
+    x = mrt.device_put(np.ones(10**5), mrt.NamedSharding(mrt.make_mesh(2, "x"), P("x")))
+    network = mrt.Network(1, math.inf)
+    one = profile_of(tmp_path, lambda: (x + 1).block_until_ready())
+    assert one.simulate(network).seconds == pytest.approx(1, **ROUGHLY)
+    two = profile_of(tmp_path, lambda: mrt.block_until_ready([x + 1, x * 2]))
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    launches = sum(event.get("cat") == "launch" for event in events) // 2
+    assert two.simulate(network).seconds == pytest.approx(2 + launches, **ROUGHLY)
+
+
 def _staggered(x, pause):
     """Device 0 is late. Its delay crosses one halo at each step."""
     mrt.mark("pause")
