@@ -13,6 +13,8 @@ import minirt.numpy as mnp
 from benchmarks.one_device import small_calls
 
 DATA = np.arange(24.0).reshape(6, 4)
+_clear_caches = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
+"""Python keeps the names of up to 4,096 attributes that it has looked up."""
 
 
 def test_everyday_calls_give_numpys_bits():
@@ -28,6 +30,7 @@ def test_everyday_calls_leak_nothing():
         for trial, work in zip(trials, small_calls.STATEMENTS, strict=True):
             trial.advance(0, calls if work.endswith(small_calls.READ_BACK) else 1)
         gc.collect()
+        _clear_caches()
         counts = [sys.getrefcount(x) for x in (None, mrt.Array, mnp.ones(1).sharding.mesh)]
         return np.array([sys.getallocatedblocks(), *counts])
 
