@@ -462,10 +462,12 @@ class Array(Readable):
 def from_storage(
     storage: ShardedStorage, array_type: ArrayType, lengths: Lengths | None = None
 ) -> Array:
-    """The array whose blocks `storage` holds, or will hold. Without dimensions it is a scalar."""
+    """The array whose blocks `storage` holds, or will hold. Without dimensions it is a scalar.
+
+    Look it up in this module where speed matters: `minirt.numpy` puts a shortcut in its place.
+    """
     x = _new(Array)
-    x._base = _new(Base)
-    Base.__init__(x._base, storage, array_type, lengths)  # Calling the class is slower.
+    x._base = Base().of(storage, array_type, lengths)
     x._owner = None if array_type.tiling.ndim else SCALAR
     x._data = x._root = x._home = None
     return x

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from types import CodeType, FrameType
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -100,15 +100,17 @@ class Base:
     """Why it has no value, if a tape could not be run to its end."""
     found_lengths: Lengths | None
 
-    def __init__(
+    def of(
         self, storage: ShardedStorage | None, array_type: ArrayType, lengths: Lengths | None
-    ) -> None:
+    ) -> Self:
+        """In place of `__init__`, which Python is slow to call."""
         self.storage, self.array_type = storage, array_type
         self.lengths = lengths
         """Only if the host knew them from the start, and so the same in every process."""
         self.readable = self.writable = self.is_written = False
         self.memory = self.pin = self.shown = self.tape = None
         self.reader = self.failure = self.found_lengths = None
+        return self
 
     def block_lengths(self) -> Lengths:
         if self.lengths is not None:

@@ -1,4 +1,4 @@
-"""The shortcuts for indexing, scalars and `np.asarray`. Loops over elements spend their time here.
+"""The shortcuts for indexing, scalars, `np.asarray` and a launch's results.
 
 Each has the signature of a `vectorcall`, and leaves what is unusual to the general `call`.
 """
@@ -22,9 +22,12 @@ from minirt.arrays.objects_native import (
     integers_in,
     is_scalar_type,
     kind_of,
+    new_array,
+    new_base,
     new_scalar,
     new_view,
     number_in,
+    replace,
     scalar_at,
     shown,
     the_world,
@@ -215,3 +218,24 @@ def show(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int
     result = cpython.PyObject_Vectorcall(shortcut.function, given, count, keywords)
     drop(given[0])
     return result
+
+
+@UNIT.function
+def from_storage(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
+    """`function` gives the rank of an `ArrayType`."""
+    world, none = shortcut.world, shortcut.world.none
+    if keywords != 0 or flags & COUNT != 3:
+        return fall_back(shortcut, arguments, flags, keywords)
+    rank = cpython.PyObject_CallOneArg(shortcut.function, arguments[1])
+    base = new_base(world) if rank else BaseObject(0)
+    if base.address == 0:
+        return replace(rank, 0)
+    base.storage = replace(none, held(arguments[0]))
+    base.array_type = replace(none, held(arguments[1]))
+    base.lengths = replace(none, held(arguments[2]))
+    base.readable = replace(none, held(world.false))
+    base.writable = replace(none, held(world.false))
+    base.is_written = replace(none, held(world.false))
+    owner = none if cpython.PyLong_AsLongLong(rank) else world.scalar
+    drop(rank)
+    return replace(base.address, new_array(world, held(none), none, base.address, owner, none))

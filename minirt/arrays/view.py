@@ -95,7 +95,7 @@ class View(DeviceValue):
                 memory = np.asarray(self._root)
                 kind = whole_type(self._home, memory.dtype, memory.ndim)
                 lengths = tuple([(n,) for n in memory.shape])
-                made = Base(None, kind, lengths)
+                made = Base().of(None, kind, lengths)
                 made.hold_memory(memory)
                 if self._base is None:  # A shortcut may just have made one.
                     self._base, made.shown, self._shown = made, self._shown, None
@@ -222,7 +222,7 @@ class View(DeviceValue):
         base = self._based()
         if self._is_open_to_read():
             alone = self._whole()
-            alone._base = Base(None, *self._type_and_lengths())
+            alone._base = Base().of(None, *self._type_and_lengths())
             alone._base.memory = np.array(self._open()[0], order="C")
             return alone
         if not spans_processes(base.array_type):
@@ -269,7 +269,7 @@ class View(DeviceValue):
     @storage.setter
     def storage(self, _: ShardedStorage | None) -> None:
         """Deletion. The base lives on in its other views."""
-        gone = Base(None, *self._type_and_lengths())
+        gone = Base().of(None, *self._type_and_lengths())
         self._base, gone.found_lengths = gone, self._based().found_lengths
         self._data = self._root = self._owner = None
 
@@ -293,9 +293,8 @@ class View(DeviceValue):
     def block_until_ready(self) -> Self:
         """Wait, and raise the launch's error if it failed."""
         if (base := self._base) is not None:
-            if not base.is_written and (storage := base.storage) is not None:
-                storage.in_flight.wait(storage.event)
-            else:
+            storage = None if base.is_written else base.storage
+            if storage is None or storage.in_flight.outcome(storage.event) is not None:
                 base.wait()
         return self
 

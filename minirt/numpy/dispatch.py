@@ -22,6 +22,8 @@ from minirt.numpy.arguments import with_out
 from minirt.numpy.fallback import NotBuiltError, on_host
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec
+from minirt.tracing.eager import Operation
+from minirt.tracing.relaunch import relaunching
 
 Function = Callable[..., Any]
 Arguments = tuple[Any, ...]
@@ -50,8 +52,9 @@ def public(*operands: str) -> Callable[[Function], Function]:
     """
 
     def publish(function: Function) -> Function:
-        ours = tr.operation(*operands)(function) if operands else function
-        if operands and "out" in _signature(function).parameters:
+        operation, code = Operation(function, operands), function.__code__
+        ours = operation.as_function() if operands else function
+        if operands and "out" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
             ours = with_out(ours)
         part = function.__module__.split(".")[2]
         theirs = getattr(np, part) if part in ("fft", "linalg") else np
@@ -69,7 +72,9 @@ def public(*operands: str) -> Callable[[Function], Function]:
             return in_fortran_order(result) if is_fortran else result
 
         either.__name__ = function.__name__
-        quick = either if namesake is ours else small_work.of_function(either, namesake)
+        is_one_launch = operands and not is_listed and function.__name__ not in views.NAMES
+        quick = relaunching(either, operation.find, has_statics=True) if is_one_launch else either
+        quick = quick if namesake is ours else small_work.of_function(quick, namesake)
         return named(quick, function, f"minirt.{theirs.__name__}")
 
     return publish

@@ -7,15 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from minirt.arrays import array
 from minirt.arrays import indexing_native as indexing
 from minirt.arrays import shortcuts_native as native
 from minirt.arrays.array import Array
 from minirt.arrays.shortcuts import Parameters, exactly, index_directly, shortcut
 from minirt.core.numpy_internals import undispatched
 from minirt.numpy import routes, views
+from minirt.tracing import eager
+from minirt.tracing.computation import Computation
 from minirt.tracing.deferred import recording
 from minirt.tracing.recording_native import record_assignment, record_operator
-from minirt.tracing.steps import ASSIGN, OPERATORS, applying, updating
+from minirt.tracing.relaunch import relaunching
+from minirt.tracing.steps import ASSIGN, OPERATORS, applying, split_exponent, updating
 
 Function = Callable[..., Any]
 
@@ -100,8 +104,25 @@ def _replace_method(name: str, describe: Any, **options: Any) -> None:
     _replace(name, of_any, describe, method=getattr(np.ndarray, name), **options)
 
 
+def _launched(
+    ufunc: np.ufunc, is_reflected: bool, given: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Computation | None, list[int]]:
+    places = [*range(len(given))][:: -1 if is_reflected else 1]
+    if (
+        options
+        or len(given) != ufunc.nin
+        or (ufunc is np.power and type(given[places[1]]) is float)
+    ):
+        return None, []  # An exponent may be a constant of the step.
+    operands, constants = split_exponent(ufunc, [given[place] for place in places])
+    return eager.launched(applying(ufunc, *constants).ours, operands), places
+
+
 def _recording(fallback: Function, ufunc: np.ufunc, options: int = 0) -> Any:
-    """For larger work, and for operands that are on the tape."""
+    """For larger work, and for operands that are sharded or on the tape."""
+    if not options & native.WRITES_FIRST:
+        find = functools.partial(_launched, ufunc, bool(options & native.REFLECTED))
+        fallback = relaunching(fallback, find, has_statics=ufunc is np.power)
     make = updating if options & native.WRITES_FIRST else applying
     steps = make(ufunc), make(ufunc, 2) if ufunc is np.power else None
     return recording(fallback, steps, ufunc.nin, record_operator, options)
@@ -165,3 +186,5 @@ def give_array_shortcuts() -> None:
         getter, method = operator.attrgetter(name), np.ndarray.transpose if name == "T" else None
         read = shortcut(old.fget, getter, exactly(1), limit=_NO_LIMIT, method=method)
         setattr(Array, name, property(read, old.fset, doc=old.__doc__))
+    rank = operator.attrgetter("tiling.ndim")
+    array.from_storage = shortcut(array.from_storage, rank, exactly(3), entry=indexing.from_storage)

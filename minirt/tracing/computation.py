@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from minirt.arrays.array import Array, from_storage
+from minirt.arrays import array
+from minirt.arrays.array import Array
 from minirt.arrays.auto_shard import auto
 from minirt.arrays.device_put import place, snapshot
 from minirt.arrays.host import default_mesh
@@ -45,6 +46,7 @@ from minirt.tracing.trace import (
 
 Body = Callable[[list[Tracer]], Any]
 """From a tracer for each operand to nested results."""
+_PACK_DOUBLE = dict.fromkeys([float, int, np.float64], PACK_NUMBER[float])
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -145,8 +147,6 @@ def program_for(
 
 def _argument(item: Input, value: Any) -> LaunchArgument:
     """`value` as the parameter `item` takes it."""
-    if type(value) in (float, int, np.float64) and item.dtype.type is np.float64:
-        return PACK_NUMBER[float](value)
     if type(value) is int and item.dtype.type is np.int64 and value.bit_length() < 64:
         return PACK_NUMBER[int](value)
     if item.source.is_placed:
@@ -196,7 +196,11 @@ class Computation:
             if item.source.index is not None
         ]
         self._placed = [(slot, index) for slot, index, item in given if item.source.is_placed]
-        self._unplaced = [each for each in given if not each[2].source.is_placed]
+        self._unplaced = [
+            (slot, index, item, _PACK_DOUBLE if item.dtype.type is np.float64 else {})
+            for slot, index, item in given
+            if not item.source.is_placed
+        ]
         self._launcher = None
         if traced.function.results:
             mesh, slots = traced.mesh, tuple(np.flatnonzero(self._donated).tolist())
@@ -216,20 +220,26 @@ class Computation:
         if self._launcher is not None:
             arguments = self._arguments.copy()
             for slot, index in self._placed:
-                arguments[slot] = operands[index].storage or operands[index].live_storage()
-            for slot, index, item in self._unplaced:
-                arguments[slot] = _argument(item, operands[index])
+                x = operands[index]
+                base = x._base  # If it is no view and awaits no write, that saves a call.
+                is_plain = base and x._data is x._root and not base.is_written
+                arguments[slot] = (is_plain and base.storage) or x.live_storage()
+            for slot, index, item, packers in self._unplaced:
+                x = operands[index]
+                arguments[slot] = pack(x) if (pack := packers.get(type(x))) else _argument(item, x)
             options = self._options(operands) if self._has_options else None
             storages = self._launcher.launch(arguments, options)
         if (only := self._only) is not None:
-            return from_storage(storages[0], only.array_type, only.lengths)
+            return array.from_storage(storages[0], only.array_type, only.lengths)
         leaves = []
         for output in self._outputs:
             if type(output) is _Computed:
-                output = from_storage(storages[output.index], output.array_type, output.lengths)
+                output = array.from_storage(
+                    storages[output.index], output.array_type, output.lengths
+                )
             elif type(output) is Source:
                 x = output.value if output.index is None else operands[output.index]
-                output = from_storage(x.live_storage(), x.array_type, x.block_lengths())
+                output = array.from_storage(x.live_storage(), x.array_type, x.block_lengths())
             elif isinstance(output, np.ndarray):
                 output = copy.copy(output)
             leaves.append(output)
@@ -254,14 +264,13 @@ class ComputationCache:
 
     def get(self, key: Hashable) -> Computation | None:
         """Looks only where the last call did. If this finds nothing, ask `lookup`."""
-        cache = self._latest()
-        return cache.get(key) if cache else None
+        return cache.get(key) if (cache := self._latest()) else None
 
     def find(self, key: Hashable, operands: Sequence[Any]) -> Computation | None:
-        return self._share_of(home_of(operands)).get(key)
+        return self.share_of(home_of(operands)).get(key)
 
     def store(self, key: Hashable, traced: Traced) -> Computation:
-        share = self._share_of(traced.mesh)
+        share = self.share_of(traced.mesh)
         share.pop(key, None)
         return share.lookup(key, lambda: Computation(traced))
 
@@ -270,7 +279,7 @@ class ComputationCache:
     ) -> Computation:
         return self.find(key, operands) or self.store(key, trace())
 
-    def _share_of(self, mesh: Mesh) -> BoundedCache[Hashable, Computation]:
+    def share_of(self, mesh: Mesh) -> BoundedCache[Hashable, Any]:
         cache = mesh.client.dispatch_caches.setdefault(self, BoundedCache(self._capacity))
         self._latest = weakref.ref(cache)
         return cache

@@ -56,7 +56,7 @@ def _marked(result: Any) -> Any:
     return _Checked(result) if has_check else result
 
 
-def _checked(result: Any) -> Any:
+def checked(result: Any) -> Any:
     if type(result) is _Checked:
         result = block_until_ready(result.result)
     if posing.is_on:
@@ -77,39 +77,75 @@ def _viewed(x: Tracer, geometry: Geometry | None) -> Tracer:
     return x if geometry is None else TracedView(x, geometry)
 
 
-class _Operation:
+class _Parameters(NamedTuple):
+    roles: dict[str | int, int]
+    """By name and by position."""
+    other_role: int
+    defaults: list[tuple[str, float, Any]]
+    """Numbers that are an operand's default, with the parameter's name and position."""
+
+
+class Operation:
+    """A function of tracers as one cached launch, and inside a trace a plain call.
+
+    The parameters in `names` are operands, and `"*name"` is a list or tuple of them. Others are
+    static.
+    """
+
     def __init__(self, function: Callable[..., Any], names: Sequence[str]) -> None:
-        self._function = function
+        self._function, self._names = function, names
         self._cache = ComputationCache(1024)
-        self._roles: dict[str | int, int] = {
-            name.lstrip("*"): _OPERANDS if name[0] == "*" else _OPERAND for name in names
+
+    @functools.cached_property
+    def _parameters(self) -> _Parameters:
+        roles: dict[str | int, int] = {
+            name.lstrip("*"): _OPERANDS if name[0] == "*" else _OPERAND for name in self._names
         }
-        """By name and by position."""
-        self._other_role = _STATIC
-        self._defaults: list[tuple[str, float, Any]] = []
-        """Numbers that are an operand's default, with the parameter's name and position."""
-        for position, parameter in enumerate(inspect.signature(function).parameters.values()):
-            role = self._roles.setdefault(parameter.name, _STATIC)
+        other_role, defaults = _STATIC, []
+        for position, parameter in enumerate(inspect.signature(self._function).parameters.values()):
+            role = roles.setdefault(parameter.name, _STATIC)
             is_positional = parameter.kind < parameter.VAR_POSITIONAL
             if role == _OPERAND and type(parameter.default) in (bool, *WEAK_DTYPES):
                 place = position if is_positional else math.inf
-                self._defaults.append((parameter.name, place, parameter.default))
+                defaults.append((parameter.name, place, parameter.default))
             if is_positional:
-                self._roles[position] = role
+                roles[position] = role
             elif parameter.kind is parameter.VAR_POSITIONAL and role != _STATIC:
-                self._other_role = _OPERAND
+                other_role = _OPERAND
+        return _Parameters(roles, other_role, defaults)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for name, position, default in self._defaults:
+        for name, position, default in self._parameters.defaults:
             if len(args) <= position:
                 kwargs.setdefault(name, default)
         if active.trace is not None:
             return fresh(self._apply(args, kwargs, lambda x: copy.copy(lift(stacked(x)))))
+        key, operands, views = self._key(args, kwargs)
+        computation = self._cache.get(key) or self._lookup(key, operands, views, args, kwargs)
+        return checked(computation.launch(operands))
+
+    def find(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Computation | None, list[int]]:
+        """For `relaunching`, whose key has no values of arrays and floats."""
+        roles, other_role, defaults = self._parameters
+        places = []
+        for place, (label, value) in enumerate(labelled(args, kwargs)):
+            if roles.get(label, other_role) == _OPERAND and value is not None:
+                places.append(place)
+            elif type(value) in (Array, float) or roles.get(label) == _OPERANDS:
+                return None, []
+        return None if defaults else self._cache.get(self._key(args, kwargs)[0]), places
+
+    def _key(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Hashable, list[Any], _Views]:
+        roles, other_role, _ = self._parameters
         operands: list[Any] = []
         views: _Views = {}
         parts: list[Hashable] = [*kwargs]
         for label, value in labelled(args, kwargs):
-            role = self._roles.get(label, self._other_role)
+            role = roles.get(label, other_role)
             if value is None:
                 parts.append(None)
             elif role == _OPERAND:
@@ -118,9 +154,7 @@ class _Operation:
                 parts.append(static_key(value))
             else:
                 parts.append(tuple([_key(x, operands, views) for x in value]))
-        key = *parts, context_key(operands)
-        computation = self._cache.get(key) or self._lookup(key, operands, views, args, kwargs)
-        return _checked(computation.launch(operands))
+        return (*parts, context_key(operands)), operands, views
 
     def _lookup(
         self,
@@ -143,7 +177,7 @@ class _Operation:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], tracer: Callable[[Any], Tracer]
     ) -> Any:
         def traced(label: str | int, value: Any) -> Any:
-            role = self._roles.get(label, self._other_role)
+            role = self._parameters.roles.get(label, self._parameters.other_role)
             if role == _STATIC or value is None:
                 return np.array(value) if type(value) is Array else value
             return tracer(value) if role == _OPERAND else [*map(tracer, value)]
@@ -151,23 +185,17 @@ class _Operation:
         positional = [traced(*pair) for pair in enumerate(args)]
         return self._function(*positional, **{name: traced(name, x) for name, x in kwargs.items()})
 
-
-def operation(*operands: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Make a function of tracers one cached launch, and inside a trace a plain call.
-
-    The named parameters are operands, and `"*name"` is a list or tuple of them. Others are static.
-    """
-
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        call = _Operation(function, operands).call
-
-        @functools.wraps(function)
+    def as_function(self) -> Callable[..., Any]:
+        @functools.wraps(self._function)
         def dispatch(*args: Any, **kwargs: Any) -> Any:
-            return call(args, kwargs)
+            return self.call(args, kwargs)
 
         return dispatch
 
-    return decorate
+
+def operation(*operands: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator that makes a function an `Operation`."""
+    return lambda function: Operation(function, operands).as_function()
 
 
 @operation("*parts")
@@ -251,7 +279,7 @@ def launch(
     With `is_checked`, the caller knows that none of its checks can fail.
     """
     if not writes:
-        return _checked(_step_call(name, function, given, False, False)())
+        return checked(_step_call(name, function, given, False, False)())
     for x in given:
         if type(x) is Array:
             x._based().block_lengths()  # It may wait, and a callback may need the lock.
@@ -294,6 +322,12 @@ def _step_call(
 
     computation = _steps.get(key) or _steps.lookup(key, operands, trace)
     return functools.partial(computation.launch, operands)
+
+
+def launched(function: Callable[..., Any], given: Sequence[Any]) -> Computation | None:
+    """What `launch` has made for such operands, if it has."""
+    parts, operands, slots, _ = _step_operands(given, False)
+    return _steps.get((function, *parts, *slots, context_key(operands)))
 
 
 def result_of(

@@ -353,7 +353,7 @@ def _as_base(result: Any, promised: tuple[Any, Any]) -> Array:
     """A later step may write to it, even if it has no dimensions."""
     if isinstance(result, Array) and not result.is_scalar:
         return result
-    base = Base(result.live_storage() if isinstance(result, Array) else None, *promised)
+    base = Base().of(result.live_storage() if isinstance(result, Array) else None, *promised)
     if not isinstance(result, Array):
         base.memory = np.array(result)
     return _whole(base)

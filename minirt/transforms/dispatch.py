@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from minirt.arrays.array import Array, from_storage
+from minirt.arrays import array
+from minirt.arrays.array import Array
 from minirt.arrays.device_put import place
 from minirt.arrays.host_exchange import gather_bytes
 from minirt.compile.executables.execution import (
@@ -67,15 +68,16 @@ class _Entry:
     result_types: Sequence[ArrayType]
     is_flat: bool
     """Whether the kernel returns a plain tuple of arrays and numbers."""
+    only_result: ArrayType | None
+    """If it returns just one."""
     own_mesh: Mesh | None = None
     """If the arguments and results lie on this process's part of `mesh` only: that part."""
 
     def results(self, storages: list[ShardedStorage]) -> Tree:
-        tree = self.program.result_tree
-        if type(tree) is AbstractValue:
-            return from_storage(storages[0], self.result_types[0])
-        arrays = map(from_storage, storages, self.result_types)
-        return tuple(arrays) if self.is_flat else tree_util.restore(tree, arrays)
+        arrays = map(array.from_storage, storages, self.result_types)
+        return (
+            tuple(arrays) if self.is_flat else tree_util.restore(self.program.result_tree, arrays)
+        )
 
 
 _Cache = BoundedCache[Hashable, _Entry]
@@ -180,7 +182,11 @@ class SpmdFunction(Transformed):
                     options = LaunchOptions(
                         donated=entry.donated, donors=_donors(entry, args, args)
                     )
-                return entry.results(entry.launcher.launch(arguments, options))
+                results = entry.launcher.launch(arguments, options)
+                only = entry.only_result
+                return (
+                    array.from_storage(results[0], only, None) if only else entry.results(results)
+                )
         arguments.clear()
         holder = storage = None
         return self._call(args)
@@ -270,6 +276,7 @@ class SpmdFunction(Transformed):
                 is_direct,
                 outputs,
                 type(results) is tuple and all(type(each) is AbstractValue for each in results),
+                outputs[0] if type(results) is AbstractValue else None,
                 None if whole == mesh else mesh,
             )
 
@@ -348,7 +355,7 @@ class SpmdFunction(Transformed):
         storages = scheduler.load(spec, mesh.flat_ids, entry.launcher.loaded.stream).launch(
             [], options
         )
-        return tree_util.restore(tree, map(from_storage, storages, outputs))
+        return tree_util.restore(tree, map(array.from_storage, storages, outputs))
 
     def __repr__(self) -> str:
         return f"<minirt kernel {self._kernel.source.name}>"

@@ -107,3 +107,46 @@ def test_a_dead_array_stays_dead_when_its_memory_is_used_again():
     references = [weakref.ref(each) for each in (x + 1, x[1], x.T)]
     kept = [x + 1, x[1], x.T]
     assert [each() for each in references] == [None] * len(kept)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x - n",
+        "n - x",
+        "x * (n + 0.5)",
+        "x - y if n % 2 else x - x",
+        "x**n",
+        "x ** (n / 2)",
+        "n**x",
+        "np.maximum(n, x)",
+        "x.sum(axis=n % 2)",
+        "x.max(0, keepdims=n > 1)",
+        "np.where(x > n, n, y)",
+        "np.roll(x, n, 0)",
+        "np.clip(x, n, 3)",
+        "np.round(x / 7, n)",
+        "(x.__iadd__(n), x - 1)[1]",
+    ],
+)
+def test_a_repeated_call_on_sharded_arrays_uses_its_own_arguments(code):
+    sharding = mrt.NamedSharding(mrt.make_mesh((3,), ("x",)), mrt.P("x"))
+    theirs = {"np": np, "x": DATA.copy(), "y": DATA[::-1]}
+    ours = {"np": mnp} | {name: mnp.asarray(theirs[name], device=sharding) for name in "xy"}
+    for n in 2, 2, 1, 1, 3, 2, 1:
+        np.testing.assert_allclose(eval(code, ours, {"n": n}), eval(code, theirs, {"n": n}), 1e-13)
+
+
+def test_a_repeated_call_still_raises():
+    sharding = mrt.NamedSharding(mrt.make_mesh((3,), ("x",)), mrt.P("x"))
+    x, small = (mnp.asarray(DATA, dtype, device=sharding) for dtype in (float, np.int8))
+    for _ in range(2):
+        assert_array_equal(small + 1, DATA + 1)
+        assert_array_equal(x / 2.0, DATA / 2)
+    with pytest.raises(OverflowError):
+        small + 300
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        x / 0.0
+    x.delete()
+    with pytest.raises(mrt.DeletedError):
+        x / 2.0

@@ -117,6 +117,7 @@ class Launcher(Handle):
         self._results = loaded.spec.results
         self._try_submit = as_builtin(submit_native.submit_from_python)
         submit_native.hold_plan(PlanReference(self.address), loaded.plan, id(loaded))
+        self._plan = self.plan  # Reading a field takes ctypes a while.
 
     def launch(
         self, arguments: list[LaunchArgument], options: LaunchOptions | None = None
@@ -134,7 +135,7 @@ class Launcher(Handle):
             result.in_flight = in_flight
             results.append(result)
         is_plain = options is None and in_flight.asynchronous
-        if not is_plain or self._try_submit(self.plan, packed, id(results), 0):
+        if not is_plain or self._try_submit(self._plan, packed, id(results), 0):
             self.submit(options or LaunchOptions(), arguments, packed, results)
         return results
 
@@ -163,7 +164,7 @@ class Launcher(Handle):
             attachment = Attachment(in_flight, options.python_task, options.callbacks)
             pending.attachment = id(attachment)
         try:
-            while refusal := self._try_submit(self.plan, packed, id(results), pending):
+            while refusal := self._try_submit(self._plan, packed, id(results), pending):
                 self._handle_refusal(refusal, pending.throttled_position)
             arguments.clear()
             for donor in options.donors:
