@@ -168,7 +168,7 @@ def emit(e: Emitter, op: ir.Op) -> None:
             rows = [e.at(e.pointer(x), e.multiply(i, n), x.dtype) for x in op.results]
             if op.regions:
                 merge_sort(e, op, rows, spare, edges)
-            elif op.attrs["stable"] and op.result.dtype.kind == "f":
+            elif op.result.dtype.kind == "f":  # Else the order of ties would depend on the cores.
                 _sort_floats_stably(e, op.result, rows[0], n)
             else:
                 _sort_numbers(e, op.result.dtype, rows[0], n)

@@ -2,7 +2,7 @@
 row into pieces for idle cores, or find the pieces that matter, and NumPy sorts those."""
 
 from minirt.compile.ir.target import target
-from minirt.devices.execution.parallel_native import Chunk, Workspace, parallel_for
+from minirt.devices.execution.parallel_native import Chunk, Workspace, parallel_for, usable_cores
 from minirt.native.language.functions import CompilationUnit, native
 from minirt.native.language.intrinsics import copy_bytes, stack
 from minirt.native.language.structs import I32, WORD, Function, Struct, Words
@@ -138,6 +138,8 @@ def sort_row(s: Sorter, row: int, n: int) -> bool:
     p.sorter, p.row, p.step, p.edges = s, row, count, Words(stack((_MOST_PIECES + 1) * WORD))
     if s.is_uint64 and _sorts_by_insertion(p, n, count):
         return True
+    if usable_cores() == 1:
+        return _sort(s, row, 0, n)
     p.edges[0], p.edges[count] = 0, n
     while p.step > 1:
         parallel_for(Chunk.of(_split_piece), p.address, count // p.step)
@@ -149,7 +151,7 @@ def sort_row(s: Sorter, row: int, n: int) -> bool:
 def select_in_row(s: Sorter, row: int, n: int, ranks: Words, count: int) -> bool:
     """Put the elements of these ranks where a sort would, with the others on their proper sides."""
     if s.partition.address == 0 or count > _MOST_RANKS:
-        return sort_row(s, row, n)
+        return _sort(s, row, 0, n)
     pending, pivot = Words(stack(2 * _MOST_PENDING * WORD)), stack(WORD)
     pending[0], pending[1], top = 0, n, 2
     budget = 16 * n  # which only bad luck with the pivots uses up
