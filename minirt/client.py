@@ -100,10 +100,12 @@ class Client:
 
     @property
     def platform(self) -> str:
+        """The name by which PjRt knows the backend."""
         return PLATFORM
 
     @property
     def platform_version(self) -> str:
+        """minirt's name and version."""
         return f"minirt {metadata.version('minirt')}"
 
     @property

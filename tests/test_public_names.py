@@ -5,6 +5,9 @@ import inspect
 import json
 import os
 import pickle
+import re
+from functools import cached_property
+from pathlib import Path
 
 import pytest
 from support import run_script
@@ -57,6 +60,23 @@ def test_functions_and_classes_document_themselves_in_the_users_types(module):
                 assert signature.return_annotation is not signature.empty, label
 
 
+def test_each_attribute_of_a_public_class_has_a_docstring():
+    """An attribute is public if the manual names it, and so is each of a buffer or a device."""
+    pages = Path(__file__).parents[1].glob("docs/[gr]*/*.md")
+    code = re.findall(r"`([^`\n]+)`", "".join(page.read_text() for page in pages))
+    named = set(re.findall(r"\w+", " ".join(code)))
+    members = {
+        f"{kind.__name__}.{name}": member
+        for kind in filter(inspect.isclass, (getattr(mrt, name) for name in mrt.__all__))
+        for name, member in inspect.getmembers(kind)
+        if isinstance(member, property | cached_property) or inspect.isfunction(member)
+        if name in named or (kind in (mrt.Buffer, mrt.Device) and isinstance(member, property))
+        if not name.startswith("_")
+    }
+    assert {"Buffer.dtype", "Device.local_hardware_id", "Client.compile"} <= members.keys()
+    assert [name for name, member in members.items() if not inspect.getdoc(member)] == []
+
+
 def test_importing_leaves_what_only_compiling_needs():
     source = "import sys, minirt.numpy; print(*sys.modules)"
     modules = run_script(source).stdout.split()
@@ -66,7 +86,7 @@ def test_importing_leaves_what_only_compiling_needs():
 
 def test_array_programs_do_not_import_numba():
     source = """
-        import sys, minirt, minirt.numpy as mnp
+        import sys, minirt, minirt.random, minirt.numpy as mnp
 
         x = mnp.arange(10.0**6)
         print(float(minirt.jit(lambda x: (x - x + 1).sum())(x)), "numba" in sys.modules)

@@ -257,6 +257,7 @@ class View(DeviceValue):
         return self._type_and_lengths()[1]
 
     def block_lengths(self) -> Lengths:
+        """For each dimension, the lengths of its blocks. This may wait for a kernel's result."""
         return self.known_lengths or (() if not self.ndim else self._based().block_lengths())
 
     @property

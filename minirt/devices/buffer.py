@@ -51,26 +51,32 @@ class Buffer(DeviceValue):
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of its elements."""
         return self._dtype
 
     @property
     def ndim(self) -> int:
+        """The number of its dimensions."""
         return self._ndim
 
     @property
     def nbytes(self) -> int:
+        """The size of its elements. Like `shape`, it may wait for the launch that makes them."""
         return math.prod(self.shape) * self._dtype.itemsize
 
     @property
     def layout(self) -> Layout:
+        """The order of its elements, which is always row-major."""
         return row_major(self.shape, self._dtype.itemsize)
 
     @property
     def device(self) -> Device:
+        """The device that holds it."""
         return self._memory.device
 
     @property
     def memory(self) -> Memory:
+        """Which of its device's memories it lies in."""
         return self._memory
 
     def ready_future(self) -> Future:

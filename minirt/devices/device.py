@@ -30,18 +30,22 @@ class Memory:
 
     @property
     def id(self) -> int:
+        """Its number, which no other memory of the job has."""
         return len(MEMORY_KINDS) * self._device.id + self._kind_id
 
     @property
     def kind(self) -> str:
+        """The name of its kind, such as `"device"`."""
         return MEMORY_KINDS[self._kind_id]
 
     @property
     def kind_id(self) -> int:
+        """Its index among its device's memories."""
         return self._kind_id
 
     @property
     def device(self) -> "Device":
+        """The device that it belongs to."""
         return self._device
 
     def __repr__(self) -> str:
@@ -59,34 +63,41 @@ class Device:
 
     @property
     def id(self) -> int:
+        """Its number, which no other device of the job has."""
         return self._id
 
     @property
     def client(self) -> Any:
+        """The `Client` that it belongs to."""
         return self._client
 
     @property
     def process_index(self) -> int:
+        """The process that it is in."""
         return self.scheduler.process_of(self._id)
 
     @property
     def local_device_id(self) -> int:
+        """Its index among its process's devices."""
         return self._id % self.scheduler.ids_per_process
 
     local_hardware_id = local_device_id
 
     @property
     def device_kind(self) -> str:
+        """It is `"cpu"` for all devices."""
         return PLATFORM
 
     platform = device_kind
 
     @property
     def is_addressable(self) -> bool:
+        """Whether it is in this process."""
         return self.scheduler.is_local(self._id)
 
     @property
     def description(self) -> DeviceDescription:
+        """What a `Topology` says of it."""
         attributes = {"local_hardware_id": self.local_hardware_id}
         return DeviceDescription(self._id, self.process_index, self.device_kind, attributes)
 

@@ -89,4 +89,5 @@ class ShapeSpec:
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)

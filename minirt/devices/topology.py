@@ -67,6 +67,7 @@ class Topology:
 
     @property
     def process_indices(self) -> tuple[int, ...]:
+        """The processes that have devices, in order."""
         return tuple(sorted({device.process_index for device in self.device_descriptions}))
 
     def serialize(self) -> bytes:

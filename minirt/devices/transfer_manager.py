@@ -103,10 +103,12 @@ class TransferManager:
 
     @property
     def device(self) -> Device:
+        """The device that its buffers lie on."""
         return self._memory.device
 
     @property
     def buffer_count(self) -> int:
+        """How many buffers it fills."""
         return len(self._buffers)
 
     def buffer(self, i: int) -> Buffer:

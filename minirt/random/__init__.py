@@ -20,5 +20,4 @@ __all__ = [
     "bernoulli", "bits", "fold_in", "key", "normal", "permutation", "randint", "split", "uniform",
 ]  # fmt: skip
 
-for _name in ("constants", "distributions", "drawing", "generators"):
-    del globals()[_name]
+del globals()["distributions"], globals()["drawing"]

@@ -12,11 +12,10 @@ import minirt.numpy as mnp
 from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.compile import ir
-from minirt.compile.kernels.library import random as in_kernels
+from minirt.compile.random import generators
 from minirt.errors import ArgumentTypeError, UnimplementedError
 from minirt.numpy.arguments import DType, Operand, Place, ShapeLike
 from minirt.numpy.dispatch import query
-from minirt.random import generators
 from minirt.random.drawing import default_place, draw, is_in_kernel
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.tracing import Tracer
@@ -176,6 +175,3 @@ def _permutation(key: Tracer, x: Tracer, axis: int, independent: bool) -> Tracer
     if independent:
         return tr.take_along_axis(x, mnp.argsort(ranks, axis=axis, stable=True), axis)
     return tr.take(x, mnp.argsort(ranks, stable=True), axis)
-
-
-in_kernels.register(generators, globals())

@@ -10,11 +10,11 @@ import numpy as np
 from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.compile import ir
+from minirt.compile.random.generators import Generator, key_words
 from minirt.core.validation import as_int64s
 from minirt.devices.execution import python_context
 from minirt.errors import ArgumentTypeError
 from minirt.numpy.arguments import Place, ShapeLike
-from minirt.random.generators import Generator, key_words
 from minirt.sharding.current_mesh import get_mesh
 from minirt.sharding.partition_spec import PartitionSpec
 from minirt.tracing import Tracer

@@ -78,6 +78,7 @@ class Executable:
 
     @property
     def name(self) -> str:
+        """That of the function that it was compiled from."""
         return self._program.name
 
     @property
@@ -92,6 +93,7 @@ class Executable:
 
     @property
     def device_assignment(self) -> DeviceAssignment | None:
+        """The devices that it runs on, or None if it is portable."""
         return self._assignment
 
     @functools.cached_property

@@ -37,6 +37,7 @@ class Execution(Generic[_Outputs]):
 
     @functools.cached_property
     def future(self) -> Future:
+        """Ready once the launch has ended, with its error if it failed."""
         return Future(self._event, self._device.scheduler, self._device.client)
 
     def cancel(self) -> bool:

@@ -38,7 +38,7 @@ def _for_fold(dtype: DType) -> DType:
 def widened_op(op: Op) -> Op | None:
     """What `op` means, as an operation on wider operands that gives wider results. None if it
     accumulates in its own dtypes. The operands of the answer only stand for types."""
-    if op.name not in ACCUMULATING:
+    if op.name not in ACCUMULATING or not op.attrs.get("widens", True):
         return None
     wide = _for_scan if op.name == "cumulative" else _for_fold
     if all(wide(x.dtype) == x.dtype for x in op.results):

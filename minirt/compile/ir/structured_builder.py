@@ -41,10 +41,17 @@ class StructuredBuilder(ArrayBuilder):
         return self.emit("reduce", [*operands, *inits], types, {"axes": axes}, [region])
 
     def cumulative(
-        self, operands: Sequence[Value], axis: int, body: Combiner, *, reverse: bool = False
+        self,
+        operands: Sequence[Value],
+        axis: int,
+        body: Combiner,
+        *,
+        reverse: bool = False,
+        widens: bool = True,
     ) -> tuple[Value, ...]:
-        """The inclusive scan: each element is `body(previous result, element)`."""
-        attrs = {"axis": axis, "reverse": reverse}
+        """The inclusive scan: each element is `body(previous result, element)`. Unless it
+        `widens`, floats are rounded to their own dtype at each step, as in NumPy."""
+        attrs = {"axis": axis, "reverse": reverse} | ({} if widens else {"widens": False})
         region = self._combiner(operands, body)
         return self.emit("cumulative", operands, [x.type for x in operands], attrs, [region])
 

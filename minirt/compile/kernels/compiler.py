@@ -11,10 +11,11 @@ from numba.core.environment import lookup_environment
 from numba.core.registry import cpu_target
 
 from minirt.compile.kernels import extensions, numba_internals, relocations
-from minirt.compile.kernels.boxed_tuples.kinds import Boxing, boxing
+from minirt.compile.kernels.containers.boxes import Boxing
 from minirt.compile.kernels.diagnostics import explain
 from minirt.compile.kernels.entry_point import ENTRY, add_entry, result_tree
 from minirt.compile.kernels.exceptions.decoding import PICKLE_PREFIX
+from minirt.compile.kernels.library import array_rules
 from minirt.compile.kernels.options import numba_flags
 from minirt.compile.kernels.pipeline import (
     Attempt,
@@ -26,7 +27,7 @@ from minirt.compile.kernels.pipeline import (
 from minirt.compile.kernels.signatures import PythonSignature, with_own_parameters
 from minirt.compile.kernels.source import KernelCode, KernelSource
 from minirt.compile.kernels.specialization import Specializations
-from minirt.compile.kernels.value_types import numba_type
+from minirt.compile.kernels.value_types import numba_type, tuples_as
 from minirt.core.collector import collector_paused
 from minirt.core.tree_nodes import StaticNode, split_call
 from minirt.errors import CompileError, Error
@@ -127,7 +128,15 @@ def _compile(
         )
     may_be_stale = helpers.attempt.is_cautious and helpers.attempt.uses_jitclass
     pinned = helpers.addressed() if holds_addresses or may_be_stale else None
-    return KernelCode(code, results, group_keys, source.identity, environments, pinned)
+    return KernelCode(
+        code,
+        results,
+        group_keys,
+        source.identity,
+        environments,
+        array_rules.called_by(code),
+        pinned,
+    )
 
 
 def _attempt(
@@ -156,7 +165,7 @@ def compile_kernel(
     with numba_internals.numba_lock, object_code.compiler_lock, collector_paused():
         cpu_target.target_context.refresh()
         try:
-            with boxing(boxes := Boxing()):
+            with tuples_as(boxes := Boxing()):
                 return _attempts(source, arguments, keep_result)
         except CompileError:
             if not boxes.is_used:

@@ -9,8 +9,8 @@ from importlib import resources
 
 from numba.core.typing.npydecl import NumpyRulesInplaceArrayOperator
 
+from minirt.compile.kernels.arguments import READ_ONLY_ADVICE
 from minirt.compile.kernels.passes.read_only import READ_ONLY_WRITE
-from minirt.compile.kernels.runtime_calls.arguments import READ_ONLY_ADVICE
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _PLACE = re.compile(r'File "(.+)", line (\d+):|(?: at|Raised from) (\S.*) \((\d+)\)$', re.MULTILINE)

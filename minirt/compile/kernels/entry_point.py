@@ -12,10 +12,9 @@ from llvmlite import ir
 from numba import types
 from numba.core.compiler import CompileResult
 
-from minirt.compile.kernels.boxed_tuples.codegen import make_tuple
 from minirt.compile.kernels.source import KernelSource
 from minirt.compile.kernels.value_types import describe, split_tuple
-from minirt.compile.kernels.views import ViewBuilder
+from minirt.compile.kernels.views import ViewBuilder, failure
 from minirt.compile.kernels.weak_types import strong
 from minirt.core.tree_util import Tree
 from minirt.errors import CompileError
@@ -44,24 +43,14 @@ def result_tree(kind: types.Type, source: KernelSource) -> Tree:
     return found
 
 
-class _EntryCode(ViewBuilder):
-    def read(self, kind: types.Type, views: Iterator[ir.Value]) -> ir.Value:
-        if isinstance(kind, types.BaseTuple):
-            items = (self.read(item, views) for item in kind)
-            return make_tuple(self.context, self.builder, kind, items, on_stack=True)
-        if isinstance(kind, types.Omitted | types.NoneType):
-            return self.context.get_constant_null(kind)
-        # The launch keeps its inputs alive, so the kernel needs no reference counts for them.
-        return self.read_view(next(views), strong(kind), owned=False)
-
-    def views_of(self, kind: types.Type, value: ir.Value) -> Iterator[ir.Value]:
-        if isinstance(kind, types.BaseTuple):
-            for index, item in enumerate(kind):
-                yield from self.views_of(item, self.builder.extract_value(value, index))
-        elif kind != types.none:
-            view = self.reserve(StridedArray.SIZE, zeroed=False)
-            self.write_view(view, strong(kind), value)
-            yield view
+def _views_of(code: ViewBuilder, kind: types.Type, value: ir.Value) -> Iterator[ir.Value]:
+    if isinstance(kind, types.BaseTuple):
+        for index, item in enumerate(kind):
+            yield from _views_of(code, item, code.builder.extract_value(value, index))
+    elif kind != types.none:
+        view = code.reserve(StridedArray.SIZE, zeroed=False)
+        code.write_view(view, strong(kind), value)
+        yield view
 
 
 def add_entry(compiled: CompileResult, keep_result: str) -> None:
@@ -73,19 +62,20 @@ def add_entry(compiled: CompileResult, keep_result: str) -> None:
     keep = ir.Function(module, three_words, keep_result)
     task, arguments, exception_slot = entry.args
     builder = ir.IRBuilder(entry.append_basic_block())
-    code = _EntryCode(context, builder)
+    code = ViewBuilder(context, builder)
 
     views = (code.load(arguments, WORD * index) for index in itertools.count())
-    values = [code.read(kind, views) for kind in descriptor.argtypes]
+    # The launch keeps its inputs alive, so the kernel needs no reference counts for them.
+    values = [code.read(kind, views, owned=False) for kind in descriptor.argtypes]
     kernel = context.declare_function(module, descriptor)
     status, result = context.call_conv.call_function(
         builder, kernel, descriptor.restype, descriptor.argtypes, values, attrs=("noinline",)
     )
     with builder.if_then(status.is_error, likely=False):
-        record = builder.ptrtoint(status.excinfoptr, I64)
-        code.store(exception_slot, 0, builder.select(status.is_user_exc, record, I64(0)))
-        builder.ret(builder.sext(status.code, I64))
-    for index, view in enumerate(code.views_of(descriptor.restype, result)):
+        number, record = failure(builder, status)
+        code.store(exception_slot, 0, record)
+        builder.ret(number)
+    for index, view in enumerate(_views_of(code, descriptor.restype, result)):
         builder.call(keep, [task, I64(index), view])
     context.nrt.decref(builder, descriptor.restype, result)
     builder.ret(I64(0))

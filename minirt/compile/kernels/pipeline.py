@@ -18,9 +18,9 @@ from numba.core.errors import TypingError
 from minirt.compile.kernels import numba_internals
 from minirt.compile.kernels.bounds import overflow
 from minirt.compile.kernels.bounds.lowering import CheckedLowering
-from minirt.compile.kernels.boxed_tuples import codegen as boxes
 from minirt.compile.kernels.containers import (
     aliasing,
+    boxes,
     dict_views,
     inner_functions,
     rewriting,
@@ -160,7 +160,7 @@ def _after_inference(state: StateDict, compilation: Compilation) -> None:
         attempt.may_retry = True
         raise TypingError("A helper that is chosen at run time needs machine code of its own.")
     read_only.refuse_writes(state.func_ir, state.typemap)
-    rewriting.check_uses_of_nodes(state)
+    rewriting.check_stores_to_nodes(state)
     held = aliasing.refuse_changes_to_shared(state, attempt.returned)
     dict_views.refuse_outdated(state, held, attempt.returned)
     typing, inferred = compilation.typing, state.typemap

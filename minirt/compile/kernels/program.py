@@ -7,6 +7,7 @@ import pickle
 import re
 import weakref
 from collections.abc import Callable, Hashable
+from types import ModuleType
 
 from minirt.compile.kernels import api, numba_internals, progress  # noqa: F401
 from minirt.compile.kernels.cache import entries as kernel_cache
@@ -49,7 +50,7 @@ class NumbaProgram(Program):
         self.result_tree = code.results
         self.identity = code.identity
         self.group_keys = code.group_keys
-        self.needs = _needs_of(code.code.imports)
+        self.needs = _needs_of(code)
         self._decoder = decoding.Decoder(source_map or SourceMap(), [code.pinned])
         self._entry = 0
 
@@ -89,13 +90,16 @@ def _deserialized(name: str, arguments: tuple[Tree, ...], code: KernelCode, _: o
     return NumbaProgram(name, arguments, code)
 
 
+def _array_programs() -> ModuleType:
+    from minirt.compile.lowering import program  # slow to import, and few kernels need it
+
+    return program
+
+
 def _load(kernel: KernelCode) -> object_code.LoadedCode:
-    load = object_code.load_owned
-    if any(symbol.startswith("minirt.library.") for symbol in kernel.code.imports):
-        # It borrows NumPy's loops as the array compiler does, which is slow to import.
-        from minirt.compile.library import ufuncs  # noqa: F401  (it finds them)
-        from minirt.compile.lowering.program import load
-    loaded = load(kernel.code)
+    for symbol, compiled in kernel.array_helpers.items():
+        _array_programs().provide_helper(symbol, compiled)
+    loaded = object_code.load_owned(kernel.code)
     for symbol, constants in kernel.environments.items():
         loaded.resources.append(environment := numba_internals.Environment({}))
         environment.consts[:] = pickle.loads(constants)
@@ -103,8 +107,10 @@ def _load(kernel: KernelCode) -> object_code.LoadedCode:
     return loaded
 
 
-def _needs_of(imports: tuple[str, ...]) -> Needs:
-    needs = Needs.NOTHING
+def _needs_of(kernel: KernelCode) -> Needs:
+    needs, imports = Needs.NOTHING, kernel.code.imports
+    if any(_array_programs().uses_blas(each) for each in kernel.array_helpers.values()):
+        needs |= Needs.BLAS
     if host_io_native.infeed.symbol in imports:
         needs |= Needs.INFEED
     if host_io_native.outfeed.symbol in imports:

@@ -27,6 +27,12 @@ def function_address(builder: ir.IRBuilder, symbol: str) -> ir.Value:
     return _load(builder, _FUNCTION + symbol)
 
 
+def function(builder: ir.IRBuilder, symbol: str, arity: int) -> ir.Value:
+    """A pointer to a function that takes and returns words."""
+    kind = ir.FunctionType(I64, [I64] * arity)
+    return builder.inttoptr(function_address(builder, symbol), kind.as_pointer())
+
+
 def group_key_index(builder: ir.IRBuilder, key: str) -> ir.Value:
     """The position of `key` in the list that `bind` returns."""
     return _load(builder, _GROUP_KEY + key.encode().hex())  # hex keeps users' text out of the IR
@@ -40,8 +46,7 @@ def bind(module: llvm.ModuleRef) -> tuple[str, ...]:
     for name in sorted(variable.name for variable in module.global_variables):
         if name.startswith(_FUNCTION):
             signature = ir.FunctionType(I64, [I64], var_arg=True)
-            function = ir.Function(definitions, signature, name.removeprefix(_FUNCTION))
-            value = function.ptrtoint(I64)
+            value = ir.Function(definitions, signature, name.removeprefix(_FUNCTION)).ptrtoint(I64)
         elif name.startswith(_GROUP_KEY):
             value = I64(len(group_keys))
             group_keys.append(bytes.fromhex(name.removeprefix(_GROUP_KEY)).decode())

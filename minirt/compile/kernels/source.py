@@ -49,5 +49,7 @@ class KernelCode:
     identity: str
     environments: dict[str, bytes]
     """numba's environment globals, each with the pickled constants that it must point to."""
+    array_helpers: dict[str, Any]
+    """By symbol: the array compiler's code for the functions that it calls."""
     pinned: list[object] | None = None
     """If the code holds addresses of this process, the objects there. It cannot be saved then."""

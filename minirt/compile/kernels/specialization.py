@@ -87,6 +87,11 @@ class Specializations:
 
     def _replacement(self, value: Any) -> object:
         value = numpys_own(value)
+        if inspect.isfunction(value) and value.__module__ == "minirt.random":
+            from minirt.compile.kernels.library.random import BY_NAME  # slow to import
+
+            if value.__name__ in BY_NAME:
+                RULES[value] = [BY_NAME[value.__name__]]
         if isinstance(value, Helper) or (inspect.isfunction(value) and value in RULES):
             return value
         if isinstance(value, Wrapper):

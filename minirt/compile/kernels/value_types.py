@@ -1,15 +1,34 @@
 """The numba types of the values that cross a kernel's boundary."""
 
-from collections.abc import Iterable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+from llvmlite import ir
 from numba import from_dtype, types
+from numba.core.base import BaseContext
 from numba.np.numpy_support import as_dtype
 
-from minirt.compile.kernels.boxed_tuples.kinds import boxed_if_wide
 from minirt.compile.kernels.weak_types import strong, weak
 from minirt.core.dtypes import KERNEL_DTYPES, MAX_RANK, AbstractValue
 from minirt.core.tree_nodes import DataclassNode, DictNode
 from minirt.core.tree_util import rebuild
+
+Representation = Callable[[types.BaseTuple], types.BaseTuple]
+"""Gives the type that stands for a tuple's in compiled code. `containers/boxes.py` has one."""
+
+_representation = contextvars.ContextVar[Representation | None]("representation", default=None)
+
+
+@contextlib.contextmanager
+def tuples_as(representation: Representation | None) -> Iterator[None]:
+    """For the tuple types that are made within this. None leaves them as numba has them."""
+    token = _representation.set(representation)
+    try:
+        yield
+    finally:
+        _representation.reset(token)
 
 
 def numba_type(tree: object) -> types.Type:
@@ -33,6 +52,11 @@ def describe(kind: types.Type) -> AbstractValue | None:
     return AbstractValue(as_dtype(number), kind.ndim if is_array else 0, is_array and kind.mutable)
 
 
+def class_of(kind: types.Type | None) -> Any:
+    """The class of a namedtuple or a `Node`, or else `tuple`."""
+    return getattr(kind, "instance_class", tuple)
+
+
 def split_tuple(kind: types.Type, items: Iterable[object]) -> tuple[object, ...]:
     """`items` in the Python class that a numba tuple type stands for."""
     return rebuild(getattr(kind, "instance_class", ()), items)
@@ -42,5 +66,21 @@ def tuple_type(container: type, items: Iterable[types.Type]) -> types.BaseTuple:
     """The type of a tuple, namedtuple or `Node` of this class."""
     items = list(items)
     if issubclass(container, DictNode | DataclassNode):  # numba would iterate over alike values
-        return boxed_if_wide(types.NamedTuple(list(map(types.unliteral, items)), container))
-    return boxed_if_wide(types.BaseTuple.from_types(items, container))
+        kind = types.NamedTuple(list(map(types.unliteral, items)), container)
+    else:
+        kind = types.BaseTuple.from_types(items, container)
+    return represent(kind) if (represent := _representation.get()) else kind
+
+
+def make_tuple(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    kind: types.BaseTuple,
+    values: Iterable[ir.Value],
+    *,
+    on_stack: bool = False,
+) -> ir.Value:
+    """Takes over a reference to each value."""
+    if hasattr(kind, "with_items"):  # a boxed tuple
+        return kind.make(context, builder, values, on_stack)
+    return context.make_tuple(builder, kind, list(values))

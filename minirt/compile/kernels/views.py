@@ -1,7 +1,9 @@
 """Emits the code that moves values between numba's form and `StridedArray` structs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -9,12 +11,38 @@ from numba.core.base import BaseContext
 from numba.np.numpy_support import as_dtype
 
 from minirt.compile.kernels.numba_internals import struct_value
+from minirt.compile.kernels.value_types import make_tuple
+from minirt.compile.kernels.weak_types import strong
 from minirt.native.language.intrinsics import I64, word_pointer
 from minirt.native.language.structs import WORD, Struct
 from minirt.native.strided_native import StridedArray
 
 _VIEWS_PER_BLOCK = 8
 _MOST_VISIBLE_WORDS = 256
+
+
+def failure(builder: ir.IRBuilder, status: Any) -> tuple[ir.Value, ir.Value]:
+    """numba's status as two words: its code, and the exception's record or 0."""
+    record = builder.select(status.is_user_exc, builder.ptrtoint(status.excinfoptr, I64), I64(0))
+    return builder.sext(status.code, I64), record
+
+
+def array_at(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    kind: types.Array,
+    data: ir.Value,
+    shape: Sequence[ir.Value],
+    strides: Sequence[ir.Value],
+    owner: ir.Value | None = None,
+) -> ir.Value:
+    """numba's value for memory that is there already."""
+    from numba.np.arrayobj import populate_array  # slow to import, and a warm start emits none
+
+    array = context.make_array(kind)(context, builder)
+    data, itemsize = builder.bitcast(data, array.data.type), as_dtype(kind.dtype).itemsize
+    populate_array(array, data, shape, strides, itemsize, owner)
+    return struct_value(array)
 
 
 class ViewBuilder:
@@ -113,6 +141,20 @@ class ViewBuilder:
             self.context.pack_value(self.builder, number, value, slot)
             self.fill_view(view, slot, as_dtype(number).itemsize, (), ())
 
+    def prepare_result(self, view: ir.Value, dtype: np.dtype, ndim: int, is_array: bool) -> None:
+        """Give `view` room for a scalar, or for the shape of an array that a callee allocates."""
+        data = 0 if is_array else self.reserve(dtype.itemsize)
+        self.fill_view(view, data, dtype.itemsize, [0] * ndim, [0] * ndim)
+
+    def read(self, kind: types.Type, views: Iterator[ir.Value], *, owned: bool) -> ir.Value:
+        """As `read_view`, for nested tuples with a view for each leaf."""
+        if isinstance(kind, types.BaseTuple):
+            items = (self.read(item, views, owned=owned) for item in kind)
+            return make_tuple(self.context, self.builder, kind, items, on_stack=not owned)
+        if isinstance(kind, types.Omitted | types.NoneType):
+            return self.context.get_constant_null(kind)
+        return self.read_view(next(views), strong(kind), owned=owned)
+
     def read_view(self, view: ir.Value, kind: types.Type, *, owned: bool) -> ir.Value:
         """The value that `view` describes. An owned array takes over a reference to its memory."""
 
@@ -124,13 +166,9 @@ class ViewBuilder:
         data = self.builder.inttoptr(field("data"), self.context.get_data_type(number).as_pointer())
         if not isinstance(kind, types.Array):
             return self.context.unpack_value(self.builder, number, data)
-        array = self.context.make_array(kind)(self.context, self.builder)
         shape, strides = (
             [self.load(field(name), WORD * dim) for dim in range(kind.ndim)]
             for name in ("shape", "strides")
         )
-        owner = self.builder.inttoptr(field("owner"), array.meminfo.type) if owned else None
-        from numba.np.arrayobj import populate_array  # slow to import, and a warm start emits none
-
-        populate_array(array, data, shape, strides, as_dtype(number).itemsize, owner)
-        return struct_value(array)
+        owner = self.builder.inttoptr(field("owner"), cgutils.voidptr_t) if owned else None
+        return array_at(self.context, self.builder, kind, data, shape, strides, owner)

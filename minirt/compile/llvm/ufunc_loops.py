@@ -14,8 +14,6 @@ from minirt.compile.llvm.ufunc_loops_native import run_loop
 from minirt.core import numpy_internals
 from minirt.errors import CompileError
 
-__all__ = ["call", "call_info_symbol", "run_loop"]
-
 
 @symbols.finder("ufunc")
 def call_info_symbol(name: str, *dtype_names: str) -> int:

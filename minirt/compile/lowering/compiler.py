@@ -13,7 +13,7 @@ from minirt.compile.llvm import shared_code
 from minirt.compile.lowering import profiling
 from minirt.compile.lowering.entry_points import Interface, add_helper_entry, add_launch_entry
 from minirt.compile.lowering.kernel_calls import kernels_in
-from minirt.compile.lowering.program import ENTRY, ArrayProgram, Compiled, link
+from minirt.compile.lowering.program import ENTRY, HELPERS, ArrayProgram, Compiled, provide_helper
 from minirt.compile.passes.constants import lift_constants
 from minirt.core.collector import collector_paused
 from minirt.core.dtypes import AbstractValue
@@ -59,23 +59,13 @@ def compile_function(function: ir.Function, donate: Collection[int] = ()) -> Arr
 
 @collector_paused()
 def compile_helper(function: ir.Function) -> str:
-    """A symbol that kernels can import: `status = helper(arguments, results)`, with two arrays of
-    the addresses of dense arrays. The status is 0 unless it fails or runs outside a launch."""
-    is_dynamic = any(isinstance(n, ir.Value) for x in function.parameters for n in x.shape)
-    if (
-        is_dynamic
-        or kernels_in(function)
-        or any(op.name in ir.COLLECTIVES for op in function.walk())
-    ):
-        raise CompileError(
-            f"The helper {function.name} needs fixed shapes, and no collectives or kernels."
-        )
+    """A symbol that kernels can import, of the form that `add_helper_entry` describes."""
+    if kernels_in(function) or any(op.name in ir.COLLECTIVES for op in function.walk()):
+        raise CompileError(f"The helper {function.name} can have no collectives or kernels.")
     symbol = f"minirt_helper_{ir.digest(function)}"
     with object_code.compiler_lock:
-        if not object_code.is_provided(symbol):
-            # Kernels that import it are never unloaded, so neither is it.
-            loaded = link(_cached(function, (), symbol, symbol, add_helper_entry))
-            object_code.provide(symbol, lambda: loaded.addresses[symbol])
+        if symbol not in HELPERS:
+            provide_helper(symbol, _cached(function, (), symbol, symbol, add_helper_entry))
     return symbol
 
 

@@ -9,6 +9,7 @@ from minirt.compile import ir
 from minirt.compile.llvm.emitter import ABORTED, Cause, Emitter
 from minirt.compile.llvm.registers import I64, POINTER, VOID
 from minirt.compile.lowering.kernel_calls import KernelCall
+from minirt.compile.lowering.kernel_calls_native import give_result
 from minirt.compile.lowering.profiling import Label, StageClock
 from minirt.compile.lowering.runtime_calls import new_view
 from minirt.compile.lowering.stages import Lowering
@@ -73,7 +74,10 @@ def add_launch_entry(
 
 
 def add_helper_entry(module: llvm.Module, symbol: str, plan: ScheduledFunction) -> Interface:
-    """Define `status = helper(arguments, results)`. Both list the addresses of dense arrays."""
+    """Define `status = helper(arguments, results)`, for two arrays of `StridedArray`s.
+
+    Arguments are dense. A result's view brings room for a scalar, or for a new array's dimensions.
+    """
     function = llvm.Function(module, llvm.FunctionType(I64, [POINTER] * 2), symbol)
     arguments, results = function.args
     emitter = Emitter(function)
@@ -81,11 +85,21 @@ def add_helper_entry(module: llvm.Module, symbol: str, plan: ScheduledFunction) 
     with emitter.builder.if_then(emitter.builder.icmp_unsigned("==", emitter.task, POINTER(None))):
         emitter.builder.ret(I64(ABORTED))
     emitter.error_slot = emitter.stack(POINTER)
+    lowering = Lowering(emitter, plan, ())
     for index, x in enumerate(plan.function.parameters):
-        emitter.bind(x, _item(emitter, arguments, index))
-    Lowering(emitter, plan, ()).block(plan.block)
+        view = lowering.views[x] = emitter.offset(arguments, StridedArray.SIZE * index)
+        emitter.bind(x, emitter.read(StridedArray, view, "data"))
+    lowering.block(plan.block)
+    slots = {move.value: move.slot for move in plan.buffers.moves[plan.block]}
     for index, x in enumerate(plan.function.results):
-        emitter.copy(_item(emitter, results, index), emitter.pointer(x), emitter.nbytes(x))
+        slot = slots.pop(x, None)
+        own = emitter.new_slot() if slot is None or slot.is_on_stack else lowering.variable(slot)
+        views = (
+            emitter.offset(results, StridedArray.SIZE * index),
+            new_view(emitter, x, emitter.pointer(x)),
+        )
+        is_given = emitter.call(give_result.symbol, I64, [emitter.task, *views, own])
+        emitter.abort_if(emitter.builder.icmp_unsigned("==", is_given, I64(0)))
     for slot in emitter.slots:
         emitter.release(slot)
     emitter.builder.ret(I64(0))

@@ -1,4 +1,4 @@
-"""What an array program needs to call a kernel: taking its results, and freeing its errors."""
+"""How results and errors pass between an array program and a kernel, whichever calls the other."""
 
 from minirt.devices.execution.launch_native import DiscardError, ResultTaker, Task
 from minirt.devices.execution.slots_native import Slot, release, reserve
@@ -6,7 +6,14 @@ from minirt.devices.memory.allocator_native import Allocation
 from minirt.native.language.functions import CompilationUnit
 from minirt.native.language.intrinsics import copy_bytes
 from minirt.native.language.structs import WORD, Words
-from minirt.native.strided_native import SAME_DTYPE, StridedArray, element_count, is_dense, pack
+from minirt.native.strided_native import (
+    SAME_DTYPE,
+    StridedArray,
+    element_count,
+    fill_dense_strides,
+    is_dense,
+    pack,
+)
 
 _UNIT = CompilationUnit()
 
@@ -33,6 +40,21 @@ def take_result(task: Task, index: int, view: StridedArray) -> None:
         slot.owner = owner
     elif reserve(task, slot, nbytes):
         pack(slot.owner.data, view, view.itemsize, SAME_DTYPE)
+
+
+@_UNIT.function
+def give_result(task: Task, target: StridedArray, result: StridedArray, slot: Slot) -> bool:
+    """A kernel gets the memory of the result's slot, if it has one. False if the launch fails."""
+    nbytes = fill_dense_strides(target.strides, result.shape, result.ndim, result.itemsize)
+    copy_bytes(target.shape.address, result.shape.address, WORD * result.ndim)
+    if result.ndim:
+        if slot.owner.address == 0 and reserve(task, slot, nbytes) == 0:
+            return False
+        target.data, target.owner = slot.owner.data, slot.owner.address
+        slot.owner = Allocation(0)
+    if target.data != result.data:
+        copy_bytes(target.data, result.data, nbytes)
+    return True
 
 
 @_UNIT.function

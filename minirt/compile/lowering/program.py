@@ -30,27 +30,37 @@ class Compiled(NamedTuple):
     """The large constants, which the code reads where they lie. The disk cache has none."""
 
 
+HELPERS: dict[str, Compiled] = {}
+"""By symbol: the functions that kernels call. They are never unloaded."""
+
+
 def _provide(symbol: str, address: int) -> None:
     object_code.provide(symbol, lambda: address)
-
-
-def load(code: ObjectCode) -> LoadedCode:
-    symbols.provide_all(code.imports)
-    sites = ffi_targets.load_sites(code.imports)
-    for symbol, site in sites.items():
-        _provide(symbol, site.address)
-    loaded = object_code.load_owned(code)
-    loaded.resources.append(sites)
-    return loaded
 
 
 def link(compiled: Compiled) -> LoadedCode:
     """The caller holds the compiler's lock. The buffers live as long as the code."""
     for number, array in enumerate(compiled.buffers):
         _provide(buffer_symbol(number), array.ctypes.data)
-    loaded = load(compiled.code)
-    loaded.resources.append(compiled.buffers)
+    symbols.provide_all(compiled.code.imports)
+    sites = ffi_targets.load_sites(compiled.code.imports)
+    for symbol, site in sites.items():
+        _provide(symbol, site.address)
+    loaded = object_code.load_owned(compiled.code)
+    loaded.resources.extend([sites, compiled.buffers])
     return loaded
+
+
+def provide_helper(symbol: str, compiled: Compiled) -> None:
+    """The caller holds the compiler's lock."""
+    if symbol not in HELPERS:
+        loaded = link(compiled)
+        object_code.provide(symbol, lambda: loaded.addresses[symbol])
+        HELPERS[symbol] = compiled
+
+
+def uses_blas(compiled: Compiled) -> bool:
+    return any(symbols.is_blas(x) or ffi_targets.is_blas(x) for x in compiled.code.imports)
 
 
 class _Errors:
@@ -108,8 +118,7 @@ class ArrayProgram(Program):
         self.result_tree = results
         self.group_keys = compiled.interface.group_keys
         self.always_ends = not (kernels or compiled.interface.has_while_loop)
-        uses_blas = any(symbols.is_blas(x) or ffi_targets.is_blas(x) for x in compiled.code.imports)
-        self.needs = Needs.BLAS if uses_blas else Needs.NOTHING
+        self.needs = Needs.BLAS if uses_blas(compiled) else Needs.NOTHING
         for kernel in kernels:
             self.needs |= kernel.needs
         if Needs.BLAS in self.needs:

@@ -10,27 +10,18 @@ import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
 from minirt.compile import ir
+from minirt.compile.random import generators
+from minirt.compile.random.generators import Key, apply, joined, threefry_2x32
 from minirt.compile.stablehlo.hlo_ops import HloOp, Rule, static
 from minirt.compile.stablehlo.structured import first_along
 
-_THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_THREEFRY_PARITY = 0x1BD11BDA
 _PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
-def _apply(b: ir.Builder, name: str, x: ir.Value, y: ir.Value | float) -> ir.Value:
-    return b.elementwise(name, x, y if isinstance(y, ir.Value) else b.constant(y, x.dtype))
-
-
-def _split(b: ir.Builder, word: ir.Value) -> list[ir.Value]:
-    """The low and the high half of uint64s."""
-    return [b.convert(x, np.uint32) for x in (word, _apply(b, "shift_right_logical", word, 32))]
-
-
-def _join(b: ir.Builder, low: ir.Value, high: ir.Value) -> ir.Value:
-    shifted = _apply(b, "shift_left", b.convert(high, np.uint64), 32)
-    return _apply(b, "or", b.convert(low, np.uint64), shifted)
+def _split(b: ir.Builder, word: ir.Value) -> Key:
+    """XLA puts the low half first."""
+    return generators.words(b, word)[::-1]
 
 
 def _interleave(b: ir.Builder, parts: Sequence[ir.Value], axis: int, length: int) -> ir.Value:
@@ -43,20 +34,6 @@ def _interleave(b: ir.Builder, parts: Sequence[ir.Value], axis: int, length: int
     )
 
 
-def _threefry_2x32(b: ir.Builder, key: ir.Value, counter: ir.Value) -> list[ir.Value]:
-    keys = _split(b, key)
-    keys.append(_apply(b, "xor", _apply(b, "xor", *keys), _THREEFRY_PARITY))
-    x, y = (_apply(b, "add", *pair) for pair in zip(_split(b, counter), keys, strict=False))
-    for step in range(1, 6):
-        for bits in _THREEFRY_ROTATIONS[1 - step % 2]:
-            x = _apply(b, "add", x, y)
-            wrapped = _apply(b, "shift_right_logical", y, 32 - bits)
-            y = _apply(b, "xor", x, _apply(b, "or", _apply(b, "shift_left", y, bits), wrapped))
-        x = _apply(b, "add", x, keys[step % 3])
-        y = _apply(b, "add", y, _apply(b, "add", keys[(step + 1) % 3], step))
-    return [x, y]
-
-
 def _threefry(
     b: ir.Builder, state: Sequence[ir.Value], shape: tuple[int, ...], is_wide: bool
 ) -> tuple[list[ir.Value], ir.Value]:
@@ -67,23 +44,23 @@ def _threefry(
     axis = next((i for i, n in enumerate(counts) if n % 2 == 0), int(np.argmax(counts)))
     length = counts[axis]
     counts[axis] = length if is_wide else (length + 1) // 2
-    counter = _apply(b, "add", b.reshape(b.iota(np.uint64, [math.prod(counts)]), counts), start)
-    words = _threefry_2x32(b, key, counter)
-    bits = _join(b, *words) if is_wide else _interleave(b, words, axis, length)
-    return [key, _apply(b, "add", start, math.prod(counts)), *rest], b.reshape(bits, shape)
+    counter = apply(b, "add", b.reshape(b.iota(np.uint64, [math.prod(counts)]), counts), start)
+    words = threefry_2x32(b, _split(b, key), _split(b, counter))
+    bits = joined(b, *words[::-1]) if is_wide else _interleave(b, words, axis, length)
+    return [key, apply(b, "add", start, math.prod(counts)), *rest], b.reshape(bits, shape)
 
 
 def _philox_4x32(b: ir.Builder, key: ir.Value, counter: Sequence[ir.Value]) -> list[ir.Value]:
-    keys, x = _split(b, key), [half for word in counter for half in _split(b, word)]
+    keys, x = [*_split(b, key)], [half for word in counter for half in _split(b, word)]
     for _ in range(10):
         (low0, high0), (low1, high1) = (
-            _split(b, _apply(b, "multiply", b.convert(word, np.uint64), multiplier))
+            _split(b, apply(b, "multiply", b.convert(word, np.uint64), multiplier))
             for word, multiplier in zip(x[::2], _PHILOX_MULTIPLIERS, strict=True)
         )
-        first = _apply(b, "xor", _apply(b, "xor", high1, x[1]), keys[0])
-        third = _apply(b, "xor", _apply(b, "xor", high0, x[3]), keys[1])
+        first = apply(b, "xor", high1, x[1], keys[0])
+        third = apply(b, "xor", high0, x[3], keys[1])
         x = [first, low1, third, low0]
-        keys = [_apply(b, "add", *pair) for pair in zip(keys, _PHILOX_KEY_STEPS, strict=True)]
+        keys = [apply(b, "add", *pair) for pair in zip(keys, _PHILOX_KEY_STEPS, strict=True)]
     return x
 
 
@@ -94,14 +71,14 @@ def _philox(
     key, low, high = (*state, state[0])[:3]
 
     def advanced(steps: ir.Value | int) -> list[ir.Value]:
-        total = _apply(b, "add", low, steps)
-        return [total, _apply(b, "add", high, b.convert(b.compare("LT", total, low), np.uint64))]
+        total = apply(b, "add", low, steps)
+        return [total, apply(b, "add", high, b.convert(b.compare("LT", total, low), np.uint64))]
 
     size = math.prod(shape)
     count = math.ceil(size / (2 if is_wide else 4))
     words = _philox_4x32(b, key, advanced(b.iota(np.uint64, [count])))
     if is_wide:
-        words = [_join(b, *words[:2]), _join(b, *words[2:])]
+        words = [joined(b, words[1], words[0]), joined(b, words[3], words[2])]
     return [key, *advanced(count)][: len(state)], b.reshape(_interleave(b, words, 0, size), shape)
 
 
@@ -125,21 +102,21 @@ def _rng(hlo: HloOp) -> ir.Value:
         return _philox(b, [key, key], hlo.shape, is_wide=True)[1]
 
     def fraction() -> ir.Value:
-        whole = b.convert(_apply(b, "shift_right_logical", draw(), 11), np.float64)
-        return _apply(b, "multiply", whole, 2.0**-53)
+        whole = b.convert(apply(b, "shift_right_logical", draw(), 11), np.float64)
+        return apply(b, "multiply", whole, 2.0**-53)
 
     if ir.kind(dtype) != "f":
         low, high = (b.convert(x, np.uint64) for x in (first, second))
-        offset = _apply(b, "remainder", draw(), _apply(b, "subtract", high, low))
-        return b.convert(_apply(b, "add", offset, low), dtype)
+        offset = apply(b, "remainder", draw(), apply(b, "subtract", high, low))
+        return b.convert(apply(b, "add", offset, low), dtype)
     low, high = (b.convert(x, np.float64) for x in (first, second))
     if stablehlo.RngDistributionAttr(hlo["rng_distribution"]).value == "NORMAL":  # Box-Muller
         log = b.elementwise("log_plus_one", b.elementwise("negate", fraction()))
-        radius = _apply(b, "multiply", b.elementwise("sqrt", _apply(b, "multiply", log, -2)), high)
-        cosine = b.elementwise("cosine", _apply(b, "multiply", fraction(), 2 * math.pi))
-        return b.convert(_apply(b, "add", _apply(b, "multiply", radius, cosine), low), dtype)
-    offset = _apply(b, "multiply", fraction(), _apply(b, "subtract", high, low))
-    result = b.convert(_apply(b, "add", offset, low), dtype)
+        radius = apply(b, "multiply", b.elementwise("sqrt", apply(b, "multiply", log, -2)), high)
+        cosine = b.elementwise("cosine", apply(b, "multiply", fraction(), 2 * math.pi))
+        return b.convert(apply(b, "add", apply(b, "multiply", radius, cosine), low), dtype)
+    offset = apply(b, "multiply", fraction(), apply(b, "subtract", high, low))
+    result = b.convert(apply(b, "add", offset, low), dtype)
     return b.select(b.compare("LT", result, second), result, first)  # rounding may reach the end
 
 

@@ -143,4 +143,5 @@ class DeviceValue:
         self.storage = None
 
     def is_deleted(self) -> bool:
+        """Whether it was deleted or donated."""
         return self.storage is None

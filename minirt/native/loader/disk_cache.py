@@ -31,9 +31,9 @@ def _toolchain() -> object:
     return versions, object_code.cpu_description(), sources.digest(("native/loader",))
 
 
-def key_for(*parts: str, folders: tuple[str, ...] = ("",), without: tuple[str, ...] = ()) -> str:
+def key_for(*parts: str, folders: tuple[str, ...] = ("",)) -> str:
     """A hash of the parts, the toolchain, the CPU, and minirt's source or some of its folders."""
-    facts = _toolchain(), sources.digest(folders, without), parts
+    facts = _toolchain(), sources.digest(folders), parts
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

@@ -39,12 +39,12 @@ def checksum(text: bytes) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def digest(folders: tuple[str, ...] = ("",), without: tuple[str, ...] = ()) -> str:
+def digest(folders: tuple[str, ...] = ("",)) -> str:
     """A hash of the source in some folders or files, which are named from minirt's own."""
-    wanted, unwanted = (tuple(str(_ROOT / name) for name in names) for names in (folders, without))
+    wanted = tuple(str(_ROOT / name) for name in folders)
     found = hashlib.sha256()
     for file, text in TEXTS.items():
-        if file.startswith(wanted) and not file.startswith(unwanted):
+        if file.startswith(wanted):
             found.update(f"{file.removeprefix(str(_ROOT))} {len(text)} ".encode() + text)
     return found.hexdigest()
 

@@ -7,8 +7,8 @@ import pytest
 
 import minirt as mrt
 from minirt import P, tree_map
-from minirt.compile.kernels import compiler
-from minirt.compile.kernels.boxed_tuples import kinds
+from minirt.compile.kernels import compiler, value_types
+from minirt.compile.kernels.containers import boxes
 
 
 def _swapping(p):
@@ -71,10 +71,12 @@ def outcome(kernel, mesh, **options):
     ],
 )
 def test_boxes_change_no_value_and_leak_nothing(monkeypatch, kernel, stays_boxed):
-    monkeypatch.setattr(kinds, "_MOST_WORDS_UNBOXED", 14)  # so that three vectors are wide
+    monkeypatch.setattr(boxes, "_MOST_WORDS_UNBOXED", 14)  # so that three vectors are wide
     boxings, attempts = [], compiler._attempts
     monkeypatch.setattr(
-        compiler, "_attempts", lambda *a: boxings.append(kinds._boxing.get()) or attempts(*a)
+        compiler,
+        "_attempts",
+        lambda *a: boxings.append(value_types._representation.get()) or attempts(*a),
     )
     with mrt.Client(num_devices=2) as client:
         mesh = mrt.Mesh(client.devices(), ("x",))

@@ -14,7 +14,7 @@ from support import COUNT_COMPILATIONS, run_python, run_script
 
 import minirt as mrt
 from minirt.compile.kernels.cache import entries
-from minirt.compile.kernels.cache.key import UNRELATED_SOURCE, Fingerprint
+from minirt.compile.kernels.cache.key import Fingerprint
 from minirt.native.loader import disk_cache, sources
 
 SCRIPT = (
@@ -156,7 +156,7 @@ def test_a_change_within_one_process_gives_new_code():
 
 
 def test_each_folder_that_a_cache_key_names_exists():
-    named = [*UNRELATED_SOURCE]
+    named = []
     for text in sources.TEXTS.values():
         for given in re.findall(r"(?:\bfolders=|sources\.digest\()\((.*?)\)", text.decode(), re.S):
             for item in filter(None, map(str.strip, given.split(","))):

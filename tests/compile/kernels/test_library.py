@@ -40,6 +40,8 @@ def test_products_of_stacks():
 
     assert_like_numpy(kernel, X, X[0].T.copy(), X.ravel()[:20].reshape(2, 1, 5, 2))
     assert_like_numpy(kernel, X[:, :0].copy(), X[0].T.copy(), X.reshape(2, 3, 5, 2))
+    assert_like_numpy(kernel, X, X[0].T.copy(), X.reshape(3, 5, 4))
+    assert_like_numpy(lambda m, x: (m @ x, m[0] @ x, np.dot(m, x)), X[0, :2, :4] > 0.5, X > 0.5)
     with pytest.raises(ValueError, match="cannot be broadcast"):
         mrt.kernel(kernel)(X, X[0].T.copy(), X.reshape(3, 2, 5, 2))[1].block_until_ready()
 
@@ -86,6 +88,52 @@ def test_fft():
         )
 
     assert_like_numpy(kernel, X.astype(np.float32), rtol=1e-5)
+
+
+def test_axes_lengths_and_widths_that_are_known_only_at_run_time():
+    def kernel(x, axis, n, widths):
+        strided = x[::-1, :, ::2]
+        return (
+            *(np.fft.rfft(strided, n, axis), np.fft.irfft(x, n, axis), np.fft.fftshift(x, axis)),
+            *(np.cumsum(strided, axis), np.cumsum(x > 0.5, axis), np.fft.fftfreq(n)),
+            np.pad(strided, widths, constant_values=widths[0]),
+            *(np.pad(x, (n, 1), "reflect"), np.pad(x[:1], widths, "symmetric")),
+        )
+
+    compiled = mrt.kernel(kernel)
+    for axis, n in ((0, 2), (1, 7), (-1, 4), (-3, 1)):
+        arguments = X, axis, n, np.array([[0, 1], [2, 0], [1, n]])
+        for ours, theirs in zip(compiled(*arguments), kernel(*arguments), strict=True):
+            np.testing.assert_allclose(ours, theirs, 1e-12, 1e-12, strict=True)
+    for axis, n, widths, error, message in [
+        (3, 2, [[1]], np.exceptions.AxisError, "out of bounds"),
+        (0, 0, [[1]], ValueError, "Invalid number of FFT"),
+        (0, -(2**40), [[1]], ValueError, "Invalid number of FFT"),
+        (0, 2, [[1, -9]], ValueError, "negative widths"),
+        (0, 2, [[1], [2]], ValueError, "one pair for each axis"),
+    ]:
+        with pytest.raises(error, match=message):
+            compiled(X, axis, n, np.array(widths))[0].block_until_ready()
+
+
+def test_a_cumulative_sum_or_product_rounds_as_numpys_does():
+    x = np.random.default_rng(1).normal(1, 0.01, (2, 3000)).astype(np.float32)
+    assert_like_numpy(lambda x: (x.cumsum(axis=1), x.T.cumprod(axis=0)), x, rtol=0)
+
+
+def test_a_kernel_can_catch_a_routines_error_and_its_loops_free_their_arrays():
+    def kernel(x, width):
+        total = 0.0
+        for _ in range(200):
+            total += np.pad(x, 1)[1]
+        try:
+            return total + np.pad(x, width, "wrap")[0]
+        except Exception:
+            return -total
+
+    with mrt.Client(1, memory_limit=2**22) as client:
+        compiled = mrt.kernel(kernel, device=client.devices()[0])
+        assert [float(compiled(np.ones(2**15), width)) for width in (1, -1)] == [201, -200]
 
 
 def test_frequencies_shifts_and_cumulative_sums():

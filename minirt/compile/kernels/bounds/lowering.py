@@ -23,6 +23,7 @@ from minirt.compile.kernels.bounds.borrowing import borrowed_views
 from minirt.compile.kernels.bounds.intervals import LoopFacts
 from minirt.compile.kernels.ir_tools import EMITTED, operation
 from minirt.compile.kernels.runtime_calls.registry import RuntimeFunctionType
+from minirt.compile.kernels.value_types import class_of
 from minirt.core.tree_nodes import ListNode
 from minirt.native.language.intrinsics import I64
 
@@ -33,7 +34,7 @@ alone is that of an integer that does not overflow."""
 
 
 def _items(kind: types.Type) -> Sequence[types.Type]:
-    is_list = issubclass(getattr(kind, "instance_class", tuple), ListNode)
+    is_list = issubclass(class_of(kind), ListNode)
     return kind.types if isinstance(kind, types.BaseTuple) and not is_list else [kind]
 
 

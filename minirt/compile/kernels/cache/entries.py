@@ -6,7 +6,7 @@ import pickle
 import numba
 from numba.core import config
 
-from minirt.compile.kernels.cache.key import UNRELATED_SOURCE, Fingerprint
+from minirt.compile.kernels.cache.key import Fingerprint
 from minirt.compile.kernels.exceptions.source_map import SourceMap, pickled_names
 from minirt.compile.kernels.source import KernelCode
 from minirt.native.loader import disk_cache
@@ -22,7 +22,7 @@ def key_for(kernel: Fingerprint) -> str:
     config.reload_config()  # as numba does before it compiles
     settings = [getattr(config, name) for name in _SETTINGS_THAT_CHANGE_CODE.split()]
     of_numba = repr((numba.__version__, settings))
-    return disk_cache.key_for("kernel", kernel.digest, of_numba, without=UNRELATED_SOURCE)
+    return disk_cache.key_for("kernel", kernel.digest, of_numba)
 
 
 def save(kernel: Fingerprint, code: KernelCode) -> None:

@@ -44,15 +44,7 @@ from minirt.core.python_code import (
     package_of,
 )
 from minirt.core.tree_nodes import Node, dataclass_node, is_dataclass_instance
-from minirt.native.loader import sources
 
-UNRELATED_SOURCE = (
-    *("tracing", "numpy", "random", "jax", "pjrt", "io", "arrays", "sharding", "transforms"),
-    *("distributed", "profiler", "compile/ir", "compile/passes", "compile/llvm", "compile/loops"),
-    *("compile/library", "compile/lowering", "compile/stablehlo"),
-)
-"""The folders of minirt that change a kernel's code only if the kernel reaches into them."""
-_UNRELATED_MODULES = tuple("minirt." + name.replace("/", ".") for name in UNRELATED_SOURCE)
 _LOOKS_OUTSIDE = {"open", "input", "eval", "exec", "globals", "vars", "id", "__import__"}
 _IN_EVERY_CLASS = {
     *vars(type("Empty", (Exception,), {})),
@@ -86,7 +78,6 @@ def fingerprint(source: KernelSource, arguments: tuple[object, ...]) -> Fingerpr
         walk.value((given, arguments), _Mode.COMPILED)
         walk.follow_names()
         walk.check_purity()
-        walk.note_unrelated_source()
     except (_UnkeyableError, RecursionError):
         return None
     found = tuple(walk.classes), tuple(walk.places), tuple(walk.addressed)
@@ -143,7 +134,6 @@ class _Walk:
         self._used_by_python: list[object] = []
         self._names_in_python: set[str] = set()
         self._names = {overload_index.OPERATORS}
-        self._library_modules: set[str] = set()
         self._namespaces: list[tuple[ModuleType | type, _Mode]] = []
         self._visited: dict[tuple[int, _Mode], tuple[int, object]] = {}
 
@@ -184,7 +174,6 @@ class _Walk:
             self._names.add(path[1])
             if mode is _Mode.RUN:
                 self._used_by_python.append(value)
-            self._library_modules.add(path[0])
         elif self._is_new(value, mode):
             self._object(value, mode)
 
@@ -376,7 +365,6 @@ class _Walk:
         if mode is _Mode.RUN:
             self._names_in_python.update(attributes)
             self._used_by_python += map(importlib.import_module, imports)
-        self._library_modules.update(imports)
         names = set(used_globals)
         for constant in code.co_consts:
             if isinstance(constant, CodeType):
@@ -388,18 +376,6 @@ class _Walk:
     def check_purity(self) -> None:
         if not purity.are_pure(self._used_by_python, self._names_in_python):
             raise _UnkeyableError
-
-    def note_unrelated_source(self) -> None:
-        """Key on all of minirt if the kernel may use a part that its cache entry leaves out."""
-        modules = set(self._library_modules)
-        for module in self._library_modules & sys.modules.keys():
-            if module.partition(".")[0] == "minirt":
-                for name in self._names:
-                    found = getattr(sys.modules[module], name, None)
-                    is_module = isinstance(found, ModuleType)
-                    modules.add(str(getattr(found, "__name__" if is_module else "__module__", "")))
-        if any(module.startswith(_UNRELATED_MODULES) for module in modules):
-            self._note(sources.digest())
 
     def follow_names(self) -> None:
         """Add attributes of modules and dataclasses, and extensions, that any of the code names.

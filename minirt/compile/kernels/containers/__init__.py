@@ -1,6 +1,5 @@
 """Python's dicts, lists, dataclasses, closures and `**` in compiled code.
 
 This emulation is frozen: mend its faults, but add no more of Python to it. It stands on numba's
-private IR, so all of it must be ported to each release of numba. `boxed_tuples/` belongs to it, and
-lies outside only because type inference needs its types.
+private IR, so all of it must be ported to each release of numba.
 """

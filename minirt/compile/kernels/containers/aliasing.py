@@ -28,6 +28,7 @@ from minirt.compile.kernels.containers.trees import loop_items
 from minirt.compile.kernels.inference.context import rule_key
 from minirt.compile.kernels.ir_tools import assignments, operation, read_by
 from minirt.compile.kernels.numba_internals import call_unpacked, merged_keywords
+from minirt.compile.kernels.value_types import class_of
 from minirt.core.python_code import package_of
 from minirt.core.tree_nodes import DataclassNode, DictNode, ListNode
 
@@ -62,7 +63,7 @@ def _within(kind: types.Type) -> set[Hashable]:
         return _within(kind.this)
     if not isinstance(kind, types.BaseTuple):
         return set()
-    is_mutable = issubclass(getattr(kind, "instance_class", tuple), DictNode | ListNode)
+    is_mutable = issubclass(class_of(kind), DictNode | ListNode)
     return set().union([_structure(kind)] * is_mutable, *map(_within, kind))
 
 
@@ -180,7 +181,7 @@ def operators_in_place(state: StateDict) -> Iterator[tuple[int, int, ir.Assign]]
         for index, statement in enumerate(block.body):
             if isinstance(statement, ir.Assign) and operation(statement.value) == "inplace_binop":
                 kind = state.typemap[statement.value.lhs.name]
-                if issubclass(getattr(kind, "instance_class", tuple), DictNode | ListNode):
+                if issubclass(class_of(kind), DictNode | ListNode):
                     yield label, index, statement
 
 

@@ -19,6 +19,7 @@ from minirt.compile.kernels.containers.trees import loop_items
 from minirt.compile.kernels.inference.context import rule_key
 from minirt.compile.kernels.ir_tools import assignments, operation, read_by
 from minirt.compile.kernels.numba_internals import call_unpacked
+from minirt.compile.kernels.value_types import class_of
 from minirt.core.tree_nodes import DictNode, keys_of
 
 _METHODS = ("keys", "values", "items")
@@ -36,7 +37,7 @@ class _View(NamedTuple):
 
 
 def _is_dict(kind: types.Type) -> bool:
-    return issubclass(getattr(kind, "instance_class", tuple), DictNode)
+    return issubclass(class_of(kind), DictNode)
 
 
 def _contains(kind: types.Type, part: types.Type) -> bool:

@@ -4,8 +4,8 @@ import operator
 
 from numba import types
 
-from minirt.compile.kernels.boxed_tuples.codegen import replace_item
-from minirt.compile.kernels.boxed_tuples.kinds import Boxed, size_of
+from minirt.compile.kernels.arguments import Argument, CallTypeError
+from minirt.compile.kernels.containers.boxes import Boxed, replace_item, size_of
 from minirt.compile.kernels.containers.trees import (
     dict_of,
     entries_of,
@@ -13,25 +13,20 @@ from minirt.compile.kernels.containers.trees import (
     key_of,
     list_of,
 )
-from minirt.compile.kernels.library.emitted import CallSite, Emitted, Typing, rule_for
+from minirt.compile.kernels.library.emitted import (
+    CallSite,
+    Emitted,
+    Typing,
+    compiled_only,
+    rule_for,
+)
 from minirt.compile.kernels.numba_internals import call_unpacked, merged_keywords
-from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
 from minirt.core.tree_nodes import DictNode, Key, ListNode
 
 SHARED = (
     "This dict or list may have other names, so a kernel cannot change it. Make a new "
     'one, as in `d = {**d, "key": value}`.'
 )
-
-
-def with_item(container: object, key: object, value: object) -> object:
-    """What `containers/rewriting.py` turns an assignment to an item of a local dict into."""
-    raise TypeError("with_item exists in compiled code only")
-
-
-def appended(container: object, value: object) -> object:
-    """The same for `append` on a local list."""
-    raise TypeError("appended exists in compiled code only")
 
 
 def _in_place_of(owner: Argument, new: Emitted, index: int, value: Argument) -> Emitted:
@@ -49,8 +44,9 @@ def _in_place_of(owner: Argument, new: Emitted, index: int, value: Argument) -> 
     return Emitted(kind, emit)
 
 
-@rule_for(with_item)
-def _with_item(typing: Typing, owner: Argument, key: Argument, value: Argument) -> Emitted:
+@compiled_only
+def with_item(typing: Typing, owner: Argument, key: Argument, value: Argument) -> Emitted:
+    """What `containers/rewriting.py` turns an assignment to an item of a local dict into."""
     if issubclass(owner.container, DictNode):
         entries = {**(entries_of(owner) or {}), key_of(key): value}
         return _in_place_of(
@@ -62,14 +58,10 @@ def _with_item(typing: Typing, owner: Argument, key: Argument, value: Argument) 
     return Emitted(owner.kind, lambda code: (store.emit(code), code.owned(owner))[1])
 
 
-@rule_for(appended)
-def _appended(typing: Typing, owner: Argument, value: Argument) -> Emitted:
+@compiled_only
+def appended(typing: Typing, owner: Argument, value: Argument) -> Emitted:
+    """The same for `append` on a local list."""
     return _in_place_of(owner, list_of(typing, [*owner.items(), value]), len(owner.kind), value)
-
-
-def updated(container: object, /, *others: object, **named: object) -> object:
-    """The same for `update` on a local dict."""
-    raise TypeError("updated exists in compiled code only")
 
 
 def _known_entries(given: Argument) -> dict[Key, Argument]:
@@ -80,8 +72,9 @@ def _known_entries(given: Argument) -> dict[Key, Argument]:
     return entries
 
 
-@rule_for(updated)
-def _updated(typing: Typing, owner: Argument, /, *others: Argument, **named: Argument) -> Emitted:
+@compiled_only
+def updated(typing: Typing, owner: Argument, /, *others: Argument, **named: Argument) -> Emitted:
+    """The same for `update` on a local dict."""
     if issubclass(owner.container, DictNode):
         entries = [entry for each in (owner, *others) for entry in _known_entries(each).items()]
         return dict_of(typing, dict(entries) | named)

@@ -8,8 +8,8 @@ from typing import ClassVar
 
 from numba import types
 
+from minirt.compile.kernels.arguments import Argument, CallTypeError
 from minirt.compile.kernels.library.emitted import Emitted, Typing, forward, rule_for
-from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
 from minirt.core.tree_nodes import Node, node_class
 
 

@@ -29,9 +29,11 @@ from minirt.compile.kernels.ir_tools import (
     temporary,
 )
 from minirt.compile.kernels.numba_internals import refresh_definitions
+from minirt.compile.kernels.value_types import class_of
 from minirt.core.tree_nodes import DictNode, ListNode, dict_class, node_class
 
 _REBINDING = "changed node"
+_UNPACKED = "A kernel cannot unpack a dict. Write `a, b = p.values()`, or `p.keys()` for its keys."
 _STORES = (ir.SetItem, ir.StaticSetItem)
 _READING_METHODS = ("keys", "values", "items", "get", "copy")
 _LITERALS = ("build_list", "build_map")
@@ -278,16 +280,20 @@ def _call(
     return [callee, ir.Assign(ir.Expr.call(callee.target, operands, (), loc), target, loc)]
 
 
-def check_uses_of_nodes(state: StateDict) -> None:
+def refuse_unpacking(function_ir: ir.FunctionIR, type_of: Callable[[str], types.Type]) -> None:
+    """Before type inference reports its own errors, which would not name the cause."""
+    for assignment in assignments(function_ir):
+        node = assignment.value
+        source = field(node, "value" if operation(node) == "exhaust_iter" else "vararg")
+        if isinstance(source, ir.Var) and issubclass(class_of(type_of(source.name)), DictNode):
+            raise TypingError(_UNPACKED, loc=assignment.loc)
+
+
+def check_stores_to_nodes(state: StateDict) -> None:
     """After type inference. Only `d[key] += array` may store, as that changes nothing."""
     function_ir = state.func_ir
     for block in function_ir.blocks.values():
         for statement in list(block.body):
-            node = statement.value if isinstance(statement, ir.Assign) else None
-            source = field(node, "value" if operation(node) == "exhaust_iter" else "vararg")
-            unpacked = state.typemap[source.name] if isinstance(source, ir.Var) else None
-            if issubclass(getattr(unpacked, "instance_class", tuple), DictNode):
-                raise TypingError("Unpack a dict's keys() or values().", loc=statement.loc)
             if not isinstance(statement, _STORES) or state.calltypes[statement] is not NODE_STORE:
                 continue
             update = definition(function_ir, statement.value)

@@ -8,16 +8,17 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from llvmlite import ir
 from numba import types
 
+from minirt.compile.kernels.arguments import Argument, CallTypeError
 from minirt.compile.kernels.library.emitted import (
     CallSite,
     Emitted,
     Typing,
     as_emitted,
+    compiled_only,
     constant,
     packed,
     rule_for,
 )
-from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
 from minirt.core.tree_nodes import (
     DataclassNode,
     DictNode,
@@ -57,15 +58,11 @@ def _tree_map(typing: Typing, f: Argument, tree: Argument, *rest: Argument) -> E
     return _mapped(typing, f, [], [tree, *rest])
 
 
+@compiled_only
 def tree_map_with_captures(
-    f: Callable[..., object], captured: object, tree: object, *rest: object
-) -> object:
+    typing: Typing, f: Argument, captured: Argument, *trees: Argument
+) -> Emitted:
     """What `lift_closures` turns a call into: `f` gets `captured` before the leaves."""
-    raise TypeError("tree_map_with_captures exists in compiled code only")
-
-
-@rule_for(tree_map_with_captures)
-def _with_captures(typing: Typing, f: Argument, captured: Argument, *trees: Argument) -> Emitted:
     return _mapped(typing, f, [captured], trees)
 
 
@@ -175,13 +172,9 @@ def _yielded(typing: Typing, iterable: Argument) -> Sequence[Argument | Emitted]
     return iterable.items()
 
 
-def loop_items(iterable: object) -> object:
+@compiled_only
+def loop_items(typing: Typing, iterable: Argument) -> Emitted:
     """What `unrolling.py` takes an unrolled loop's items from."""
-    raise TypeError("loop_items exists in compiled code only")
-
-
-@rule_for(loop_items)
-def _loop_items(typing: Typing, iterable: Argument) -> Emitted:
     return packed(typing, tuple, _yielded(typing, iterable))
 
 
@@ -206,7 +199,7 @@ def _sequence(typing: Typing, items: Sequence[Argument | Emitted]) -> Emitted:
 
 @rule_for(tuple)
 def _as_tuple(typing: Typing, iterable: Argument) -> Emitted | None:
-    return _loop_items(typing, iterable) if _is_unrolled(iterable) else None
+    return loop_items(typing, iterable) if _is_unrolled(iterable) else None
 
 
 @rule_for(list)

@@ -22,6 +22,7 @@ from minirt.compile.kernels.ir_tools import (
     temporary,
 )
 from minirt.compile.kernels.numba_internals import refresh_definitions
+from minirt.compile.kernels.value_types import class_of
 from minirt.core.tree_nodes import DictNode, ListNode
 
 
@@ -45,7 +46,7 @@ def _has_strings(kind: types.Type) -> bool:
 
 def has_keys(kind: types.Type | None) -> bool:
     """Whether a loop over this gets strings. More inference cannot change that."""
-    is_dict = issubclass(getattr(kind, "instance_class", tuple), DictNode)
+    is_dict = issubclass(class_of(kind), DictNode)
     return is_dict or (isinstance(kind, types.BaseTuple) and _has_strings(kind))
 
 
@@ -63,7 +64,7 @@ def request(
             continue
         kind = type_of(node.value.name)
         if isinstance(kind, types.BaseTuple) and (has_keys(kind) or not is_early):
-            container = getattr(kind, "instance_class", tuple)
+            container = class_of(kind)
             is_mixed = len({types.unliteral(item) for item in kind}) > 1
             if has_keys(kind) or is_mixed or (issubclass(container, ListNode) and node.appends):
                 loops[node.loop_name] = Trips(len(kind), has_keys(kind))

@@ -16,19 +16,18 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, Signature
 from numba.np.numpy_support import as_dtype
 
-from minirt.compile.kernels.boxed_tuples.kinds import boxing
+from minirt.compile.kernels.arguments import Argument, CallTypeError
 from minirt.compile.kernels.inference.list_indices import index_type
 from minirt.compile.kernels.library.emitted import (
     RULES,
     Emitted,
     EmittedSignature,
-    Rule,
+    accepts,
     constant,
     numba_call,
 )
-from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
 from minirt.compile.kernels.runtime_calls.registry import RuntimeFunctionType
-from minirt.compile.kernels.value_types import tuple_type
+from minirt.compile.kernels.value_types import tuple_type, tuples_as
 from minirt.compile.kernels.weak_types import strong
 from minirt.core.python_code import package_of
 from minirt.core.tree_nodes import DataclassNode, DictNode, ListNode, Node, keys_of
@@ -86,11 +85,6 @@ def _family(value: object) -> type | None:
     return type(value) if type(value) in RULES and type(value).__module__ != "builtins" else None
 
 
-@functools.lru_cache(maxsize=512)
-def _parameters(rule: Rule) -> inspect.Signature:
-    return inspect.signature(rule)
-
-
 @functools.lru_cache(maxsize=256)
 def _method_template(name: str) -> type:
     return type(name, (AbstractTemplate,), {"key": (Node, name)})
@@ -135,7 +129,7 @@ class KernelTyping:
         if isinstance(value, tuple):
             items = [self.resolve_value_type(item) for item in value]
             items = [k.copy(readonly=True) if isinstance(k, types.Array) else k for k in items]
-            with boxing(None):  # a constant has no memory to own
+            with tuples_as(None):  # a constant has no memory to own
                 return tuple_type(type(value) if hasattr(value, "_fields") else tuple, items)
         if _family(value):
             return RuleFunction(value)
@@ -168,7 +162,7 @@ class KernelTyping:
                 return types.BoundFunction(_method_template(name), owner)
         found = self.numba.resolve_getattr(owner, name)
         if found is None and isinstance(owner, types.Module):
-            value = getattr(owner.pymod, name, None)
+            value = self._specialize(getattr(owner.pymod, name, None))
             return RuleFunction(value) if callable(value) and value in RULES else None
         return found
 
@@ -227,9 +221,7 @@ class KernelTyping:
         keywords = dict(zip(kws, given[count:], strict=True))
         name = key[-1] if isinstance(key, tuple) else getattr(key, "__name__", key)
         for rule in RULES.get(family or key, ()):
-            try:
-                _parameters(rule).bind(*positional, **keywords)
-            except TypeError:
+            if not accepts(rule, *positional, **keywords):
                 continue
             try:
                 emitted = rule(*positional, **keywords)

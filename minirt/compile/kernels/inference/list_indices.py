@@ -10,9 +10,9 @@ from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.errors import TypingError
 from numba.core.extending import lower_cast
-from numba.np.arrayobj import populate_array
 
-from minirt.compile.kernels.numba_internals import struct_value
+from minirt.compile.kernels.value_types import class_of
+from minirt.compile.kernels.views import array_at
 from minirt.core.tree_nodes import ListNode
 from minirt.native.language.intrinsics import I64
 
@@ -31,7 +31,7 @@ def index_type(target: types.Type, index: types.Type) -> types.Type:
             "A mask of several dimensions must be the whole index. Index with the arrays that "
             "np.nonzero(mask) gives."
         )
-    if not issubclass(getattr(index, "instance_class", tuple), ListNode):
+    if not issubclass(class_of(index), ListNode):
         items = [index_type(target, item) for item in index]
         return index if items == list(index) else types.Tuple(items)
     if not all(isinstance(item, types.Integer | types.Boolean) for item in index):
@@ -53,6 +53,5 @@ def _on_the_stack(
     for index, kind in enumerate(source):
         item = context.cast(builder, builder.extract_value(value, index), kind, target.dtype)
         context.pack_value(builder, target.dtype, item, builder.gep(data, [I64(index)]))
-    itemsize, array = context.get_abi_sizeof(element), context.make_array(target)(context, builder)
-    populate_array(array, data, [I64(len(source))], [I64(itemsize)], itemsize, None)
-    return struct_value(array)
+    strides = [I64(context.get_abi_sizeof(element))]
+    return array_at(context, builder, target, data, [I64(len(source))], strides)

@@ -21,10 +21,8 @@ from minirt.compile.kernels.inference.context import (
     lists_as_tuples,
     rule_key,
 )
-from minirt.compile.kernels.library.elementwise import Operation, elementwise
+from minirt.compile.kernels.library.elementwise import converted
 from minirt.compile.kernels.library.emitted import (
-    CallSite,
-    Emitted,
     EmittedSignature,
     numba_call,
 )
@@ -97,7 +95,7 @@ class NumpyTyping(KernelTyping):
             return _Retyped(signature, result)
         receiver = [callee.this] if isinstance(callee, types.BoundFunction) else []
         call = numba_call(callee, signature, list(map(strong, args)), named)
-        return EmittedSignature(_converted(call, result), [*receiver, *args, *kws.values()])
+        return EmittedSignature(converted(call, result), [*receiver, *args, *kws.values()])
 
     def _result(
         self,
@@ -176,15 +174,3 @@ def _yielded(iterator: types.IteratorType) -> types.Type:
     if isinstance(iterator, types.NumpyNdIndexType):
         return weak(iterator.yield_type)
     return iterator.yield_type
-
-
-def _converted(call: Emitted, kind: types.Array) -> Emitted:
-    same = Operation(lambda _, values: values[0], [call.kind.dtype], call.kind.dtype, [0])
-    conversion = elementwise(same, [call.kind], kind=kind)
-
-    def emit(code: CallSite) -> object:
-        converted = code.call(conversion, [array := call.emit(code)])
-        code.release(call.kind, array)
-        return converted
-
-    return Emitted(kind, emit)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numba import typeof
 
-from minirt.compile.kernels.runtime_calls.arguments import (
+from minirt.compile.kernels.arguments import (
     Argument,
     CallTypeError,
     Constant,

@@ -1,64 +1,40 @@
-"""Products of any dtypes, `np.pad`, and cumulative sums along an axis."""
+"""Products of any dtypes and ranks, `np.pad`, and cumulative sums along an axis."""
+
+from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numba import types
-from numba.cpython.unsafe.tuple import tuple_setitem
-from numba.np.numpy_support import as_dtype
 
-from minirt.compile.kernels.library.emitted import (
-    Emitted,
-    Typing,
-    constant,
-    forward,
-    rule_for,
+from minirt.compile.kernels.arguments import Argument, CallTypeError
+from minirt.compile.kernels.library.array_rules import (
+    along,
+    array_rule,
+    as_integer,
+    choose,
+    holds,
+    is_array,
+    modulo,
 )
-from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
+from minirt.compile.kernels.library.emitted import Emitted, Typing, constant, forward, rule_for
 from minirt.compile.kernels.value_types import describe
 
+if TYPE_CHECKING:
+    from minirt.compile import ir
+
 _PAD_MODES = ("constant", "edge", "wrap", "reflect", "symmetric")
-
-
-def checked_axis(axis: int, ndim: int) -> int:
-    if not -ndim <= axis < ndim:
-        raise np.exceptions.AxisError("axis is out of bounds for the array's dimensions")
-    return axis + ndim if axis < 0 else axis
-
-
-def around(a: np.ndarray, axis: int) -> np.ndarray:
-    """`a` in three dimensions: all that come before `axis`, that one, and all that come after."""
-    before = after = 1
-    for dim in range(a.ndim):
-        if dim < axis:
-            before *= a.shape[dim]
-        elif dim > axis:
-            after *= a.shape[dim]
-    return np.ascontiguousarray(a).reshape(before, a.shape[axis], after)
-
-
-def _converted_product(a: np.ndarray, b: np.ndarray, dtype: type) -> object:
-    return np.dot(np.asarray(a, dtype), np.asarray(b, dtype))
-
-
-def _inner_product(a: np.ndarray, b: np.ndarray, dtype: type) -> object:
-    return _exact_product(a[None, :], b[:, None], dtype)[0, 0]
-
-
-def _row_product(a: np.ndarray, b: np.ndarray, dtype: type) -> np.ndarray:
-    return _exact_product(a[None, :], b, dtype).ravel()
-
-
-def _column_product(a: np.ndarray, b: np.ndarray, dtype: type) -> np.ndarray:
-    return _exact_product(a, b[:, None], dtype).ravel()
+_INNER = "matmul: the operands' inner dimensions differ"
+_PAIRS = "np.pad takes one value, one pair, or one pair for each axis"
 
 
 def _exact_product(a: np.ndarray, b: np.ndarray, dtype: type) -> np.ndarray:
-    """BLAS has no integers. These wrap as NumPy's do, and for bools, `+` is `or`."""
+    """For 3 by 3 integers, a call of the array compiler's product takes twice as long."""
     if a.shape[1] != b.shape[0]:
-        raise ValueError("matmul: the operands' inner dimensions differ")
+        raise ValueError(_INNER)
     out: np.ndarray = np.zeros((a.shape[0], b.shape[1]), dtype)
     for i in range(a.shape[0]):
         for k in range(a.shape[1]):
@@ -68,84 +44,54 @@ def _exact_product(a: np.ndarray, b: np.ndarray, dtype: type) -> np.ndarray:
     return out
 
 
-_EXACT = {
-    (1, 1): _inner_product,
-    (1, 2): _row_product,
-    (2, 1): _column_product,
-    (2, 2): _exact_product,
-}
-
-
 @rule_for(operator.matmul, np.dot, (types.Array, "dot"))
-def _product(typing: Typing, a: Argument, b: Argument) -> Emitted | None:
+def _plain_product(typing: Typing, a: Argument, b: Argument) -> Emitted | None:
+    """Of two matrices of integers or bools, or of what numba can give to BLAS as it is."""
     left, right = describe(a.kind), describe(b.kind)
-    if left is None or right is None or (left.ndim, right.ndim) not in _EXACT:
+    if left is None or right is None or not {left.ndim, right.ndim} <= {1, 2}:
         return None
     dtype = np.result_type(left.dtype, right.dtype)
-    if dtype.kind not in "fc":
-        return forward(typing, _EXACT[left.ndim, right.ndim], a, b, constant(typing, dtype.type))
-    if left.dtype != right.dtype:
-        return forward(typing, _converted_product, a, b, constant(typing, dtype.type))
-    if "A" in (a.kind.layout, b.kind.layout):
-        return None  # numba warns of the copy, in the user's spelling
+    if dtype.kind not in "fc" and left.ndim == right.ndim == 2:
+        return forward(typing, _exact_product, a, b, constant(typing, dtype.type))
+    if dtype.kind not in "fc" or left.dtype != right.dtype or "A" in (a.kind.layout, b.kind.layout):
+        return None
     # numba would compile its product again for each mix of read-only and writable operands.
     kinds = [each.kind.copy(readonly=True) for each in (a, b)]
     dot = typing.numba_call(np.dot, *kinds)
     return Emitted(dot.kind, lambda code: code.call(dot, list(map(code.value, (a, b), kinds))))
 
 
-def _product_of_rows(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """A stack times one matrix or vector is a single product."""
-    rows = around(a, a.ndim - 1)
-    return (rows.reshape(rows.shape[:2]) @ b).reshape(a.shape[:-1] + b.shape[1:])
-
-
-def _matrix_number(own: tuple[int, ...], shape: tuple[int, ...], number: int) -> int:
-    """Which matrix of a stack of the shape `own` is broadcast to this one of `shape`."""
-    found, step = 0, 1
-    for back in range(3, len(own) + 1):
-        found += step * (number % shape[-back] % own[-back])
-        number, step = number // shape[-back], step * own[-back]
-    return found
-
-
-def _product_of_stacks(a: np.ndarray, b: np.ndarray, deeper: np.ndarray, dtype: type) -> np.ndarray:
-    """numba takes seconds to compile `broadcast_to` or an assignment to a slice."""
-    if a.shape[-1] != b.shape[-2]:
-        raise ValueError("matmul: the operands' inner dimensions differ")
-    shape = tuple_setitem(deeper.shape, deeper.ndim - 2, a.shape[-2])
-    shape = tuple_setitem(shape, deeper.ndim - 1, b.shape[-1])
-    for back in range(3, min(a.ndim, b.ndim) + 1):
-        first, second = a.shape[-back], b.shape[-back]
-        if first != second and first != 1 and second != 1:
-            raise ValueError("matmul: the operands' stacks cannot be broadcast together")
-        shape = tuple_setitem(shape, deeper.ndim - back, second if first == 1 else first)
-    out: np.ndarray = np.empty(shape, dtype)
-    left, right = around(a, a.ndim - 2), around(b, b.ndim - 2)
-    for number, target in enumerate(around(out, out.ndim - 2)):
-        i, j = _matrix_number(a.shape, shape, number), _matrix_number(b.shape, shape, number)
-        product = left[i] @ right[j]
-        for row in range(shape[-2]):
-            for column in range(shape[-1]):
-                target[row, column] = product[row, column]
-    return out
-
-
-@rule_for(operator.matmul, np.dot, (types.Array, "dot"))
-def _stack_by_one(typing: Typing, a: Argument, b: Argument) -> Emitted | None:
-    if not (a.is_array and b.is_array and a.kind.ndim > 2 and b.kind.ndim in (1, 2)):
+def _product(has_stacks: bool, b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value | None:
+    if not (is_array(x) and is_array(y)):
         return None
-    return forward(typing, _product_of_rows, a, b)
+    inner, dtype = max(y.ndim - 2, 0), np.result_type(x.dtype, y.dtype)
+    b.check(holds(b, x.shape[-1], "EQ", y.shape[inner]), ValueError, _INNER)
+    if not has_stacks or x.ndim == 1 or y.ndim <= 2:
+        return b.dot_general(x, y, ([x.ndim - 1], [inner]), dtype=dtype)
+    batch = range(max(x.ndim, y.ndim) - 2)
+    x, y = (b.reshape(z, (1,) * (len(batch) + 2 - z.ndim) + z.shape) for z in (x, y))
+    stack, unlike = [], b.constant(False)
+    for first, second in zip(x.shape[:-2], y.shape[:-2], strict=True):
+        stack.append(n := choose(b, first, 1, second, first))
+        fits = holds(b, choose(b, second, 1, n, second), "EQ", n)
+        b.check(fits, ValueError, "matmul: the operands' stacks cannot be broadcast together")
+        unlike = b.elementwise("or", unlike, holds(b, first, "NE", second))
+
+    def as_it_is(z: ir.Value) -> ir.Value:
+        return b.reshape(z, (*stack, *z.shape[-2:]))
+
+    def repeated(z: ir.Value) -> ir.Value:
+        steps = [choose(b, n, 1, 0, 1) for n in z.shape[:-2]]
+        return b.slice(z, [0] * z.ndim, (*stack, *z.shape[-2:]), (*steps, 1, 1))
+
+    def product(fit: Callable[[ir.Value], ir.Value]) -> ir.Value:
+        return b.dot_general(fit(x), fit(y), ([x.ndim - 1], [x.ndim - 2]), (batch, batch), dtype)
+
+    return b.case(unlike, [lambda: product(as_it_is), lambda: product(repeated)])[0]
 
 
-@rule_for(operator.matmul)
-def _stack_by_stack(typing: Typing, a: Argument, b: Argument) -> Emitted | None:
-    left, right = describe(a.kind), describe(b.kind)
-    if left is None or right is None or left.ndim < 2 or right.ndim < 3:
-        return None
-    dtype = np.result_type(left.dtype, right.dtype)
-    deeper = a if left.ndim > right.ndim else b
-    return forward(typing, _product_of_stacks, a, b, deeper, constant(typing, dtype.type))
+array_rule(operator.matmul)(functools.partial(_product, True))
+array_rule(np.dot, (types.Array, "dot"))(functools.partial(_product, False))
 
 
 @rule_for(np.matmul)
@@ -153,98 +99,91 @@ def _matmul(typing: Typing, a: Argument, b: Argument) -> Emitted:
     return forward(typing, operator.matmul, a, b)
 
 
-def _pad_source(index: int, length: int, mode: int) -> int:
-    """The element that `index`, which is outside the array, is a copy of."""
-    if mode == 1 or length == 1:
-        return 0 if index < 0 else length - 1
-    if mode == 2:
-        return index % length
-    period = 2 * length - 2 if mode == 3 else 2 * length
-    index %= period
-    return index if index < length else period - index - (mode == 4)
+def _pairs(b: ir.Builder, given: Any, ndim: int) -> Any:
+    """What goes before and after each axis."""
+    if not is_array(given):
+        try:
+            return np.broadcast_to(np.array(given, object), (ndim, 2))
+        except ValueError:
+            raise CallTypeError(_PAIRS) from None
+    table = b.reshape(given, (1, *given.shape)[-2:])
+    for n, whole in zip(table.shape, (ndim, 2), strict=True):
+        b.check(holds(b, choose(b, n, 1, whole, n), "EQ", whole), ValueError, _PAIRS)
+    rows = [b.size_min(axis, b.size_sub(table.shape[0], 1)) for axis in range(ndim)]
+    return [
+        [b.element(table, row, at) for at in (0, b.size_sub(table.shape[1], 1))] for row in rows
+    ]
 
 
-def _pair(table: np.ndarray, axis: int, ndim: int) -> tuple[int, int]:
-    if table.shape[0] not in (1, ndim) or table.shape[1] not in (1, 2):
-        raise ValueError("np.pad takes one value, one pair, or one pair for each axis")
-    row = axis % table.shape[0]
-    return table[row, 0], table[row, -1]
+def extended(
+    b: ir.Builder, x: ir.Value, axis: int, before: ir.Length, length: ir.Length, mode: str
+) -> ir.Value:
+    """`length` elements along `axis`, from `before` places ahead of the first, in a pad's mode."""
+    at = b.elementwise("subtract", b.iota(np.int64, [length]), b.size_value(before))
+    n = x.shape[axis]
+    if mode == "wrap":
+        at = modulo(b, at, n)
+    elif mode != "edge":  # which is what `take` does by itself
+        period = b.size_max(b.size_add(n, n, -2 * (mode == "reflect")), 1)
+        at, mirror = modulo(b, at, period), b.size_sub(period, int(mode == "symmetric"))
+        at = b.elementwise("minimum", at, b.elementwise("subtract", b.size_value(mirror), at))
+    return b.take(x, at, axis)
 
 
-def _padded(array: np.ndarray, widths: object, mode: int, values: object) -> np.ndarray:
-    width_table, value_table = np.atleast_2d(np.asarray(widths)), np.atleast_2d(np.asarray(values))
-    out = np.empty(array.shape, array.dtype)
-    for axis in range(array.ndim):
-        source = around(array, 0) if axis == 0 else around(out, axis)
-        before, after = _pair(width_table, axis, array.ndim)
-        first, last = _pair(value_table, axis, array.ndim)
-        length = source.shape[1]
-        if before < 0 or after < 0:
-            raise ValueError("np.pad cannot take negative widths")
-        if mode and not length and before + after:
-            raise ValueError("np.pad can extend an empty axis only with mode='constant'")
-        out = np.empty(tuple_setitem(out.shape, axis, before + length + after), array.dtype)
-        target = around(out, axis)
-        for i in range(target.shape[0]):
-            for j in range(target.shape[1]):
-                at = j - before
-                if mode and not 0 <= at < length:
-                    at = _pad_source(at, length, mode)
-                for k in range(target.shape[2]):
-                    if 0 <= at < length:
-                        target[i, j, k] = source[i, at, k]
-                    else:
-                        target[i, j, k] = first if at < 0 else last
-    return out
-
-
-@rule_for(np.pad)
+@array_rule(np.pad)
 def _pad(
-    typing: Typing,
-    array: Argument,
-    pad_width: Argument,
-    mode: Argument | None = None,
+    b: ir.Builder,
+    array: ir.Value,
+    pad_width: Any,
+    mode: str = "constant",
     *,
-    constant_values: Argument | None = None,
-) -> Emitted | None:
-    name = mode.constant() if mode else "constant"
-    if name not in _PAD_MODES or (constant_values and name != "constant"):
+    constant_values: Any = None,
+) -> ir.Value | None:
+    if mode not in _PAD_MODES or (constant_values is not None and mode != "constant"):
         raise CallTypeError(f"a kernel has the modes {_PAD_MODES}, and values for the first only")
-    if not array.is_array or not array.kind.ndim:
+    if not is_array(array):
         return None
-    values = constant_values or constant(typing, 0)
-    return forward(
-        typing, _padded, array, pad_width, constant(typing, _PAD_MODES.index(name)), values
-    )
+    x, values = array, 0 if constant_values is None else constant_values
+    widths = [[as_integer(b, n) for n in pair] for pair in _pairs(b, pad_width, x.ndim)]
+    for n in (n for pair in widths for n in pair):
+        b.check(holds(b, n, "GE", 0), ValueError, "np.pad cannot take negative widths")
+    widths = [[b.size_max(n, 0) for n in pair] for pair in widths]
+
+    def element(value: Any) -> ir.Value:
+        return b.convert(b.constant(value) if isinstance(value, int) else value, x.dtype)
+
+    if mode == "constant" and not (is_array(values) or isinstance(values, tuple)):
+        return b.pad(x, element(values), *zip(*widths, strict=True))
+    for axis, ((before, after), ends) in enumerate(
+        zip(widths, _pairs(b, values, x.ndim), strict=True)
+    ):
+        if mode == "constant":
+            shapes = [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in (before, after)]
+            first, last = map(b.broadcast_in_dim, map(element, ends), shapes, [(), ()])
+            x = b.concatenate([first, x, last], axis)
+        else:
+            length = b.size_add(before, x.shape[axis], after)
+            has_source = holds(b, choose(b, x.shape[axis], 0, length, 0), "EQ", 0)
+            b.check(
+                has_source, ValueError, "np.pad can extend an empty axis only with mode='constant'"
+            )
+            x = extended(b, x, axis, before, length, mode)
+    return x
 
 
-def _accumulated(a: np.ndarray, axis: int, dtype: type, is_product: bool) -> np.ndarray:
-    axis = checked_axis(axis, a.ndim)
-    out: np.ndarray = np.empty(a.shape, dtype)
-    source, target = around(a, axis), around(out, axis)
-    for i in range(source.shape[0]):
-        for j in range(source.shape[1]):
-            for k in range(source.shape[2]):
-                target[i, j, k] = source[i, j, k]
-                if j and is_product:
-                    target[i, j, k] *= target[i, j - 1, k]
-                elif j:
-                    target[i, j, k] += target[i, j - 1, k]
-    return out
-
-
-def _cumulative(
-    function: Callable[..., np.ndarray], typing: Typing, a: Argument, axis: Argument
-) -> Emitted | None:
-    if axis.is_none:
-        return forward(typing, function, a)
-    if not a.is_array or describe(a.kind) is None:
+def _cumulative(function: Any, b: ir.Builder, a: ir.Value, axis: Any) -> ir.Value | None:
+    if not is_array(a):
         return None
-    dtype = constant(typing, function(np.ones(1, as_dtype(a.kind.dtype))).dtype.type)
-    return forward(typing, _accumulated, a, axis, dtype, constant(typing, function is np.cumprod))
+    x = b.convert(a, function(np.ones(1, a.dtype)).dtype)
+    step = functools.partial(b.elementwise, "add" if function is np.cumsum else "multiply")
+    return along(b, x, axis, lambda x: b.cumulative([x], 1, step, widens=False)[0])
+
+
+def _flat_cumulative(function: Any, typing: Typing, a: Argument, axis: Argument) -> Emitted | None:
+    return forward(typing, function, a) if axis.is_none else None
 
 
 for _function in np.cumsum, np.cumprod:
-    rule_for(_function, (types.Array, _function.__name__))(
-        functools.partial(_cumulative, _function)
-    )
+    _callees = _function, (types.Array, _function.__name__)
+    rule_for(*_callees)(functools.partial(_flat_cumulative, _function))
+    array_rule(*_callees)(functools.partial(_cumulative, _function))

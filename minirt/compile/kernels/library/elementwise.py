@@ -9,8 +9,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from minirt.compile.kernels.arguments import Argument
 from minirt.compile.kernels.library import loops
-from minirt.compile.kernels.library.emitted import CallSite, Emitted
+from minirt.compile.kernels.library.emitted import CallSite, Emitted, applied
 from minirt.compile.kernels.library.loops import INDEX, Strided, equal
 from minirt.compile.kernels.weak_types import python_class
 
@@ -67,6 +68,16 @@ def elementwise(
         result = types.Array(result, ndim, "F" if is_fortran else "C")
     emit = functools.partial(_emit, expression, kinds, result, out)
     return Elementwise(result, emit, expression, out)
+
+
+def converted(given: Argument | Emitted, kind: types.Type) -> Emitted:
+    """A number, or a new array, of this type."""
+    number = getattr(kind, "dtype", kind)
+    source = getattr(given.kind, "dtype", given.kind)
+    cast = Operation(
+        lambda code, values: code.cast(values[0], source, number), [source], number, [0]
+    )
+    return applied(elementwise(cast, [given.kind], kind=kind), [given])
 
 
 def _evaluate(

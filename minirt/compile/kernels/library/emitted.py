@@ -6,6 +6,8 @@ numba. Unlike an `@overload`, it compiles no function of its own, which saves te
 """
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol, TypeAlias, TypeVar
 
@@ -17,9 +19,8 @@ from numba.core.errors import TypingError
 from numba.core.ir import Loc
 from numba.core.typing.templates import Signature, fold_arguments
 
-from minirt.compile.kernels.boxed_tuples.codegen import make_tuple
-from minirt.compile.kernels.runtime_calls.arguments import Argument
-from minirt.compile.kernels.value_types import tuple_type
+from minirt.compile.kernels.arguments import Argument
+from minirt.compile.kernels.value_types import make_tuple, tuple_type
 from minirt.compile.kernels.weak_types import strong
 
 
@@ -110,6 +111,22 @@ def rule_for(*callees: Hashable) -> Callable[[_Rule], _Rule]:
     return register
 
 
+_parameters = functools.lru_cache(maxsize=512)(inspect.signature)
+
+
+def accepts(rule: Rule, /, *arguments: object, **keywords: object) -> bool:
+    try:
+        _parameters(rule).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+def compiled_only(rule: _Rule) -> _Rule:
+    """For a function that only passes and rules call, and that therefore can be its own rule."""
+    return rule_for(rule)(rule)
+
+
 def constant(typing: Typing, value: object) -> Emitted:
     kind = typing.type_of(value)
     if isinstance(kind, types.Dummy):
@@ -143,7 +160,11 @@ def forward(
     """What a rule returns to have another function called, on its arguments or on other results."""
     kinds = {name: argument.kind for name, argument in keywords.items()}
     inner = typing.call(callee, *(argument.kind for argument in arguments), **kinds)
-    given = [*arguments, *keywords.values()]
+    return applied(inner, [*arguments, *keywords.values()])
+
+
+def applied(inner: Emitted, given: Sequence[Argument | Emitted]) -> Emitted:
+    """The call `inner` of these arguments, and of results that are released after it."""
 
     def emit(code: CallSite) -> ir.Value:
         values = [

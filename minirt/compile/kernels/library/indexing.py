@@ -4,8 +4,8 @@ import numpy as np
 from numba import types
 from numba.extending import register_jitable
 
+from minirt.compile.kernels.arguments import Argument
 from minirt.compile.kernels.library.emitted import Emitted, Typing, constant, forward, rule_for
-from minirt.compile.kernels.runtime_calls.arguments import Argument
 
 
 @register_jitable

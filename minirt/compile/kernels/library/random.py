@@ -1,7 +1,6 @@
 """`minirt.random` in a compiled kernel: the array compiler's generators, inline in its loops."""
 
-from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir as llvm
@@ -10,18 +9,13 @@ from numba.core import cgutils
 from numba.np.numpy_support import as_dtype
 
 from minirt.compile import ir
+from minirt.compile.kernels.arguments import Argument, CallTypeError
 from minirt.compile.kernels.library import loops
-from minirt.compile.kernels.library.emitted import (
-    CallSite,
-    Emitted,
-    Rule,
-    Typing,
-    constant,
-    rule_for,
-)
+from minirt.compile.kernels.library.emitted import CallSite, Emitted, Rule, Typing, constant
 from minirt.compile.kernels.library.loops import INDEX, Strided
-from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
 from minirt.compile.kernels.value_types import describe
+from minirt.compile.llvm import arithmetic, registers
+from minirt.compile.random import generators
 
 _Element = Callable[..., Sequence[ir.Value]]
 """From a builder, a key's words, an index and the parameters, to one element or to a new key."""
@@ -33,8 +27,6 @@ def _inline(
     code: CallSite, function: ir.Function, values: Sequence[llvm.Value]
 ) -> list[llvm.Value]:
     """For a function of scalars."""
-    from minirt.compile.llvm import arithmetic, registers  # slow to import
-
     known = dict(zip(function.parameters, values, strict=True))
     for op in function.walk():
         if op.name == "constant":
@@ -126,79 +118,76 @@ def _clipped(b: ir.Builder, bound: ir.Value, dtype: np.dtype, less: int) -> ir.V
     return b.convert(bound, dtype)
 
 
-def register(generators: ModuleType, functions: Mapping[str, object]) -> None:
-    """Let kernels call the functions of `minirt.random`, which lies above the compiler."""
+def _of(generator: generators.Generator, dtype: np.dtype) -> _Element:
+    return lambda b, key, index, *rest: [generator(b, key, index, dtype, *rest)]
 
-    def of(name: str, dtype: np.dtype) -> _Element:
-        return lambda b, key, index, *rest: [getattr(generators, name)(b, key, index, dtype, *rest)]
 
-    def key(typing: Typing, seed: Argument) -> Emitted:
-        _check_integers(seed)
-        return _draw(lambda b, _, __, x: generators.seed_words(b, x), None, None, None, seed)
+def _key(typing: Typing, seed: Argument) -> Emitted:
+    _check_integers(seed)
+    return _draw(lambda b, _, __, x: generators.seed_words(b, x), None, None, None, seed)
 
-    def split(typing: Typing, key: Argument, num: _Given = None) -> Emitted:
-        return _draw(generators.threefry, key, num or constant(typing, 2), None)
 
-    def fold_in(typing: Typing, key: Argument, data: Argument) -> Emitted:
-        return _draw(generators.threefry, key, None, data)
+def _split(typing: Typing, key: Argument, num: _Given = None) -> Emitted:
+    return _draw(generators.threefry, key, num or constant(typing, 2), None)
 
-    def bits(
-        typing: Typing,
-        key: Argument,
-        shape: _Given = None,
-        dtype: _Given = None,
-        offset: _Given = None,
-    ) -> Emitted:
-        return _draw(of("bits", _chosen(dtype, np.uint64, "u")), key, shape, offset)
 
-    def normal(
-        typing: Typing,
-        key: Argument,
-        shape: _Given = None,
-        dtype: _Given = None,
-        offset: _Given = None,
-    ) -> Emitted:
-        return _draw(of("normal", _chosen(dtype, float, "f")), key, shape, offset)
+def _fold_in(typing: Typing, key: Argument, data: Argument) -> Emitted:
+    return _draw(generators.threefry, key, None, data)
 
-    def uniform(
-        typing: Typing,
-        key: Argument,
-        shape: _Given = None,
-        dtype: _Given = None,
-        minval: _Given = None,
-        maxval: _Given = None,
-        offset: _Given = None,
-    ) -> Emitted:
-        bounds = minval or constant(typing, 0.0), maxval or constant(typing, 1.0)
-        return _draw(of("uniform", _chosen(dtype, float, "f")), key, shape, offset, *bounds)
 
-    def bernoulli(
-        typing: Typing, key: Argument, p: _Given = None, shape: _Given = None, offset: _Given = None
-    ) -> Emitted:
-        dtype = np.dtype(np.float32 if p and p.kind == types.float32 else float)
-        return _draw(of("bernoulli", dtype), key, shape, offset, p or constant(typing, 0.5))
+def _without_parameters(generator: generators.Generator, default: type, kinds: str) -> Rule:
+    return lambda typing, key, shape=None, dtype=None, offset=None: _draw(
+        _of(generator, _chosen(dtype, default, kinds)), key, shape, offset
+    )
 
-    def randint(
-        typing: Typing,
-        key: Argument,
-        shape: Argument,
-        minval: Argument,
-        maxval: Argument,
-        dtype: _Given = None,
-        offset: _Given = None,
-    ) -> Emitted:
-        chosen = _chosen(dtype, int, "iu")
-        _check_integers(minval, maxval)
 
-        def element(
-            b: ir.Builder, words: object, index: ir.Value, *ends: ir.Value
-        ) -> list[ir.Value]:
-            low, last = (_clipped(b, end, chosen, less) for less, end in enumerate(ends))
-            last = b.elementwise("maximum", low, last)
-            return [generators.randint(b, words, index, chosen, low, last)]
+def _uniform(
+    typing: Typing,
+    key: Argument,
+    shape: _Given = None,
+    dtype: _Given = None,
+    minval: _Given = None,
+    maxval: _Given = None,
+    offset: _Given = None,
+) -> Emitted:
+    bounds = minval or constant(typing, 0.0), maxval or constant(typing, 1.0)
+    return _draw(_of(generators.uniform, _chosen(dtype, float, "f")), key, shape, offset, *bounds)
 
-        return _draw(element, key, shape, offset, minval, maxval)
 
-    rules: list[Rule] = [key, split, fold_in, bits, normal, uniform, bernoulli, randint]
-    for rule in rules:
-        rule_for(functions[rule.__name__])(rule)
+def _bernoulli(
+    typing: Typing, key: Argument, p: _Given = None, shape: _Given = None, offset: _Given = None
+) -> Emitted:
+    dtype = np.dtype(np.float32 if p and p.kind == types.float32 else float)
+    return _draw(_of(generators.bernoulli, dtype), key, shape, offset, p or constant(typing, 0.5))
+
+
+def _randint(
+    typing: Typing,
+    key: Argument,
+    shape: Argument,
+    minval: Argument,
+    maxval: Argument,
+    dtype: _Given = None,
+    offset: _Given = None,
+) -> Emitted:
+    chosen = _chosen(dtype, int, "iu")
+    _check_integers(minval, maxval)
+
+    def element(
+        b: ir.Builder, words: generators.Key, index: ir.Value, *ends: ir.Value
+    ) -> list[ir.Value]:
+        low, last = (_clipped(b, end, chosen, less) for less, end in enumerate(ends))
+        last = b.elementwise("maximum", low, last)
+        return [generators.randint(b, words, index, chosen, low, last)]
+
+    return _draw(element, key, shape, offset, minval, maxval)
+
+
+BY_NAME: dict[str, Rule] = {
+    "bits": _without_parameters(generators.bits, np.uint64, "u"),
+    "normal": _without_parameters(generators.normal, float, "f"),
+    **{
+        rule.__name__[1:]: rule for rule in (_key, _split, _fold_in, _uniform, _bernoulli, _randint)
+    },
+}
+"""`minirt.random` lies above the compiler, so its functions get these when a kernel meets them."""

@@ -8,15 +8,14 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype
 
+from minirt.compile.kernels.arguments import Argument
 from minirt.compile.kernels.library import loops
 from minirt.compile.kernels.library.emitted import CallSite, Emitted
 from minirt.compile.kernels.library.loops import INDEX, Strided, equal
 from minirt.compile.kernels.library.pairwise_sum import DOUBLE, Term, row_sum
-from minirt.compile.kernels.numba_internals import struct_value
-from minirt.compile.kernels.runtime_calls.arguments import Argument
+from minirt.compile.kernels.views import array_at
 
 
 class Reduction:
@@ -163,10 +162,8 @@ class Reduction:
         for is_reduced, step in zip(self._reduced, source.strides, strict=True):
             stride = builder.select(is_reduced, step, stride)
         with loops.positions(builder, self._kept_shape, [source, total]) as (start, target):
-            view = code.context.make_array(lane)(code.context, builder)
-            data = builder.bitcast(start, view.data.type)
-            populate_array(view, data, [self.count], [stride], source.itemsize, None)
-            total.store(code, target, code.call(function, [struct_value(view)]))
+            view = array_at(code.context, builder, lane, start, [self.count], [stride])
+            total.store(code, target, code.call(function, [view]))
         return total
 
     def finish(

@@ -7,6 +7,7 @@ float32 values.
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -15,18 +16,19 @@ from numba.core import cgutils
 from numba.extending import register_jitable
 from numba.np.numpy_support import as_dtype
 
+from minirt.compile.kernels.arguments import Argument, CallTypeError
 from minirt.compile.kernels.library.emitted import (
     CallSite,
     Emitted,
     Rule,
     Typing,
+    accepts,
     forward,
     rule_for,
 )
 from minirt.compile.kernels.library.loops import Strided, equal
 from minirt.compile.kernels.library.pairwise_sum import DOUBLE, Term
 from minirt.compile.kernels.library.reduction_loops import Reduction
-from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
 from minirt.compile.kernels.value_types import describe
 
 
@@ -34,6 +36,8 @@ from minirt.compile.kernels.value_types import describe
 class _Call:
     """What all reductions are given."""
 
+    typing: Typing
+    function: Callable[..., Any]
     array: Argument
     axes: list[Argument] | None
     keepdims: bool
@@ -45,6 +49,17 @@ class _Call:
     @property
     def is_plain(self) -> bool:
         return self.axes is None and not self.keepdims
+
+    @property
+    def skips_nan(self) -> bool:
+        return self.function.__name__.startswith("nan")
+
+    def result_dtype(self, given: Argument | None) -> np.dtype:
+        if given is None or given.is_none:
+            return self.function(np.ones(1, self.dtype)).dtype
+        if isinstance(given.kind, types.DTypeSpec):
+            return as_dtype(given.kind.dtype)
+        return np.dtype(getattr(given.kind, "typing_key", None) or given.constant())
 
     def emitted(
         self, dtype: np.dtype, emit: Callable[[Reduction, types.Type], ir.Value]
@@ -60,9 +75,18 @@ def _is_given(argument: Argument | None) -> bool:
     return argument is not None and not argument.is_none
 
 
-def _call(a: Argument, axis: Argument | None, keepdims: Argument | None) -> _Call | None:
-    """None for what is no array of numbers, which is left to numba."""
-    if not a.is_array or describe(a.kind) is None:
+def _rule(
+    reduce: Callable[..., Emitted | None],
+    function: Callable[..., Any],
+    typing: Typing,
+    a: Argument,
+    axis: Argument | None = None,
+    *others: Argument,
+    keepdims: Argument | None = None,
+    **named: Argument,
+) -> Emitted | None:
+    """What is no array of numbers is left to numba, as are arguments that `reduce` lacks."""
+    if not a.is_array or describe(a.kind) is None or not accepts(reduce, None, *others, **named):
         return None
     axes = None
     if axis is not None and not axis.is_none:
@@ -73,19 +97,22 @@ def _call(a: Argument, axis: Argument | None, keepdims: Argument | None) -> _Cal
             )
         if len(axes) > a.kind.ndim:
             raise CallTypeError(f"{len(axes)} axes are too many for {a.kind.ndim} dimension(s)")
-    return _Call(a, axes, keepdims is not None and bool(keepdims.constant()))
+    call = _Call(typing, function, a, axes, keepdims is not None and bool(keepdims.constant()))
+    emitted = reduce(call, *others, **named)
+    if emitted is None and call.is_plain and (axis or keepdims) and not (others or named):
+        return forward(typing, function, a)  # numba's takes neither, even if they change nothing
+    return emitted
 
 
-def _dtype(given: Argument | None, default: np.dtype) -> np.dtype:
-    if given is None or given.is_none:
-        return default
-    if isinstance(given.kind, types.DTypeSpec):
-        return as_dtype(given.kind.dtype)
-    return np.dtype(getattr(given.kind, "typing_key", None) or given.constant())
+def _reduction(*functions: Callable[..., Any]) -> Callable[[Rule], Rule]:
+    """For a function of a `_Call` and of the arguments that follow `axis`."""
 
+    def register(reduce: Rule) -> Rule:
+        for each in functions:
+            rule_for(each, (types.Array, each.__name__))(functools.partial(_rule, reduce, each))
+        return reduce
 
-def _numpy_dtype(function: Callable[..., np.generic], call: _Call) -> np.dtype:
-    return function(np.ones(1, call.dtype)).dtype
+    return register
 
 
 def _element(kind: types.Type) -> types.Type:
@@ -124,19 +151,11 @@ def _counts(reduction: Reduction, skips_nan: bool) -> Strided:
     return reduction.accumulator(types.float64, reduction.builder.sitofp(reduction.count, DOUBLE))
 
 
-def _sum(
-    skips_nan: bool,
-    typing: Typing,
-    a: Argument,
-    axis: Argument | None = None,
-    dtype: Argument | None = None,
-    *,
-    keepdims: Argument | None = None,
-) -> Emitted | None:
-    call = _call(a, axis, keepdims)
-    if call is None or (skips_nan and call.dtype.kind == "c"):
+@_reduction(np.sum, np.nansum)
+def _sum(call: _Call, dtype: Argument | None = None) -> Emitted | None:
+    skips_nan, result = call.skips_nan, call.result_dtype(dtype)
+    if skips_nan and call.dtype.kind == "c":
         return None
-    result = _dtype(dtype, _numpy_dtype(np.sum, call))
     if result.kind not in "fc":
         return None if skips_nan and call.dtype.kind == "f" else _fold(call, np.add, result, 0)
 
@@ -147,25 +166,14 @@ def _sum(
     return call.emitted(result, emit)
 
 
-def _statistic_dtype(
-    typing: Typing, function: Callable[..., np.generic], call: _Call, dtype: Argument | None
-) -> np.dtype:
-    if function is not np.mean and call.is_plain and not typing.follows_numpy:
-        return _dtype(dtype, np.dtype(np.float64))  # what numba gives
-    return _dtype(dtype, _numpy_dtype(function, call))
+def _statistic_dtype(call: _Call, dtype: Argument | None) -> np.dtype:
+    is_numbas = call.function is not np.mean and call.is_plain and not call.typing.follows_numpy
+    return np.dtype(np.float64) if is_numbas and not _is_given(dtype) else call.result_dtype(dtype)
 
 
-def _mean(
-    function: Callable[..., np.generic],
-    typing: Typing,
-    a: Argument,
-    axis: Argument | None = None,
-    dtype: Argument | None = None,
-    *,
-    keepdims: Argument | None = None,
-) -> Emitted | None:
-    call, skips_nan = _call(a, axis, keepdims), function is np.nanmean
-    if call is None or (skips_nan and call.dtype.kind == "c"):
+@_reduction(np.mean, np.nanmean)
+def _mean(call: _Call, dtype: Argument | None = None) -> Emitted | None:
+    if (skips_nan := call.skips_nan) and call.dtype.kind == "c":
         return None
 
     def emit(reduction: Reduction, kind: types.Type) -> ir.Value:
@@ -175,21 +183,14 @@ def _mean(
         counts = _counts(reduction, skips_nan)
         return reduction.finish(kind, divide, counts, *_sums(reduction, skips_nan))
 
-    return call.emitted(_statistic_dtype(typing, function, call, dtype), emit)
+    return call.emitted(_statistic_dtype(call, dtype), emit)
 
 
+@_reduction(np.var, np.std, np.nanvar, np.nanstd)
 def _variance(
-    function: Callable[..., np.generic],
-    typing: Typing,
-    a: Argument,
-    axis: Argument | None = None,
-    dtype: Argument | None = None,
-    *,
-    ddof: Argument | None = None,
-    keepdims: Argument | None = None,
+    call: _Call, dtype: Argument | None = None, *, ddof: Argument | None = None
 ) -> Emitted | None:
-    call, skips_nan = _call(a, axis, keepdims), function in (np.nanvar, np.nanstd)
-    if call is None or (skips_nan and call.dtype.kind == "c"):
+    if (skips_nan := call.skips_nan) and call.dtype.kind == "c":
         return None
 
     def emit(reduction: Reduction, kind: types.Type) -> ir.Value:
@@ -210,7 +211,7 @@ def _variance(
                 builder.fcmp_ordered(">", freedom, DOUBLE(0.0)), freedom, least
             )
             value = builder.fdiv(functools.reduce(builder.fadd, parts), freedom)
-            if function in (np.std, np.nanstd):
+            if call.function in (np.std, np.nanstd):
                 value = builder.call(
                     builder.module.declare_intrinsic("llvm.sqrt", [DOUBLE]), [value]
                 )
@@ -218,38 +219,28 @@ def _variance(
 
         return reduction.finish(kind, divide, counts, *squares)
 
-    return call.emitted(_statistic_dtype(typing, function, call, dtype), emit)
+    return call.emitted(_statistic_dtype(call, dtype), emit)
 
 
-def _product(
-    typing: Typing,
-    a: Argument,
-    axis: Argument | None = None,
-    dtype: Argument | None = None,
-    *,
-    keepdims: Argument | None = None,
-) -> Emitted | None:
-    call = _call(a, axis, keepdims)
-    if call is None or (call.is_plain and not _is_given(dtype) and not typing.follows_numpy):
+@_reduction(np.prod)
+def _product(call: _Call, dtype: Argument | None = None) -> Emitted | None:
+    if call.is_plain and not _is_given(dtype) and not call.typing.follows_numpy:
         return None
-    return _fold(call, np.multiply, _dtype(dtype, _numpy_dtype(np.prod, call)), 1)
+    return _fold(call, np.multiply, call.result_dtype(dtype), 1)
 
 
-def _extreme(
-    ufunc: np.ufunc,
-    typing: Typing,
-    a: Argument,
-    axis: Argument | None = None,
-    *,
-    keepdims: Argument | None = None,
-) -> Emitted | None:
-    """`min`, `max`, `any` and `all`. Over a whole array, numba's `any` and `all` stop early."""
-    call, is_logical = _call(a, axis, keepdims), ufunc.identity is not None
-    keeps_numbas = is_logical or not typing.follows_numpy
-    if call is None or (axis is None and keepdims is None and keeps_numbas):
+@_reduction(np.any, np.all)
+def _logical(call: _Call) -> Emitted | None:
+    """Over a whole array, numba's own stop early."""
+    ufunc = np.logical_or if call.function is np.any else np.logical_and
+    return None if call.is_plain else _fold(call, ufunc, np.dtype(np.bool_), ufunc.identity)
+
+
+@_reduction(np.min, np.amin, np.max, np.amax)
+def _extreme(call: _Call) -> Emitted | None:
+    ufunc = np.minimum if call.function in (np.min, np.amin) else np.maximum
+    if call.is_plain and not call.typing.follows_numpy:
         return None
-    if is_logical:
-        return _fold(call, ufunc, np.dtype(np.bool_), ufunc.identity)
     if call.dtype.kind in "iu":
         limits: tuple[object, object] = np.iinfo(call.dtype).min, np.iinfo(call.dtype).max
     elif call.dtype.kind == "c":
@@ -259,17 +250,12 @@ def _extreme(
     return _fold(call, ufunc, call.dtype, limits[ufunc is np.minimum])
 
 
-def _by_lanes(
-    function: Callable[..., object],
-    typing: Typing,
-    a: Argument,
-    axis: Argument | None = None,
-    *,
-    keepdims: Argument | None = None,
-) -> Emitted | None:
+@_reduction(np.argmin, np.argmax, np.ptp, np.median, np.count_nonzero)
+@_reduction(np.nanmin, np.nanmax, np.nanmedian, np.nanprod)
+def _by_lanes(call: _Call) -> Emitted | None:
     """Gives `axis` and `keepdims` to a function that numba has for a whole array."""
-    call = _call(a, axis, keepdims)
-    if call is None or (axis is None and keepdims is None):
+    typing, function, a = call.typing, call.function, call.array
+    if call.is_plain:
         return None
     if call.axes is None:
         whole = forward(typing, function, a)
@@ -304,7 +290,7 @@ def _average(
     keepdims: Argument | None = None,
 ) -> Emitted | None:
     if weights is None or weights.is_none:
-        return _mean(np.mean, typing, a, axis, keepdims=keepdims)
+        return _rule(_mean, np.mean, typing, a, axis, keepdims=keepdims)
     is_alike = a.is_array and weights.is_array and a.kind.ndim == weights.kind.ndim
     if not is_alike or _is_given(axis) or keepdims is not None:
         return None
@@ -342,34 +328,4 @@ def _norm(
         return None
     if _is_given(ord) and not _is_given(axis):  # of a matrix, that is the spectral norm
         return None
-    return _by_lanes(_euclidean_norm, typing, x, axis, keepdims=keepdims)
-
-
-def _register(rule: Rule, *functions: Callable[..., object]) -> None:
-    for function in functions:
-        rule_for(function, (types.Array, function.__name__))(rule)
-
-
-_register(functools.partial(_sum, False), np.sum)
-_register(functools.partial(_sum, True), np.nansum)
-_register(_product, np.prod)
-_register(functools.partial(_extreme, np.minimum), np.min, np.amin)
-_register(functools.partial(_extreme, np.maximum), np.max, np.amax)
-_register(functools.partial(_extreme, np.logical_or), np.any)
-_register(functools.partial(_extreme, np.logical_and), np.all)
-for _name in ("mean", "nanmean"):
-    _register(functools.partial(_mean, getattr(np, _name)), getattr(np, _name))
-for _name in ("var", "std", "nanvar", "nanstd"):
-    _register(functools.partial(_variance, getattr(np, _name)), getattr(np, _name))
-for _name in [
-    "argmin",
-    "argmax",
-    "ptp",
-    "median",
-    "count_nonzero",
-    "nanmin",
-    "nanmax",
-    "nanmedian",
-    "nanprod",
-]:
-    _register(functools.partial(_by_lanes, getattr(np, _name)), getattr(np, _name))
+    return _rule(_by_lanes, _euclidean_norm, typing, x, axis, keepdims=keepdims)

@@ -15,9 +15,9 @@ from numba.core import cgutils
 from numba.np import ufunc_db
 from numba.np.numpy_support import as_dtype, ufunc_find_matching_loop
 
+from minirt.compile.kernels.arguments import Argument, CallTypeError
 from minirt.compile.kernels.library.elementwise import Expression, Operation, elementwise
 from minirt.compile.kernels.library.emitted import CallSite, Emitted, Typing, rule_for
-from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
 from minirt.compile.kernels.value_types import describe
 from minirt.compile.kernels.weak_types import WEAK, python_class
 

@@ -10,9 +10,9 @@ from numba.core import ir
 from numba.core.compiler import run_frontend
 
 from minirt.compile.kernels import numba_internals
+from minirt.compile.kernels.arguments import Constant, frozen
 from minirt.compile.kernels.ir_tools import assignments, definition, operation, reads
 from minirt.compile.kernels.numba_internals import refresh_definitions
-from minirt.compile.kernels.runtime_calls.arguments import Constant, frozen
 from minirt.compile.kernels.runtime_calls.registry import CONSTANT_PARAMETERS
 from minirt.core.tree_nodes import is_dataclass_instance
 

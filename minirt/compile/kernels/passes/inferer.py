@@ -5,7 +5,7 @@ import collections
 from numba import types
 from numba.core import ir, typeinfer
 
-from minirt.compile.kernels.containers import unrolling
+from minirt.compile.kernels.containers import rewriting, unrolling
 from minirt.compile.kernels.inference.context import KernelTyping
 from minirt.compile.kernels.ir_tools import assignments, field, operation
 from minirt.compile.kernels.weak_types import strong, without_literals
@@ -23,15 +23,19 @@ class Inferer(typeinfer.TypeInferer):
             return super().propagate(raise_errors)
         errors = self._settle() if self.context.follows_numpy else super().propagate(False)
         if raise_errors:
-            unrolling.request(self.func_ir, lambda name: self.typevars[name].type)
+            unrolling.request(self.func_ir, self._type_of)
+            rewriting.refuse_unpacking(self.func_ir, self._type_of)
         return super().propagate() if errors and raise_errors else errors
+
+    def _type_of(self, name: str) -> types.Type | None:
+        return self.typevars[name].type
 
     def typeof_expr(self, inst: ir.Assign, target: ir.Var, expr: ir.Expr) -> None:
         """A loop over keys is found before its body is typed, which would compile numba's dict."""
 
         def request(_: typeinfer.TypeInferer) -> None:
             if unrolling.has_keys(self.typevars[expr.value.name].type):
-                unrolling.request(self.func_ir, lambda n: self.typevars[n].type, is_early=True)
+                unrolling.request(self.func_ir, self._type_of, is_early=True)
 
         if expr.op == "getiter" and field(expr, "loop_name"):
             request.loc = expr.loc  # type: ignore[attr-defined]

@@ -14,6 +14,7 @@ from numba.core.registry import cpu_target
 from minirt.compile.kernels.ir_tools import EMITTED, assignments, operation, operator_of
 from minirt.compile.kernels.library.emitted import CallSite, EmittedSignature
 from minirt.compile.kernels.numba_internals import refresh_definitions
+from minirt.compile.kernels.value_types import class_of
 from minirt.core.tree_nodes import keys_of
 
 
@@ -96,7 +97,7 @@ def _cast_items(
     value: llvm_ir.Value,
 ) -> llvm_ir.Value:
     """numba converts only plain tuples, as it unifies no others."""
-    keys, wanted = (keys_of(getattr(kind, "instance_class", tuple)) for kind in (source, target))
+    keys, wanted = (keys_of(class_of(kind)) for kind in (source, target))
     order = map(keys.index, wanted) if keys and wanted else range(len(source))
     items = [
         context.cast(builder, builder.extract_value(value, index), source[index], kind)

@@ -10,14 +10,12 @@ from minirt.compile.kernels.ir_tools import operation, temporary
 from minirt.compile.kernels.library.emitted import CallSite, Emitted, EmittedSignature
 from minirt.compile.kernels.passes.lowering import emitted_expression
 from minirt.devices.execution.kernel_support_native import stack_is_exhausted
-from minirt.native.language.intrinsics import I64
 
 
 def _check_stack(code: CallSite) -> llvm_ir.Value:
     builder = code.builder
-    address = relocations.function_address(builder, stack_is_exhausted.symbol)
-    with builder.if_then(cgutils.is_not_null(builder, address), likely=True):
-        function = builder.inttoptr(address, llvm_ir.FunctionType(I64, []).as_pointer())
+    function = relocations.function(builder, stack_is_exhausted.symbol, 0)
+    with builder.if_then(cgutils.is_not_null(builder, function), likely=True):
         is_exhausted = cgutils.is_not_null(builder, builder.call(function, []))
         code.raise_if(is_exhausted, RecursionError, "maximum recursion depth exceeded in a kernel")
     return code.context.get_dummy_value()

@@ -7,18 +7,14 @@ from llvmlite import ir as llvm_ir
 from numba import types
 from numba.core import analysis, ir
 
+from minirt.compile.kernels.arguments import Argument
 from minirt.compile.kernels.ir_tools import assignments, read_by, temporary
-from minirt.compile.kernels.library.emitted import CallSite, Emitted, Typing, rule_for
+from minirt.compile.kernels.library.emitted import CallSite, Emitted, Typing, compiled_only
 from minirt.compile.kernels.numba_internals import refresh_definitions
-from minirt.compile.kernels.runtime_calls.arguments import Argument
 
 
-def check_bound(is_bound: bool, name: str) -> None:
-    raise TypeError("check_bound exists in compiled code only")
-
-
-@rule_for(check_bound)
-def _check_bound(typing: Typing, is_bound: Argument, name: Argument) -> Emitted:
+@compiled_only
+def check_bound(typing: Typing, is_bound: Argument, name: Argument) -> Emitted:
     message = (
         f"cannot access local variable {name.constant()!r} where it is not associated with a value"
     )

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minirt.compile.kernels.runtime_calls.arguments import Argument, IntegerTable
+from minirt.compile.kernels.arguments import Argument, IntegerTable
 from minirt.compile.kernels.runtime_calls.joint_ops import JointOp
 from minirt.native.language.functions import NativeFunction
 

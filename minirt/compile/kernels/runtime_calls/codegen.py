@@ -7,11 +7,10 @@ import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
 from numba.core import callconv, cgutils
-from numba.core.base import BaseContext
 
 from minirt.compile.kernels import relocations
-from minirt.compile.kernels.boxed_tuples.codegen import make_tuple
-from minirt.compile.kernels.runtime_calls.arguments import Argument, IntegerTable
+from minirt.compile.kernels.arguments import Argument, IntegerTable
+from minirt.compile.kernels.library.emitted import CallSite
 from minirt.compile.kernels.runtime_calls.call import (
     AllocatedResult,
     GroupKey,
@@ -19,7 +18,7 @@ from minirt.compile.kernels.runtime_calls.call import (
     RuntimeCall,
 )
 from minirt.compile.kernels.runtime_calls.joint_ops import JointOp
-from minirt.compile.kernels.value_types import numba_type
+from minirt.compile.kernels.value_types import make_tuple, numba_type
 from minirt.compile.kernels.views import ViewBuilder
 from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.core.tree_util import tree_map
@@ -63,19 +62,15 @@ def _pairs_as_array(items: Sequence[tuple[int, int]]) -> np.ndarray:
 
 
 class CallEmitter(ViewBuilder):
-    def __init__(
-        self, context: BaseContext, builder: ir.IRBuilder, values: Sequence[ir.Value]
-    ) -> None:
-        super().__init__(context, builder)
-        self._values = values
+    def __init__(self, code: CallSite) -> None:
+        super().__init__(code.context, code.builder)
+        self._code, self._value = code, code.value
         self._temporaries: list[tuple[types.Type, ir.Value]] = []
 
     def emit(self, call: RuntimeCall, name: str) -> ir.Value:
-        builder, convention = self.builder, self.context.call_conv
-        function = relocations.function_address(builder, call.function.symbol)
-        with cgutils.if_unlikely(builder, builder.icmp_unsigned("==", function, I64(0))):
-            message = outside_kernel_message(name)
-            convention.return_user_exc(builder, FailedPreconditionError, (message,))
+        builder, message = self.builder, outside_kernel_message(name)
+        function = relocations.function(builder, call.function.symbol, 2 + len(call.words))
+        self._code.raise_if(cgutils.is_null(builder, function), FailedPreconditionError, message)
         first = self.reserve(Operand.SIZE * len(call.operands))
         addresses = {
             operand: self.offset(first, Operand.SIZE * index)
@@ -84,21 +79,14 @@ class CallEmitter(ViewBuilder):
         for operand, address in addresses.items():
             self._write_operand(operand, address)
         words = [first, I64(len(addresses)), *(self._word(word) for word in call.words)]
-        pointer = builder.inttoptr(function, ir.FunctionType(I64, [I64] * len(words)).as_pointer())
-        succeeded = builder.call(pointer, words)
+        succeeded = builder.call(function, words)
         for kind, value in self._temporaries:
-            self.context.nrt.decref(builder, kind, value)
+            self._code.release(kind, value)
         with cgutils.if_unlikely(builder, builder.icmp_unsigned("==", succeeded, I64(0))):
             # A bare return, so that no `except` in this frame can swallow the abort.
-            convention.set_static_user_exc(builder, LaunchAbortedError)
+            self.context.call_conv.set_static_user_exc(builder, LaunchAbortedError)
             builder.ret(callconv.RETCODE_USEREXC)
         return self._result(call.result, addresses)
-
-    def _value(self, argument: Argument) -> ir.Value:
-        value = self._values[argument.path[0]]
-        for index in argument.path[1:]:
-            value = self.builder.extract_value(value, index)
-        return value
 
     def _write_operand(self, operand: OperandSpec, address: ir.Value) -> None:
         if operand.source is not None:
@@ -109,8 +97,7 @@ class CallEmitter(ViewBuilder):
         if isinstance(target, Argument):
             self.write_view(view, target.kind, self._value(target))
         elif target is not None:
-            data = 0 if target.is_array else self.reserve(target.dtype.itemsize)
-            self.fill_view(view, data, target.dtype.itemsize, [0] * target.ndim, [0] * target.ndim)
+            self.prepare_result(view, target.dtype, target.ndim, target.is_array)
         reduce_op, convert = map(self._address, (operand.reduce_op, operand.convert))
         allocates = isinstance(target, AllocatedResult) and target.is_array
         self.fill(
@@ -129,8 +116,7 @@ class CallEmitter(ViewBuilder):
             return self._table(word.rows, word.ndim)
         if isinstance(word, Argument):
             plain = types.unliteral(word.kind)
-            value = self.context.cast(self.builder, self._value(word), word.kind, plain)
-            return self.context.cast(self.builder, value, plain, types.int64)
+            return self._code.cast(self._value(word, plain), plain, types.int64)
         return I64(word)
 
     def _table(self, argument: Argument | np.ndarray, ndim: int) -> ir.Value:
@@ -172,7 +158,5 @@ class CallEmitter(ViewBuilder):
             kind = numba_type(tree_map(target_type, tree))
             return make_tuple(self.context, self.builder, kind, items)
         if isinstance(tree.target, Argument):
-            value = self._value(tree.target)
-            self.context.nrt.incref(self.builder, tree.target.kind, value)
-            return value
+            return self._code.owned(tree.target)
         return self.read_view(self.offset(addresses[tree], _TARGET), target_type(tree), owned=True)

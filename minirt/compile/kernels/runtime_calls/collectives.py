@@ -12,7 +12,7 @@ from minirt.collectives import reduce_ops_native as reduce_ops
 from minirt.collectives.groups import GroupList
 from minirt.collectives.groups.resolve import group_key
 from minirt.collectives.ops import CUSTOM, ELEMENTWISE_REDUCTIONS, REDUCTIONS
-from minirt.compile.kernels.runtime_calls.arguments import (
+from minirt.compile.kernels.arguments import (
     READ_ONLY_ADVICE,
     Argument,
     CallTypeError,

@@ -1,7 +1,7 @@
 """The typing of the functions with which a kernel talks to the host."""
 
 from minirt.collectives.host_api import infeed, outfeed, recv, send
-from minirt.compile.kernels.runtime_calls.arguments import (
+from minirt.compile.kernels.arguments import (
     READ_ONLY_ADVICE,
     Argument,
     CallTypeError,

@@ -17,8 +17,9 @@ from numba.np.numpy_support import as_dtype
 from minirt.collectives.algorithms.reducing_native import TILE_BYTES, raise_in_op
 from minirt.collectives.reduce_ops_native import record_layout
 from minirt.compile.kernels import relocations
-from minirt.compile.kernels.runtime_calls.arguments import CallTypeError
+from minirt.compile.kernels.arguments import CallTypeError
 from minirt.compile.kernels.value_types import numba_type
+from minirt.compile.kernels.views import failure
 from minirt.compile.kernels.weak_types import strong
 from minirt.core.tree_util import Tree, leaves, tree_map
 from minirt.errors import ArgumentTypeError
@@ -101,14 +102,9 @@ class JointOp:
         builder = ir.IRBuilder(combine.append_basic_block())
         status, _ = context.call_conv.call_function(builder, loop, types.none, words, combine.args)
         with cgutils.if_unlikely(builder, status.is_error):
-            record = builder.ptrtoint(status.excinfoptr, I64)
-            details = (
-                builder.sext(status.code, I64),
-                builder.select(status.is_user_exc, record, I64(0)),
+            builder.call(
+                relocations.function(builder, raise_in_op.symbol, 2), failure(builder, status)
             )
-            address = relocations.function_address(builder, raise_in_op.symbol)
-            pointer = builder.inttoptr(address, ir.FunctionType(I64, [I64] * 2).as_pointer())
-            builder.call(pointer, details)
         builder.ret_void()
         return combine
 

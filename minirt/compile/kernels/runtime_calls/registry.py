@@ -18,7 +18,8 @@ from numba.core.extending import lower_builtin, register_model
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import Signature, signature
 
-from minirt.compile.kernels.runtime_calls.arguments import Argument, CallTypeError
+from minirt.compile.kernels.arguments import Argument, CallTypeError
+from minirt.compile.kernels.library.emitted import CallSite
 from minirt.compile.kernels.runtime_calls.call import OperandSpec, RuntimeCall
 from minirt.compile.kernels.runtime_calls.codegen import (
     CallEmitter,
@@ -53,15 +54,18 @@ class RuntimeFunctionType(types.Callable, types.Dummy):
         except (CallTypeError, Error) as error:
             raise TypingError(f"{self.function.__name__}: {str(error).rstrip('.')}.") from None
 
-    def get_call_type(
-        self, context: object, args: Sequence[types.Type], kws: dict[str, types.Type]
-    ) -> Signature:
+    def _bound(self, args: Sequence[types.Type], kws: Mapping[str, types.Type]) -> list[types.Type]:
         try:
             given = self.parameters.bind(*args, **kws).arguments
         except TypeError as error:
             raise TypingError(f"{self.function.__name__}: {error}.") from None
         parameters = self.parameters.parameters.values()
-        kinds = [given.get(p.name, types.Omitted(p.default)) for p in parameters]
+        return [given.get(p.name, types.Omitted(p.default)) for p in parameters]
+
+    def get_call_type(
+        self, context: object, args: Sequence[types.Type], kws: dict[str, types.Type]
+    ) -> Signature:
+        kinds, parameters = self._bound(args, kws), self.parameters.parameters.values()
         # numba binds keyword-only parameters wrongly, and `bind` has already checked them.
         plain = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) for p in parameters]
         call = signature(result_type(self._apply_rule(kinds)), *kinds)
@@ -71,16 +75,12 @@ class RuntimeFunctionType(types.Callable, types.Dummy):
         self, args: Sequence[types.Type], kws: Mapping[str, types.Type]
     ) -> types.Type:
         """A number in the result is a Python number unless it was made from a NumPy value."""
-        given = self.parameters.bind(*args, **kws).arguments
-        kinds = [
-            given.get(p.name, types.Omitted(p.default)) for p in self.parameters.parameters.values()
-        ]
 
         def leaf_type(operand: OperandSpec) -> types.Type:
             kind, source = target_type(operand), operand.source
             return weak(kind) if source is None or python_class(source.kind) else kind
 
-        return numba_type(tree_map(leaf_type, self._apply_rule(kinds).result))
+        return numba_type(tree_map(leaf_type, self._apply_rule(self._bound(args, kws)).result))
 
     def get_call_signatures(self) -> tuple[list[Signature], bool]:
         return [], True
@@ -95,7 +95,7 @@ class RuntimeFunctionType(types.Callable, types.Dummy):
         sig: Signature,
         values: Sequence[ir.Value],
     ) -> ir.Value:
-        emitter = CallEmitter(context, builder, values)
+        emitter = CallEmitter(CallSite(context, builder, values))
         return emitter.emit(self._apply_rule(sig.args), self.function.__name__)
 
 

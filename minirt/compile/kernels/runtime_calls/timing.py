@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minirt.compile.kernels.runtime_calls.arguments import (
+from minirt.compile.kernels.arguments import (
     Argument,
     CallTypeError,
     IntegerTable,

@@ -1,10 +1,15 @@
-"""The code that makes and reads boxed tuples.
+"""Wide tuples, dicts and lists, which compiled code keeps in a block of memory.
+
+numba holds a tuple in registers, and copies or counts references to all its items at each step.
+LLVM's time then grows with the square of the width. A boxed tuple is one pointer.
 
 A box is a numba MemInfo. Its data is the number of its owners, those owners, and then the items,
 each on a word boundary. Its destructor releases the owners. Items never change.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -14,17 +19,115 @@ from numba.core.datamodel import DataModelManager, models
 from numba.core.errors import LoweringError
 from numba.core.extending import register_model
 
-from minirt.compile.kernels.boxed_tuples import kinds
-from minirt.compile.kernels.boxed_tuples.kinds import Boxed
 from minirt.compile.kernels.weak_types import strong
 from minirt.native.language.intrinsics import I64
 from minirt.native.language.structs import WORD
 
+_MOST_WORDS_UNBOXED = 168  # 24 vectors
 _POINTER = cgutils.voidptr_t
 _MEMINFO_WORDS = 6
 _MEMINFO_DESTRUCTOR, _MEMINFO_DATA = 1, 3
 """Words of a MemInfo. The first is its reference count."""
 _BOX_TAG = "box"
+
+
+class Size(NamedTuple):
+    words: int
+    owners: int
+    """The references that it holds, to arrays' memory and to boxes."""
+
+
+class Boxed:
+    """Mixed into numba's tuple types, so that they are typed alike and differ only in layout."""
+
+    def with_items(self, items: Sequence[types.Type]) -> types.BaseTuple:
+        return _boxed(types.BaseTuple.from_types(items))
+
+    def make(
+        self,
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        values: Iterable[ir.Value],
+        on_stack: bool,
+    ) -> ir.Value:
+        """Each value is stored before the next is computed."""
+        box = _Box.new(context, builder, self, on_stack)
+        for index, value in enumerate(values):
+            box.write(context, index, self.types[index], value)  # type: ignore[attr-defined]
+        return box.meminfo
+
+    def __unliteral__(self) -> types.BaseTuple:
+        return self._without_literals
+
+    @functools.cached_property
+    def _without_literals(self) -> types.BaseTuple:
+        """numba asks for it at each read of an item."""
+        return self.with_items([types.unliteral(item) for item in self.types])  # type: ignore[attr-defined]
+
+    @functools.cached_property
+    def starts(self) -> list[Size]:
+        """The size of what precedes each item, and last that of all."""
+        found = [Size(0, 0)]
+        for size in filter(None, map(size_of, self.types)):  # type: ignore[attr-defined]
+            found.append(Size(found[-1].words + size.words, found[-1].owners + size.owners))
+        return found
+
+
+class BoxedUniTuple(Boxed, types.UniTuple):
+    pass
+
+
+class BoxedTuple(Boxed, types.Tuple):
+    def __new__(cls, items: Sequence[types.Type]) -> "BoxedTuple":
+        return object.__new__(cls)  # numba's makes an instance of its own class
+
+
+class BoxedNamedUniTuple(Boxed, types.NamedUniTuple):
+    def with_items(self, items: Sequence[types.Type]) -> types.BaseTuple:
+        return BoxedNamedUniTuple(items[0], len(items), self.instance_class)
+
+
+class BoxedNamedTuple(Boxed, types.NamedTuple):
+    def with_items(self, items: Sequence[types.Type]) -> types.BaseTuple:
+        return BoxedNamedTuple(items, self.instance_class)
+
+
+def size_of(kind: types.Type) -> Size | None:
+    """An upper bound. None for a value that no box can hold."""
+    if isinstance(kind, Boxed):
+        return Size(1, 1)
+    if isinstance(kind, types.Array):
+        return Size(5 + 2 * kind.ndim, 1)
+    if isinstance(kind, types.BaseTuple):
+        sizes = list(filter(None, map(size_of, kind)))
+        total = Size(sum(each.words for each in sizes), sum(each.owners for each in sizes))
+        return total if len(sizes) == len(kind) else None
+    if isinstance(kind, types.Complex):
+        return Size(2, 0)
+    is_word = isinstance(kind, types.Number | types.Boolean | types.StringLiteral | types.NoneType)
+    return Size(1, 0) if is_word else None
+
+
+def _boxed(kind: types.BaseTuple) -> types.BaseTuple:
+    if isinstance(kind, types.NamedUniTuple):
+        return BoxedNamedUniTuple(kind.dtype, len(kind), kind.instance_class)
+    if isinstance(kind, types.NamedTuple):
+        return BoxedNamedTuple(kind.types, kind.instance_class)
+    if isinstance(kind, types.UniTuple):
+        return BoxedUniTuple(kind.dtype, len(kind))
+    return BoxedTuple(kind.types)
+
+
+class Boxing:
+    """A `value_types.Representation`, which boxes the wide tuples."""
+
+    is_used = False
+
+    def __call__(self, kind: types.BaseTuple) -> types.BaseTuple:
+        if (size := size_of(kind)) is None or size.words <= _MOST_WORDS_UNBOXED:
+            return kind
+        self.is_used = True
+        return _boxed(kind)
 
 
 class _BoxPointer(type(_POINTER)):  # type: ignore[misc]
@@ -35,10 +138,10 @@ class _BoxPointer(type(_POINTER)):  # type: ignore[misc]
         self.elements, self.starts = elements, kind.starts
 
 
-@register_model(kinds.BoxedTuple)
-@register_model(kinds.BoxedUniTuple)
-@register_model(kinds.BoxedNamedTuple)
-@register_model(kinds.BoxedNamedUniTuple)
+@register_model(BoxedTuple)
+@register_model(BoxedUniTuple)
+@register_model(BoxedNamedTuple)
+@register_model(BoxedNamedUniTuple)
 class _BoxModel(models.PrimitiveModel):
     def __init__(self, manager: DataModelManager, kind: types.BaseTuple) -> None:
         elements = [manager[item].get_value_type() for item in kind]
@@ -171,23 +274,6 @@ def _function(context: BaseContext, module: ir.Module, body: _Body) -> ir.Functi
         body(context, builder := ir.IRBuilder(function.append_basic_block()))
         builder.ret_void()
     return function
-
-
-def make_tuple(
-    context: BaseContext,
-    builder: ir.IRBuilder,
-    kind: types.BaseTuple,
-    values: Iterable[ir.Value],
-    *,
-    on_stack: bool = False,
-) -> ir.Value:
-    """Takes over a reference to each value. A box stores each before the next is computed."""
-    if not isinstance(kind, Boxed):
-        return context.make_tuple(builder, kind, list(values))
-    box = _Box.new(context, builder, kind, on_stack)
-    for index, value in enumerate(values):
-        box.write(context, index, kind.types[index], value)  # type: ignore[attr-defined]
-    return box.meminfo
 
 
 def replace_item(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from minirt.compile import ir
-from minirt.random.constants import KEY_PARITY, QUANTILES, ROTATIONS
+from minirt.compile.random.constants import KEY_PARITY, QUANTILES, ROTATIONS
 
 Key = tuple[ir.Value, ir.Value]
 """Its two uint32 words."""
@@ -14,7 +14,7 @@ Generator = Callable[..., ir.Value]
 """From a builder, a key, uint64 indices, a dtype and its own parameters, to the elements."""
 
 
-def _apply(b: ir.Builder, name: str, first: ir.Value, *rest: ir.Value | float) -> ir.Value:
+def apply(b: ir.Builder, name: str, first: ir.Value, *rest: ir.Value | float) -> ir.Value:
     """Fold the operands with `name`. Numbers take the dtype of the first."""
     others = (x if isinstance(x, ir.Value) else b.constant(x, first.dtype) for x in rest)
     return functools.reduce(lambda x, y: b.elementwise(name, x, y), others, first)
@@ -22,7 +22,7 @@ def _apply(b: ir.Builder, name: str, first: ir.Value, *rest: ir.Value | float) -
 
 def words(b: ir.Builder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
     """The high and low halves of a uint64."""
-    return b.convert(_apply(b, "shift_right_logical", x, 32), np.uint32), b.convert(x, np.uint32)
+    return b.convert(apply(b, "shift_right_logical", x, 32), np.uint32), b.convert(x, np.uint32)
 
 
 def seed_words(b: ir.Builder, seed: ir.Value) -> Key:
@@ -34,16 +34,26 @@ def key_words(b: ir.Builder, key: ir.Value) -> Key:
     return b.element(key, 0), b.element(key, 1)
 
 
-def threefry(b: ir.Builder, key: Key, index: ir.Value) -> tuple[ir.Value, ir.Value]:
-    keys = [*key, _apply(b, "xor", *key, KEY_PARITY)]
-    x, y = (_apply(b, "add", word, k) for word, k in zip(words(b, index), keys, strict=False))
+def joined(b: ir.Builder, high: ir.Value, low: ir.Value) -> ir.Value:
+    """The uint64 of two halves."""
+    shifted = apply(b, "shift_left", b.convert(high, np.uint64), 32)
+    return apply(b, "or", shifted, b.convert(low, np.uint64))
+
+
+def threefry(b: ir.Builder, key: Key, index: ir.Value) -> Key:
+    return threefry_2x32(b, key, words(b, index))
+
+
+def threefry_2x32(b: ir.Builder, key: Key, counter: Key) -> Key:
+    keys = [*key, apply(b, "xor", *key, KEY_PARITY)]
+    x, y = (apply(b, "add", word, k) for word, k in zip(counter, keys, strict=False))
     for step in range(1, 6):
         for distance in ROTATIONS[(step - 1) % 2]:
-            x = _apply(b, "add", x, y)
-            wrapped = _apply(b, "shift_right_logical", y, 32 - distance)
-            y = _apply(b, "xor", _apply(b, "or", _apply(b, "shift_left", y, distance), wrapped), x)
-        x = _apply(b, "add", x, keys[step % 3])
-        y = _apply(b, "add", y, _apply(b, "add", keys[(step + 1) % 3], step))
+            x = apply(b, "add", x, y)
+            wrapped = apply(b, "shift_right_logical", y, 32 - distance)
+            y = apply(b, "xor", apply(b, "or", apply(b, "shift_left", y, distance), wrapped), x)
+        x = apply(b, "add", x, keys[step % 3])
+        y = apply(b, "add", y, apply(b, "add", keys[(step + 1) % 3], step))
     return x, y
 
 
@@ -58,9 +68,7 @@ def keys(b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType) -> ir.Value:
 
 def bits(b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType) -> ir.Value:
     x, y = threefry(b, key, index)
-    if dtype.itemsize < 8:
-        return b.convert(_apply(b, "xor", x, y), dtype)
-    return _apply(b, "or", _apply(b, "shift_left", b.convert(x, dtype), 32), b.convert(y, dtype))
+    return b.convert(apply(b, "xor", x, y), dtype) if dtype.itemsize < 8 else joined(b, x, y)
 
 
 def _unit(b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType) -> ir.Value:
@@ -69,20 +77,20 @@ def _unit(b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType) -> ir.Value
     unsigned = np.dtype(f"u{dtype.itemsize}")
     drawn = np.dtype(np.uint8) if mantissa < 8 else unsigned
     x = b.convert(bits(b, key, index, drawn), unsigned)
-    x = _apply(b, "shift_right_logical", x, 8 * drawn.itemsize - mantissa)
-    x = _apply(b, "or", x, int(np.ones((), dtype).view(unsigned)))
-    return _apply(b, "subtract", b.bitcast_convert(x, dtype), 1)
+    x = apply(b, "shift_right_logical", x, 8 * drawn.itemsize - mantissa)
+    x = apply(b, "or", x, int(np.ones((), dtype).view(unsigned)))
+    return apply(b, "subtract", b.bitcast_convert(x, dtype), 1)
 
 
 def uniform(
     b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType, low: ir.Value, high: ir.Value
 ) -> ir.Value:
     low, high = b.convert(low, dtype), b.convert(high, dtype)
-    unit, span = _unit(b, key, index, dtype), _apply(b, "subtract", high, low)
+    unit, span = _unit(b, key, index, dtype), apply(b, "subtract", high, low)
     if dtype.itemsize == 2:
-        return _apply(b, "maximum", _apply(b, "add", _apply(b, "multiply", unit, span), low), low)
+        return apply(b, "maximum", apply(b, "add", apply(b, "multiply", unit, span), low), low)
     # JAX rounds once, on any CPU that has a fused multiply-add.
-    return _apply(b, "maximum", b.elementwise("fma", unit, span, low), low)
+    return apply(b, "maximum", b.elementwise("fma", unit, span, low), low)
 
 
 def bernoulli(b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType, p: ir.Value) -> ir.Value:
@@ -93,33 +101,31 @@ def bernoulli(b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType, p: ir.V
 def normal(b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType) -> ir.Value:
     wide = np.dtype(f"f{max(dtype.itemsize, 4)}")
     quantile, above_minus_one = QUANTILES[wide.itemsize], float(np.finfo(wide).epsneg) - 1
-    u = _apply(b, "add", _apply(b, "multiply", _unit(b, key, index, wide), 2), above_minus_one)
-    rest = _apply(
-        b, "multiply", _apply(b, "add", u, 1), _apply(b, "subtract", b.constant(1, wide), u)
-    )
+    u = apply(b, "add", apply(b, "multiply", _unit(b, key, index, wide), 2), above_minus_one)
+    rest = apply(b, "multiply", apply(b, "add", u, 1), apply(b, "subtract", b.constant(1, wide), u))
     w = b.elementwise("negate", b.elementwise("log", rest))
     is_central = b.compare("LT", w, b.constant(quantile.boundary, wide))
     t = b.select(
         is_central,
-        _apply(b, "subtract", w, quantile.boundary / 2),
-        _apply(b, "subtract", b.elementwise("sqrt", w), quantile.tail_origin),
+        apply(b, "subtract", w, quantile.boundary / 2),
+        apply(b, "subtract", b.elementwise("sqrt", w), quantile.tail_origin),
     )
     terms = [
         b.select(is_central, b.constant(central, wide), b.constant(outer, wide))
         for central, outer in zip(quantile.centre, quantile.tail, strict=True)
     ]
     total = functools.reduce(lambda p, c: b.elementwise("fma", p, t, c), terms)
-    return b.convert(_apply(b, "multiply", total, u), dtype)
+    return b.convert(apply(b, "multiply", total, u), dtype)
 
 
 def _high_product(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
     """The upper 64 bits of `x * y`."""
 
     def halves(z: ir.Value) -> tuple[ir.Value, ir.Value]:
-        return _apply(b, "shift_right_logical", z, 32), _apply(b, "and", z, 2**32 - 1)
+        return apply(b, "shift_right_logical", z, 32), apply(b, "and", z, 2**32 - 1)
 
     def multiply_add(p: ir.Value, q: ir.Value, *added: ir.Value) -> ir.Value:
-        return _apply(b, "add", _apply(b, "multiply", p, q), *added)
+        return apply(b, "add", apply(b, "multiply", p, q), *added)
 
     (x1, x0), (y1, y0) = halves(x), halves(y)
     carry, middle = halves(multiply_add(x1, y0, halves(multiply_add(x0, y0))[0]))
@@ -133,11 +139,11 @@ def randint(
     or a bias that could be measured."""
     unsigned = np.dtype(np.uint64)
     first = b.convert(low, unsigned)
-    span = _apply(b, "add", _apply(b, "subtract", b.convert(last, unsigned), first), 1)
+    span = apply(b, "add", apply(b, "subtract", b.convert(last, unsigned), first), 1)
     upper = bits(b, key, index, unsigned)
     lower = bits(b, key, b.elementwise("not", index), unsigned)
-    fraction = _apply(b, "multiply", upper, span)
-    carry = b.compare("LT", _apply(b, "add", fraction, _high_product(b, lower, span)), fraction)
-    offset = _apply(b, "add", _high_product(b, upper, span), b.convert(carry, unsigned))
+    fraction = apply(b, "multiply", upper, span)
+    carry = b.compare("LT", apply(b, "add", fraction, _high_product(b, lower, span)), fraction)
+    offset = apply(b, "add", _high_product(b, upper, span), b.convert(carry, unsigned))
     offset = b.select(b.compare("EQ", span, b.constant(0, unsigned)), upper, offset)
-    return b.convert(_apply(b, "add", first, offset), dtype)
+    return b.convert(apply(b, "add", first, offset), dtype)
