@@ -5,7 +5,6 @@ the result's dtype. Terms are added in their stored order. An entry whose column
 skipped, by a branch that costs less than moving it into range would.
 """
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
@@ -17,13 +16,15 @@ from minirt.compile.library.loops import lanes_for, vector_loop
 from minirt.compile.llvm import conversions, parallel, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
-from minirt.compile.llvm.numbers import Number, as_i64
+from minirt.compile.llvm.numbers import Number, as_i64, is_number
 from minirt.compile.llvm.registers import I1, I8, I32, VOID, Register
 
 _CYCLES_PER_ROW = 10
 _CYCLES_PER_ENTRY = 2
 _PREFETCHED_ENTRIES = 256
-"""How far ahead. Among gathers, the CPU's own prefetching does not keep up with the streams."""
+"""How far ahead. Among short rows, the CPU's own prefetching does not keep up with the streams."""
+_LONG_ROW = 12
+"""From this mean length on, a prefetch for each row only disturbs the CPU's, so it stays put."""
 _MOST_REGISTERS = 4
 """For the part of a dense row that one pass over a sparse row takes."""
 
@@ -36,6 +37,7 @@ class _Matrix:
         self.entries = e.product(self._data.shape)
         self.breadth = e.product(self.factors[0].shape[1:]) if self.factors else 1
         self._lanes = lanes_for([op.result]) * (_MOST_REGISTERS if self._dtype.kind != "c" else 2)
+        self._copies = 4 if is_number(self.breadth, 1) else 1
 
     def _index(self, x: ir.Value, k: Number) -> llvm.Value:
         found = self._e.load(self._e.pointers[x], k, x.dtype)
@@ -49,20 +51,32 @@ class _Matrix:
         """As `vector_loop` along the dense rows, within a loop over these rows. It yields the row,
         the first dense column and the number of them."""
         e, start = self._e, Variable(self._e, self._offset(first))
+        is_short = e.choose(self.entries, "<", e.multiply(self.height, _LONG_ROW), -1, 0)
         with e.loop(last, first) as row:
             self._span = self._offset(e.add(row, 1)), start.get()
             start.set(self._span[0])
+            k = e.add(e.builder.and_(self._span[1], as_i64(is_short)), _PREFETCHED_ENTRIES)
             for x in self._columns, self._data:  # A prefetch past the end does no harm.
-                ahead = e.at(e.pointers[x], e.add(self._span[1], _PREFETCHED_ENTRIES), x.dtype)
+                ahead = e.at(e.pointers[x], k, x.dtype)
                 e.call("llvm.prefetch.p0", VOID, [ahead, I32(0), I32(3), I32(1)])
             for lane, width in vector_loop(e, self.breadth, self._lanes):
                 yield row, lane, width
 
-    @contextlib.contextmanager
     def row_entries(self) -> Iterator[llvm.Value]:
-        """The body of a loop over the current row's entries. It yields the column."""
-        with self._e.loop(*self._span) as self._entry:
+        """A loop over the current row's entries, which yields the column for each copy of its
+        body. Every copy may be the last, as a second loop for the rest would be mispredicted."""
+        e, builder, (stop, start) = self._e, self._e.builder, self._span
+        entry, head, done = Variable(e, start), e.block(), e.block()
+        builder.cbranch(builder.icmp_unsigned("<", start, stop), head, done).set_weights([99, 1])
+        copies = [head, *(e.block() for _ in range(self._copies - 1))]
+        for block, following in zip(copies, [*copies[1:], head], strict=True):
+            builder.position_at_end(block)
+            self._entry = entry.get()
             yield self._index(self._columns, self._entry)
+            entry.set(e.add(self._entry, 1))
+            goes_on = builder.icmp_unsigned("<", entry.get(), stop)
+            builder.cbranch(goes_on, following, done).set_weights([8, 1])
+        builder.position_at_end(done)
 
     def added(self, total: Register, factor: Register | None = None) -> Register:
         """`total` plus the current entry's term. Its value is loaded last, which lets that load
@@ -109,7 +123,7 @@ def emit_product(e: Emitter, op: ir.Op) -> None:
     with parallel.ranges(e, a.height, cycles) as (first, last):
         for row, lane, width in a.rows(first, last):
             total = Variable(e, registers.splat(builder, registers.zero(dtype), width))
-            with a.row_entries() as column:
+            for column in a.row_entries():
                 if not a.factors:
                     total.set(a.added(total.get()))
                 for number, at in _pieces(e, [x.shape[0] for x in a.factors], column):
@@ -129,7 +143,7 @@ def emit_transposed(e: Emitter, op: ir.Op) -> None:
         first, last = (e.divide(e.multiply(n, a.height), count) for n in (part, e.add(part, 1)))
         for row, lane, width in a.rows(first, last):
             factor = e.load(e.pointers[a.factors[0]], a.place(row, lane), dtype, width)
-            with a.row_entries() as column:
+            for column in a.row_entries():
                 for _ in _pieces(e, result.shape[1:2], column):
                     at = a.place(column, lane)
                     e.store(a.added(e.load(own, at, dtype, width), factor), own, at, dtype)
