@@ -5,8 +5,8 @@ An object is its address. `shortcuts.py` checks each layout before any is relied
 
 from minirt.arrays.auto_shard import LARGE
 from minirt.native import cpython
-from minirt.native.language.functions import CompilationUnit, intrinsic, native
-from minirt.native.language.intrinsics import copy_bytes, symbol_address
+from minirt.native.language.functions import CompilationUnit, native
+from minirt.native.language.intrinsics import ProcessWide, copy_bytes
 from minirt.native.language.structs import I32, U8, WORD, Function, Struct, Words, inline
 
 UNIT = CompilationUnit()
@@ -18,7 +18,6 @@ _LONG_DOUBLE, _COMPLEX_DOUBLE, _HALF = 13, 15, 23
 _SWAPPED = ord(">")
 SCALAR_TYPES = 16
 SPARE_SCALARS = 16
-WORLD = "minirt_world"
 _MOST_DEAD = 32
 _MANY = 2**16
 
@@ -192,7 +191,7 @@ class World(Struct):
     """`Array`'s methods, of which the last two are shortcuts."""
 
 
-@intrinsic(symbol_address(WORLD))
+@ProcessWide
 def the_world() -> World: ...
 
 

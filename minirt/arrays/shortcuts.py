@@ -32,9 +32,9 @@ from minirt.arrays.readable import posing
 from minirt.arrays.view import SCALAR, job
 from minirt.client import default, default_client
 from minirt.core import host_recording, numpy_internals
+from minirt.core.collector import for_ever
 from minirt.native.language.functions import NativeFunction
-from minirt.native.language.structs import Arena, Words
-from minirt.native.loader import object_code
+from minirt.native.language.structs import Words
 from minirt.sharding.mesh import Mesh, current
 
 Function = Callable[..., Any]
@@ -63,16 +63,6 @@ plain_types: set[type] = {NoneType, bool, complex, str, EllipsisType, type}
 _OPERATORS = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
 _OPERATORS[np.true_divide] = operator.truediv
 _spare_scalars: list[object] = [None] * SPARE_SCALARS
-
-
-def for_ever(value: Any) -> Any:
-    """Native code borrows it, and may run while the interpreter clears its modules."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    return value
-
-
-_WORLD = World(for_ever(Arena()).allocate(World.SIZE))
-object_code.provide(objects_native.WORLD, lambda: _WORLD.address)
 
 
 def _drop_spare_scalars(phase: str, details: dict[str, int]) -> None:
@@ -191,7 +181,7 @@ def _recycle(pool: Pool, kind: type) -> None:
 def _world() -> World | None:
     if not _has_known_layouts():
         return None
-    world = _WORLD
+    world = objects_native.the_world()
     token_slots: dict[int, int | None] = {
         _GET_BUFFER: objects_native.token_buffer.address,
         _DEALLOC: objects_native.destroy_token.address,
@@ -273,7 +263,7 @@ def shortcut(
     """
     if (world := _world()) is None:
         return fallback
-    made = for_ever(object.__new__(_type(is_method)))
+    made: Any = for_ever(object.__new__(_type(is_method)))
     functools.update_wrapper(made, fallback, updated=())
     made.function, made.fallback, made.describe = function, fallback, describe
     fields = entries.Shortcut(id(made))

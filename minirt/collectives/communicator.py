@@ -113,10 +113,8 @@ class CommunicatorSet:
             if group not in self._communicators:
                 ranks = tuple(rank for rank, position in enumerate(group) if position in local)
                 self._add_group(key, group, ranks)
-            communicator, (links, positions) = (
-                self._communicators[group],
-                self._shared_fields[group],
-            )
+            communicator = self._communicators[group]
+            links, positions = self._shared_fields[group]
             ranks = communicator.local_ranks
             fields = {
                 "group_offset": communicator.offset,

@@ -15,11 +15,7 @@ from minirt.devices.execution.recording_native import pause_compute
 from minirt.native.language.functions import native
 from minirt.native.language.structs import WORD, Atomic, Struct, Words, inline, new_line
 from minirt.native.operand_native import Operand
-from minirt.native.strided_native import (
-    StridedArray,
-    byte_count,
-    nested_cut_start,
-)
+from minirt.native.strided_native import StridedArray, byte_count, nested_cut_start
 
 MAILBOX_BYTES = 104
 MAILBOX_COUNT = 4

@@ -1,8 +1,18 @@
-"""Keep Python's garbage collector out of compilations."""
+"""Keep Python's garbage collector out of compilations, and away from what native code uses."""
 
 import contextlib
+import ctypes
 import gc
 from collections.abc import Iterator
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+
+def for_ever(value: _T) -> _T:
+    """Native code borrows it, and may run while the interpreter clears its modules."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
 
 
 @contextlib.contextmanager

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from minirt.core.collector import for_ever
+
 LINALG_LOOPS = "numpy.linalg._umath_linalg"
 FFT_LOOPS = "numpy.fft._pocketfft_umath"
 UFUNCS = "numpy._core.umath"
@@ -81,7 +83,7 @@ def inner_loop(ufunc: np.ufunc, dtypes: Sequence[np.dtype]) -> int | None:
     address = capsule_pointer(capsule)
     if _CallInfo.from_address(address).needs_python:
         return None
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(capsule))  # devices may outlive the modules
+    for_ever(capsule)
     return address
 
 

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import CellType, CodeType, FrameType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 VERSIONED_PACKAGES = frozenset(
@@ -75,6 +75,17 @@ def with_captures(
         with contextlib.suppress(ValueError):  # it is still empty
             cell.cell_contents = replace(original.cell_contents)
     return copy
+
+
+class ModuleView(ModuleType):
+    """A module whose attributes are replaced as they are read, as `with_captures` needs."""
+
+    def __init__(self, module: ModuleType, replace: Callable[[object], object]) -> None:
+        super().__init__(module.__name__)
+        self.__module, self.__replace = module, replace
+
+    def __getattr__(self, name: str) -> object:
+        return self.__replace(getattr(self.__module, name))
 
 
 class Wrapper:

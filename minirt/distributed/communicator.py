@@ -179,10 +179,8 @@ class SpanningCommunicators(CommunicatorSet):
         group.algorithms, group.sends_copies = self._algorithms.address, self._sends_copies
         group.local_ranks = arena.words(local_ranks.get(at, NOBODY) for at in range(len(positions)))
         group.ranks = arena.words(communicator.local_ranks)
-        group.process_of, group.is_in_rank_order = (
-            arena.words(processes),
-            processes == sorted(processes),
-        )
+        group.process_of = arena.words(processes)
+        group.is_in_rank_order = processes == sorted(processes)
         self._fill_roster(group.roster, ranks)
         # An interpreted kernel's processes may come upon their groups in different orders, so this
         # cannot be a count. It is odd, which the id of a group within one process never is.

@@ -11,7 +11,7 @@ from minirt.core.dtypes import storage_dtype
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.jax.installation import installed_plugin
 from minirt.pjrt import buffers
-from minirt.pjrt.state_native import plugin_state
+from minirt.pjrt.state_native import state
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding, on_device
 from minirt.sharding.partition_spec import PartitionSpec
@@ -85,7 +85,7 @@ def from_jax(x: jax.Array) -> Array:
 
 def _placeholder(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """For this array the plugin makes a buffer, but allocates and copies nothing."""
-    element = buffers.bytes_at(plugin_state().placeholder, dtype.itemsize)
+    element = buffers.bytes_at(state().placeholder, dtype.itemsize)
     return np.broadcast_to(element.view(dtype).reshape(()), shape)
 
 

@@ -12,6 +12,7 @@ from jax.extend.backend import register_backend_factory
 from jaxlib import _jax, _profiler, xla_client  # type: ignore[attr-defined]
 
 from minirt.compile.library.ffi import targets
+from minirt.core.collector import for_ever
 from minirt.errors import CompileError, FailedPreconditionError
 from minirt.jax.compiler import costs_of_whole
 
@@ -60,9 +61,8 @@ def _start() -> Any:
 
 @functools.cache
 def _client() -> Any:
-    client = xla_bridge.make_pjrt_c_api_client(PLATFORM)
     # Its destructor would wait for good if the exit of Python had ended a thread in a slot.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
+    client = for_ever(xla_bridge.make_pjrt_c_api_client(PLATFORM))
     if _refuses_to_copy_dlpack(client.local_devices()[0]):
         setattr(_jax, _from_dlpack.__name__, _from_dlpack_then_copy)
     return client

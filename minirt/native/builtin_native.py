@@ -8,6 +8,7 @@ import functools
 import struct
 from collections.abc import Callable
 
+from minirt.core.collector import for_ever
 from minirt.native import cpython
 from minirt.native.cpython import BufferView
 from minirt.native.language.functions import CORE, NativeFunction, native
@@ -73,9 +74,7 @@ def as_builtin(function: NativeFunction[..., object]) -> Callable[..., int]:
     result, parameters = function.signature
     if len(parameters) > _MOST_ARGUMENTS or float in (result, *parameters):
         raise TypeError(f"{function.symbol} must have at most {_MOST_ARGUMENTS} words as arguments")
-    definition = _MethodDef(function.symbol.encode(), _call.address, cpython.FASTCALL)
-    # Destructors are called while the interpreter clears its modules.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
+    definition = for_ever(_MethodDef(function.symbol.encode(), _call.address, cpython.FASTCALL))
     prototype = ctypes.PYFUNCTYPE(
         ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p
     )

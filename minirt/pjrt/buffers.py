@@ -26,7 +26,7 @@ from minirt.pjrt import abi, buffers_native, element_types
 from minirt.pjrt.devices import MemoryHandle, memory_handle
 from minirt.pjrt.events_native import share_event
 from minirt.pjrt.slots import slot
-from minirt.pjrt.state_native import plugin_state
+from minirt.pjrt.state_native import state
 
 
 def buffer_at(address: int) -> Buffer:
@@ -119,7 +119,7 @@ def _to_host(args: abi.ToHostArgs) -> None:
         raise InvalidArgumentError(f"{source} does not fit in {args.target_size:,} bytes.")
     value = source.to_numpy().transpose(_major_to_minor(args.layout, source.ndim))
     bytes_at(args.target, value.nbytes).view(value.dtype).reshape(value.shape)[...] = value
-    args.event = share_event(plugin_state().ready)
+    args.event = share_event(state().ready)
 
 
 @slot("Buffer_CopyRawToHost")
@@ -128,7 +128,7 @@ def _raw_to_host(args: abi.RawToHostArgs) -> None:
     if not 0 <= start <= stop <= source.nbytes:
         raise InvalidArgumentError(f"{source} has no bytes from {start:,} to {stop:,}.")
     ctypes.memmove(args.target, source.to_numpy().ctypes.data + start, args.nbytes)
-    args.event = share_event(plugin_state().ready)
+    args.event = share_event(state().ready)
 
 
 _OnDelete = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)

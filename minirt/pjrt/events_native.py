@@ -1,12 +1,7 @@
 """The slots of events. A `PJRT_Event` is one reference to one of the runtime's own events."""
 
 from minirt.devices.memory.host_messages_native import NOTIFY, HostMessage, Notify, post
-from minirt.devices.memory.storage_native import (
-    FAILING,
-    Event,
-    add_listener,
-    release_event,
-)
+from minirt.devices.memory.storage_native import FAILING, Event, add_listener, release_event
 from minirt.native.language.functions import native
 from minirt.native.language.intrinsics import fetch_add_relaxed
 from minirt.native.language.structs import Atomic

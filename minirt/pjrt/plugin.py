@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from minirt import errors
 from minirt.client import Client
 from minirt.collectives import calls
+from minirt.core.collector import for_ever
 from minirt.devices.memory.failures import HostFailure
 from minirt.devices.memory.storage_native import OVER, announce
 from minirt.native.language.functions import CORE
@@ -21,7 +22,7 @@ from minirt.pjrt.devices import ClientHandle
 from minirt.pjrt.executables import COMPILING_SLOTS, Compiler, finish_compilations
 from minirt.pjrt.python_calls import c_function, new_error
 from minirt.pjrt.slots import PYTHON_SLOTS, Attributes, Handle, slot
-from minirt.pjrt.state_native import NATIVE_SLOTS, PJRT, Error, UpcallFunction, plugin_state
+from minirt.pjrt.state_native import NATIVE_SLOTS, PJRT, Error, UpcallFunction, state
 
 for _module in ("buffers", "profiler"):  # like those above, they declare their slots
     importlib.import_module(f"minirt.pjrt.{_module}")
@@ -31,7 +32,7 @@ class Plugin(Handle):
     """`api` is the address of a `PJRT_Api`. A process has one plugin, which is never freed."""
 
     def __init__(self, client: Client, compiler: Compiler, attributes: Attributes) -> None:
-        if plugin_state().last_resort.address:
+        if state().last_resort.address:
             raise errors.AlreadyExistsError("This process has a PJRT plugin already.")
         super().__init__()
         for unit in (CORE, PJRT):
@@ -46,7 +47,7 @@ class Plugin(Handle):
         self._declare_slots()
         self._set_up_state()
         self.api = self._make_api()
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # callers outlive this module
+        for_ever(self)
         atexit.register(finish_compilations)
         self._start_chores()
         os.register_at_fork(after_in_child=self._in_forked_child)
@@ -58,7 +59,7 @@ class Plugin(Handle):
     def _in_forked_child(self) -> None:
         """The pending results have failed here, which their subscribers must still be told."""
         state_native.initialize()
-        if plugin_state().chores.value > 1:
+        if state().chores.value > 1:
             self._start_chores()
 
     def _declare_slots(self) -> None:
@@ -94,31 +95,31 @@ class Plugin(Handle):
             )
 
     def _set_up_state(self) -> None:
-        state, in_flight = plugin_state(), self.client.scheduler.in_flight
+        shared, in_flight = state(), self.client.scheduler.in_flight
         state_native.initialize()
-        state.host_queue = in_flight.state.host_queue.address
-        state.item_sizes = self.arena.words(
+        shared.host_queue = in_flight.state.host_queue.address
+        shared.item_sizes = self.arena.words(
             element_types.DTYPES[number].itemsize if number in element_types.DTYPES else 0
             for number in range(element_types.COUNT)
         )
         texts = [(self.keep(text), len(text)) for text in layouts_native.TEXTS]
-        state.layout_texts = self.arena.words(word for pair in texts for word in pair)
-        state.no_deleter = state_native.do_nothing.address
+        shared.layout_texts = self.arena.words(word for pair in texts for word in pair)
+        shared.no_deleter = state_native.do_nothing.address
         self._deleted = HostFailure(errors.DeletedError("Buffer has been deleted or donated."))
-        state.deleted.failure = self._deleted.struct
-        for event in (state.ready, state.deleted):
+        shared.deleted.failure = self._deleted.struct
+        for event in (shared.ready, shared.deleted):
             event.references.value = 1
             announce(event.state, OVER)
         methods = state_native.destroy_error, state_native.error_message, state_native.error_code
         addresses = [method.address for method in (*methods, state_native.do_nothing)]
-        state.error_vtable = self.keep_words(
+        shared.error_vtable = self.keep_words(
             [WORD * (3 + len(addresses)), Error.SIZE, 0, *addresses]
         )
-        state.last_resort = new_error(
+        shared.last_resort = new_error(
             errors.Error("Python is exiting, or out of memory.", code=errors.StatusCode.UNAVAILABLE)
         )
         answer = functools.partial(upcalls.answer, self._client_handle)
-        state.upcall = UpcallFunction(c_function(answer, 3, upcalls.is_wait))
+        shared.upcall = UpcallFunction(c_function(answer, 3, upcalls.is_wait))
 
     def _slot_address(self, name: str) -> int:
         if name in NATIVE_SLOTS:

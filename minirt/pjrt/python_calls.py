@@ -15,9 +15,10 @@ from types import FrameType
 from typing import NoReturn
 
 from minirt import errors
+from minirt.core.collector import for_ever
 from minirt.native.handles import python_object_at
 from minirt.pjrt.python_calls_native import MOST_ATTEMPTS, PythonCall, run_attempts
-from minirt.pjrt.state_native import Error, allocate_error, plugin_state
+from minirt.pjrt.state_native import Error, allocate_error, state
 
 
 class Failed(Exception):
@@ -52,9 +53,8 @@ def c_function(
             call.error = new_error(error)
 
     # No bytecode runs between the C caller and `run_attempts`.
-    entry = functools.partial(run_attempts.raw, id(attempt))
-    made = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)(entry)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((attempt, made)))  # callers outlive this module
+    entry = functools.partial(run_attempts.raw, id(for_ever(attempt)))
+    made = for_ever(ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)(entry))
     return ctypes.cast(made, ctypes.c_void_p).value or 0
 
 
@@ -90,7 +90,7 @@ def new_error(error: BaseException) -> Error:
     message = "\n".join([text, *getattr(error, "__notes__", ())]).encode(errors="replace")
     made = allocate_error(len(message))
     if not made.address:
-        return plugin_state().last_resort
-    made.vtable, made.code, made.size = plugin_state().error_vtable, code, len(message)
+        return state().last_resort
+    made.vtable, made.code, made.size = state().error_vtable, code, len(message)
     ctypes.memmove(made.address + Error.SIZE, message, len(message))
     return made

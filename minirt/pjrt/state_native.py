@@ -1,17 +1,14 @@
 """What the native slots share: the plugin's state, its errors, and how a slot is declared."""
 
-import ctypes
 import enum
-import functools
 from collections.abc import Callable
 from typing import TypeVar
 
 from minirt.devices.memory.storage_native import Event
 from minirt.native import cpython
-from minirt.native.language.functions import CompilationUnit, NativeFunction, intrinsic, native
-from minirt.native.language.intrinsics import symbol_address
-from minirt.native.language.structs import I32, Arena, Atomic, Function, Struct, Words, inline
-from minirt.native.loader import object_code
+from minirt.native.language.functions import CompilationUnit, NativeFunction, native
+from minirt.native.language.intrinsics import ProcessWide
+from minirt.native.language.structs import I32, Atomic, Function, Struct, Words, inline
 from minirt.native.threads import libc
 from minirt.pjrt import abi
 
@@ -96,18 +93,8 @@ class PluginState(Struct):
     """Like `ready`, but it has failed: the event of every deleted buffer."""
 
 
-@intrinsic(symbol_address("minirt_pjrt_state"))
+@ProcessWide
 def state() -> PluginState: ...
-
-
-@functools.cache
-def plugin_state() -> PluginState:
-    arena = Arena()
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(arena))  # destructors run after modules are gone
-    return PluginState(arena.allocate(PluginState.SIZE))
-
-
-object_code.provide("minirt_pjrt_state", lambda: plugin_state().address)
 
 
 @PJRT.function

@@ -22,7 +22,7 @@ from minirt.pjrt.events_native import Subscription, deliver
 from minirt.pjrt.executables import ExecutableHandle
 from minirt.pjrt.python_calls import Failed, new_error
 from minirt.pjrt.slots import handles, short_struct
-from minirt.pjrt.state_native import Chore, Refusal, Upcall, plugin_state
+from minirt.pjrt.state_native import Chore, Refusal, Upcall, state
 
 _REFUSALS: dict[int, Callable[[int], errors.Error]] = {
     Refusal.SHORT_STRUCT: short_struct,
@@ -115,7 +115,7 @@ def _await_room(owner: ClientHandle, plan: LaunchPlan, submission: Submission) -
 def do_chores(in_flight: InFlight) -> None:
     """The loop of the plugin's thread."""
     while True:
-        first = host_messages.receive(plugin_state().chores, FOREVER)
+        first = host_messages.receive(state().chores, FOREVER)
         for chore, subject in host_messages.consume(first.address):
             if chore == Chore.FORGET_HANDLE:
                 del handles[subject]

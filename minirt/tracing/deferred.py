@@ -24,9 +24,10 @@ from minirt.arrays.auto_shard import auto
 from minirt.arrays.base import SMALL, lock
 from minirt.arrays.host_exchange import gather_bytes
 from minirt.arrays.readable import posing
-from minirt.arrays.shortcuts import exactly, for_ever, shortcut
+from minirt.arrays.shortcuts import exactly, shortcut
 from minirt.arrays.view import SCALAR, spans_processes
 from minirt.core import deferral, host_recording
+from minirt.core.collector import for_ever
 from minirt.core.dtypes import host_array
 from minirt.core.numpy_internals import error_state
 from minirt.core.python_code import users_location

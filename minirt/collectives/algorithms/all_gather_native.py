@@ -41,6 +41,7 @@ from minirt.collectives.transport.spanning_native import (
     EVENLY,
     WHOLE,
     Division,
+    divided,
     spanning,
 )
 from minirt.native.language.functions import CompilationUnit, exported, native
@@ -127,11 +128,8 @@ def _view_piece(
 @native
 def _join(member: Member, operand: Operand, division: Division, offset: int) -> bool:
     """Lay all members' pieces side by side along a dimension that is new unless they are tiled."""
-    target, split, concat = (
-        operand.target,
-        split_dim(division, operand),
-        concat_dim(division, operand),
-    )
+    target = operand.target
+    split, concat = split_dim(division, operand), concat_dim(division, operand)
     piece, piece_shape = StridedArray(stack(StridedArray.SIZE)), Words(stack(SHAPE_BYTES))
     piece.strides = Words(stack(SHAPE_BYTES))
     length = 0
@@ -193,8 +191,8 @@ def _redistribute(member: Member, operands: Operand, count: int, division: Divis
 
 @_JOINING.function
 def all_gather(operands: Operand, count: int, key_index: int, axis: int, tiled: bool) -> bool:
-    member, division = begin(key_index, ALL_GATHER), Division(stack(Division.SIZE))
-    division.kind, division.concat_axis, division.is_tiled = WHOLE, axis, tiled
+    member = begin(key_index, ALL_GATHER)
+    division = divided(stack(Division.SIZE), WHOLE, 0, axis, tiled)
     return member.address != 0 and _redistribute(member, operands, count, division)
 
 
@@ -202,15 +200,10 @@ def all_gather(operands: Operand, count: int, key_index: int, axis: int, tiled: 
 def all_to_all(
     operands: Operand, count: int, key_index: int, split_axis: int, concat_axis: int, tiled: bool
 ) -> bool:
-    member, division = begin(key_index, ALL_TO_ALL), Division(stack(Division.SIZE))
+    member = begin(key_index, ALL_TO_ALL)
     if member.address == 0:
         return False
-    division.kind, division.split_axis, division.concat_axis, division.is_tiled = (
-        EVENLY,
-        split_axis,
-        concat_axis,
-        tiled,
-    )
+    division = divided(stack(Division.SIZE), EVENLY, split_axis, concat_axis, tiled)
     log_word(member, split_axis)
     return _redistribute(member, operands, count, division)
 
@@ -231,16 +224,11 @@ def _check_counts(member: Member, counts: StridedArray, rows: int) -> bool:
 @exported
 def ragged_all_to_all(operands: Operand, count: int, key_index: int, counts: StridedArray) -> bool:
     """The last operand is only a target, for the counts received."""
-    member, division = begin(key_index, RAGGED_ALL_TO_ALL), Division(stack(Division.SIZE))
+    member = begin(key_index, RAGGED_ALL_TO_ALL)
     if member.address == 0:
         return False
-    division.kind, division.split_axis, division.concat_axis, division.is_tiled, division.counts = (
-        BY_COUNTS,
-        0,
-        0,
-        1,
-        counts,
-    )
+    division = divided(stack(Division.SIZE), BY_COUNTS, 0, 0, True)
+    division.counts = counts
     count -= 1
     for index in range(count):
         log_operand(member, operands[index], 0)

@@ -50,8 +50,6 @@ from minirt.native.strided_native import (
     unpack,
 )
 
-_PAIR_BYTES = 2 * WORD
-
 
 class _Layers(Struct):
     """A member's message. Unless it is zero-copy, both sides' inner layers of each block follow."""
@@ -164,7 +162,7 @@ def halo_exchange(
     if after == member.size:
         after = 0 if periodic else NOBODY
     member.timing.source, member.timing.target = before, after
-    peers = Words(stack(_PAIR_BYTES))
+    peers = Words(stack(2 * WORD))
     peers[0], peers[1] = local_rank_of(member, before), local_rank_of(member, after)
     has_reader = peers[0] != NOBODY or peers[1] != NOBODY
     is_large = has_reader and nbytes > EAGER_LIMIT and member.size > 1

@@ -43,7 +43,6 @@ from minirt.native.operand_native import Operand
 from minirt.native.strided_native import StridedArray, fill_zeros
 
 _MARK_BYTES = 1024
-_PAIR_BYTES = 2 * WORD
 
 
 @native
@@ -150,7 +149,7 @@ def _permute(member: Member, operands: Operand, count: int, source: int, target:
 
 @exported
 def ppermute(operands: Operand, count: int, key_index: int, perm: StridedArray) -> bool:
-    member, partners = _begin(key_index), Words(stack(_PAIR_BYTES))
+    member, partners = _begin(key_index), Words(stack(2 * WORD))
     if member.address == 0 or not _read_perm(member, perm, partners):
         return False
     return _permute(member, operands, count, partners[0], partners[1])

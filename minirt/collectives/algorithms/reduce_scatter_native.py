@@ -1,10 +1,6 @@
 """psum_scatter: each member reduces its own block of everyone's operand, left to right."""
 
-from minirt.collectives.algorithms.reducing_native import (
-    Algorithm,
-    reduce_in_tiles,
-    run_reduction,
-)
+from minirt.collectives.algorithms.reducing_native import Algorithm, reduce_in_tiles, run_reduction
 from minirt.collectives.communicator_native import (
     EVERYONE,
     Member,
@@ -25,11 +21,8 @@ from minirt.collectives.transport.packing_native import (
     prepare_target,
     unpack_results,
 )
-from minirt.collectives.transport.shared_memory_native import (
-    leave,
-    rendezvous,
-)
-from minirt.collectives.transport.spanning_native import EVENLY, Division, spanning
+from minirt.collectives.transport.shared_memory_native import leave, rendezvous
+from minirt.collectives.transport.spanning_native import EVENLY, Division, divided, spanning
 from minirt.native.language.functions import exported, native
 from minirt.native.language.intrinsics import stack
 from minirt.native.language.structs import WORD, Words
@@ -64,13 +57,7 @@ def _reduce_block(member: Member, operand: Operand, dim: int, sources: Words) ->
 @native
 def _reduce_scatter(member: Member, operands: Operand, count: int, axis: int) -> bool:
     if member.span.address:
-        division = Division(stack(Division.SIZE))
-        division.kind, division.split_axis, division.concat_axis, division.is_tiled = (
-            EVENLY,
-            axis,
-            0,
-            0,
-        )
+        division = divided(stack(Division.SIZE), EVENLY, axis, 0, False)
         return spanning(member).reduce_scatter(member, operands, count, division)
     offset = WORD * member.size
     sources = Words(pack_message(member, operands, count, offset, WITH_BUFFERS))

@@ -17,12 +17,7 @@ from minirt.devices.execution.launch_native import (
 )
 from minirt.devices.memory.allocator_native import Allocation, allocate, free_tracked
 from minirt.native.language.functions import exported, native
-from minirt.native.language.intrinsics import (
-    copy_bytes,
-    divide,
-    stack,
-    zero_bytes,
-)
+from minirt.native.language.intrinsics import copy_bytes, divide, stack, zero_bytes
 from minirt.native.language.structs import CACHE_LINE, Function, Struct, Words, inline
 from minirt.native.operand_native import Operand
 from minirt.native.strided_native import (
@@ -86,10 +81,8 @@ def reduce_into(
     elif count == 0:
         zero_bytes(target, nbytes)
     else:
-        combine, records = (
-            Combine(operand.reduce_op.address),
-            divide(nbytes, operand.target.itemsize),
-        )
+        combine = Combine(operand.reduce_op.address)
+        records = divide(nbytes, operand.target.itemsize)
         copy_bytes(target, sources[0] + offset, nbytes)
         task = current_task()
         task.is_in_reduce_op = 1

@@ -36,8 +36,6 @@ from minirt.native.language.intrinsics import stack
 from minirt.native.language.structs import WORD, Words
 from minirt.native.operand_native import Operand
 
-_PAIR_BYTES = 2 * WORD
-
 
 @native
 def _last_scans(member: Member, operands: Operand, count: int, total: int) -> bool:
@@ -45,7 +43,7 @@ def _last_scans(member: Member, operands: Operand, count: int, total: int) -> bo
     body = pack_bare(member, operands, count, total, total)
     outcome = arrive(member) if body else FAILED
     if outcome == LAST:
-        pair = Words(stack(_PAIR_BYTES))  # the previous member's result, and its operand
+        pair = Words(stack(2 * WORD))  # the previous member's result, and its operand
         for rank in range(member.size):
             own = mailbox_of(member, rank).body
             reduce_bare(operands, count, own + total, pair, min(rank, 2))

@@ -101,3 +101,12 @@ class SpanningAlgorithms(Struct):
 @native
 def spanning(member: Member) -> SpanningAlgorithms:
     return SpanningAlgorithms(member.span.algorithms)
+
+
+@native
+def divided(room: int, kind: int, split_axis: int, concat_axis: int, is_tiled: bool) -> Division:
+    """Fill in a `Division` at the address `room`, but for its counts."""
+    division = Division(room)
+    division.kind, division.is_tiled = kind, is_tiled
+    division.split_axis, division.concat_axis = split_axis, concat_axis
+    return division

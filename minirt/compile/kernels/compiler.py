@@ -17,13 +17,7 @@ from minirt.compile.kernels.entry_point import ENTRY, add_entry, result_tree
 from minirt.compile.kernels.exceptions.decoding import PICKLE_PREFIX
 from minirt.compile.kernels.library import array_rules
 from minirt.compile.kernels.options import numba_flags
-from minirt.compile.kernels.pipeline import (
-    Attempt,
-    KernelLibrary,
-    compiler_for,
-    compiling,
-    patched,
-)
+from minirt.compile.kernels.pipeline import Attempt, KernelLibrary, compiler_for, compiling, patched
 from minirt.compile.kernels.signatures import PythonSignature, with_own_parameters
 from minirt.compile.kernels.source import KernelCode, KernelSource
 from minirt.compile.kernels.specialization import Specializations

@@ -165,9 +165,7 @@ def _restore(
 
 @recorded("compile", "compile", lambda program, *_: {"kernel": program.name})
 def _compile(source: KernelSource, arguments: tuple[Tree, ...]) -> NumbaProgram:
-    from minirt.compile.kernels.compiler import (
-        compile_kernel,  # numba's compiler is slow to import
-    )
+    from minirt.compile.kernels.compiler import compile_kernel  # numba's compiler is slow to import
 
     with progress.shown_if_slow(f"Compiling kernel {source.name}"):
         code = compile_kernel(source, arguments, keep_result.symbol)

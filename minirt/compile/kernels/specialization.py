@@ -8,7 +8,7 @@ a thread pool under each of them would oversubscribe the cores or abort.
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -26,7 +26,14 @@ from minirt.compile.kernels.inference.numpy_context import NumpyTyping
 from minirt.compile.kernels.library.emitted import RULES
 from minirt.compile.kernels.passes import read_only
 from minirt.compile.kernels.pipeline import Attempt
-from minirt.core.python_code import Wrapper, is_device_array, is_library, numpys_own, package_of
+from minirt.core.python_code import (
+    ModuleView,
+    Wrapper,
+    is_device_array,
+    is_library,
+    numpys_own,
+    package_of,
+)
 from minirt.core.tree_nodes import (
     ListNode,
     dataclass_node,
@@ -45,17 +52,6 @@ def is_plain_helper(value: object) -> bool:
     if not inspect.isfunction(value) or (is_library(value) and package_of(value) != "minirt"):
         return False
     return not numba_internals.is_known_to_numba(value)
-
-
-class _Module(ModuleType):
-    """A user's module, whose attributes are specialised as they are read."""
-
-    def __init__(self, module: ModuleType, replace: Callable[[object], object]) -> None:
-        super().__init__(module.__name__)
-        self.__module, self.__replace = module, replace
-
-    def __getattr__(self, name: str) -> object:
-        return self.__replace(getattr(self.__module, name))
 
 
 class Specializations:
@@ -112,7 +108,7 @@ class Specializations:
         if (options := overload_index.jitable_options(value)) is not None:
             return self.helper(value, options)
         if isinstance(value, ModuleType):
-            return value if is_library(value) else _Module(value, self.replace)
+            return value if is_library(value) else ModuleView(value, self.replace)
         if isinstance(value, np.ndarray) and not np.ma.isMaskedArray(value):
             return _snapshot(value)
         if type(value) is list:
@@ -177,7 +173,7 @@ class Specializations:
         )
         if self.attempt.is_cautious:
             return [*kept, *self.helpers]
-        return [each for each in kept if not isinstance(each, Helper | _Module | tuple)]
+        return [each for each in kept if not isinstance(each, Helper | ModuleView | tuple)]
 
     def close(self) -> None:
         if not self.attempt.is_cautious:

@@ -12,23 +12,20 @@ meet at one mutex. Each keeps its blocks by class, and by age. The oldest go bac
 A cache's mutex guards it and its kept blocks. The totals of the process are relaxed counters.
 """
 
-import ctypes
-import functools
 import mmap
 
-from minirt.native.language.functions import CORE, intrinsic, native
+from minirt.native.language.functions import CORE, native
 from minirt.native.language.intrinsics import (
+    ProcessWide,
     exchange_acq_rel,
     fence_seq_cst,
     fetch_add_relaxed,
     load_relaxed,
     stack,
     store_relaxed,
-    symbol_address,
     zero_bytes,
 )
-from minirt.native.language.structs import WORD, Arena, Atomic, Struct, Words, inline, new_line
-from minirt.native.loader import object_code
+from minirt.native.language.structs import WORD, Atomic, Struct, Words, inline, new_line
 from minirt.native.strided_native import size_sum
 from minirt.native.threads import libc
 from minirt.native.threads.clock_native import SECOND
@@ -91,18 +88,8 @@ class _Caches(Struct):
     first: Cache = inline(CACHE_COUNT * Cache.SIZE, starts_line=True)
 
 
-@intrinsic(symbol_address("minirt_memory_caches"))
+@ProcessWide
 def _caches() -> _Caches: ...
-
-
-@functools.cache
-def _allocate() -> int:
-    arena = Arena()
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(arena))  # arrays may outlive this module
-    return arena.allocate(_Caches.SIZE)
-
-
-object_code.provide("minirt_memory_caches", _allocate)
 
 
 @CORE.function

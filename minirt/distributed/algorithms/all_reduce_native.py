@@ -56,14 +56,7 @@ from minirt.distributed.algorithms.envelopes_native import (
     take,
 )
 from minirt.distributed.mpi.requests_native import BULK
-from minirt.distributed.mpi.state_native import (
-    NETWORK,
-    Pool,
-    around,
-    group_of,
-    items_in,
-    leader_of,
-)
+from minirt.distributed.mpi.state_native import NETWORK, Pool, around, group_of, items_in, leader_of
 from minirt.distributed.mpi.transport_native import irecv, isend, wait
 from minirt.native.language.functions import native
 from minirt.native.language.intrinsics import copy_bytes, stack
@@ -97,7 +90,7 @@ def is_gathered(member: Member, total: int) -> bool:
 
 
 @NETWORK.function
-def gather_bare(member: Member, pool: Pool, total: int) -> Words:
+def _gather_bare(member: Member, pool: Pool, total: int) -> Words:
     """The address of each rank's bare message, or null if the launch has failed."""
     task, group, data = member.task, group_of(member), mailbox_of(member, 0).body
     sources, roster = Words(take(task, pool, WORD * member.size)), group.roster
@@ -126,20 +119,26 @@ def agree(member: Member, pool: Pool) -> bool:
 
 
 @native
-def _reduce_gathered(member: Member, operands: Operand, count: int, total: int) -> bool:
+def reduce_gathered(
+    member: Member, operands: Operand, count: int, total: int, is_scan: bool
+) -> bool:
+    """A whole all_reduce or exclusive_scan of small operands."""
     body = pack_bare(member, operands, count, total, total)
     outcome = arrive(member) if body else FAILED
     if outcome == LAST:
         pool = group_pool(member)
-        sources = gather_bare(member, pool, total) if pool.address else Words(0)
+        sources = _gather_bare(member, pool, total) if pool.address else Words(0)
         if sources.address == 0:
-            return False
-        reduce_bare(operands, count, body + total, sources, member.size)
-        member.group.result = body + total
+            return end_whole_group_call(member, False)
+        if not is_scan:
+            reduce_bare(operands, count, body + total, sources, member.size)
+        member.group.result = sources.address if is_scan else body + total
         release(member)
     if outcome != FAILED:
-        unpack_bare(operands, count, member.group.result)
-    return outcome != FAILED
+        if is_scan:
+            reduce_bare(operands, count, body + total, Words(member.group.result), member.rank)
+        unpack_bare(operands, count, body + total if is_scan else member.group.result)
+    return end_whole_group_call(member, outcome != FAILED)
 
 
 @native
@@ -312,7 +311,7 @@ def _reduce_in_parts(member: Member, operands: Operand, count: int, total: int) 
 def all_reduce(member: Member, operands: Operand, count: int) -> bool:
     total = total_bytes(operands, count)
     if is_gathered(member, total):
-        return end_whole_group_call(member, _reduce_gathered(member, operands, count, total))
+        return reduce_gathered(member, operands, count, total, False)
     if not end_whole_group_call(member, _reduce_in_parts(member, operands, count, total)):
         return False
     unpack_results(operands, count)

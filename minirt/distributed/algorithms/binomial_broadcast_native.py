@@ -13,12 +13,7 @@ from minirt.collectives.transport.packing_native import (
     total_bytes,
     unpack_into,
 )
-from minirt.collectives.transport.shared_memory_native import (
-    FAILED,
-    LAST,
-    arrive,
-    release,
-)
+from minirt.collectives.transport.shared_memory_native import FAILED, LAST, arrive, release
 from minirt.distributed.algorithms.bruck_native import (
     Piece,
     Pieces,

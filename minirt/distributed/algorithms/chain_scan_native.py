@@ -4,22 +4,20 @@ Small operands are gathered with Bruck's algorithm. Large ones pass along the ch
 chunks: each adds its own to what the one before sent, so a process sends each byte once.
 """
 
-from minirt.collectives.algorithms.reducing_native import TILE_BYTES, reduce_bare, reduce_in_tiles
+from minirt.collectives.algorithms.reducing_native import TILE_BYTES, reduce_in_tiles
 from minirt.collectives.communicator_native import NOBODY, Member, local_rank_of
 from minirt.collectives.transport.limits import LEAST_CHUNK_BYTES, LONGEST_CHUNK_BYTES
 from minirt.collectives.transport.packing_native import (
     WITH_BUFFERS,
-    pack_bare,
     pack_message,
     part_bytes,
     part_of,
     result_bytes,
     total_bytes,
-    unpack_bare,
     unpack_results,
 )
 from minirt.collectives.transport.shared_memory_native import FAILED, LAST, arrive, release
-from minirt.distributed.algorithms.all_reduce_native import agree, gather_bare, is_gathered
+from minirt.distributed.algorithms.all_reduce_native import agree, is_gathered, reduce_gathered
 from minirt.distributed.algorithms.envelopes_native import (
     emptied,
     end_whole_group_call,
@@ -34,31 +32,13 @@ from minirt.native.language.intrinsics import stack
 from minirt.native.language.structs import WORD, Words
 from minirt.native.operand_native import Operand
 
-_PAIR_BYTES = 2 * WORD
-
-
-@native
-def _scan_gathered(member: Member, operands: Operand, count: int, total: int) -> bool:
-    body = pack_bare(member, operands, count, total, total)
-    outcome = arrive(member) if body else FAILED
-    if outcome == LAST:
-        pool = group_pool(member)
-        member.group.result = gather_bare(member, pool, total).address if pool.address else 0
-        if member.group.result == 0:
-            return False
-        release(member)
-    if outcome != FAILED:
-        reduce_bare(operands, count, body + total, Words(member.group.result), member.rank)
-        unpack_bare(operands, count, body + total)
-    return outcome != FAILED
-
 
 @native
 def _scan_chunk(
     member: Member, operand: Operand, offset: int, start: int, nbytes: int, spare: int
 ) -> bool:
     """Give each local member its result, and pass the next member's on."""
-    group, pair = group_of(member), Words(stack(_PAIR_BYTES))
+    group, pair = group_of(member), Words(stack(2 * WORD))
     leader = leader_of(group.roster, group.roster.own)
     for peer in range(member.local_count):
         rank, part = group.ranks[peer], part_of(member, peer, offset)
@@ -104,7 +84,7 @@ def _scan_along_the_chain(member: Member, pool: Pool, operands: Operand, count: 
 def exclusive_scan(member: Member, operands: Operand, count: int) -> bool:
     total = total_bytes(operands, count)
     if is_gathered(member, total):
-        return end_whole_group_call(member, _scan_gathered(member, operands, count, total))
+        return reduce_gathered(member, operands, count, total, True)
     outcome = arrive(member) if pack_message(member, operands, count, 0, WITH_BUFFERS) else FAILED
     member.is_zero_copy = 1  # the last to arrive writes to everyone's receive buffers
     if outcome == LAST:

@@ -118,10 +118,8 @@ def _add_piece(
 @native
 def _cut_operand(exchange: _Exchange, index: int, is_eager: bool) -> None:
     member, division, source = exchange.member, exchange.division, exchange.operands[index].source
-    split, is_shared = (
-        split_dim(division, exchange.operands[index]),
-        _may_share(exchange, index, is_eager),
-    )
+    split = split_dim(division, exchange.operands[index])
+    is_shared = _may_share(exchange, index, is_eager)
     member.is_zero_copy |= is_shared
     view, shape = StridedArray(stack(StridedArray.SIZE)), Words(stack(SHAPE_BYTES))
     # Each member starts with another target, so that they do not all send to one at first.

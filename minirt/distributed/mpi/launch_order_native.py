@@ -6,12 +6,7 @@ from minirt.devices.memory import host_messages_native as host_messages
 from minirt.devices.memory.storage_native import Failure, Storage
 from minirt.distributed.mpi.state_native import NETWORK, order_of, transport_of
 from minirt.native.language.functions import native
-from minirt.native.language.intrinsics import (
-    copy_bytes,
-    fetch_add_relaxed,
-    load_acquire,
-    stack,
-)
+from minirt.native.language.intrinsics import copy_bytes, fetch_add_relaxed, load_acquire, stack
 from minirt.native.language.structs import WORD, Struct, Words
 from minirt.native.threads.wait_native import FOREVER, REACHED, wait_slowly
 

@@ -15,6 +15,7 @@ from types import CodeType, FunctionType, ModuleType, NoneType
 
 import numpy as np
 
+from minirt.core.python_code import names_in
 from minirt.native.language.declarations import Declaration, Definition, Intrinsic
 from minirt.native.language.structs import CInteger, Function, Pointer, Struct
 from minirt.native.loader import disk_cache, sources
@@ -42,14 +43,6 @@ def cache_key(functions: Sequence[Definition], checked: bool) -> str | None:
         return None
     facts = marshal.dumps((checked, walk.facts), _MARSHAL_WITHOUT_REFERENCES)
     return disk_cache.key_for("unit", hashlib.sha256(facts).hexdigest(), folders=(_COMPILER,))
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    """The globals and attributes that the code uses."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
 
 
 def _globals_in(code: CodeType) -> Iterator[str]:
@@ -150,7 +143,7 @@ class _Walk:
     def _body(self, function: Callable[..., object], text: bytes) -> None:
         code = function.__code__
         self.facts.append((sources.checksum(text), code.co_firstlineno))
-        names = list(_names_in(code))
+        names = list(names_in(code))
         for name in dict.fromkeys(_globals_in(code)):
             if name in function.__globals__:
                 self.facts.append(name)

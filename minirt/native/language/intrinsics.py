@@ -5,11 +5,16 @@ Nothing here is checked: a wrong address is a crash.
 
 import platform
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from llvmlite import ir
 
-from minirt.native.language.declarations import intrinsic
-from minirt.native.language.structs import CACHE_LINE, WORD, Atomic, Number
+from minirt.core.collector import for_ever
+from minirt.native.language.declarations import Intrinsic, intrinsic
+from minirt.native.language.structs import CACHE_LINE, WORD, Arena, Atomic, Number, Struct
+from minirt.native.loader import object_code
+
+_S = TypeVar("_S", bound=Struct)
 
 I64 = ir.IntType(64)
 _I8 = ir.IntType(8)
@@ -223,12 +228,22 @@ def _store_number(
 def store_number(address: int, index: int, value: Number) -> None: ...
 
 
-def symbol_address(name: str) -> Callable[..., ir.Value]:
-    """An emitter for the address of data that `object_code.provide` supplies at load time."""
+class ProcessWide(Intrinsic, Generic[_S]):
+    """Decorates a function with no body: it gives native code and Python the process's one struct
+    of its result's class, which starts zeroed and is never freed."""
 
-    def emit(builder: ir.IRBuilder) -> ir.Value:
-        module = builder.module
-        variable = module.globals.get(name) or ir.GlobalVariable(module, _I8, name)
-        return builder.ptrtoint(variable, I64)
+    def __init__(self, source: Callable[[], _S]) -> None:
+        name = f"{source.__module__}.{source.__name__}".replace(".", "_")
 
-    return emit
+        def emit(builder: ir.IRBuilder) -> ir.Value:
+            module = builder.module
+            variable = module.globals.get(name) or ir.GlobalVariable(module, _I8, name)
+            return builder.ptrtoint(variable, I64)
+
+        super().__init__(source, emit)
+        kind = source.__annotations__["return"]
+        self._struct: _S = kind(for_ever(Arena()).allocate(kind.SIZE))
+        object_code.provide(name, lambda: self._struct.address)
+
+    def __call__(self) -> _S:
+        return self._struct

@@ -212,23 +212,30 @@ def combine(builder: ir.IRBuilder, operation: ast.operator, left: object, right:
     if letter == "c" and isinstance(operation, ast.Mult):
         return Value(kind, _complex_product(builder, a, b))
     if kind is int and isinstance(operation, ast.FloorDiv | ast.Mod):
-        return Value(int, _divmod(builder, a, b)[isinstance(operation, ast.Mod)])
+        return Value(int, floored_divmod(builder, a, b)[isinstance(operation, ast.Mod)])
     name = on_floats if letter == "f" else on_integers if letter != "c" else None
     if name is None:
         raise TypeError(f"native code has no {type(operation).__name__} for {name_of(kind)}")
     return Value(kind, getattr(builder, "lshr" if (name, letter) == ("ashr", "u") else name)(a, b))
 
 
-def _divmod(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Rounded down, as in Python. The divisor must not be 0."""
-    negates = builder.icmp_signed("==", b, I64(-1))  # the processor traps on -2**63 / -1
-    a, b = builder.select(negates, builder.neg(a), a), builder.select(negates, I64(1), b)
-    quotient, remainder = builder.sdiv(a, b), builder.srem(a, b)
-    signs_differ = builder.icmp_signed("<", builder.xor(remainder, b), I64(0))
-    is_off = builder.and_(signs_differ, builder.icmp_signed("!=", remainder, I64(0)))
+def truncated_divmod(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """C's `/` and `%`, with NumPy's answers where the CPU would trap: for `y` of 0 or -1."""
+    zero, one = y.type(0), y.type(1)
+    is_special = builder.icmp_unsigned("<=", builder.add(y, one), one)
+    divisor = builder.select(is_special, one, y)
+    quotient = builder.select(is_special, builder.mul(x, y), builder.sdiv(x, divisor))
+    return quotient, builder.select(is_special, zero, builder.srem(x, divisor))
+
+
+def floored_divmod(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """As `truncated_divmod`, but rounded down, as in Python."""
+    quotient, remainder = truncated_divmod(builder, x, y)
+    signs_differ = builder.icmp_signed("<", builder.xor(remainder, y), y.type(0))
+    rounds_down = builder.and_(signs_differ, builder.icmp_signed("!=", remainder, y.type(0)))
     return (
-        builder.sub(quotient, builder.zext(is_off, I64)),
-        builder.add(remainder, builder.select(is_off, b, I64(0))),
+        builder.sub(quotient, builder.zext(rounds_down, y.type)),
+        builder.select(rounds_down, builder.add(remainder, y), remainder),
     )
 
 

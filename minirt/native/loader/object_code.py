@@ -13,11 +13,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from ctypes import py_object, pythonapi, string_at
+from ctypes import string_at
 
 import llvmlite.binding as llvm
 
 from minirt.core import config
+from minirt.core.collector import for_ever
 from minirt.errors import CompileError
 from minirt.native.loader.llvmlite_internals import (
     emit_object_unlocked,
@@ -245,10 +246,7 @@ def address_of(symbol: str) -> int | None:
 
 def load(code: ObjectCode) -> dict[str, int]:
     """Link `code` into the process for good, and return the addresses of its exports."""
-    loaded = load_owned(code)
-    # A device may still be running this code while the interpreter clears its modules.
-    pythonapi.Py_IncRef(py_object(loaded))
-    return loaded.addresses
+    return for_ever(load_owned(code)).addresses
 
 
 def load_owned(code: ObjectCode) -> LoadedCode:

@@ -1,12 +1,8 @@
 """The native state that a process has once: contexts, workers and the parking lot."""
 
-import ctypes
-import functools
-
-from minirt.native.language.functions import CORE, intrinsic, native
-from minirt.native.language.intrinsics import fetch_add_relaxed, symbol_address
-from minirt.native.language.structs import WORD, Arena, Atomic, Struct, inline
-from minirt.native.loader import object_code
+from minirt.native.language.functions import CORE, native
+from minirt.native.language.intrinsics import ProcessWide, fetch_add_relaxed
+from minirt.native.language.structs import WORD, Atomic, Struct, inline
 from minirt.native.threads import libc
 
 BUCKET_COUNT = 1024
@@ -57,18 +53,8 @@ class Process(Struct):
     buckets: Bucket = inline(BUCKET_COUNT * Bucket.SIZE, starts_line=True)
 
 
-@intrinsic(symbol_address("minirt_process"))
+@ProcessWide
 def process() -> Process: ...
-
-
-@functools.cache
-def _allocate() -> int:
-    arena = Arena()
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(arena))  # devices may outlive this module
-    return arena.allocate(Process.SIZE)
-
-
-object_code.provide("minirt_process", _allocate)
 
 
 @CORE.function

@@ -16,12 +16,7 @@ from numba.core import ir
 from numba.core.compiler import StateDict
 from numba.core.errors import TypingError
 
-from minirt.compile.kernels.containers.dicts import (
-    SHARED,
-    appended,
-    updated,
-    with_item,
-)
+from minirt.compile.kernels.containers.dicts import SHARED, appended, updated, with_item
 from minirt.compile.kernels.containers.partials import CapturedPartial, PartialNode
 from minirt.compile.kernels.containers.rewriting import is_rebinding
 from minirt.compile.kernels.containers.trees import loop_items

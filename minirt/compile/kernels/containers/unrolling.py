@@ -14,13 +14,7 @@ from numba.core.controlflow import Loop
 
 from minirt.compile.kernels import numba_internals
 from minirt.compile.kernels.containers.trees import loop_items
-from minirt.compile.kernels.ir_tools import (
-    assignments,
-    definition,
-    field,
-    operation,
-    temporary,
-)
+from minirt.compile.kernels.ir_tools import assignments, definition, field, operation, temporary
 from minirt.compile.kernels.numba_internals import refresh_definitions
 from minirt.compile.kernels.value_types import class_of
 from minirt.core.tree_nodes import DictNode, ListNode

@@ -22,18 +22,9 @@ from minirt.compile.kernels.inference.context import (
     rule_key,
 )
 from minirt.compile.kernels.library.elementwise import converted
-from minirt.compile.kernels.library.emitted import (
-    EmittedSignature,
-    numba_call,
-)
+from minirt.compile.kernels.library.emitted import EmittedSignature, numba_call
 from minirt.compile.kernels.runtime_calls.registry import RuntimeFunctionType
-from minirt.compile.kernels.weak_types import (
-    WEAK,
-    python_class,
-    strong,
-    weak,
-    without_literals,
-)
+from minirt.compile.kernels.weak_types import WEAK, python_class, strong, weak, without_literals
 
 _COUNTS = {"shape", "size", "ndim", "itemsize", "nbytes", "strides", "start", "stop", "step"}
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from minirt.compile.program import Program
+from minirt.core.collector import for_ever
 from minirt.core.tree_util import Tree
 from minirt.devices.execution import python_context
 from minirt.devices.execution.arguments_native import keep_result
@@ -110,6 +111,5 @@ def _enter(address: int, arguments: int, exception_slot: int) -> int:
 
 @functools.cache
 def _entry_address() -> int:
-    callback = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(_enter)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))  # devices may outlive this module
+    callback = for_ever(ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(_enter))
     return ctypes.cast(callback, ctypes.c_void_p).value or 0

@@ -9,13 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numba import typeof
 
-from minirt.compile.kernels.arguments import (
-    Argument,
-    CallTypeError,
-    Constant,
-    IntegerTable,
-    frozen,
-)
+from minirt.compile.kernels.arguments import Argument, CallTypeError, Constant, IntegerTable, frozen
 from minirt.compile.kernels.runtime_calls.call import (
     AllocatedResult,
     GroupKey,

@@ -9,13 +9,13 @@ import functools
 import inspect
 import operator
 import threading
-from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from minirt.core.python_code import (
+    ModuleView,
     Wrapper,
     is_device_array,
     is_library,
@@ -40,16 +40,6 @@ class _Random(threading.local):
 
 
 _random = _Random()
-
-
-class _Module:
-    """A module whose attributes are unjitted as they are read."""
-
-    def __init__(self, module: ModuleType, unjit: Callable[[object], object]) -> None:
-        self.__module, self.__unjit = module, unjit
-
-    def __getattr__(self, name: str) -> object:
-        return self.__unjit(getattr(self.__module, name))
 
 
 class Unjit:
@@ -84,7 +74,7 @@ class Unjit:
             return value
         if value.__name__ == "numpy.random":
             return _random
-        return value if value is not np and is_library(value) else _Module(value, self)
+        return value if value is not np and is_library(value) else ModuleView(value, self)
 
     def _container(self, original: Any) -> object:
         """The very same one if its items need nothing, so that a kernel can still fill it."""

@@ -8,24 +8,7 @@ from numba import types
 from numba.core.base import BaseContext
 from numba.core.typing.templates import Signature
 
-
-def _truncated_divmod(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """C's `/` and `%`, with NumPy's answers where the CPU would trap: for `y` of 0 or -1."""
-    zero, one = y.type(0), y.type(1)
-    is_special = builder.icmp_unsigned("<=", builder.add(y, one), one)
-    divisor = builder.select(is_special, one, y)
-    quotient = builder.select(is_special, builder.mul(x, y), builder.sdiv(x, divisor))
-    return quotient, builder.select(is_special, zero, builder.srem(x, divisor))
-
-
-def _floored_divmod(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
-    quotient, remainder = _truncated_divmod(builder, x, y)
-    signs_differ = builder.icmp_signed("<", builder.xor(remainder, y), y.type(0))
-    rounds_down = builder.and_(signs_differ, builder.icmp_signed("!=", remainder, y.type(0)))
-    return (
-        builder.sub(quotient, builder.zext(rounds_down, y.type)),
-        builder.select(rounds_down, builder.add(remainder, y), remainder),
-    )
+from minirt.native.language.operators import floored_divmod, truncated_divmod
 
 
 def _loop(divide: Callable[..., Sequence[ir.Value]], part: int | None) -> object:
@@ -39,10 +22,10 @@ def _loop(divide: Callable[..., Sequence[ir.Value]], part: int | None) -> object
 
 
 SIGNED_LOOPS = {
-    np.floor_divide: _loop(_floored_divmod, 0),
-    np.remainder: _loop(_floored_divmod, 1),
-    np.divmod: _loop(_floored_divmod, None),
-    np.fmod: _loop(_truncated_divmod, 1),  # numba's takes the operands for unsigned
+    np.floor_divide: _loop(floored_divmod, 0),
+    np.remainder: _loop(floored_divmod, 1),
+    np.divmod: _loop(floored_divmod, None),
+    np.fmod: _loop(truncated_divmod, 1),  # numba's takes the operands for unsigned
 }
 
 
@@ -53,4 +36,4 @@ def scalar_divmod(
     x: ir.Value,
     y: ir.Value,
 ) -> tuple[ir.Value, ir.Value]:
-    return _floored_divmod(builder, x, y)
+    return floored_divmod(builder, x, y)

@@ -1,11 +1,7 @@
 """The typing of the functions with which a kernel talks to the host."""
 
 from minirt.collectives.host_api import infeed, outfeed, recv, send
-from minirt.compile.kernels.arguments import (
-    READ_ONLY_ADVICE,
-    Argument,
-    CallTypeError,
-)
+from minirt.compile.kernels.arguments import READ_ONLY_ADVICE, Argument, CallTypeError
 from minirt.compile.kernels.runtime_calls.call import OperandSpec, RuntimeCall
 from minirt.compile.kernels.runtime_calls.registry import typing_rule
 from minirt.devices.host_io import host_io_native as host_io

@@ -21,11 +21,7 @@ from numba.core.typing.templates import Signature, signature
 from minirt.compile.kernels.arguments import Argument, CallTypeError
 from minirt.compile.kernels.library.emitted import CallSite
 from minirt.compile.kernels.runtime_calls.call import OperandSpec, RuntimeCall
-from minirt.compile.kernels.runtime_calls.codegen import (
-    CallEmitter,
-    result_type,
-    target_type,
-)
+from minirt.compile.kernels.runtime_calls.codegen import CallEmitter, result_type, target_type
 from minirt.compile.kernels.value_types import numba_type
 from minirt.compile.kernels.weak_types import python_class, weak
 from minirt.core.tree_util import tree_map

@@ -2,16 +2,8 @@
 
 import numpy as np
 
-from minirt.compile.kernels.arguments import (
-    Argument,
-    CallTypeError,
-    IntegerTable,
-)
-from minirt.compile.kernels.runtime_calls.call import (
-    AllocatedResult,
-    OperandSpec,
-    RuntimeCall,
-)
+from minirt.compile.kernels.arguments import Argument, CallTypeError, IntegerTable
+from minirt.compile.kernels.runtime_calls.call import AllocatedResult, OperandSpec, RuntimeCall
 from minirt.compile.kernels.runtime_calls.registry import typing_rule
 from minirt.devices.execution import timing_native
 from minirt.devices.execution.timing import clock, mark, sleep
