@@ -1,10 +1,13 @@
 """BLAS and LAPACK routines that update windows of arrays in place, as blocked algorithms need."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from minirt.compile.ir.builder import Builder
 from minirt.compile.ir.values import Length, Value
+
+Argument: TypeAlias = bytes | int | tuple[int, int]
+"""A constant, the number of an integer operand, or those of a window's array and offset."""
 
 
 class Window(NamedTuple):
@@ -26,7 +29,7 @@ def call(
     of that dtype. The caller promises that the routine stays within its windows.
     """
     dtype, operands = written[0].dtype, list(written)
-    plan: list[tuple[str | int, ...]] = []
+    plan: list[Argument] = []
 
     def number_of(x: Length) -> int:
         if (value := b.size_value(x)) not in operands:
@@ -35,13 +38,13 @@ def call(
 
     for x in arguments:
         if isinstance(x, Window):
-            plan.append(("window", number_of(x.array), number_of(x.offset)))
+            plan.append((number_of(x.array), number_of(x.offset)))
         elif isinstance(x, str):
-            plan += (("constant", letter.encode().hex()) for letter in x)
+            plan += (letter.encode() for letter in x)
         elif isinstance(x, float):
-            plan.append(("constant", dtype.type(x).tobytes().hex()))
+            plan.append(dtype.type(x).tobytes())
         else:
-            plan.append(("integer", number_of(x)))
+            plan.append(number_of(x))
     config = {"routine": routine, "arguments": tuple(plan)}
     attrs = {"target": "blas_windows", "config": config}
     return b.emit("custom_update", operands, [x.type for x in written], attrs)

@@ -32,7 +32,8 @@ class StructuredBuilder(ArrayBuilder):
     def reduce(
         self, operands: Sequence[Value], inits: Sequence[Value], axes: Axes, body: Combiner
     ) -> tuple[Value, ...]:
-        """Fold `axes` away, in any order and using the scalars `inits` any number of times."""
+        """Fold `axes` away, in any order and using the scalars `inits` any number of times.
+        A pass may add the attribute `in_order`, for a body that is only associative."""
         axes = _ints(sorted(axes))
         lengths = common_shape(x.shape for x in operands)
         shape = tuple(n for axis, n in enumerate(lengths) if axis not in axes)

@@ -6,6 +6,7 @@ contiguous axis instead. A convolution of a dilated input first becomes dense on
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from llvmlite import ir as llvm
@@ -14,18 +15,13 @@ from minirt.compile import ir
 from minirt.compile.ir.target import target
 from minirt.compile.library import gemm, windows
 from minirt.compile.library.loops import (
-    lanes_for,
-    multiply_add,
-    nest,
     offset_of,
     shared_rows,
     strides_of,
 )
 from minirt.compile.library.phases import by_phases
 from minirt.compile.library.products import accumulator_dtype
-from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
-from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.numbers import Number
 
 
@@ -116,8 +112,7 @@ def _real(b: ir.Builder, c: _Convolution) -> ir.Value:
     if c.batch_groups > 1 and c.batch_groups == features and c.shape[0] == 1:
         return _depthwise_gradient(b, c)
     if c.feature_groups > 1 and c.kernel.shape[-2:] == (1, c.feature_groups):
-        operands = [c.padded(b, range(c.x.ndim)), c.kernel]
-        return c.call(b, "depthwise_convolution", operands, c.shape)
+        return _depthwise(b, c)
     x_axes, kernel_axes = _stored_axes(c.x), _stored_axes(c.kernel)
     last = c.x.ndim - 1
     kernel_axes = kernel_axes if kernel_axes[-1] == last else (*range(c.x.ndim),)
@@ -144,6 +139,16 @@ def _by_planes(
     shape = (c.shape[0], c.shape[-1], c.shape[1], *x.shape[3:])
     planes = c.call(b, "wide_convolution", [x, kernel], shape, axes=(x_axes, kernel_axes))
     return b.slice(b.transpose(planes, x_axes), (0,) * rank, c.shape)
+
+
+def _depthwise(b: ir.Builder, c: _Convolution) -> ir.Value:
+    """Each feature has a filter of its own, so no element is used often, and it is a reduction."""
+    rank, window = c.x.ndim, c.kernel.shape[:-2]
+    geometry: Any = ((1, *each, 1) for each in (window, c.strides, c.kernel_dilations))
+    x = windows.sliding(b, c.padded(b, range(rank)), c.shape, *geometry)
+    weights = b.broadcast_in_dim(c.kernel, x.shape, (*range(rank + 1, 2 * rank), rank - 1))
+    terms = b.elementwise("multiply", x, weights)
+    return b.reduce([terms], [b.constant(0, x.dtype)], range(rank, 2 * rank), "add")[0]
 
 
 def _depthwise_gradient(b: ir.Builder, c: _Convolution) -> ir.Value:
@@ -224,23 +229,3 @@ def emit_wide(e: Emitter, op: ir.Op) -> None:
     c = gemm.Matrices(y, strides_of(e, y.shape)[:rank], n, 1)
     stack, k = [e.product([each]) for each in y.shape[:rank]], e.product(layout.kernel.shape[:-1])
     gemm.multiply(e, gemm.Problem(stack, m, n, k, a, b, c))
-
-
-def emit_depthwise(e: Emitter, op: ir.Op) -> None:
-    """Each feature has a filter of its own, and vectors run along the features."""
-    (x, kernel), y, config, builder = op.operands, op.result, op.attrs["config"], e.builder
-    dtype, window = y.dtype, (1, *kernel.shape[:-2], 1)
-    strides, dilations = ((1, *config[name], 1) for name in ("strides", "kernel_dilations"))
-    kernel_strides = (0, *strides_of(e, kernel.shape)[:-2], 0)
-    sliding = windows.Sliding(e, x.shape, y.shape, window, strides, dilations)
-    # Four vectors at a time hide the latency of each other's sums.
-    for index, width in sliding.results(
-        lanes_for([y]) * (4 if isinstance(y.shape[-1], int) else 1)
-    ):
-        total = Variable(e, registers.splat(builder, registers.zero(dtype), width))
-        with nest(e, window) as tap:
-            place = e.add(offset_of(e, tap, kernel_strides), index[-1])
-            weight = e.load(e.pointer(kernel), place, dtype, width)
-            element = e.load(e.pointer(x), sliding.source(index, tap), dtype, width)
-            total.set(multiply_add(e, dtype, element, weight, total.get()))
-        e.store(total.get(), e.pointer(y), sliding.target(index), dtype)

@@ -1,10 +1,12 @@
-"""Cholesky, LU and triangular solves for stacks of constant shape, by SciPy's LAPACK and BLAS.
+"""SciPy's LAPACK and BLAS: Cholesky, LU and triangular solves for stacks of constant shape, and
+the calls on windows that `ir/blas_windows.py` builds.
 
 Those read a row-major matrix as its transpose. Only LU needs real transpositions: for the others it
 is enough to swap the triangles and sides.
 """
 
 import contextlib
+import ctypes
 import math
 from collections.abc import Iterator, Sequence
 from typing import cast
@@ -13,6 +15,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
+from minirt.compile.ir.blas_windows import Argument
 from minirt.compile.ir.costs import factorisation_cycles
 from minirt.compile.library import small_matrices
 from minirt.compile.llvm import parallel, symbols
@@ -22,11 +25,9 @@ from minirt.compile.llvm.registers import I32, VOID
 from minirt.core.numpy_internals import capsule_pointer
 from minirt.errors import CompileError
 
-PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
+_PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 _INT = np.dtype(np.int32)
 _SWAPPED = {"L": "U", "U": "L"}
-LEAST_THREADED_ORDER = 768
-"""From here on, one factorisation gets the library's own threads, which spin long afterwards."""
 _SOLVED_TOGETHER = 96
 """Right-hand sides. Each such piece packs the triangle anew."""
 
@@ -78,9 +79,58 @@ def symbol(routine: str) -> int:
     return capsule_pointer((cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[routine])
 
 
+def needs_one_thread(cycles: int, *, is_alone: bool) -> bool:
+    """Whether the library must be held to one thread. It starts none for a tiny matrix. One large
+    factorisation gets them, although they spin long afterwards."""
+    is_large = is_alone and cycles >= factorisation_cycles(768, 768)
+    return cycles > factorisation_cycles(24, 24) and not is_large
+
+
+def _routine(op: ir.Op) -> str:
+    return symbol(_PREFIXES[op.results[0].dtype.name] + op.attrs["config"]["routine"])
+
+
+def _emit_call(e: Emitter, op: ir.Op, *arguments: str | bytes | Number) -> None:
+    """Fortran takes letters, constants and integers by their addresses too."""
+    pointers = []
+    for x in arguments:
+        if isinstance(x, str | bytes):
+            x = e.data(x.encode() if isinstance(x, str) else x)
+        elif not as_i64(x).type.is_pointer:
+            e.builder.store(e.builder.trunc(as_i64(x), I32), x := e.stack(I32))
+        pointers.append(x)
+    e.call(_routine(op), VOID, pointers)
+
+
+def emit_on_windows(e: Emitter, op: ir.Op) -> None:
+    values = [*op.results, *op.operands[len(op.results) :]]
+
+    def argument(item: Argument) -> bytes | Number:
+        if isinstance(item, tuple):
+            x, offset = (values[number] for number in item)
+            return e.at(e.pointer(x), e.scalars[offset], x.dtype)
+        return item if isinstance(item, bytes) else e.scalars[values[item]]
+
+    _emit_call(e, op, *map(argument, op.attrs["config"]["arguments"]))
+
+
+def interpret_on_windows(op: ir.Op, operands: Sequence[np.ndarray], _: object) -> list[np.ndarray]:
+    values = [np.array(x, order="C") for x in operands]
+
+    def argument(item: Argument) -> np.ndarray:
+        if isinstance(item, tuple):
+            return values[item[0]].reshape(-1)[values[item[1]] :]
+        return np.array(item) if isinstance(item, bytes) else values[item].astype(_INT)
+
+    buffers = [argument(item) for item in op.attrs["config"]["arguments"]]
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(buffers))
+    signature(symbols.resolve(_routine(op)) or 0)(*(buffer.ctypes.data for buffer in buffers))
+    return values[: len(op.results)]
+
+
 class _Stack:
     def __init__(self, e: Emitter, op: ir.Op) -> None:
-        self._e, self._op = e, op
+        self._e = e
         *stack, self.rows, self.columns = _static(op.results[0])
         self.count, self.modes = math.prod(stack), op.attrs["config"]["modes"]
         self.dtype = op.results[0].dtype
@@ -89,27 +139,13 @@ class _Stack:
         e, size = self._e, math.prod(_static(x)) // self.count
         return e.at(e.pointer(x), e.add(e.multiply(index, size), offset), x.dtype)
 
-    def call(self, *arguments: str | Number | np.ndarray) -> None:
-        """Fortran takes letters and integers by their addresses too."""
-        e, pointers = self._e, []
-        for x in arguments:
-            if isinstance(x, str | np.ndarray):
-                x = e.data(x.encode() if isinstance(x, str) else x.tobytes())
-            elif not as_i64(x).type.is_pointer:
-                e.builder.store(e.builder.trunc(as_i64(x), I32), x := e.stack(I32))
-            pointers.append(x)
-        routine = PREFIXES[self.dtype.name] + self._op.attrs["config"]["routine"]
-        e.call(symbol(routine), VOID, pointers)
-
     @contextlib.contextmanager
     def items(self, count: int, order: int, may_thread: bool) -> Iterator[llvm.Value]:
         """A loop on idle cores, over work that takes about as long as a factorisation."""
-        e = self._e
-        size = cast(int, parallel.chunk_items(e, count, factorisation_cycles(order, order)))
-        is_threaded = may_thread and count == 1 and order >= LEAST_THREADED_ORDER
-        with parallel.chunks(
-            e, -(-count // size), uses_blas=order > 24 and not is_threaded
-        ) as chunk:
+        e, cycles = self._e, factorisation_cycles(order, order)
+        size = cast(int, parallel.chunk_items(e, count, cycles))
+        uses_blas = needs_one_thread(cycles, is_alone=may_thread and count == 1)
+        with parallel.chunks(e, -(-count // size), uses_blas=uses_blas) as chunk:
             first = e.multiply(chunk, size)
             with e.loop(e.minimum(e.add(first, size), count), first) as index:
                 yield index
@@ -120,7 +156,8 @@ def _factor(e: Emitter, op: ir.Op, s: _Stack) -> None:
     with s.items(s.count, min(s.rows, s.columns), may_thread=True) as i:
         e.copy(s.item(factor, i), s.item(a, i), s.rows * s.columns * s.dtype.itemsize)
         leading = (s.columns, s.rows) if s.modes == "T" else (_SWAPPED[s.modes], s.rows)
-        s.call(*leading, s.item(factor, i), max(s.columns, 1), *(s.item(x, i) for x in integers))
+        outputs = (s.item(x, i) for x in integers)
+        _emit_call(e, op, *leading, s.item(factor, i), max(s.columns, 1), *outputs)
 
 
 def _solve(e: Emitter, op: ir.Op, s: _Stack) -> None:
@@ -139,8 +176,9 @@ def _solve(e: Emitter, op: ir.Op, s: _Stack) -> None:
             start = e.add(corner, e.multiply(row, s.columns))
             nbytes = e.multiply(columns, itemsize * (1 if pieces > 1 else s.rows))
             e.copy(s.item(x, i, start), s.item(rhs, i, start), nbytes)
-        modes, one = ("R" if side == "L" else "L", _SWAPPED[uplo], *rest), np.ones((), s.dtype)
-        s.call(*modes, columns, rows, one, s.item(a, i), order, s.item(x, i, corner), s.columns)
+        modes, one = ("R" if side == "L" else "L", _SWAPPED[uplo], *rest), s.dtype.type(1).tobytes()
+        matrices = s.item(a, i), order, s.item(x, i, corner), s.columns
+        _emit_call(e, op, *modes, columns, rows, one, *matrices)
 
 
 def emit(e: Emitter, op: ir.Op) -> None:
@@ -166,7 +204,7 @@ def interpret(
     routine, modes = op.attrs["config"]["routine"], op.attrs["config"]["modes"]
     results = [np.zeros(cast(tuple[int, ...], shape), dtype) for dtype, shape in types]
     library = blas if routine == "trsm" else lapack
-    function = getattr(library, PREFIXES[results[0].dtype.name] + routine)
+    function = getattr(library, _PREFIXES[results[0].dtype.name] + routine)
     for index in np.ndindex(results[0].shape[:-2]) if results[0].size else ():
         a, *others = (x[index] for x in operands)
         if routine == "potrf":

@@ -1,14 +1,14 @@
 """The library as the code generator and interpret mode see it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from minirt.compile import ir
 from minirt.compile.library import (
     accumulators,
-    blas_windows,
     convolution,
     fft,
     lapack,
@@ -24,10 +24,9 @@ from minirt.compile.library import (
 from minirt.compile.library.ffi import calls as ffi
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.registers import I32
-from minirt.compile.llvm.symbols import resolve
 from minirt.errors import CompileError
 
-__all__ = ["EMITTERS", "expand", "interpret_custom_call", "resolve"]
+_T = TypeVar("_T")
 
 _EXPANSIONS: dict[str, Callable[[ir.Builder, ir.Op], Sequence[ir.Value] | None]] = {
     **dict.fromkeys(ufuncs.COMPLEX_FUNCTIONS, ufuncs.expand_complex),
@@ -57,9 +56,8 @@ def _emit_entropy(e: Emitter, op: ir.Op) -> None:
 
 
 _CUSTOM_CALLS: dict[str, Callable[[Emitter, ir.Op], None]] = {
-    "blas_windows": blas_windows.emit,
+    "blas_windows": lapack.emit_on_windows,
     "convolution": convolution.emit,
-    "depthwise_convolution": convolution.emit_depthwise,
     "entropy": _emit_entropy,
     "ffi": ffi.emit,
     "fft": fft.emit,
@@ -76,21 +74,29 @@ _CUSTOM_CALLS: dict[str, Callable[[Emitter, ir.Op], None]] = {
 }
 
 
-def _unknown(op: ir.Op) -> CompileError:
-    return CompileError(f"There is no custom call named {op.attrs['target']!r}.")
+_MEANINGS: dict[str, Callable[..., Sequence[np.ndarray]]] = {
+    "blas_windows": lapack.interpret_on_windows,
+    "entropy": lambda *_: [np.frombuffer(os.urandom(8), np.uint64).reshape(())],
+    "ffi": ffi.interpret,
+    "lapack": lapack.interpret,
+    "pack": lambda _, operands, types: packing.interpret(operands),
+    "select": lambda _, operands, types: [np.sort(operands[0])],
+    "smallest": top_k.interpret,
+    **dict.fromkeys(("sparse_product", "sparse_transposed_product"), sparse.interpret),
+}
+"""In NumPy, for the targets that a program has before it is expanded."""
 
 
-def _emit_custom_call(e: Emitter, op: ir.Op) -> None:
-    if op.attrs["target"] not in _CUSTOM_CALLS:
-        raise _unknown(op)
-    _CUSTOM_CALLS[op.attrs["target"]](e, op)
+def _find(table: Mapping[str, _T], op: ir.Op) -> _T:
+    if op.attrs["target"] not in table:
+        raise CompileError(f"There is no custom call named {op.attrs['target']!r}.")
+    return table[op.attrs["target"]]
 
 
 EMITTERS: dict[str, Callable[[Emitter, ir.Op], None]] = {
     "cumulative": scans.emit,
-    "custom_call": _emit_custom_call,
-    "custom_update": _emit_custom_call,
-    "reduce_window": windows.emit_reduce_window,
+    "custom_call": lambda e, op: _find(_CUSTOM_CALLS, op)(e, op),
+    "custom_update": lambda e, op: _find(_CUSTOM_CALLS, op)(e, op),
     "select_and_scatter": windows.emit_select_and_scatter,
     "sort": sort.emit,
     "ufunc": ufuncs.emit,
@@ -100,21 +106,5 @@ EMITTERS: dict[str, Callable[[Emitter, ir.Op], None]] = {
 def interpret_custom_call(
     op: ir.Op, operands: Sequence[np.ndarray], types: Sequence[ir.Type], position: int = 0
 ) -> Sequence[np.ndarray]:
-    """The interpreter's `call`, for the targets that a program has before it is expanded."""
-    if op.attrs["target"] == "blas_windows":
-        return blas_windows.interpret(op, operands)
-    if op.attrs["target"] == "ffi":
-        return ffi.interpret(op, operands, types)
-    if op.attrs["target"] == "lapack":
-        return lapack.interpret(op, operands, types)
-    if op.attrs["target"] == "pack":
-        return packing.interpret(operands)
-    if op.attrs["target"] == "select":
-        return [np.sort(operands[0])]
-    if op.attrs["target"] == "smallest":
-        return top_k.interpret(op, operands, types)
-    if op.attrs["target"].startswith("sparse_"):
-        return sparse.interpret(op, operands, types)
-    if op.attrs["target"] == "entropy":
-        return [np.frombuffer(os.urandom(8), np.uint64).reshape(())]
-    raise _unknown(op)
+    """The interpreter's `call`."""
+    return _find(_MEANINGS, op)(op, operands, types)

@@ -17,7 +17,7 @@ from minirt.compile.llvm import conversions, parallel, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.numbers import Number, as_i64, is_number
-from minirt.compile.llvm.registers import I1, I8, I32, VOID, Register
+from minirt.compile.llvm.registers import I1, I8, VOID, Register
 
 _CYCLES_PER_ROW = 10
 _CYCLES_PER_ENTRY = 2
@@ -56,9 +56,9 @@ class _Matrix:
             self._span = self._offset(e.add(row, 1)), start.get()
             start.set(self._span[0])
             k = e.add(e.builder.and_(self._span[1], as_i64(is_short)), _PREFETCHED_ENTRIES)
-            for x in self._columns, self._data:  # A prefetch past the end does no harm.
+            for x in self._columns, self._data:
                 ahead = e.at(e.pointers[x], k, x.dtype)
-                e.call("llvm.prefetch.p0", VOID, [ahead, I32(0), I32(3), I32(1)])
+                e.prefetch(ahead)
             for lane, width in vector_loop(e, self.breadth, self._lanes):
                 yield row, lane, width
 

@@ -1,7 +1,7 @@
-"""`reduce_window` and `select_and_scatter`, with vectors along the last axis."""
+"""Windows that slide. `reduce_window` becomes a scan or a reduction over a view of all windows."""
 
-import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 from llvmlite import ir as llvm
@@ -20,7 +20,7 @@ from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.numbers import Number
-from minirt.compile.llvm.registers import I1, I32, I64, Register
+from minirt.compile.llvm.registers import I1, I32, Register
 
 _LONG_WINDOW = 128
 
@@ -36,57 +36,22 @@ def padded(
     return b.pad(x, value, low, high, [dilation - 1 for dilation in dilations])
 
 
-@dataclasses.dataclass
-class Sliding:
-    """A window that slides over an array of `shape`, to `counts` places along each axis."""
+def sliding(
+    b: ir.Builder,
+    x: ir.Value,
+    counts: ir.Shape,
+    window: ir.Shape,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+) -> ir.Value:
+    """A view with the axes `(*counts, *window)`, of windows that are promised to lie within `x`."""
 
-    e: Emitter
-    shape: ir.Shape
-    counts: ir.Shape
-    window: ir.Shape
-    strides: Sequence[int]
-    dilations: Sequence[int]
+    def span(n: ir.Length, step: int) -> ir.Length:
+        return b.size_max(b.size_add(b.size_mul(n, step), 1 - step), 0)
 
-    def results(self, lanes: int, shared: int | None = None) -> Iterator[tuple[list[Number], int]]:
-        """As `vector_loop`, over all places. Cores share all axes, or only the first `shared`."""
-        e, rank = self.e, len(self.counts)
-        if not rank:
-            yield [], 1
-            return
-        shared, lanes = rank if shared is None else shared, lanes if self.strides[-1] <= 2 else 1
-        work = e.product([*self.counts[shared:], *self.window])
-        cycles = work / min(lanes, 8) if isinstance(work, int) else work
-        lengths = [e.product([n]) for n in self.counts[:shared] or (1,)]
-        with shared_rows(e, lengths, cycles) as (outer, start, stop):
-            if shared == rank:
-                for last, width in vector_loop(e, e.subtract(stop, start), lanes):
-                    yield [*outer, e.add(start, last)], width
-                return
-            with e.loop(stop, start) as index, nest(e, self.counts[shared:-1]) as inner:
-                for last, width in vector_loop(e, e.product(self.counts[-1:]), lanes):
-                    yield [*[*outer, index][:shared], *inner, last], width
-
-    def load(self, x: ir.Value, place: Number, width: int) -> Register:
-        """One tap of `width` neighbouring windows."""
-        e = self.e
-        if width == 1 or self.strides[-1] == 1:
-            return e.load(e.pointer(x), place, x.dtype, width)
-        # The two vectors overlap, so that nothing after the last tap is read.
-        halves = (e.load(e.pointer(x), e.add(place, i), x.dtype, width) for i in (0, width - 1))
-        lanes = [2 * lane + (2 * lane >= width) for lane in range(width)]
-        return registers.each_part(lambda a, b: registers.shuffle(e.builder, a, lanes, b), *halves)
-
-    def coordinates(self, index: Sequence[Number], tap: Sequence[Number]) -> list[llvm.Value]:
-        factors = zip(self.strides, self.dilations, strict=True)
-        return [
-            offset_of(self.e, pair, steps) for *pair, steps in zip(index, tap, factors, strict=True)
-        ]
-
-    def source(self, index: Sequence[Number], tap: Sequence[Number]) -> llvm.Value:
-        return offset_of(self.e, self.coordinates(index, tap), strides_of(self.e, self.shape))
-
-    def target(self, index: Sequence[Number]) -> llvm.Value:
-        return offset_of(self.e, index, strides_of(self.e, self.counts))
+    for axis, columns in enumerate(zip(counts, strides, window, dilations, strict=True)):
+        x = b.windows(x, axis, span(*columns[:2]), span(*columns[2:]))
+    return b.slice(x, (0,) * x.ndim, (*counts, *window), (*strides, *dilations))
 
 
 def _as_scan(op: ir.Op) -> tuple[int, bool] | None:
@@ -150,31 +115,33 @@ def _unpadded_window(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value]:
     ]
     if count == 1 and (result := _long_window(b, op, arrays[0], inits[0])):
         return [result]
-    rank = operands[0].ndim
-    plain = {**attrs, "padding": ((0, 0),) * rank, "base_dilations": (1,) * rank}
-    return b.emit(op.name, [*arrays, *inits], types, plain, op.regions)
+    shape, geometry = types[0].shape, [attrs[k] for k in ("window", "strides", "window_dilations")]
+    views = [sliding(b, x, shape, *geometry) for x in arrays]
+    folded: dict[str, object] = {"axes": tuple(range(len(shape), 2 * len(shape)))}
+    if ir.binary_name(op.regions[0]) is None:  # It may break ties by position, as JAX's do.
+        folded["in_order"] = True
+    return b.emit("reduce", [*views, *inits], types, folded, op.regions)
 
 
 def _splat(e: Emitter, scalar: ir.Value, width: int) -> Register:
     return registers.splat(e.builder, e.scalars[scalar], width)
 
 
-def emit_reduce_window(e: Emitter, op: ir.Op) -> None:
-    """The operands are already padded."""
-    count, attrs = len(op.results), op.attrs
-    operands, inits = op.operands[:count], op.operands[count:]
-    geometry = attrs["window"], attrs["strides"], attrs["window_dilations"]
-    sliding = Sliding(e, operands[0].shape, op.results[0].shape, *geometry)
-    for index, width in sliding.results(lanes_for(operands)):
-        totals = [Variable(e, _splat(e, init, width)) for init in inits]
-        with nest(e, sliding.window) as tap:
-            place = sliding.source(index, tap)
-            elements = [sliding.load(x, place, width) for x in operands]
-            values = e.apply(op.regions[0], [*(total.get() for total in totals), *elements])
-            for total, value in zip(totals, values, strict=True):
-                total.set(value)
-        for total, result in zip(totals, op.results, strict=True):
-            e.store(total.get(), e.pointer(result), sliding.target(index), result.dtype)
+def _places(
+    e: Emitter, counts: ir.Shape, shared: int, lanes: int, taps: int
+) -> Iterator[tuple[list[Number], int]]:
+    """As `vector_loop`, over the index of each window. Cores share only the first `shared` axes."""
+    lengths = [e.product([n]) for n in (1, *counts)]
+    work = e.product([*counts[shared:], taps])
+    cycles = work / min(lanes, 8) if isinstance(work, int) else work
+    with shared_rows(e, lengths[: shared + 1], cycles) as (outer, start, stop):
+        if shared == len(counts):
+            for last, width in vector_loop(e, e.subtract(stop, start), lanes):
+                yield [*outer, e.add(start, last)][1:], width
+            return
+        with e.loop(stop, start) as index, nest(e, counts[shared:-1]) as inner:
+            for last, width in vector_loop(e, lengths[-1], lanes):
+                yield [*outer, index, *inner, last][1:], width
 
 
 def emit_select_and_scatter(e: Emitter, op: ir.Op) -> None:
@@ -184,42 +151,30 @@ def emit_select_and_scatter(e: Emitter, op: ir.Op) -> None:
     with shared_rows(e, [e.product(y.shape)], 0.2) as (_, start, stop):
         for place, width in vector_loop(e, e.subtract(stop, start), lanes_for([y])):
             e.store(_splat(e, init, width), e.pointer(y), e.add(start, place), y.dtype)
-    sliding = Sliding(e, x.shape, source.shape, attrs["window"], attrs["strides"], (1,) * x.ndim)
+    window, strides, padding = attrs["window"], attrs["strides"], attrs["padding"]
+    shape = e.shape(x)
 
     def taps(index: Sequence[Number], width: int) -> Iterator[tuple[llvm.Value, Register]]:
         """The place and the number of each tap that is not in the padding."""
-        with nest(e, sliding.window) as tap:
-            coordinates = [
-                builder.sub(coordinate, I64(low))
-                for coordinate, (low, _) in zip(
-                    sliding.coordinates(index, tap), attrs["padding"], strict=True
-                )
-            ]
-            checks = [
-                builder.icmp_unsigned("<", coordinate, n)
-                for coordinate, n, pair in zip(
-                    coordinates, e.shape(x), attrs["padding"], strict=True
-                )
-                if pair != (0, 0)
-            ]
-            with builder.if_then(functools.reduce(builder.and_, checks, I1(1))):
-                number = builder.trunc(offset_of(e, tap, strides_of(e, sliding.window)), I32)
+        with nest(e, window) as tap:
+            coordinates, is_inside = [], I1(1)
+            for i, t, stride, edges, n in zip(index, tap, strides, padding, shape, strict=True):
+                coordinates.append(at := e.add(e.subtract(e.multiply(i, stride), edges[0]), t))
+                if edges != (0, 0):
+                    is_inside = builder.and_(is_inside, builder.icmp_unsigned("<", at, n))
+            with builder.if_then(is_inside):
+                number = builder.trunc(offset_of(e, tap, strides_of(e, window)), I32)
                 place = offset_of(e, coordinates, strides_of(e, x.shape))
                 yield place, registers.splat(builder, number, width)
 
     def choose(condition: llvm.Value, first: Register, second: Register) -> Register:
         return registers.each_part(functools.partial(builder.select, condition), first, second)
 
-    is_lanewise = attrs["window"][-1:] == attrs["strides"][-1:] == (1,)
-    is_lanewise = is_lanewise and attrs["padding"][-1] == (0, 0)
+    is_lanewise = window[-1:] == strides[-1:] == (1,) and padding[-1] == (0, 0)
+    lanes = lanes_for([x, y]) if is_lanewise else 1
     # Windows that overlap update the same elements, so one core takes them all, in order.
-    overlaps = [
-        *(n > step for n, step in zip(attrs["window"], attrs["strides"], strict=True)),
-        True,
-    ]
-    for index, width in sliding.results(
-        lanes_for([x, y]) if is_lanewise else 1, overlaps.index(True)
-    ):
+    overlaps = [*(n > step for n, step in zip(window, strides, strict=True)), True]
+    for index, width in _places(e, source.shape, overlaps.index(True), lanes, math.prod(window)):
         nobody = registers.splat(builder, I32(-1), width)
         winner = Variable(e, nobody)
         best = Variable(e, registers.splat(builder, registers.zero(x.dtype), width))
@@ -229,7 +184,8 @@ def emit_select_and_scatter(e: Emitter, op: ir.Op) -> None:
             keeps = builder.and_(keeps, builder.icmp_signed("!=", winner.get(), nobody))
             best.set(choose(keeps, best.get(), element))
             winner.set(choose(keeps, winner.get(), number))
-        update = e.load(e.pointer(source), sliding.target(index), y.dtype, width)
+        own = offset_of(e, index, strides_of(e, source.shape))
+        update = e.load(e.pointer(source), own, y.dtype, width)
         for place, number in taps(index, width):
             old = e.load(e.pointer(y), place, y.dtype, width)
             (new,) = e.apply(scatter, [old, update])

@@ -14,6 +14,7 @@ from minirt.compile.llvm.registers import (
     I1,
     Complex,
     Register,
+    any_lane,
     declare,
     each_part,
     element_of,
@@ -155,8 +156,7 @@ def _integer(builder: llvm.IRBuilder, name: str, is_signed: bool, *x: llvm.Value
         case "divide" | "remainder":
             return division.divide(builder, name, is_signed, *x)
         case "power":
-            function = _integer_power(builder.module, element_of(kind), is_signed)
-            return _lane_by_lane(builder, function, x)
+            return _integer_power(builder, is_signed, *x)
     last = filled(kind, element_of(kind).width - 1)
     if name == "shift_right_arithmetic":
         return builder.ashr(x[0], intrinsic(builder, "umin", x[1], last))
@@ -164,42 +164,27 @@ def _integer(builder: llvm.IRBuilder, name: str, is_signed: bool, *x: llvm.Value
     return builder.select(builder.icmp_unsigned(">", x[1], last), zero, shifted)
 
 
-def _integer_power(module: llvm.Module, kind: llvm.Type, is_signed: bool) -> llvm.Function:
+def _integer_power(
+    builder: llvm.IRBuilder, is_signed: bool, x: llvm.Value, y: llvm.Value
+) -> llvm.Value:
     """Powers by squaring. A negative exponent gives 0, unless the base is 1 or -1."""
-    function = declare(module, f"power.{kind}.{is_signed}", kind, [kind, kind])
-    if function.blocks:
-        return function
-    entry, loop, done = (function.append_basic_block() for _ in range(3))
-    builder = llvm.IRBuilder(entry)
-    first = kind(1)
+    first, zero, one = (filled(x.type, number) for number in (1, 0, 1))
     if is_signed:
-        is_unit = builder.icmp_signed(
-            "==", intrinsic(builder, "abs", function.args[0], I1(0)), first
-        )
-        is_natural = builder.icmp_signed(">=", function.args[1], kind(0))
-        first = builder.zext(builder.or_(is_unit, is_natural), kind)
+        is_unit = builder.icmp_signed("==", intrinsic(builder, "abs", x, I1(0)), one)
+        first = builder.zext(builder.or_(is_unit, builder.icmp_signed(">=", y, zero)), x.type)
+    entry, loop, done = builder.block, builder.append_basic_block(), builder.append_basic_block()
     builder.branch(loop)
     builder.position_at_end(loop)
-    product, base, exponent = state = [builder.phi(kind) for _ in range(3)]
-    following = [
-        builder.select(builder.trunc(exponent, I1), builder.mul(product, base), product),
-        builder.mul(base, base),
-        builder.lshr(exponent, kind(1)),
-    ]
-    for phi, initial, value in zip(state, [first, *function.args], following, strict=True):
+    product, base, exponent = state = [builder.phi(x.type) for _ in range(3)]
+    is_odd = builder.trunc(exponent, shaped_like(I1, x))
+    result = builder.select(is_odd, builder.mul(product, base), product)
+    following = result, builder.mul(base, base), (rest := builder.lshr(exponent, one))
+    for phi, initial, value in zip(state, (first, x, y), following, strict=True):
         phi.add_incoming(initial, entry)
         phi.add_incoming(value, loop)
-    builder.cbranch(builder.icmp_unsigned("==", following[2], kind(0)), done, loop)
+    builder.cbranch(any_lane(builder, builder.icmp_unsigned("!=", rest, zero)), loop, done)
     builder.position_at_end(done)
-    builder.ret(following[0])
-    return function
-
-
-def _lane_by_lane(
-    builder: llvm.IRBuilder, function: llvm.Function, operands: Sequence[llvm.Value]
-) -> llvm.Value:
-    columns = zip(*(lanes_of(builder, x) for x in operands), strict=True)
-    return pack_lanes(builder, [builder.call(function, column) for column in columns])
+    return result
 
 
 def _float(builder: llvm.IRBuilder, name: str, *x: llvm.Value) -> llvm.Value:
@@ -229,7 +214,9 @@ def _float(builder: llvm.IRBuilder, name: str, *x: llvm.Value) -> llvm.Value:
         return vector_math.FUNCTIONS[name](builder, *x)
     element = element_of(kind)
     symbol = name + "f" * (element == FLOAT)
-    return _lane_by_lane(builder, declare(builder.module, symbol, element, [element] * len(x)), x)
+    function = declare(builder.module, symbol, element, [element] * len(x))
+    columns = zip(*(lanes_of(builder, operand) for operand in x), strict=True)
+    return pack_lanes(builder, [builder.call(function, column) for column in columns])
 
 
 def _complex(builder: llvm.IRBuilder, name: str, dtype: ir.DType, *x: Complex) -> Register:

@@ -44,13 +44,7 @@ def compute(e: Evaluator, op: ir.Op, operands: Sequence[Register]) -> Register:
         parts.append(
             builder.bitcast(e.call(symbol, _REGISTER, [arguments[0], arguments[-1]]), kind)
         )
-    while len(parts) > 1:
-        both = range(2 * registers.width_of(parts[0]))
-        parts = [
-            registers.shuffle(builder, a, both, b)
-            for a, b in zip(parts[::2], parts[1::2], strict=True)
-        ]
-    result = registers.shuffle(builder, parts[0], range(width))
+    result = registers.shuffle(builder, registers.joined(builder, parts), range(width))
     return conversions.rounded(builder, result, op.result.dtype)
 
 

@@ -146,6 +146,14 @@ class _Shuffle(llvm.Instruction):
         text.append(f"shufflevector {operands}\n")
 
 
+def joined(builder: llvm.IRBuilder, vectors: Sequence[llvm.Value]) -> llvm.Value:
+    """The lanes of equally long vectors in one. The last repeats, up to a power of two of them."""
+    if len(vectors) == 1:
+        return vectors[0]
+    pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+    return joined(builder, [shuffle(builder, x, range(2 * width_of(x)), y) for x, y in pairs])
+
+
 def pack_lanes(builder: llvm.IRBuilder, scalars: Sequence[llvm.Value]) -> llvm.Value:
     if len(scalars) == 1:
         return scalars[0]

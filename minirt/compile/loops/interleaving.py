@@ -1,7 +1,5 @@
 """Strided stores in a short, unrolled loop, which together fill a run of memory."""
 
-import functools
-
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
@@ -30,11 +28,6 @@ class Interleaving:
             self._emitter.store(x, address, 0, array.dtype)
 
     def _interleaved(self, *vectors: llvm.Value) -> llvm.Value:
-        """For up to four."""
-        width, shuffle = (
-            registers.width_of(vectors[0]),
-            functools.partial(registers.shuffle, self._emitter.builder),
-        )
-        a, b, c, d = (*vectors, *vectors)[:4]
+        builder, width = self._emitter.builder, registers.width_of(vectors[0])
         order = [k * width + lane for lane in range(self._lanes) for k in range(len(vectors))]
-        return shuffle(shuffle(a, range(2 * width), b), order, shuffle(c, range(2 * width), d))
+        return registers.shuffle(builder, registers.joined(builder, vectors), order)

@@ -138,7 +138,13 @@ class Point:
         if mask is not None and step not in (1, -1):
             first = emitter.at(memory, self.number(offset), dtype)
             return emitter.gather(first, self._steps(stride, index_type(array)), dtype, mask)
-        if step is not None and abs(step) <= LONGEST_SHUFFLED_STRIDE:
+        if step is not None and 1 < step <= LONGEST_SHUFFLED_STRIDE and count == self.width:
+            # The last vector overlaps the one before, so that nothing past the last lane is read.
+            starts = [*range(0, (step - 1) * count, count), (step - 1) * (count - 1)]
+            whole = [emitter.load(memory, self.number(offset + at), dtype, count) for at in starts]
+            x = each_part(lambda *vectors: registers.joined(builder, vectors), *whole)
+            lanes = [k * step + (step - 1) * (k * step >= starts[-2] + count) for k in range(count)]
+        elif step is not None and abs(step) <= LONGEST_SHUFFLED_STRIDE:
             span = (count - 1) * step
             lanes = [lane * step - min(span, 0) for lane in range(count)]
             mask = mask and self._select_lanes(mask, lanes)

@@ -69,7 +69,8 @@ def plan_nest(
                 stores.append((expressions.place(op.result, index), roots[-1]))
     places += (place for place, _ in stores)
     roles: dict[Counter, Role] = {counters[axis]: Role.REDUCED for axis in axes}
-    plan = plan_loops(counters, roots, places, roles, [op.regions[0] for op in folds])
+    bodies, in_order = [op.regions[0] for op in folds], any("in_order" in op.attrs for op in folds)
+    plan = plan_loops(counters, roots, places, roles, bodies, in_order=in_order)
     if origin:  # The tiles are what cores share.
         plan = dataclasses.replace(plan, parallel={})
     return Nest(plan, roots, stores, folds)

@@ -93,10 +93,13 @@ def plan_loops(
     places: Sequence[Load],
     roles: Mapping[Counter, Role] | None = None,
     bodies: Sequence[ir.Region] = (),
+    *,
+    in_order: bool = False,
 ) -> LoopPlan:
     """`roots` are what each pass computes, `places` where it writes, and `bodies` combine
-    elements. It notes in the counters and nodes which absorb others, and which are called."""
-    return _Planner(counters, roots, places, roles or {}, bodies).plan()
+    elements. It notes in the counters and nodes which absorb others, and which are called.
+    With `in_order`, reduced elements keep their order."""
+    return _Planner(counters, roots, places, roles or {}, bodies).plan(in_order)
 
 
 class _Planner:
@@ -155,8 +158,12 @@ class _Planner:
             loops.append(counter)
         return loops or [Counter(ONE)]
 
-    def plan(self) -> LoopPlan:
-        loops, vector = min(self._orders(), key=lambda order: self._cost(order[1]))
+    def plan(self, in_order: bool) -> LoopPlan:
+        # Lanes along a reduced loop would take its elements out of their order.
+        orders = [each for each in self._orders() if not (in_order and each[1] in self._reduced)]
+        scalar = self._loops, Counter(ONE)
+        loops, vector = min(orders or [scalar], key=lambda order: self._cost(order[1]))
+        loops = loops if orders else [*loops, vector]
         outer, inner = loops[: loops.index(vector)], loops[loops.index(vector) + 1 :]
         if not inner and outer and self._interleaves(outer[-1], vector):
             inner = [outer.pop()]
@@ -255,13 +262,13 @@ class _Planner:
         of them for the CPU to look ahead to the next pass."""
         depths: dict[Element, int] = {}
         for node in self._nodes:
-            own = costs.instructions(node.op) if isinstance(node, Apply) else 0
+            own = min(costs.instructions(node.op), 20) if isinstance(node, Apply) else 0
             depths[node] = own + max((depths[x] for x in operands_of(node)), default=0)
         length = counter.length.constant
         is_long = len(self._loops) == 1 if length is None else length >= 1024
         is_worth_compiling = passes_of(self._loops) * self._work >= 4 * target().sharing_cycles
         # With few registers, there is room only for chains that keep few values alive.
-        least = max(32, self._work * 12 // target().vector_registers)
+        least = max(40, self._work * 11 // target().vector_registers)
         is_chain = self._work <= MOST_INSTRUCTIONS and max(depths.values(), default=0) >= least
         return is_long and is_worth_compiling and is_chain
 

@@ -150,6 +150,17 @@ def windows(x):
     return pool(x, *same), pool(x, *last), lax.reduce_window(x, 0.0, lax.add, *spread), gradients
 
 
+@program(normal(3, 40, 50))
+def ties_in_windows(x):
+    def tangent(*window):
+        def pool(y):
+            return lax.reduce_window(y, -np.inf, lax.max, window, window, "VALID")
+
+        return jax.jvp(pool, [jnp.sign(x).astype("f4")], [x.astype("f4")])[1]
+
+    return [tangent(*window) for window in [(1, 2, 2), (1, 1, 25), (1, 9, 8), x.shape]]
+
+
 @program(RNG.choice(EDGES, (3, 40)), integers(4, 3, 40), normal(3, 40))
 def sorts(x, i, y):
     z = lax.complex(i.astype(float), y)

@@ -14,7 +14,7 @@ from minirt import errors
 from minirt.compile import ir
 from minirt.compile.library.ffi import api_native, targets
 from minirt.compile.library.ffi.api_native import CallFrame, Context, Error
-from minirt.compile.library.lapack import LEAST_THREADED_ORDER
+from minirt.compile.library.lapack import needs_one_thread
 from minirt.compile.llvm import parallel
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, Variable
@@ -181,14 +181,11 @@ def emit(e: Emitter, op: ir.Op) -> None:
         frame = _frame(e, call, context, list(zip(starts, dims, strict=True)))
         e.call(api_native.invoke.symbol, VOID, [frame])
 
+    is_lapack = targets.is_lapack(call.target)
     if count > 1:
         with parallel.ranges(e, count, call.item_cycles) as (start, stop):
             run(start, e.subtract(stop, start))
-    elif (
-        count
-        and targets.is_lapack(call.target)
-        and 24**3 < call.item_cycles < LEAST_THREADED_ORDER**3
-    ):
+    elif count and is_lapack and needs_one_thread(call.item_cycles, is_alone=True):
         with parallel.chunks(e, 1, uses_blas=True):  # which holds the library to one thread
             run(0, 1)
     elif count:
