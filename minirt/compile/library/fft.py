@@ -23,6 +23,8 @@ from minirt.core.numpy_internals import FFT_LOOPS
 _RADICES = (2, 3, 4, 5, 7, 8)
 _RARE_RADICES = (11, 13, 17, 19, 23)
 """These are compiled only for a constant length that has them."""
+_LONGEST_CHIRP = 2**20
+"""Chirps are constants, which take their time and memory while the program is compiled."""
 
 
 def _is_smooth(n: int, radices: Sequence[int]) -> bool:
@@ -31,7 +33,7 @@ def _is_smooth(n: int, radices: Sequence[int]) -> bool:
 
 def _along(b: ir.Builder, x: ir.Value, axis: int, name: str, result: ir.Type) -> ir.Value:
     n = x.shape[axis]
-    is_large = isinstance(n, int) and n > 1 and static_size(x.shape, 1) >= 4096
+    is_large = isinstance(n, int) and 1 < n <= _LONGEST_CHIRP and static_size(x.shape, 1) >= 4096
     if is_large and name != "irfft" and not _is_smooth(cast(int, n), _RADICES + _RARE_RADICES):
         whole = _as_convolution(b, b.convert(x, result.dtype), axis, name == "ifft")
         return b.slice(whole, (0,) * x.ndim, result.shape)
