@@ -121,6 +121,7 @@ def _type(is_method: bool) -> type:
     flags = _VECTORCALL | _METHOD_DESCRIPTOR * is_method
     kind = _new_type("method" if is_method else "function", entries.Shortcut.SIZE, flags, slots)
     kind.__repr__ = lambda self: f"<function {self.__module__}.{self.__qualname__}>"
+    kind.__signature__ = property(lambda self: self.find_signature())
     kind.__reduce__ = lambda self: self.__qualname__
     if not is_method:
         kind.__get__ = lambda self, *_: self  # By this, `inspect` takes it for a routine.

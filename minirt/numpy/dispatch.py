@@ -92,12 +92,14 @@ def query(function: Function, module: str = "minirt.numpy") -> Function:
 
 def named(wrapper: Any, function: Function, module: str) -> Any:
     """`wrapper` as `function` would be if `module` defined it, and in the user's types."""
-    wrapper.__signature__ = signature = users_signature(function)
+    if inspect.isfunction(wrapper):
+        wrapper.__signature__ = users_signature(function)
+    else:  # A shortcut can leave it for later. All of them would take a sixth of the import.
+        wrapper.find_signature = functools.partial(users_signature, function)
     wrapper.__annotations__ = {
-        name: each.annotation
-        for name, each in signature.parameters.items()
-        if each.annotation is not each.empty
-    } | {"return": signature.return_annotation}
+        name: _for_users(each, "Array" if name == "return" else "ArrayLike")
+        for name, each in function.__annotations__.items()
+    }
     wrapper.__name__, wrapper.__qualname__ = function.__name__, function.__qualname__
     wrapper.__module__, wrapper.__doc__ = module, function.__doc__
     vars(wrapper).pop("__wrapped__", None)
@@ -114,6 +116,7 @@ def users_signature(function: Function) -> inspect.Signature:
     return inspect.Signature(parameters, return_annotation=result)
 
 
+@functools.cache
 def _for_users(annotation: Any, tracer: str) -> Any:
     if not isinstance(annotation, str):
         return annotation
