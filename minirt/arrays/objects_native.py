@@ -5,9 +5,9 @@ An object is its address. `shortcuts.py` checks each layout before any is relied
 
 from minirt.arrays.auto_shard import LARGE
 from minirt.native import cpython
-from minirt.native.language.functions import CompilationUnit, native
+from minirt.native.language.functions import CompilationUnit, external, native
 from minirt.native.language.intrinsics import ProcessWide, copy_bytes
-from minirt.native.language.structs import I32, U8, WORD, Function, Struct, Words, inline
+from minirt.native.language.structs import I32, U8, WORD, Struct, Words, inline
 
 UNIT = CompilationUnit()
 """All the shortcuts."""
@@ -127,8 +127,8 @@ class Pool(Struct):
     dead: Words = inline(_MOST_DEAD * WORD)
 
 
-class MakeView(Function):
-    def __call__(self, array: int, dtype: int, kind: int) -> int: ...
+@external
+def PyArray_View(array: int, dtype: int, kind: int) -> int: ...
 
 
 class World(Struct):
@@ -140,7 +140,8 @@ class World(Struct):
     token: int
     """The class of `Base.shown`, if a shortcut makes that."""
     ndarray: int
-    make_view: MakeView
+    double: int
+    """The dtype."""
     none: int
     true: int
     false: int
@@ -449,7 +450,7 @@ def shown(world: World, x: ArrayObject) -> int:
             x.shown = replace(x.shown, token)
         else:
             base.shown = replace(base.shown, token)
-    view = NumPyArray(world.make_view(x.data, 0, 0))
+    view = NumPyArray(PyArray_View(x.data, 0, 0))
     if view.address:
         view.base = replace(view.base, held(token))
     return view.address

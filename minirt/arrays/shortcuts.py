@@ -1,5 +1,6 @@
 """Put a native shortcut in front of a function of arrays: see `shortcuts_native.py`."""
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -21,7 +22,6 @@ from minirt.arrays.objects_native import (
     SPARE_SCALARS,
     ArrayObject,
     BaseObject,
-    MakeView,
     NumPyArray,
     Pool,
     Sequence,
@@ -35,6 +35,7 @@ from minirt.core import host_recording, numpy_internals
 from minirt.core.collector import for_ever
 from minirt.native.language.functions import NativeFunction
 from minirt.native.language.structs import Words
+from minirt.native.loader import object_code
 from minirt.sharding.mesh import Mesh, current
 
 Function = Callable[..., Any]
@@ -51,6 +52,29 @@ class Parameters(NamedTuple):
     reads: int
 
 
+class Loops(dict[np.dtype[Any], tuple[Any, ...] | None]):
+    """By the operands' dtype, a ufunc's `loops_native.Loop`. None if NumPy would convert them."""
+
+    def __init__(self, ufunc: np.ufunc, reduces: bool = False) -> None:
+        self._ufunc, self._reduces = ufunc, reduces
+
+    def __missing__(self, key: np.dtype[Any]) -> tuple[Any, ...] | None:
+        ufunc, dtype, loop = self._ufunc, np.dtype(key.char), None
+        with contextlib.suppress(TypeError):
+            given = (None, dtype, None) if self._reduces else (*[dtype] * ufunc.nin, None)
+            *taken, result = ufunc.resolve_dtypes(given, reduction=self._reduces)
+            is_as_given = all(each is dtype for each in taken)
+            if is_as_given and (info := numpy_internals.inner_loop(ufunc, [*taken, result])):
+                name = "reduce" if self._reduces else ufunc.__name__
+                start = (
+                    dtype.type(ufunc.identity)
+                    if self._reduces and ufunc.identity is not None
+                    else None
+                )
+                loop = dtype, result, info, name.encode(), start
+        return self.setdefault(key, loop)
+
+
 _GET_BUFFER, _CALL, _DEALLOC, _DESCR_GET, _MEMBERS = 1, 50, 52, 54, 72
 """The numbers of a type's slots, in CPython's stable interface."""
 _NO_INSTANCES, _VECTORCALL, _METHOD_DESCRIPTOR = 1 << 7, 1 << 11, 1 << 17
@@ -63,6 +87,8 @@ plain_types: set[type] = {NoneType, bool, complex, str, EllipsisType, type}
 _OPERATORS = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
 _OPERATORS[np.true_divide] = operator.truediv
 _spare_scalars: list[object] = [None] * SPARE_SCALARS
+for _name, _place in numpy_internals.C_FUNCTIONS.items():
+    object_code.provide(_name, functools.partial(numpy_internals.c_api, *_place))
 
 
 def _drop_spare_scalars(phase: str, details: dict[str, int]) -> None:
@@ -192,6 +218,7 @@ def _world() -> World | None:
         "token": _new_type("shown", Slot.SIZE, _NO_INSTANCES, token_slots),
         "int64": np.int64,
         "float64": np.float64,
+        "double": np.dtype(np.float64),
         "copy": np.ndarray.copy,
         "ndarray": np.ndarray,
         "scalar": SCALAR,
@@ -229,7 +256,6 @@ def _world() -> World | None:
         Words(ctypes.addressof(for_ever(writers))),
     )
     world.posing, world.auto, world.job = (Slot(id(for_ever(x))) for x in (posing, auto, job))
-    world.make_view = MakeView(numpy_internals.view_function())
     for pool, kind in (world.arrays, Array), (world.bases, Base):
         _recycle(pool, kind)
     gc.callbacks.append(_drop_spare_scalars)
@@ -256,11 +282,12 @@ def shortcut(
     entry: NativeFunction[..., int] = entries.call,
     is_method: bool = False,
     method: Function | None = None,
+    loops: Loops | None = None,
     **fields_given: int,
 ) -> Any:
     """What stands for `fallback`, and calls NumPy's `function` while the work is within `limit`.
 
-    `method` is quicker for NumPy's arrays. `describe` is called at the first use.
+    `method` and `loops` are quicker, where they apply. `describe` is called at the first use.
     """
     if (world := _world()) is None:
         return fallback
@@ -271,7 +298,9 @@ def shortcut(
     fields.vectorcall, fields.world, fields.reads = entry.address, world, -1
     fields.function, fields.fallback, fields.keywords = id(function), id(fallback), id(plain_types)
     fields.measure, fields.limit, fields.options = measure, limit, options
-    fields.method = id(for_ever(method)) if method else 0
+    made.method, made.loops = method, loops
+    fields_given |= {"method": id(method)} if method else {}
+    fields_given |= {"loops": id(loops)} if loops is not None else {}
     for name, value in fields_given.items():
         setattr(fields, name, value)
     return made

@@ -7,8 +7,10 @@ NumPy, which orders all its accesses. `base.writers` tells other threads of a wr
 
 from minirt.arrays.auto_shard import LARGE
 from minirt.arrays.base import MEDIUM, SITE_SHIFT, WRITER_SLOTS
+from minirt.arrays.loops_native import MOST_ELEMENTS, apply_loop, reduce_by_loop
 from minirt.arrays.objects_native import (
     C_CONTIGUOUS,
+    DECLINED,
     TUPLE_ITEMS,
     UNIT,
     WRITEABLE,
@@ -41,8 +43,8 @@ from minirt.native.language.structs import WORD, Struct, Words, inline
 
 # What a call's work is measured by.
 LARGEST, BROADCAST, PRODUCT, SELECTED, MASK, STACK = range(6)
-# Options. SHOWS is as for `host.call`.
-WRITES_FIRST, REFLECTED, SHOWS = 1, 2, 4
+# Options. SHOWS is as for `host.call`. The last two say what the loops are for.
+WRITES_FIRST, REFLECTED, SHOWS, REDUCES, SQUARES = 1, 2, 4, 8, 16
 
 _MOST_ARGUMENTS, _MOST_ITEMS, _MOST_DIMS, _DEEPEST = 8, 32, 8, 2
 COUNT = 2**63 - 1
@@ -61,6 +63,8 @@ class Shortcut(Object):
     """NumPy's."""
     method: int
     """Or 0. It does the same where the first argument is NumPy's array, and more quickly."""
+    loops: int
+    """Or 0. Those of the ufunc that it comes to."""
     fallback: int
     keywords: int
     """A set of those that `function` takes, and does not write to."""
@@ -372,11 +376,30 @@ def _written(shortcut: Shortcut, count: int, keywords: int, reads: int) -> int:
     return written
 
 
+@native
+def _by_loop(shortcut: Shortcut, given: Words, count: int, total: int, keywords: int) -> int:
+    world, loops, reads = shortcut.world, shortcut.loops, shortcut.reads
+    if shortcut.options & REDUCES:
+        return (
+            reduce_by_loop(world, loops, NumPyArray(given[0])) if total == count == 1 else DECLINED
+        )
+    out = given[0] if shortcut.options & WRITES_FIRST else 0
+    if total == reads + 1 and (count == total or Words(keywords + TUPLE_ITEMS)[0] == world.out):
+        out = given[reads]
+    elif total != reads:
+        return DECLINED
+    if count < reads or (shortcut.options & SQUARES != 0 and given[1] != world.two):
+        return DECLINED
+    return apply_loop(
+        world, loops, given, 1 if shortcut.options & SQUARES else reads, NumPyArray(out)
+    )
+
+
 @UNIT.function
 def _attempt(
     shortcut: Shortcut, function: int, arguments: Words, count: int, keywords: int, reads: int
 ) -> int:
-    """The result, or 0 with an exception, or -1 to decline."""
+    """The result, or 0 with an exception, or `DECLINED`."""
     world, scan = shortcut.world, Scan(stack(Scan.SIZE))
     total = count + (Sequence(keywords).length if keywords else 0)
     scan.written = _written(shortcut, count, keywords, reads)
@@ -386,14 +409,14 @@ def _attempt(
         or total < shortcut.least
         or scan.written < 0
     ):
-        return -1
+        return DECLINED
     scan.home = scan.largest = scan.foreign = scan.has_options = scan.ndim = 0
     scan.product, scan.shows = 1, shortcut.options & SHOWS
     if (
         scan.shows != 0
         and cpython.PyDict_GetItem(world.host_recording, world.recording) != world.none
     ):
-        return -1  # A profile counts these calls.
+        return DECLINED  # A profile counts these calls.
     taken = 0
     while taken < total:
         value = arguments[taken]
@@ -403,7 +426,7 @@ def _attempt(
         has_root = kind_of(value) == world.array and ArrayObject(value).owner != world.scalar
         scan.roots[taken] = held(ArrayObject(value).root) if has_root else 0
         taken += 1
-    result = -1
+    result = DECLINED
     is_placed = scan.home != 0 or world.auto.value == world.none
     if taken == total and is_placed:
         _count_writers(world, scan, 1)
@@ -415,7 +438,10 @@ def _attempt(
                 given[0], given[1] = scan.given[1], scan.given[0]
             if count > 0 and count <= reads and kind_of(given[0]) == world.ndarray:
                 function = shortcut.method if shortcut.method else function
-            result = cpython.PyObject_Vectorcall(function, given, count, keywords)
+            if shortcut.loops != 0 and scan.largest <= MOST_ELEMENTS:
+                result = _by_loop(shortcut, given, count, total, keywords)
+            if result == DECLINED:
+                result = cpython.PyObject_Vectorcall(function, given, count, keywords)
         _count_writers(world, scan, -1)
         if result > 0:
             result = _wrapped(world, scan, arguments, total, result)
@@ -447,7 +473,7 @@ def call(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int
 @UNIT.function
 def array_ufunc(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
     """Its arguments are an array, a ufunc, the name of that one's method, and the inputs."""
-    count, result = flags & COUNT, -1
+    count, result = flags & COUNT, DECLINED
     is_ufunc = count > 3 and kind_of(arguments[1]) == shortcut.function
     name = shortcut.world.call
     if is_ufunc and cpython.PyObject_RichCompareBool(arguments[2], name, cpython.EQUAL) == 1:

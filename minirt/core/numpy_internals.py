@@ -23,8 +23,18 @@ NO_VALUE = getattr(np, "_NoValue", None)
 """The default of a parameter for which None would mean something."""
 
 _C_API = "numpy._core._multiarray_umath._ARRAY_API"
-_GET_ABI_VERSION, _VIEW, _GET_ARRAY_FUNCTIONS = 0, 137, 365
-"""In the C API: `PyArray_GetNDArrayCVersion`, `PyArray_View` and `_PyDataType_GetArrFuncs`."""
+_UFUNC_API = "numpy._core._multiarray_umath._UFUNC_API"
+_GET_ABI_VERSION, _GET_ARRAY_FUNCTIONS = 0, 365
+"""The places of `PyArray_GetNDArrayCVersion` and `_PyDataType_GetArrFuncs` in the C API."""
+C_FUNCTIONS = {
+    "PyArray_Scalar": (60, _C_API),
+    "PyArray_Pack": (65, _C_API),
+    "PyArray_NewFromDescr": (94, _C_API),
+    "PyArray_View": (137, _C_API),
+    "PyUFunc_getfperr": (28, _UFUNC_API),
+    "PyUFunc_GiveFloatingpointErrors": (46, _UFUNC_API),
+}
+"""The arguments of `c_api` for those that the shortcuts call."""
 _ABI_VERSION = 0x02000000
 _SORTS = {"quick": 33, "stable": 35}
 """The places of the sorts in a `PyArray_ArrFuncs`."""
@@ -87,19 +97,14 @@ def inner_loop(ufunc: np.ufunc, dtypes: Sequence[np.dtype]) -> int | None:
     return address
 
 
-def _c_api(place: int) -> int:
-    return int(ctypes.cast(capsule_pointer(pkgutil.resolve_name(_C_API)), _Table)[place])
+def c_api(place: int, table: str = _C_API) -> int:
+    return int(ctypes.cast(capsule_pointer(pkgutil.resolve_name(table)), _Table)[place])
 
 
 def sort_function(dtype: np.dtype, kind: str) -> int:
     """The address of `int sort(void *data, npy_intp count, void *unused)`, "quick" or "stable"."""
-    functions = ctypes.PYFUNCTYPE(_Table, ctypes.py_object)(_c_api(_GET_ARRAY_FUNCTIONS))
+    functions = ctypes.PYFUNCTYPE(_Table, ctypes.py_object)(c_api(_GET_ARRAY_FUNCTIONS))
     return int(functions(dtype)[_SORTS[kind]] or 0)
-
-
-def view_function() -> int:
-    """The address of `PyArray_View`."""
-    return _c_api(_VIEW)
 
 
 def address_of(array: np.ndarray) -> int:
@@ -119,7 +124,7 @@ def undispatched(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _first_difference() -> str | None:
     """No table is read by position until the version of its layout is known."""
-    if (abi := ctypes.PYFUNCTYPE(ctypes.c_uint)(_c_api(_GET_ABI_VERSION))()) != _ABI_VERSION:
+    if (abi := ctypes.PYFUNCTYPE(ctypes.c_uint)(c_api(_GET_ABI_VERSION))()) != _ABI_VERSION:
         return f"its binary interface has the version {abi:#x}"
     double = np.dtype(np.float64)
     if not all(sort_function(double, kind) for kind in _SORTS):

@@ -93,7 +93,7 @@ def query(function: Function, module: str = "minirt.numpy") -> Function:
 def named(wrapper: Any, function: Function, module: str) -> Any:
     """`wrapper` as `function` would be if `module` defined it, and in the user's types."""
     if inspect.isfunction(wrapper):
-        wrapper.__signature__ = users_signature(function)
+        vars(wrapper)["__signature__"] = users_signature(function)
     else:  # A shortcut can leave it for later. All of them would take a sixth of the import.
         wrapper.find_signature = functools.partial(users_signature, function)
     wrapper.__annotations__ = {

@@ -11,7 +11,7 @@ from minirt.arrays import array
 from minirt.arrays import indexing_native as indexing
 from minirt.arrays import shortcuts_native as native
 from minirt.arrays.array import Array
-from minirt.arrays.shortcuts import Parameters, exactly, index_directly, shortcut
+from minirt.arrays.shortcuts import Loops, Parameters, exactly, index_directly, shortcut
 from minirt.core.numpy_internals import undispatched
 from minirt.numpy import routes, views
 from minirt.tracing import eager
@@ -33,6 +33,14 @@ _ARITHMETIC: dict[np.ufunc, int] = {
     np.subtract: indexing.SUBTRACT,
     np.multiply: indexing.MULTIPLY,
     np.true_divide: indexing.DIVIDE,
+}
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "all": np.logical_and,
+    "any": np.logical_or,
+    "max": np.maximum,
+    "min": np.minimum,
+    "prod": np.multiply,
+    "sum": np.add,
 }
 _NO_LIMIT = 2**62
 _UFUNC_KEYWORDS = frozenset({"dtype", "casting", "where", "axis", "keepdims", "initial"})
@@ -64,6 +72,17 @@ def _limit(name: str) -> dict[str, Any]:
     return {"measure": measure, "limit": routes.LEAST_LAUNCHED - 1}
 
 
+def _loops(name: str, theirs: Function) -> dict[str, Any]:
+    """The options of a shortcut for a ufunc's loops, if they are all that `theirs` comes to."""
+    if theirs is not getattr(np, name, None):
+        return {}
+    if name in _REDUCTIONS:
+        return {"loops": Loops(_REDUCTIONS[name], reduces=True), "options": native.REDUCES}
+    is_simple = type(theirs) is np.ufunc and theirs.nout == 1 and not theirs.signature
+    # The logical ones would take a number for its truth, and not round it to the arrays' dtype.
+    return {"loops": Loops(theirs)} if is_simple and "logical" not in name else {}
+
+
 def of_function(fallback: Function, theirs: Function) -> Any:
     """`fallback`, which is the public namesake of `theirs`, with a shortcut."""
     name = theirs.__name__
@@ -80,6 +99,7 @@ def of_function(fallback: Function, theirs: Function) -> Any:
         functools.partial(_parameters, theirs),
         method=getattr(np.ndarray, name) if name in _SAME and theirs is getattr(np, name) else None,
         **({"measure": native.BROADCAST} if is_elementwise else _limit(name)),
+        **_loops(name, theirs),
     )
 
 
@@ -136,7 +156,8 @@ def _replace_operator(name: str, function: Function, ufunc: np.ufunc, options: i
         function,
         exactly(ufunc.nin),
         measure=native.BROADCAST,
-        options=options,
+        options=options | native.SQUARES * (ufunc is np.power),
+        loops=Loops(np.square if ufunc is np.power else ufunc),
         entry=indexing.operate,
         is_method=True,
         arithmetic=_ARITHMETIC.get(ufunc, 0),
@@ -178,7 +199,7 @@ def give_array_shortcuts() -> None:
     )
     for name in _METHODS:
         describe = functools.partial(_parameters, getattr(np, name))
-        _replace_method(name, describe, **_limit(name))
+        _replace_method(name, describe, **_limit(name), **_loops(name, getattr(np, name)))
     _replace_method("flatten", exactly(1))
     _replace_method("fill", exactly(2), options=native.WRITES_FIRST)
     for name in "T", "real", "imag":

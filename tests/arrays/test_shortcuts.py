@@ -1,7 +1,9 @@
 """Small work, which native code hands to NumPy."""
 
 import gc
+import operator
 import sys
+import warnings
 import weakref
 
 import numpy as np
@@ -150,3 +152,72 @@ def test_a_repeated_call_still_raises():
     x.delete()
     with pytest.raises(mrt.DeletedError):
         x / 2.0
+
+
+UFUNCS = sorted({f.__name__ for f in vars(np).values() if type(f) is np.ufunc and not f.signature})
+OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+NUMBERS = 2, -1, 0, 300, 2**63, 2**70, 0.5, 1e-60, 1e300, True, 1j, np.float64(3), np.int8(3)
+
+
+def _outcome(function, *arguments):
+    """All that a caller can tell."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            result = function(*arguments)
+        except Exception as error:
+            return type(error).__mro__[-4:], ()
+    results = map(np.asarray, [*(result if type(result) is tuple else [result]), *arguments])
+    values = [(x.dtype, x.shape, x.tobytes()) for x in results if x.dtype != object]
+    return values, [(each.category, str(each.message)) for each in caught]
+
+
+def _samples(dtype):
+    values = np.random.default_rng(0).normal(0, 30, 150)
+    values[:6] = 0, -0.0, -1, 1e-40, 6e4, 2
+    values = values + 1j * values[::-1] if dtype in "FD" else values
+    return values.astype(np.int64 if dtype in "BLQ" else values.dtype).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", "?bBiLqefdFD")
+def test_ufuncs_give_numpys_bits_warnings_and_errors(dtype):
+    data = _samples(dtype)
+    for name in UFUNCS:
+        calls = ["f(x)", "f(x[::3])", "f(x[::-1])", "f(x[1:], x[:-1])", "f(x[:9], out=x[9:18])"]
+        if getattr(np, name).nin == 2:
+            calls += ["f(x[::2], x[75:])", "f(x[:-1], x[:-1], x[1:])", "f(x, x, out=x)"]
+            calls += ["f(x.reshape(10, 15), x.reshape(15, 10).T)", "f(x[:1], x)", "f(x[7], x)"]
+            calls += [f"f(x, n[{at}])" for at in range(len(NUMBERS))]
+        for call in [*calls, "f(x[7])", "f(0.0)", "f(2, 0.0)"]:
+            ours, theirs = (
+                eval(f"lambda x: {call}", {"f": getattr(xp, name), "n": NUMBERS})
+                for xp in (mnp, np)
+            )
+            assert _outcome(ours, mnp.asarray(data)) == _outcome(theirs, data.copy()), (name, call)
+
+
+@pytest.mark.parametrize("dtype", "?bBiLqefdFD")
+def test_operators_and_reductions_give_numpys_bits_warnings_and_errors(dtype):
+    data, others = _samples(dtype), ["x", "x[::-1]", "x[3]"]
+    others += [f"n[{at}]" for at in range(len(NUMBERS))]
+    calls = ["-x", "~x", "abs(x)", "-x[7]", "o.__iadd__(x[1:], x[:-1])"]
+    for name in OPERATORS:
+        for other in others:
+            calls += [f"o.__{name}__(x, {other})", f"o.__i{name}__(x, {other})"]
+            calls += [f"o.__{name}__({other}, x)"] * (other not in ("n[11]", "n[12]"))
+    calls += [f"x {sign} {other}" for sign in ("==", "<") for other in others]
+    for name in "sum", "prod", "max", "min", "any", "all":
+        parts = "x", "x[1:2]", "x[6::3]", "x.reshape(10, 15)", "x.reshape(10, 15).T", "x[:0]"
+        calls += [f"{part}.{name}()" for part in parts]
+    for call in calls:
+        function = eval(f"lambda x: {call}", {"o": operator, "n": NUMBERS})
+        assert _outcome(function, mnp.asarray(data)) == _outcome(function, data.copy()), call
+
+
+def test_errstate_and_a_read_only_array_are_heeded():
+    x = mnp.asarray(DATA)
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError, match="in log"):
+        mnp.log(x)
+    x.setflags(write=False)
+    with pytest.raises(ValueError, match="read-only"):
+        x += 1
