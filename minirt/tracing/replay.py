@@ -25,8 +25,8 @@ from minirt.tracing.views import TracedView
 # Rough times, in nanoseconds.
 _TO_COMPILE, _TO_COMPILE_A_STEP = 40_000_000, 3_000_000
 _FOR_A_CALL, _FOR_A_LAUNCH = 2_000, 15_000
-_TO_RUN, _TO_MOVE = 60_000, 1_500
-"""To run a tape in any way, and to pass it a view that has moved."""
+_TO_RUN, _TO_MOVE, _TO_LEND = 60_000, 1_500, 35_000
+"""To run a tape in any way; to pass it a view that has moved, and an array from NumPy."""
 _TO_FUSE = 60_000
 """What a tape must take call by call, for its one launch to be any quicker."""
 _SHARES = 1 / 64, 1 / 16, 1 / 4, 2
@@ -125,7 +125,9 @@ class Replay:
         self._varying: set[tuple[int, int]] = set()
         """Each view and dimension whose start has differed between calls."""
 
-    def choose(self, leaf: Branch, numbers: list[Any], offsets: list[int]) -> _Fused | None:
+    def choose(
+        self, leaf: Branch, bases: list[Base], numbers: list[Any], offsets: list[int]
+    ) -> _Fused | None:
         """The program that serves this call. It is compiled now, if the time has come."""
         is_again, moved = bool(self._spent or self._fused), 0
         if self._can_fuse and offsets != self._offsets:
@@ -137,7 +139,8 @@ class Replay:
         if self._is_for_numpy:
             has_hope = fused or (self._can_fuse and is_again and share < 1)
             gain = self._time * 2 // 3 - leaf.overhead - moved * _TO_MOVE if has_hope else 0
-            leaf.count(gain - _TO_RUN)
+            lent = sum(bases[slot].storage is None for slot in self._inputs) if fused else 0
+            leaf.count(gain - _TO_RUN - lent * _TO_LEND)
         if fused or not self._can_fuse:
             return fused
         share = share if self._spent else max(share, _SHARE_AT_FIRST_SIGHT)
@@ -387,7 +390,7 @@ def run(
         with interrupts.Held():
             return clear()
     plan = _plan_for(leaf, kept, lines)
-    fused = plan.choose(leaf, numbers, offsets) if plan.await_inputs(bases) else None
+    fused = plan.choose(leaf, bases, numbers, offsets) if plan.await_inputs(bases) else None
     if fused is None:
         plan.await_last_launch()
     with interrupts.Held():
