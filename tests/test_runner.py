@@ -113,6 +113,8 @@ def test_arrays_print_and_pass_as_numpys(write):
         x = np.random.default_rng(0).normal(size=(3, 3))
         inverse = scipy.linalg.inv(x)
         print([x, x.sum()], np.where(x > 0), json.dumps(x.max()), np.finfo(np.float32).eps)
+        large = np.ones((1000, 900)).T
+        print(json.dumps([np.allclose(large * 2, 2), np.array_equal(large, large + 1)]))
         print([isinstance(y, (list, ndarray)) for y in (x, inverse, x[0, 0], 1)])
         print(repr(Tagged([1, 2]) + 1), np.array(["a", "b"])[np.arange(2)[::-1]])
         """
@@ -370,6 +372,21 @@ def test_a_job_fuses_a_loop_though_one_process_reads_and_keeps_values(write):
     expected = run_python(write(source)).stdout
     done = run_job(2, "-m", "minirt", write(counting + source + "print(names[0])"))
     assert done.stdout == expected + "add divide assign\n", done.stderr
+
+
+def test_in_a_job_programs_of_views_give_numpys_results(write):
+    script = write(
+        """
+        import numpy as np
+        from view_programs import check_program
+
+        for seed in range(6):
+            check_program(np, seed, (300, 420), np.array, count=12)
+        print("passed")
+        """
+    )
+    done = run_job(2, "-m", "minirt", script, MINIRT_INTERPRET="1")
+    assert done.stdout == "passed\n", done.stderr
 
 
 def test_in_a_job_a_library_writes_to_a_large_array(write):

@@ -40,7 +40,7 @@ def _names(text: str) -> frozenset[str]:
 COSTS = {
     **dict.fromkeys(
         _names(
-            "all allclose amax amin any argmax argmin array_equal astype clip column_stack "
+            "all allclose amax amin any argmax argmin astype clip column_stack "
             "concatenate count_nonzero diff dstack empty_like full_like hstack max mean min "
             "ones_like outer pad prod ptp ravel reduce reshape roll stack sum tile tril triu "
             "vstack where zeros_like"
@@ -184,6 +184,8 @@ def call(
         result = _without_launch(name, ours, theirs, arguments, options)
     if result is NotImplemented:
         result = ours(*arguments, **options)
+    if type(result) is np.bool and name in ("allclose", "array_equal"):
+        return bool(result)  # As NumPy's do.
     return as_array(result) if name in _MAKERS and not isinstance(result, tuple) else result
 
 

@@ -361,9 +361,9 @@ def _numpys_order(step: Step, operands: Sequence[Any]) -> tuple[int, ...] | None
     try:
         with np.errstate(all="ignore"):
             sample = step.theirs(*[_corner(x) if isinstance(x, np.ndarray) else x for x in layouts])
-    except ValueError:  # It needs the real shapes, as `reshape` does, whose copy is in C order.
+    except (ValueError, IndexError):  # It needs the real shapes, as `reshape` does.
         return None
-    return memory_order(sample)
+    return memory_order(np.asarray(sample))
 
 
 def _corner(x: np.ndarray) -> np.ndarray:
