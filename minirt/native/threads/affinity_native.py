@@ -10,6 +10,7 @@ from minirt.native.language.functions import native
 from minirt.native.language.intrinsics import copy_bytes, exchange_acq_rel, stack, store_relaxed
 from minirt.native.language.structs import WORD, Atomic, Words
 from minirt.native.threads import libc
+from minirt.native.threads.clock_native import MICROSECOND
 from minirt.native.threads.process_state_native import CORE_COUNT, process
 from minirt.native.threads.waiter_native import Waiter
 
@@ -17,6 +18,7 @@ _CAN_MOVE = sys.platform == "linux"
 _MASK_BYTES = CORE_COUNT // 8
 # A short launch is over before a move would pay.
 _WAITS_BEFORE_MOVING = 24
+_LONG_TASK_NS = 100 * MICROSECOND
 
 
 @native
@@ -37,8 +39,7 @@ def leave_core(core: int) -> None:
 
 
 @native
-def migrate_if_sharing_core(waiter: Waiter) -> bool:
-    """Call when spinning for a peer was in vain. Says whether it chose to move."""
+def _note_core(waiter: Waiter, waits: int) -> bool:
     if not _CAN_MOVE or waiter.spins == 0 or waiter.fiber:
         return False
     core = current_core()
@@ -47,7 +48,7 @@ def migrate_if_sharing_core(waiter: Waiter) -> bool:
     if previous == waiter.address or previous == 0:
         waiter.shared_core_waits = 0
     elif waiter.shared_core_waits < _WAITS_BEFORE_MOVING:
-        waiter.shared_core_waits += 1
+        waiter.shared_core_waits += waits
     else:
         waiter.shared_core_waits = 0
         # The other has counted as far. If it followed, the two would share each core in turn.
@@ -55,3 +56,15 @@ def migrate_if_sharing_core(waiter: Waiter) -> bool:
         leave_core(core)
         return True
     return False
+
+
+@native
+def migrate_if_sharing_core(waiter: Waiter) -> bool:
+    """Call when spinning for a peer was in vain. Says whether it chose to move."""
+    return _note_core(waiter, 1)
+
+
+@native
+def migrate_after_task(waiter: Waiter, took: int) -> bool:
+    """Waits alone miss a launch with one rendezvous, where only the first to arrive waits."""
+    return took > _LONG_TASK_NS and _note_core(waiter, _WAITS_BEFORE_MOVING)
