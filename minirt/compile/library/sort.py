@@ -91,17 +91,21 @@ def _order(b: ir.Builder, digits: Sequence[ir.Value]) -> ir.Value:
         if digit.dtype.itemsize == 8:
             places = b.convert(_order_of_long_keys(b, current), np.uint32)
         else:
-            width = b.constant(_POSITION_BITS, np.uint64)
-            places = b.convert(_sorted_with_positions(b, current, width), np.uint32)
+            places = b.convert(sorted_rows(b, with_positions(b, current)), np.uint32)
         order = places if order is None else take_in_rows(b, order, places)
     assert order is not None
     return order
 
 
-def _sorted_with_positions(b: ir.Builder, high: ir.Value, width: ir.Value) -> ir.Value:
-    last, shifted = high.ndim - 1, b.elementwise("shift_left", b.convert(high, np.uint64), width)
-    joined = b.elementwise("or", shifted, b.iota(np.uint64, high.shape, last))
-    return b.sort([joined], last, stable=False)[0]
+def with_positions(b: ir.Builder, high: ir.Value, width: ir.Value | None = None) -> ir.Value:
+    """uint64s with each element's position in their low bits, 32 or `width` of them."""
+    width = width or b.constant(_POSITION_BITS, np.uint64)
+    shifted = b.elementwise("shift_left", b.convert(high, np.uint64), width)
+    return b.elementwise("or", shifted, b.iota(np.uint64, high.shape, high.ndim - 1))
+
+
+def sorted_rows(b: ir.Builder, x: ir.Value) -> ir.Value:
+    return b.sort([x], x.ndim - 1, stable=False)[0]
 
 
 def _order_of_long_keys(b: ir.Builder, keys: ir.Value) -> ir.Value:
@@ -122,14 +126,14 @@ def _order_of_long_keys(b: ir.Builder, keys: ir.Value) -> ir.Value:
     needed = op("add", bits_of(op("subtract", most, least)), width)
     dropped = op("subtract", op("maximum", needed, word), word)
     high = op("shift_right_logical", op("subtract", keys, least), dropped)
-    words = _sorted_with_positions(b, high, width)
+    words = sorted_rows(b, with_positions(b, high, width))
     return b.custom_call("break_ties", [words, keys, least, dropped, width], [keys.type])[0]
 
 
 def select(b: ir.Builder, x: ir.Value, ranks: ir.Value) -> ir.Value:
     """`np.partition` along the last axis, for a vector of int64 `ranks` that count from 0."""
     if not _numpy_sorts(x.dtype):
-        return b.sort([x], x.ndim - 1, stable=False)[0]
+        return sorted_rows(b, x)
     return b.custom_call("select", [x, ranks], [x.type])[0]
 
 

@@ -8,7 +8,7 @@ from llvmlite import ir as llvm
 
 from minirt.compile import ir
 from minirt.compile.library.loops import lanes_for, vector_loop
-from minirt.compile.library.sort import take_in_rows
+from minirt.compile.library.sort import select, sorted_rows, take_in_rows, with_positions
 from minirt.compile.library.sort_keys import unsigned_key
 from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.emitter import Emitter
@@ -29,6 +29,9 @@ def top_k(b: ir.Builder, x: ir.Value, k: int, *, largest: bool = True) -> list[i
     key = b.elementwise("not", key) if largest else key
     if 0 < k <= _MOST_SELECTED:
         (positions,) = b.custom_call("smallest", [key], [ir.Type(_POSITION, shape)])
+    elif k and key.dtype.itemsize <= 4:
+        words = select(b, with_positions(b, key), b.constant([k - 1], ir.INDEX))
+        positions = b.convert(sorted_rows(b, b.slice(words, (0,) * x.ndim, shape)), _POSITION)
     else:
         _, order = b.sort([key, b.iota(_POSITION, x.shape, last)], last)
         positions = b.slice(order, (0,) * x.ndim, shape)

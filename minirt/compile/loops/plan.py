@@ -25,7 +25,7 @@ from minirt.compile.loops.expressions import (
     operands_of,
 )
 from minirt.compile.passes.schedule import MOST_INSTRUCTIONS
-from minirt.compile.passes.transposes import SHORT_AXIS
+from minirt.compile.passes.simplify import SHORT_AXIS
 
 LONGEST_SHUFFLED_STRIDE = 4
 MOST_INNER_ELEMENTS = 32

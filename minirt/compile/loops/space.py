@@ -18,7 +18,7 @@ from minirt.compile.loops.chunks import Span
 from minirt.compile.loops.interleaving import Interleaving
 from minirt.compile.loops.lanes import Lanes, Point
 from minirt.compile.loops.plan import LoopPlan, passes_of
-from minirt.compile.passes.transposes import SHORT_AXIS
+from minirt.compile.passes.simplify import SHORT_AXIS
 
 Body: TypeAlias = Callable[[Point], None]
 Blocks: TypeAlias = tuple[int, Callable[[], None]]

@@ -12,10 +12,13 @@ from minirt.compile.ir.constants import is_uniform
 from minirt.compile.ir.index_maps import Windows
 from minirt.compile.ir.interpreter import interpret
 from minirt.compile.ir.semantics import elementwise
+from minirt.compile.ir.target import target
 from minirt.compile.passes import updates
 
 _Replacement: TypeAlias = Sequence[ir.Value] | None
 
+SHORT_AXIS = 4
+"""A last axis of at most this length is unrolled, and vectors run along the one before it."""
 _MOST_FUSED_PIECES = 8
 _FEW_RESULTS = 32
 _NEUTRAL = {"add": -0.0, "subtract": 0.0, "multiply": 1.0}
@@ -197,14 +200,18 @@ def _update_slice(b: ir.Builder, op: ir.Op) -> _Replacement:
 
 def _concatenate(b: ir.Builder, op: ir.Op) -> _Replacement:
     """Choosing among many pieces for each element costs more than a loop for each piece."""
-    if len(op.operands) <= _MOST_FUSED_PIECES:
+    axis, order, count = op.attrs["axis"], list(range(op.result.ndim)), len(op.operands)
+    is_large = costs.static_size(op.result.shape) * op.result.dtype.itemsize > target().l1_bytes
+    if is_large and op.result.shape[axis:] == (count,) and count > SHORT_AXIS:
+        order, axis = [axis, *order[:-1]], 0  # Columns are written as rows, and then turned over.
+    elif count <= _MOST_FUSED_PIECES:
         return None
-    result, axis = b.full(op.result.shape, 0, op.result.dtype), op.attrs["axis"]
+    result = b.full([op.result.shape[k] for k in order], 0, op.result.dtype)
     starts: list[ir.Length] = [0] * result.ndim
-    for x in op.operands:
+    for x in (b.transpose(piece, order) for piece in op.operands):
         result = b.update_slice(result, x, starts)
         starts[axis] = b.size_add(starts[axis], x.shape[axis])
-    return [result]
+    return [b.transpose(result, map(order.index, range(result.ndim)))]
 
 
 def _reduce(b: ir.Builder, op: ir.Op) -> _Replacement:

@@ -3,10 +3,8 @@
 from minirt.compile import ir
 from minirt.compile.passes.code_motion import control_regions, users_of
 from minirt.compile.passes.fills import is_fill
-from minirt.compile.passes.simplify import made_by
+from minirt.compile.passes.simplify import SHORT_AXIS, made_by
 
-SHORT_AXIS = 4
-"""A last axis of at most this length is unrolled, and vectors run along the one before it."""
 LONG_AXIS = 16
 _LONGEST_FOLDED_AXIS = 32
 

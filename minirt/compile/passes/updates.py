@@ -4,8 +4,6 @@ import bisect
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from minirt.compile import ir
 from minirt.compile.ir.costs import static_size
 from minirt.compile.ir.index_maps import WINDOW_NAMES, Windows
@@ -41,9 +39,15 @@ def source_of(x: ir.Value) -> ir.Value:
     return x
 
 
-def _is_zero(x: ir.Value) -> bool:
+def number_in(x: ir.Value) -> complex | None:
+    """Of a scalar constant, or of an array that is filled with one."""
     op = x.op.operands[0].op if x.op and x.op.name == "broadcast_in_dim" else x.op
-    return op is not None and op.name == "constant" and not np.any(op.attrs["value"])
+    is_number = op is not None and op.name == "constant" and op.result.ndim == 0
+    return op.attrs["value"].item() if op and is_number else None
+
+
+def _is_zero(x: ir.Value) -> bool:
+    return number_in(x) == 0
 
 
 def _is_crowded(scatter: ir.Op) -> bool:

@@ -1,9 +1,12 @@
 """Rules for the elementwise operations, and for those that only move elements."""
 
+import functools
+
 import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
 from minirt.compile import ir
+from minirt.compile.passes.updates import number_in
 from minirt.compile.stablehlo import complex_numbers
 from minirt.compile.stablehlo.attributes import constant_of
 from minirt.compile.stablehlo.hlo_ops import HloOp, Rule
@@ -26,6 +29,20 @@ def _arithmetic(name: str) -> Rule:
         return hlo.b.elementwise(name, *hlo.operands)
 
     return rule
+
+
+def _power(hlo: HloOp) -> ir.Value:
+    """As in XLA, the usual constant exponents take no logarithm."""
+    b, op, (x, y) = hlo.b, hlo.b.elementwise, hlo.operands
+    exponent = number_in(y) if x.dtype in (np.float32, np.float64) else None
+    if exponent in (1, 2, 3):
+        return functools.reduce(functools.partial(op, "multiply"), [x] * int(abs(exponent)))
+    if exponent in (0.5, -0.5):  # Unlike a root, a power of -0 or -inf is positive.
+        infinity = b.constant(np.inf, x.dtype)
+        x = b.select(b.compare("EQ", x, op("negate", infinity)), infinity, op("abs", op("sqrt", x)))
+    if exponent in (-0.5, -1):
+        return op("divide", b.constant(1, x.dtype), x)
+    return x if exponent == 0.5 else op("power", x, y)
 
 
 def _extreme(hlo: HloOp, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
@@ -134,6 +151,7 @@ RULES: dict[str, Rule] = {
     **{name: _arithmetic(name) for name in ir.ARITHMETIC},
     **{f"mhlo.a{name}": _borrowed(f"arc{name}") for name in ("sinh", "cosh", "tanh")},
     **{f"mhlo.a{name}": _borrowed(f"arc{name}", f"a{name}") for name in ("sin", "cos")},
+    "power": _power,
     "exp2": _exp2,
     "log2": _borrowed("log2"),
     "mhlo.sinh": _borrowed("sinh"),

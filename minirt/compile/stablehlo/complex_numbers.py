@@ -70,10 +70,13 @@ def _log_plus_one(b: ir.Builder, z: ir.Value) -> ir.Value:
 
 
 def _exponential_minus_one(b: ir.Builder, z: ir.Value) -> ir.Value:
-    """A real number gives a real one. Where that overflows, NumPy's imaginary part is inf * 0."""
-    given, (real, imag) = _parts(b, z)[1], _parts(b, b.elementwise("exponential_minus_one", z))
-    is_real = b.compare("EQ", given, b.constant(0, given.dtype))
-    return b.elementwise("complex", real, b.select(is_real, given, imag))
+    """A real number gives a real one, also where it overflows."""
+    op, times, (x, y) = b.elementwise, functools.partial(b.elementwise, "multiply"), _parts(b, z)
+    sine = op("sine", times(y, b.constant(0.5, y.dtype)))
+    real = times(op("exponential_minus_one", x), op("cosine", y))
+    real = op("subtract", real, times(op("add", sine, sine), sine))
+    is_real = b.compare("EQ", y, b.constant(0, y.dtype))
+    return op("complex", real, b.select(is_real, y, times(op("exponential", x), op("sine", y))))
 
 
 def _tanh(b: ir.Builder, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:

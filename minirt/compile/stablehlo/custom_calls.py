@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 from minirt.compile import ir
 from minirt.compile.library.ffi.calls import Call
+from minirt.compile.library.sort import take_in_rows
+from minirt.compile.library.sort_keys import keys_of
 from minirt.compile.library.top_k import top_k
 from minirt.compile.stablehlo import collectives, ffi, linalg
 from minirt.compile.stablehlo.hlo_ops import HloOp, Rule
@@ -36,9 +38,14 @@ def _config(hlo: HloOp) -> Any:
 
 def _approximate_top_k(hlo: HloOp) -> Sequence[ir.Value]:
     """The exact answer, which is also what XLA gives on a CPU."""
+    b, arrays = hlo.b, hlo.operands[: len(hlo.operands) // 2]
     axis, (comparator,) = _config(hlo)["reduction_dim"], hlo["called_computations"]
-    ordered = hlo.b.sort(hlo.operands[: len(hlo.operands) // 2], axis, hlo.call(comparator))
-    return [first_along(hlo.b, x, axis, hlo.shape[axis]) for x in ordered]
+    ordered, k = b.sort(arrays, axis, hlo.call(comparator)), hlo.shape[axis]
+    keys = keys_of(b, ordered[0].op) if ordered[0].op and axis == arrays[0].ndim - 1 else None
+    if keys and len(keys) == 1:
+        _, positions = top_k(b, keys[0].value, k, largest=keys[0].is_descending)
+        return [take_in_rows(b, x, positions) for x in arrays]
+    return [first_along(b, x, axis, k) for x in ordered]
 
 
 def _sparse_product(hlo: HloOp) -> Sequence[ir.Value]:

@@ -69,9 +69,11 @@ def test_products_with_a_small_right_factor(client, dtype):
 
 
 @pytest.mark.parametrize("k", [1, 7, 70])
-def test_top_k_prefers_the_lower_position(client, k):
-    function = build(lambda b, x: top_k(b, x, k), np.zeros((1, 1)), dynamic=True)
-    for x in (sample((3, 101), float), np.arange(90.0)[None], RNG.normal(size=(2, k))):
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_top_k_prefers_the_lower_position(client, dtype, k):
+    function = build(lambda b, x: top_k(b, x, k), np.zeros((1, 1), dtype), dynamic=True)
+    for numbers in (sample((3, 2001), float), np.arange(90.0)[None], RNG.normal(size=(2, k))):
+        x = numbers.astype(dtype)
         order = np.argsort(-x, stable=True)[:, :k].astype(np.int32)
         assert_same(run(client, function, x), [np.take_along_axis(x, order, 1), order])
 

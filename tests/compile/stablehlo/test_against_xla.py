@@ -69,6 +69,12 @@ def special_functions(x, z):
     return [f(x) for f in real + both], [f(z) for f in both], binary, special.gammainc(x, x)
 
 
+@program(np.array([0.0, -0.0, 0.3, -3, 1e200, np.inf, -np.inf, np.nan]), normal(70, 90))
+def constant_powers_and_long_stacks(x, y):
+    stacks = [jnp.stack([y + i for i in range(count)], -1) for count in (5, 9)]
+    return [x**n for n in (1.0, 2.0, 3.0, -1.0, 0.5, 1.5)], abs(x) ** -0.5, stacks
+
+
 PARTS = np.array([0.0, -0.0, 0.5, -3, 800, -800, np.inf, -np.inf])
 
 
@@ -167,6 +173,7 @@ def sorts(x, i, y):
     plain = jnp.sort(x), jnp.sort(y, 0), jnp.sort(i), jnp.sort(z), jnp.sort(i > 0)
     ordered = jnp.argsort(x), jnp.argsort(i, descending=True), lax.sort((i, x, y), num_keys=2)
     tops = lax.top_k(y, 3), lax.top_k(i, 5), lax.approx_min_k(y.astype(np.float32), 2)
+    tops += (lax.approx_max_k(y.astype(np.float32), 3),)
     return plain, jnp.signbit(plain[0]), ordered, tops, jnp.sort(y.astype(np.float16))
 
 
