@@ -40,6 +40,11 @@ class Target:
         return self.has("avx512vl") and self.has("avx512bw")
 
     @property
+    def can_compress(self) -> bool:
+        """Whether a few instructions move the chosen lanes of a vector together."""
+        return self.has_masks or (self.has("avx2") and self.vector_bytes == 32)
+
+    @property
     def most_chunks(self) -> int:
         """Several for each core, so that a slow one holds nobody up."""
         return 8 * self.most_cores

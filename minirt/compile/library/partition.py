@@ -32,7 +32,7 @@ def partition(e: Emitter, dtype_name: str, direction: str) -> None:
         is_low = e.elementwise("compare", dtype, x, pivots, direction=direction)
         sides = [is_low, builder.not_(is_low)]
         sides = sides if valid is None else [builder.and_(side, valid) for side in sides]
-        lows, highs = (registers.compress(builder, x, side) for side in sides)
+        lows, highs = (vectors.compress(e, x, side) for side in sides)
         counts = [registers.count_lanes(builder, side) for side in sides]
         high.set(e.subtract(top := high.get(), counts[1]))
         if valid is None:

@@ -11,8 +11,8 @@ _UNIT = CompilationUnit()
 _SAMPLES = 63
 _LEAST_SPLIT = 256
 _LEAST_SHARED_PIECE = target().sharing_cycles // 8
-# Without AVX-512 our rounds are slower than NumPy's, so they only repay a few cores.
-_MOST_PIECES = 2 * target().most_cores if target().has_masks else 4
+# Where vectors cannot be compressed our rounds are slower than NumPy's, and repay a few cores.
+_MOST_PIECES = 2 * target().most_cores if target().can_compress else 4
 _MOST_PENDING = 64
 _MOST_RANKS = 64
 _MOVES_IN_INSERTION = 8

@@ -1,6 +1,7 @@
 """The building blocks of one LLVM function: loops, stack memory, array accesses and calls."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir as llvm
@@ -273,12 +274,13 @@ class Instructions(Numbers):
 
     def data(self, content: bytes) -> llvm.Value:
         """The address of constant bytes."""
-        kind = llvm.ArrayType(I8, len(content))
-        variable = llvm.GlobalVariable(self.module, kind, self.module.get_unique_name("data"))
-        escaped = "\\" + content.hex("\\") if content else ""
-        variable.initializer = registers.Literal(kind, f'c"{escaped}"')
-        variable.global_constant, variable.linkage, variable.align = True, "private", 64
-        return self.address(variable.name)
+        name, kind = "data." + hashlib.sha256(content).hexdigest(), llvm.ArrayType(I8, len(content))
+        if name not in self.module.globals:
+            variable = llvm.GlobalVariable(self.module, kind, name)
+            escaped = "\\" + content.hex("\\") if content else ""
+            variable.initializer = registers.Literal(kind, f'c"{escaped}"')
+            variable.global_constant, variable.linkage, variable.align = True, "private", 64
+        return self.address(name)
 
     def words(self, items: Sequence[Number]) -> llvm.Value:
         """The address of an array of 64-bit integers or pointers."""

@@ -178,13 +178,6 @@ def count_lanes(builder: llvm.IRBuilder, mask: llvm.Value) -> llvm.Value:
     return builder.ctpop(builder.zext(builder.bitcast(mask, llvm.IntType(width_of(mask))), I64))
 
 
-def compress(builder: llvm.IRBuilder, x: llvm.Value, mask: llvm.Value) -> llvm.Value:
-    """The lanes that are in the mask come first. The others mean nothing."""
-    if width_of(x) == 1:
-        return x
-    return intrinsic(builder, "experimental.vector.compress", x, mask, Literal(x.type, "undef"))
-
-
 def either(
     builder: llvm.IRBuilder,
     condition: llvm.Value,

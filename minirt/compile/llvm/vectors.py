@@ -1,13 +1,15 @@
 """Whole and partial vectors of raw words, for routines that move data through registers."""
 
+import functools
 from collections.abc import Iterator
 
 from llvmlite import ir as llvm
 
+from minirt.compile.ir.target import target
 from minirt.compile.llvm import registers
 from minirt.compile.llvm.instructions import Instructions
 from minirt.compile.llvm.numbers import Number, as_i64
-from minirt.compile.llvm.registers import I32
+from minirt.compile.llvm.registers import I8, I32, I64
 
 
 def first_lanes(e: Instructions, count: Number, width: int) -> llvm.Value:
@@ -42,3 +44,30 @@ def masks(e: Instructions, count: Number, width: int) -> Iterator[llvm.Value | N
             yield None
         with part:
             yield first_lanes(e, count, width)
+
+
+@functools.cache
+def _permutations(width: int, words: int) -> bytes:
+    """For each mask, the order of eight words that has those of its lanes first."""
+    chosen = ([k for k in range(8) if bits >> k // words & 1] for bits in range(2**width))
+    return b"".join(bytes(row).ljust(8, b"\0") for row in chosen)
+
+
+def compress(e: Instructions, x: llvm.Value, mask: llvm.Value) -> llvm.Value:
+    """The lanes that are in the mask come first, and the others mean nothing. It is fast for one
+    register of 32-bit or 64-bit lanes, if the target `can_compress`."""
+    builder, width = e.builder, registers.width_of(x)
+    words = 2 if registers.element_of(x.type) in (I64, registers.DOUBLE) else 1
+    if width == 1:
+        return x
+    if target().has_masks or not target().can_compress:
+        rest = registers.Literal(x.type, "undef")
+        return registers.intrinsic(builder, "experimental.vector.compress", x, mask, rest)
+    table = e.data(_permutations(width, words))
+    row = builder.zext(builder.bitcast(mask, llvm.IntType(width)), I64)
+    order = load(e, e.offset(table, e.multiply(row, 8)), llvm.VectorType(I8, 8))
+    count, kind = width * words, llvm.VectorType(I32, 8)
+    bits = builder.bitcast(x, llvm.VectorType(I32, count))
+    bits = registers.shuffle(builder, bits, [k % count for k in range(8)])
+    moved = e.call("llvm.x86.avx2.permd", kind, [bits, builder.zext(order, kind)])
+    return builder.bitcast(registers.shuffle(builder, moved, range(count)), x.type)

@@ -91,7 +91,7 @@ class _Scatter:
         e, plan = self._e, self._plan
         # An owner must pick out its updates without a branch, or sharing costs more than it saves.
         is_by_rows = bool(plan.outer) and self._indexed_by == {plan.outer[0]}
-        can_pick = target().has_masks if self._is_queued else is_by_rows
+        can_pick = target().can_compress if self._is_queued else is_by_rows
         if self._owned is not None and can_pick and plan.loops[0] in self._roles:
             with self._owners() as own:
                 self._run(Space(e, plan, {}), update, own)

@@ -14,6 +14,7 @@ from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I32, I64, Register
+from minirt.compile.llvm.vectors import compress
 
 _BLOCK = 256
 _LONG_RUN = 8
@@ -48,40 +49,21 @@ class UpdateQueue:
             for x, kind in zip(vectors, self._kinds, strict=True)
         ]
         is_wide = any(kind in (I64, registers.DOUBLE) for kind in self._kinds)
-        # Only AVX-512 can compress a vector. Elsewhere a lane that is left out is overwritten.
-        can_compress = target().has_masks and width >= 4
+        # Where vectors cannot be compressed, a lane that is left out is overwritten.
+        can_compress = target().can_compress and width >= 4
         lanes = min(width, target().lanes(8 if is_wide else 4)) if can_compress else 1
-        count, total = self._count.get(), registers.count_lanes(builder, chosen)
-        if can_compress or width == 1:
-            self._append(vectors, chosen, lanes, count)
-        else:
-            is_whole = builder.icmp_signed("==", total, I64(width))
-            with builder.if_else(is_whole, likely=True) as (whole, part):
-                with whole:
-                    self._write(vectors, count)
-                with part:
-                    self._append(vectors, chosen, 1, count)
-        self._count.set(count := e.add(count, total))
+        count = self._count.get()
+        for start in range(0, width, lanes):
+            own = range(start, start + lanes)
+            mask = chosen if lanes == width else registers.shuffle(builder, chosen, own)
+            for x, column in zip(vectors, self._columns, strict=True):
+                x = x if lanes == width else registers.shuffle(builder, x, own)
+                address = builder.gep(column, [count], source_etype=registers.element_of(x.type))
+                builder.store(compress(e, x, mask), address, align=4)
+            count = e.add(count, registers.count_lanes(builder, mask))
+        self._count.set(count)
         with builder.if_then(builder.icmp_signed(">=", count, I64(_BLOCK))):
             self.flush()
-
-    def _append(
-        self, vectors: list[llvm.Value], chosen: llvm.Value, lanes: int, count: llvm.Value
-    ) -> None:
-        builder, width = self._e.builder, registers.width_of(chosen)
-        for own in (range(start, start + lanes) for start in range(0, width, lanes)):
-            mask, *parts = (
-                x if lanes == width else registers.shuffle(builder, x, own)
-                for x in (chosen, *vectors)
-            )
-            self._write([registers.compress(builder, x, mask) for x in parts], count)
-            count = self._e.add(count, registers.count_lanes(builder, mask))
-
-    def _write(self, vectors: list[llvm.Value], count: llvm.Value) -> None:
-        builder = self._e.builder
-        for x, column in zip(vectors, self._columns, strict=True):
-            address = builder.gep(column, [count], source_etype=registers.element_of(x.type))
-            builder.store(x, address, align=4)
 
     def flush(self) -> None:
         self._e.builder.call(self._apply.function, [self._apply.captures, self._count.get()])
