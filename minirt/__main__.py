@@ -20,19 +20,18 @@ if __name__ == "__main__":
             sys.exit(check())
         except Error as error:
             sys.exit(f"error: {error}")
-    elif sys.argv[1] == "--profile" and len(sys.argv) > 2:
-        from minirt.runner.profiling import profiled
-
-        with collector_paused():
-            from minirt.runner.script import run
-
-            gc.freeze()  # The script's collections, and the last one, need not visit all that.
-        run(sys.argv[2:], profiled())
-    elif sys.argv[1].startswith("-"):
+    is_profiled = sys.argv[1] == "--profile" and len(sys.argv) > 2
+    if sys.argv[1].startswith("-") and not is_profiled:
         is_asked = sys.argv[1] in ("-h", "--help")
         print(__doc__, end="", file=sys.stdout if is_asked else sys.stderr)
         sys.exit(0 if is_asked else 2)
-    else:
+    with collector_paused():
         from minirt.runner.script import run
 
+        gc.freeze()  # The script's collections, and the last one, need not visit all that.
+    if is_profiled:
+        from minirt.runner.profiling import profiled
+
+        run(sys.argv[2:], profiled())
+    else:
         run(sys.argv[1:])

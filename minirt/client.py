@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from importlib import metadata
 from typing import Any, Self
 
 import numpy as np
@@ -106,6 +105,8 @@ class Client:
     @property
     def platform_version(self) -> str:
         """minirt's name and version."""
+        from importlib import metadata  # It is slow to import.
+
         return f"minirt {metadata.version('minirt')}"
 
     @property

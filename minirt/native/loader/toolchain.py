@@ -1,7 +1,6 @@
 """What machine code from one process needs of another."""
 
 import sys
-from importlib import metadata
 from typing import Any
 
 from minirt.native.loader import object_code, sources
@@ -9,6 +8,8 @@ from minirt.native.loader import object_code, sources
 
 def of_this_process() -> dict[str, Any]:
     """What code that is compiled here needs, as JSON values."""
+    from importlib import metadata  # It is slow to import.
+
     triple, cpu, features = object_code.cpu_description()
     versions = {
         # Kernels share structs with the runtime, and a version number does not pin their layout.
