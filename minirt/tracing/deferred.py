@@ -37,7 +37,7 @@ from minirt.sharding.mesh import Mesh
 from minirt.tracing import eager, recording_native, replay
 from minirt.tracing.rules.elementwise import elementwise
 from minirt.tracing.steps import Step, applying, at_once, is_strict, lenient, split_exponent
-from minirt.tracing.tape_tree import AT_ONCE, CUT, Branch, is_shared, tree_of
+from minirt.tracing.tape_tree import AT_ONCE, CUT, Branch, is_shared, tree_of, work_of
 from minirt.tracing.trace import active
 
 _NUMBERS = frozenset({float, int, complex, bool})
@@ -56,7 +56,7 @@ class Tape:
         self.bases: list[Any] = []
         """By slot: those that the steps read, write and make."""
         self.numbers: list[Any] = []
-        """The steps' other operands, in order: numbers, and copies of small NumPy arrays."""
+        """The steps' other operands, in order: numbers, and copies of NumPy's arrays."""
         self.offsets: list[int] = []
         """Of each operand that is a view, in order."""
         self.users_lines: tuple[str, ...] = ()
@@ -76,12 +76,12 @@ class Tape:
                 if any(tiling.axes) if is_common else not base.is_shown():
                     base.shown, first = None, first or base
                     base.stop_writes()
-                elif x.size > SMALL or (step.writes and x is given[0]):
+                elif not _is_worth_a_copy(x, step, given) or (step.writes and x is given[0]):
                     return AT_ONCE
                 else:
                     x = np.array(x._read())
             elif type(x) is np.ndarray:
-                if x.size > SMALL:  # It may change before the tape runs.
+                if not _is_worth_a_copy(x, step, given):
                     return AT_ONCE
                 x = x.copy()
             operands.append(x)
@@ -132,6 +132,11 @@ class Tape:
 
 
 _UNUSED = max(map(sys.getrefcount, [object()]))
+
+
+def _is_worth_a_copy(x: Array | np.ndarray, step: Step, operands: Sequence[Any]) -> bool:
+    """Of an operand that may change unseen before the tape runs: it is small, or is broadcast."""
+    return x.size <= SMALL or (step.is_elementwise and 4 * x.size <= work_of(step, operands))
 
 
 def _kept_anywhere(mesh: Mesh, written: tuple[int, ...], kept: tuple[int, ...]) -> tuple[int, ...]:

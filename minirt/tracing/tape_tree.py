@@ -186,7 +186,7 @@ class Branch:
         new = [base for base in dict.fromkeys(x._based() for x in arrays) if base.tape is None]
         slots = {base: slot for slot, base in enumerate([*bases, *new])}
         is_tied = any(x._base.is_written for x in arrays) or (step.writes and arrays[0]._base.tape)
-        mesh, size = arrays[0]._mesh(), _size(step, operands)
+        mesh, size = arrays[0]._mesh(), work_of(step, operands)
         is_whole = all(x._suits_numpy() for x in arrays)
         if any(x._mesh() != mesh for x in arrays[1:]):
             return AT_ONCE
@@ -330,7 +330,7 @@ def _shape(x: Any) -> tuple[int, ...]:
     return getattr(x, "shape", ())
 
 
-def _size(step: Step, operands: Sequence[Any]) -> int:
+def work_of(step: Step, operands: Sequence[Any]) -> int:
     """How many elements the step goes through."""
     shapes = {*map(_shape, operands)} - {()}
     if step.name == "outer":

@@ -101,6 +101,16 @@ def test_a_function_fuses_with_what_computes_its_operand(compiled, name, call):
     assert {"exp", name} <= {*compiled[-1].split()}
 
 
+def test_a_large_array_of_numpys_is_copied_to_the_tape_if_it_is_broadcast(compiled):
+    points, centres = DATA.reshape(-1, 1, 4).copy(), mnp.asarray(DATA[:8, :4])
+    for _ in range(4):
+        expected = abs(points - DATA[:8, :4]).max(axis=2)
+        found = abs(points - centres).max(axis=2)
+        points += 1
+        assert_array_equal(found, expected)
+    assert compiled == ["subtract absolute max"]
+
+
 def test_short_passes_share_a_tape_unless_each_has_a_new_operand(monkeypatch):
     lengths, run = [], replay.run
     monkeypatch.setattr(replay, "run", lambda *a: (lengths.append(len(a[0].path())), run(*a)))
