@@ -78,7 +78,6 @@ class Loops(dict[np.dtype[Any], tuple[Any, ...] | None]):
 _GET_BUFFER, _CALL, _DEALLOC, _DESCR_GET, _MEMBERS = 1, 50, 52, 54, 72
 """The numbers of a type's slots, in CPython's stable interface."""
 _NO_INSTANCES, _VECTORCALL, _METHOD_DESCRIPTOR = 1 << 7, 1 << 11, 1 << 17
-_OLDEST_GENERATION = 2
 _OBJECT, _SIZE, _READ_ONLY = 6, 19, 1
 plain_types: set[type] = {NoneType, bool, complex, str, EllipsisType, type}
 """The other classes whose objects NumPy can be given as they are."""
@@ -91,11 +90,13 @@ for _name, _place in numpy_internals.C_FUNCTIONS.items():
     object_code.provide(_name, functools.partial(numpy_internals.c_api, *_place))
 
 
-def _drop_spare_scalars(phase: str, details: dict[str, int]) -> None:
-    """They would keep their mesh's client alive."""
-    if phase == "start" and details["generation"] == _OLDEST_GENERATION:
-        for index in range(SPARE_SCALARS):
-            _spare_scalars[index] = None
+def _dropper_of_spare_scalars() -> Callable[..., object]:
+    """For the collector, as they would keep their mesh's client alive. It must run no bytecode,
+    where Ctrl-C would be raised and then ignored. C ignores the collector's two arguments."""
+    item, index = ctypes.py_object, ctypes.c_ssize_t
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int, item, index, index, item, item, item)
+    set_slice = prototype(("PyList_SetSlice", ctypes.pythonapi))
+    return functools.partial(set_slice, _spare_scalars, 0, SPARE_SCALARS, (None,) * SPARE_SCALARS)
 
 
 def exactly(count: int) -> Callable[[], Parameters]:
@@ -258,7 +259,7 @@ def _world() -> World | None:
     world.posing, world.auto, world.job = (Slot(id(for_ever(x))) for x in (posing, auto, job))
     for pool, kind in (world.arrays, Array), (world.bases, Base):
         _recycle(pool, kind)
-    gc.callbacks.append(_drop_spare_scalars)
+    gc.callbacks.append(_dropper_of_spare_scalars())
     return world
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from llvmlite import binding as llvm
 from numba.core.compiler_lock import global_compiler_lock
+from support import run_python
 
 import minirt as mrt
 import minirt.numpy as mnp
@@ -215,3 +216,17 @@ def test_holding_signals_leaves_their_handlers_in_place():
                 with Held():
                     pass
         assert [*map(signal.getsignal, (signal.SIGALRM, signal.SIGINT))] == handlers
+
+
+def test_ctrl_c_during_a_garbage_collection_is_not_lost():
+    source = """
+import _thread, gc, operator, minirt.numpy as mnp
+mnp.ones(3).sum()
+try:
+    list(map(operator.call, [_thread.interrupt_main, gc.collect]))  # no bytecode between the two
+    print("lost")
+except KeyboardInterrupt:
+    print("raised")
+"""
+    done = run_python("-c", source)
+    assert done.stdout == "raised\n", done.stderr
