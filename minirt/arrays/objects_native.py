@@ -234,7 +234,7 @@ def replace(old: int, new: int) -> int:
 @native
 def items_of(world: World, sequence: int) -> Words:
     first = Words(sequence + TUPLE_ITEMS)
-    return first if kind_of(sequence) == world.tuple_type else Words(first[0])
+    return Words(first[0]) if kind_of(sequence) == world.list_type else first
 
 
 @native

@@ -43,7 +43,7 @@ from minirt.native.language.structs import WORD, Struct, Words, inline
 
 # What a call's work is measured by.
 LARGEST, BROADCAST, PRODUCT, SELECTED, MASK, STACK = range(6)
-# Options. SHOWS is as for `host.call`. The last two say what the loops are for.
+# Options. SHOWS is as for `host.call`, and REDUCES and SQUARES say what the loops are for.
 WRITES_FIRST, REFLECTED, SHOWS, REDUCES, SQUARES = 1, 2, 4, 8, 16
 
 _MOST_ARGUMENTS, _MOST_ITEMS, _MOST_DIMS, _DEEPEST = 8, 32, 8, 2
@@ -272,7 +272,8 @@ def _is_alone(world: World, x: NumPyArray) -> bool:
 def _has_simple_items(world: World, scan: Scan, count: int, result: int) -> bool:
     """Whether it is a new tuple or list, of which no two items could get bases on one memory."""
     kind = kind_of(result)
-    if (kind != world.tuple_type and kind != world.list_type) or Object(result).references != 1:
+    is_sequence = kind == world.list_type or cpython.PyType_IsSubtype(kind, world.tuple_type) != 0
+    if not is_sequence or Object(result).references != 1:
         return False
     for item in range(Sequence(result).length):
         x = NumPyArray(items_of(world, result)[item])

@@ -98,6 +98,10 @@ def PyType_GenericAlloc(kind: int, items: int) -> int: ...
 
 
 @external
+def PyType_IsSubtype(kind: int, base: int) -> I32: ...
+
+
+@external
 def PyTuple_New(length: int) -> int: ...
 
 

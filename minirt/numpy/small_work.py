@@ -11,6 +11,7 @@ from minirt.arrays import array
 from minirt.arrays import indexing_native as indexing
 from minirt.arrays import shortcuts_native as native
 from minirt.arrays.array import Array
+from minirt.arrays.readable import posing
 from minirt.arrays.shortcuts import Loops, Parameters, exactly, index_directly, shortcut
 from minirt.core.numpy_internals import undispatched
 from minirt.numpy import routes, views
@@ -48,7 +49,7 @@ _NOT_PLAIN = frozenset({"out", "device", "like", "copy", "order", "overwrite_inp
 """With these keywords, a function may write to an argument or have to choose a place."""
 LISTED = frozenset({"broadcast_arrays", "meshgrid"})
 """The array API has these give lists, where NumPy gives tuples."""
-_NEVER = LISTED | frozenset({"asfortranarray", "from_dlpack", "fromfunction", "nan_to_num"})
+_NEVER = _names("asfortranarray broadcast_arrays from_dlpack fromfunction nan_to_num")
 _SAME = _names(
     "all any argmax argmin cumprod cumsum diagonal max mean min nonzero prod ravel repeat round "
     "squeeze sum take trace"
@@ -83,6 +84,11 @@ def _loops(name: str, theirs: Function) -> dict[str, Any]:
     return {"loops": Loops(theirs)} if is_simple and "logical" not in name else {}
 
 
+def _meshgrid(*arrays: Any, **options: Any) -> Any:
+    grids = np.meshgrid(*arrays, **options)
+    return grids if posing.is_on else list(grids)  # See `LISTED`.
+
+
 def of_function(fallback: Function, theirs: Function) -> Any:
     """`fallback`, which is the public namesake of `theirs`, with a shortcut."""
     name = theirs.__name__
@@ -95,7 +101,7 @@ def of_function(fallback: Function, theirs: Function) -> Any:
         fallback = _recording(fallback, theirs)
     return shortcut(
         fallback,
-        undispatched(routes.in_its_place(theirs)),
+        _meshgrid if theirs is np.meshgrid else undispatched(routes.in_its_place(theirs)),
         functools.partial(_parameters, theirs),
         method=getattr(np.ndarray, name) if name in _SAME and theirs is getattr(np, name) else None,
         **({"measure": native.BROADCAST} if is_elementwise else _limit(name)),

@@ -73,6 +73,14 @@ def test_each_of_several_results_is_an_array_or_a_view():
             assert_array_equal(mrt.jit(lambda x: x + 0)(ours), theirs)
 
 
+def test_several_results_keep_their_class():
+    x = mnp.asarray(DATA)
+    assert type(mnp.meshgrid(x[0], x[1])) is list
+    factors = mnp.linalg.qr(x)
+    assert type(factors.Q) is type(factors.R) is mrt.Array
+    assert_array_equal(factors.R, np.linalg.qr(DATA).R)
+
+
 def test_integers_of_any_class_are_indices():
     x, [one, last, beyond] = mnp.asarray(DATA), mnp.array([1, -1, 6])
     x[one, np.int64(2)] = x[last, last]
