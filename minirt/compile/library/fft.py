@@ -11,7 +11,7 @@ from minirt.compile import ir
 from minirt.compile.ir.costs import static_size
 from minirt.compile.ir.target import target
 from minirt.compile.library import fft_kernels, fft_native
-from minirt.compile.library.loops import call_routine, clear, record
+from minirt.compile.library.loops import call_routine, record
 from minirt.compile.llvm import registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.numbers import Number
@@ -125,6 +125,6 @@ def emit(e: Emitter, op: ir.Op) -> None:
     is_empty = builder.or_(*(builder.icmp_signed("==", e.size(z), I64(0)) for z in (x, y)))
     with builder.if_else(is_empty) as (empty, otherwise):
         with empty:
-            clear(e, y)
+            e.clear(e.pointer(y), e.nbytes(y))
         with otherwise:
             call_routine(e, fft_native.transform, "An FFT", record(e, fft_native.Transform, fields))

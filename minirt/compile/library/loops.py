@@ -12,7 +12,7 @@ from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Instructions
 from minirt.compile.llvm.numbers import Number, as_i64
-from minirt.compile.llvm.registers import I1, I8, I64, VOID, Register
+from minirt.compile.llvm.registers import I64, Register
 from minirt.native.language.functions import NativeFunction
 from minirt.native.language.structs import Struct
 
@@ -34,10 +34,6 @@ def multiply_add(
     if dtype.kind == "f":
         return registers.intrinsic(e.builder, "fmuladd", x, y, z)
     return e.builder.add(e.builder.mul(x, y), z)
-
-
-def clear(e: Emitter, x: ir.Value) -> None:
-    e.call("llvm.memset.p0.i64", VOID, [e.pointer(x), I8(0), e.nbytes(x), I1(0)])
 
 
 @contextlib.contextmanager

@@ -65,9 +65,6 @@ class _Factor:
         is_even = all(group == list(range(group[0], group[-1] + 1)) for group in groups if group)
         return is_even and not (long and long[-1] in self.batch)
 
-    def sums_along_rows(self) -> bool:
-        return self.x.ndim - 1 in self.summed
-
     def reorder(self, *groups: _Axes) -> None:
         order = [axis for group in groups for axis in group]
         self.x = self._b.transpose(self.x, order)

@@ -41,15 +41,6 @@ class _Accumulator:
                 convert(self._e.builder, total, dtype, x.dtype), self._e.pointer(x), at, x.dtype
             )
 
-    def load_wide(self, memory: Sequence[llvm.Value], at: Number, width: int) -> list[Register]:
-        return [self._e.load(p, at, d, width) for p, d in zip(memory, self.dtypes, strict=True)]
-
-    def store_wide(
-        self, totals: Sequence[Register], memory: Sequence[llvm.Value], at: Number
-    ) -> None:
-        for total, pointer, dtype in zip(totals, memory, self.dtypes, strict=True):
-            self._e.store(total, pointer, at, dtype)
-
     def combine(self, totals: Sequence[Register], terms: Sequence[Register]) -> list[Register]:
         return self._e.apply(self._body, [*totals, *terms])
 
@@ -79,7 +70,7 @@ def emit(e: Emitter, op: ir.Op) -> None:
         count = inner if isinstance(inner, int) and inner <= _STRIP else None
         columns = count or e.minimum(e.subtract(inner, start), _STRIP)
         memory = [
-            e.shared_stack(f"totals {i}", _STRIP * dtype.itemsize)
+            (e.shared_stack(f"totals {i}", _STRIP * dtype.itemsize), dtype)
             for i, dtype in enumerate(accumulator.dtypes)
         ]
 
@@ -88,9 +79,10 @@ def emit(e: Emitter, op: ir.Op) -> None:
             for column, width in vector_loop(e, columns, lanes_for(op.results)):
                 totals = accumulator.load(op.operands, at := e.add(corner, column), width)
                 if not is_first:
-                    before = accumulator.load_wide(memory, column, width)
+                    before = [e.load(cells, column, dtype, width) for cells, dtype in memory]
                     totals = accumulator.combine(before, totals)
-                accumulator.store_wide(totals, memory, column)
+                for total, (cells, dtype) in zip(totals, memory, strict=True):
+                    e.store(total, cells, column, dtype)
                 accumulator.store(totals, op.results, at)
 
         advance(I64(0), True)

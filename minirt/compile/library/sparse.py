@@ -17,7 +17,7 @@ from minirt.compile.llvm import conversions, parallel, registers
 from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.numbers import Number, as_i64, is_number
-from minirt.compile.llvm.registers import I1, I8, VOID, Register
+from minirt.compile.llvm.registers import Register
 
 _CYCLES_PER_ROW = 10
 _CYCLES_PER_ENTRY = 2
@@ -57,8 +57,7 @@ class _Matrix:
             start.set(self._span[0])
             k = e.add(e.builder.and_(self._span[1], as_i64(is_short)), _PREFETCHED_ENTRIES)
             for x in self._columns, self._data:
-                ahead = e.at(e.pointers[x], k, x.dtype)
-                e.prefetch(ahead)
+                e.prefetch(e.at(e.pointers[x], k, x.dtype))
             for lane, width in vector_loop(e, self.breadth, self._lanes):
                 yield row, lane, width
 
@@ -84,8 +83,7 @@ class _Matrix:
         e, data, dtype = self._e, self._data, self._dtype
         plus, times = ("or", "and") if dtype == ir.BOOL else ("add", "multiply")
         term = e.load(e.pointers[data], self._entry, data.dtype)
-        if data.dtype != dtype:
-            term = conversions.convert(e.builder, term, data.dtype, dtype)
+        term = conversions.convert(e.builder, term, data.dtype, dtype)
         term = registers.splat(e.builder, term, registers.width_of(total))
         term = term if factor is None else e.elementwise(times, dtype, factor, term)
         return e.elementwise(plus, dtype, total, term)
@@ -138,8 +136,7 @@ def emit_transposed(e: Emitter, op: ir.Op) -> None:
     count, size = e.product(result.shape[:1]), e.product(result.shape[1:])
     with parallel.chunks(e, count) as part:
         own = e.at(e.pointers[result], e.multiply(part, size), dtype)
-        nbytes = as_i64(e.multiply(size, dtype.itemsize))
-        e.call("llvm.memset.p0.i64", VOID, [own, I8(0), nbytes, I1(0)])
+        e.clear(own, e.multiply(size, dtype.itemsize))
         first, last = (e.divide(e.multiply(n, a.height), count) for n in (part, e.add(part, 1)))
         for row, lane, width in a.rows(first, last):
             factor = e.load(e.pointers[a.factors[0]], a.place(row, lane), dtype, width)
@@ -153,6 +150,7 @@ def interpret(
     op: ir.Op, operands: Sequence[np.ndarray], types: Sequence[ir.Type]
 ) -> list[np.ndarray]:
     offsets, columns, data, *factors = operands
+    columns, data = (x[offsets[0] : offsets[-1]] for x in (columns, data))  # The rest is padding.
     result = np.zeros(cast(tuple[int, ...], types[0].shape), types[0].dtype)
     rows = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets).astype(int))
     places: Any

@@ -254,6 +254,9 @@ class Instructions(Numbers):
     def copy(self, target: llvm.Value, source: llvm.Value, nbytes: Number) -> None:
         self.call("llvm.memcpy.p0.p0.i64", VOID, [target, source, as_i64(nbytes), I1(0)])
 
+    def clear(self, target: llvm.Value, nbytes: Number) -> None:
+        self.call("llvm.memset.p0.i64", VOID, [target, I8(0), as_i64(nbytes), I1(0)])
+
     def prefetch(self, address: llvm.Value) -> None:
         """Start to fetch a cache line. Any address will do."""
         self.call("llvm.prefetch.p0", VOID, [address, I32(0), I32(3), I32(1)])

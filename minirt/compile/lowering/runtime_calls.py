@@ -105,11 +105,8 @@ class RuntimeCalls:
             operand = emitter.offset(operands, Operand.SIZE * index)
             for name, x in (("source", source), ("target", target)):
                 describe(emitter, emitter.field(Operand, operand, name), x, emitter.pointer(x))
-            dtype = (
-                source.dtype
-                if source.dtype in KERNEL_DTYPES
-                else np.dtype(f"u{source.dtype.itemsize}")
-            )
+            dtype = source.dtype
+            dtype = dtype if dtype in KERNEL_DTYPES else np.dtype(f"u{dtype.itemsize}")
             emitter.write(
                 Operand,
                 operand,

@@ -50,25 +50,8 @@ def _approximate_top_k(hlo: HloOp) -> Sequence[ir.Value]:
 
 def _sparse_product(hlo: HloOp) -> Sequence[ir.Value]:
     """A CSR matrix times a dense vector or matrix. Entries past the last row are padding."""
-    b, (data, row_starts, columns, dense) = hlo.b, hlo.operands
-
-    def add_at(shape: ir.Shape, places: ir.Value, terms: ir.Value) -> ir.Value:
-        return b.scatter(
-            [b.full(shape, 0, terms.dtype)],
-            places,
-            [terms],
-            "add",
-            update_window_dims=range(1, terms.ndim),
-            inserted_window_dims=[0],
-            scatter_dims_to_operand_dims=[0],
-            index_vector_dim=1,
-        )[0]
-
-    ends = b.slice(row_starts, [1], hlo.shape[:1])
-    (rows,) = b.cumulative([add_at(data.shape, ends, b.full(ends.shape, 1, ends.dtype))], 0, "add")
-    taken = b.take(dense, columns, 0)
-    products = b.elementwise("multiply", b.broadcast_in_dim(data, taken.shape, [0]), taken)
-    return [add_at(hlo.shape, rows, products)]
+    data, row_starts, columns, dense = hlo.operands
+    return hlo.b.custom_call("sparse_product", [row_starts, columns, data, dense], hlo.types)
 
 
 def _shape_assertion(hlo: HloOp) -> Sequence[ir.Value]:

@@ -109,8 +109,7 @@ def erf(x: Real) -> Real:
     magnitude = abs(x).at_most(x.format.erf_saturates)
     square = magnitude * magnitude
     near = polynomial(square, x.format.erf).times_plus(magnitude, magnitude)
-    tail = polynomial((magnitude - 2.0) / (magnitude + 2.0), x.format.erfc)
-    exponent, p = _reduce_exponential(-square, x.format.bias)
-    scale = x.power_of_two(exponent)
-    far = (-tail).times_plus(p.times_plus(scale, scale), 1.0)
+    beyond, (first, *rest) = magnitude - 1.0, x.format.erfc
+    root = polynomial(beyond, rest).times_plus(beyond, first)
+    far = x.like(1.0) - x.like(1.0) / ((root * root) * (root * root))
     return far.where(magnitude.compare("<", 1.0), near).intrinsic("copysign", x)
