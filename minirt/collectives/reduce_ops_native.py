@@ -1,14 +1,15 @@
 """The arithmetic of reductions, compiled for a dtype and an op when first needed."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
 from minirt.collectives.ops import ELEMENTWISE_REDUCTIONS
 from minirt.core.dtypes import KERNEL_DTYPES
-from minirt.native.language.functions import CompilationUnit, NativeFunction, Number
-from minirt.native.language.intrinsics import copy_bytes, divide, load_number, stack, store_number
+from minirt.native.language import elements
+from minirt.native.language.functions import CompilationUnit, NativeFunction
+from minirt.native.language.intrinsics import copy_bytes, divide, stack
 from minirt.native.language.structs import WORD, Words, round_up
 
 COUNT_DTYPE = np.dtype(np.int32)
@@ -18,54 +19,6 @@ BITWISE = ("and", "or", "xor")
 _LONGEST_ELEMENT = 2 * WORD
 _ON_BOOLS = {"min": "prod", "and": "prod", "max": "or"}
 """Ops on bytes that are 0 or 1, whose identities are 0 or 1 too."""
-
-
-def _add(a: Number, b: Number) -> Number:
-    return a + b
-
-
-def _multiply(a: Number, b: Number) -> Number:
-    return a * b
-
-
-def _least(a: Number, b: Number) -> Number:
-    return a if (a < b) | (a != a) else b  # a NaN on either side wins
-
-
-def _greatest(a: Number, b: Number) -> Number:
-    return a if (a > b) | (a != a) else b
-
-
-def _and(a: Number, b: Number) -> Number:
-    return a & b
-
-
-def _or(a: Number, b: Number) -> Number:
-    return a | b
-
-
-def _xor(a: Number, b: Number) -> Number:
-    return a ^ b
-
-
-def _unchanged(total: Number, members: int) -> Number:
-    return total
-
-
-def _average(total: Number, members: int) -> Number:
-    return total / members
-
-
-_STEPS: dict[str, Callable[[Number, Number], Number]] = {
-    "sum": _add,
-    "prod": _multiply,
-    "min": _least,
-    "max": _greatest,
-    "mean": _add,
-    "and": _and,
-    "or": _or,
-    "xor": _xor,
-}
 
 
 def result_dtype(dtype: np.dtype, op: str) -> np.dtype:
@@ -90,9 +43,8 @@ def _identity(dtype: np.dtype, op: str) -> float:
 
 @functools.cache
 def _reduce_op(dtype: np.dtype, op: str) -> NativeFunction[..., None]:
-    variant, itemsize, is_mean = f"{op}_{dtype}", dtype.itemsize, op == "mean"
-    step = NativeFunction(_STEPS[op], variant=variant, dtype=dtype)
-    finish = NativeFunction(_average if is_mean else _unchanged, variant=variant, dtype=dtype)
+    combine, average = elements.combiner(dtype, op), elements.divider(dtype)
+    itemsize, is_mean = dtype.itemsize, op == "mean"
     identities = np.full(_LONGEST_ELEMENT // itemsize, _identity(dtype, op), dtype)
     low, high = identities.view(np.int64).tolist()
 
@@ -103,25 +55,23 @@ def _reduce_op(dtype: np.dtype, op: str) -> NativeFunction[..., None]:
         if members >= 2:
             first, second = sources[0] + offset, sources[1] + offset
             for index in range(count):
-                value = step(load_number(first, index), load_number(second, index))
-                store_number(target, index, value)
+                combine(target, first, second, index)
         elif members == 1:
             copy_bytes(target, sources[0] + offset, nbytes)
         else:
             identity = Words(stack(_LONGEST_ELEMENT))
             identity[0], identity[1] = low, high
             for index in range(count):
-                store_number(target, index, load_number(identity.address, 0))
+                copy_bytes(target + index * itemsize, identity.address, itemsize)
         for member in range(2, members):
             other = sources[member] + offset
             for index in range(count):
-                value = step(load_number(target, index), load_number(other, index))
-                store_number(target, index, value)
+                combine(target, target, other, index)
         if is_mean and divisor > 1:
             for index in range(count):
-                store_number(target, index, finish(load_number(target, index), divisor))
+                average(target, divisor, index)
 
-    return NativeFunction(reduce, CompilationUnit(), variant=variant, dtype=dtype)
+    return NativeFunction(reduce, CompilationUnit(vectorize=True), variant=f"{op}_{dtype}")
 
 
 def reduce_op_for(dtype: np.dtype, op: str) -> NativeFunction[..., None]:
@@ -136,27 +86,17 @@ def reduce_op_for(dtype: np.dtype, op: str) -> NativeFunction[..., None]:
     return _reduce_op(dtype, op)
 
 
-def _read(address: int) -> Number:
-    return load_number(address, 0)
-
-
 @functools.cache
-def _converter(given: np.dtype, wanted: np.dtype) -> NativeFunction[..., None]:
-    variant = f"{given}_{wanted}"
-    read = NativeFunction(_read, variant=variant, dtype=given)
+def converter(given: np.dtype, wanted: np.dtype) -> NativeFunction[..., None] | None:
+    """The `Convert` from bools to counts, or from real numbers to float64, if they differ."""
+    convert_one = elements.widener(given, wanted)
 
     def convert(target: int, target_step: int, source: int, source_step: int, count: int) -> None:
         for index in range(count):
-            store_number(target + index * target_step, 0, read(source + index * source_step))
+            convert_one(target + index * target_step, source + index * source_step)
 
-    return NativeFunction(convert, CompilationUnit(), variant=variant, dtype=wanted)
-
-
-def converter_for(dtype: np.dtype, op: str) -> NativeFunction[..., None] | None:
-    wanted = result_dtype(dtype, op)
-    if wanted == dtype:
-        return None
-    return _converter(np.dtype(np.uint8) if dtype.kind == "b" else dtype, wanted)
+    unit = CompilationUnit(vectorize=True)
+    return None if given == wanted else NativeFunction(convert, unit, variant=f"{given}_{wanted}")
 
 
 def record_layout(itemsizes: Iterable[int]) -> tuple[list[int], int]:
@@ -173,4 +113,5 @@ for _dtype in KERNEL_DTYPES:
     for _op in ELEMENTWISE_REDUCTIONS:
         if is_defined(_dtype, _op):
             reduce_op_for(_dtype, _op)
-            converter_for(_dtype, _op)
+            converter(_dtype, result_dtype(_dtype, _op))
+converter(np.dtype(np.float32), np.dtype(np.float64))  # for `sleep`

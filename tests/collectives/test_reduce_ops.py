@@ -53,6 +53,14 @@ def test_named_ops(op, dtype, size):
     assert_same(scattered, partial[-1])
 
 
+def test_unsigned_numbers_compare_and_convert_by_value():
+    blocks = np.array([[0, 7, 2**63 + 1], [2**64 - 1, 8, 5]], np.uint64)
+    reduce = on_line(lambda x: (mrt.pmin(x), mrt.pmax(x), mrt.pmean(x)), 2, interpret=True)
+    expected = blocks.min(0), blocks.max(0), blocks.mean(0)
+    for found, each in zip(reduce(from_blocks(list(blocks))), expected, strict=True):
+        assert_blocks(found, [each] * 2)
+
+
 def locate(values, indices):
     pair = values[0], indices[0]
     one = mrt.all_reduce((values[0, 0], indices[0, 0]), "x", "maxloc")

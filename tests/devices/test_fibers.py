@@ -111,6 +111,20 @@ def test_sleep_lasts_and_a_failure_ends_it(size, interpret):
             client.synchronize()
 
 
+@pytest.mark.parametrize("interpret", [False, True])
+def test_sleep_takes_any_real_number(interpret):
+    def nap(short, whole):
+        start = mrt.clock()
+        mrt.sleep(short)
+        mrt.sleep(whole)
+        return mrt.clock() - start
+
+    nap = mrt.kernel(nap, interpret=interpret)
+    assert float(nap(np.float32(0.01), np.int8(0))) >= 0.0099
+    with pytest.raises(mrt.InvalidArgumentError):
+        float(nap(np.float32(0), np.int8(-1)))
+
+
 def test_sleeping_and_idle_devices_use_no_core():
     done = run_script(f"""
         import time, numpy as np, minirt as mrt

@@ -8,12 +8,11 @@ import signal
 import textwrap
 import weakref
 
-import numpy as np
 import pytest
 from support import run_python
 
-from minirt.native.language.functions import CompilationUnit, NativeFunction, Number, native
-from minirt.native.language.intrinsics import load_number, pause  # noqa: F401  (for a wrong program)
+from minirt.native.language.functions import CompilationUnit, NativeFunction, native
+from minirt.native.language.intrinsics import pause  # noqa: F401  (for a wrong program)
 from minirt.native.language.lowering import emit_module, start_compiling
 from minirt.native.language.structs import I32, U8, U32, Arena, Atomic, Function, Struct, Words
 from minirt.native.loader import object_code
@@ -185,19 +184,6 @@ def test_closures_of_one_name_stay_apart():
         CompilationUnit().function(_adding(2))
 
 
-def _compares(address: int, other: int) -> int:
-    number = load_number(address, 0)
-    return (number < 5) + 2 * (number < other) + 4 * (number == 2**63 + 1) + 8 * (other < number)
-
-
-def test_unsigned_numbers_compare_by_value():
-    compares = NativeFunction(_compares, CompilationUnit(), dtype=np.dtype(np.uint64))
-    for number, other in itertools.product([0, 7, 2**63 + 1, 2**64 - 1], [-1, 0, 8]):
-        expected = (number < 5) + 2 * (number < other) + 4 * (number == 2**63 + 1)
-        array = np.array([number], np.uint64)
-        assert compares(array.ctypes.data, other) == expected + 8 * (other < number)
-
-
 REFUSED = {
     "return 1 if node else 0": "a Node is not a number",
     "return _add_to(node.table, 1)": "a Words is not a Node",
@@ -217,7 +203,7 @@ REFUSED = {
     "node.combine = Binary.of(walk)": "a Binary has",
     "node.combine = arithmetic.address": "a int is not a Binary",
     "return a(1)": "cannot call a",
-    "return arithmetic(3 * 0.5, 1)": "float64 is not an integer",
+    "return arithmetic(3 * 0.5, 1)": "float is not an integer",
     "return a + 2**64 + 5": "does not fit in a 64-bit int",
     "return a << 64": "a shift is not by 0 to 63 bits",
     "return (a, a) == (1, 1)": "no operators on tuples",
@@ -226,8 +212,6 @@ REFUSED = {
     "for _ in range(a, 0, 0): pass": "its step is not 0",
     "return int(a / 0.0)": "a division by zero",
     "return a // 0": "a division by zero",
-    "return load_number(a, 0) + a": "no integer holds both",
-    "return load_number(a, 0)": "uint64 is not an integer",
     "a = node": "a holds a int, and cannot take a Node",
     "return node.valeu": "node has no field valeu",
     "assert node.table": "a Words is not a number",
@@ -238,8 +222,8 @@ REFUSED = {
 def test_a_wrong_program_is_refused_with_its_line(body, tmp_path):
     file = tmp_path / "wrong.py"
     file.write_text("def wrong(a: int, node: Node) -> int:\n" + textwrap.indent(body, "    "))
-    exec(compile(file.read_text(), file, "exec"), scope := globals() | {"Number": Number})
-    function = NativeFunction(scope["wrong"], dtype=np.dtype(np.uint64))
+    exec(compile(file.read_text(), file, "exec"), scope := dict(globals()))
+    function = NativeFunction(scope["wrong"])
     function.is_exported = True
     with pytest.raises(TypeError, match=REFUSED[body]) as caught:
         emit_module([function], checked=False)

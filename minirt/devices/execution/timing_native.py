@@ -1,8 +1,5 @@
 """The native side of `clock`, `sleep` and `mark`."""
 
-import numpy as np
-
-from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.devices.execution.launch_native import BAD_SLEEP, current_task, fault, is_aborted
 from minirt.devices.execution.recording_native import (
     MARKED,
@@ -15,16 +12,11 @@ from minirt.devices.execution.recording_native import (
     resume_compute,
 )
 from minirt.devices.memory.host_messages_native import allocate_small
-from minirt.native.language.functions import CompilationUnit, NativeFunction
-from minirt.native.language.intrinsics import (
-    copy_bytes,
-    fetch_add_relaxed,
-    load_number,
-    store_relaxed,
-)
+from minirt.native.language.functions import CompilationUnit
+from minirt.native.language.intrinsics import copy_bytes, fetch_add_relaxed, stack, store_relaxed
 from minirt.native.language.structs import WORD, Struct
 from minirt.native.operand_native import Operand
-from minirt.native.strided_native import StridedArray
+from minirt.native.strided_native import StridedArray, pack
 from minirt.native.threads.wait_native import FOREVER, SECOND, now, sleep_for
 
 _TIMING = CompilationUnit()
@@ -42,9 +34,10 @@ def clock(operands: Operand, count: int) -> bool:
 
 
 @_TIMING.function
-def _sleep_seconds(seconds: float) -> bool:
-    task = current_task()
-    launch = task.launch
+def sleep(operands: Operand, count: int) -> bool:
+    task, given = current_task(), _Seconds(stack(_Seconds.SIZE))
+    pack(given.address, operands.source, _Seconds.SIZE, operands.convert)
+    launch, seconds = task.launch, given.value
     if not seconds >= 0:
         fault(task, BAD_SLEEP, seconds != seconds, 0, 0, 0)
         return False
@@ -58,18 +51,6 @@ def _sleep_seconds(seconds: float) -> bool:
         end_event(new_task_event(task, SLEPT, start, min(duration, time - start)), time)
         resume_compute(task)
     return not is_aborted(launch)
-
-
-def _sleep(operands: Operand, count: int) -> bool:
-    return _sleep_seconds(float(load_number(operands.source.data, 0)))
-
-
-SLEEP: dict[np.dtype, NativeFunction[..., bool]] = {
-    dtype: NativeFunction(_sleep, CompilationUnit(), variant=dtype.name, dtype=dtype)
-    for dtype in KERNEL_DTYPES
-    if dtype.kind in "iuf"
-}
-"""For each dtype of its argument."""
 
 
 @_TIMING.function

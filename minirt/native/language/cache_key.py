@@ -116,7 +116,7 @@ class _Walk:
         if isinstance(value, Declaration):
             result, parameters = value.signature
             self.facts.append((type(value).__name__, value.source.__name__))
-            self._value((value.dtype, result, *parameters))
+            self._value((result, *parameters))
             if isinstance(value, Intrinsic):
                 self._value(value.emit)
             elif isinstance(value, Definition):

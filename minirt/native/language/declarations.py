@@ -4,8 +4,6 @@ import typing
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
-
 from minirt.native.language.structs import Signature, signature_of
 from minirt.native.loader import sources
 
@@ -15,9 +13,6 @@ _R = TypeVar("_R")
 
 class Declaration:
     """A signature, given as a Python function."""
-
-    dtype: np.dtype[Any] | None = None
-    """What `Number` stands for. If None, it is the caller's."""
 
     def __init__(self, source: Callable[..., object]) -> None:
         self.source = source

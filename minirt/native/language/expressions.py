@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 
 from minirt.native.language.declarations import Declaration, Definition, Intrinsic
@@ -16,8 +15,6 @@ from minirt.native.language.flow import Flow
 from minirt.native.language.intrinsics import I64
 from minirt.native.language.module import Module, function_type, kind_of, stored_type
 from minirt.native.language.operators import (
-    FLOAT,
-    Kind,
     Value,
     aligned,
     as_value,
@@ -27,14 +24,12 @@ from minirt.native.language.operators import (
     convert,
     is_pointer,
     llvm_type,
-    name_of,
 )
 from minirt.native.language.structs import (
     WORD,
     CInteger,
     Declared,
     Function,
-    Signature,
     Struct,
     Words,
 )
@@ -104,32 +99,32 @@ class Expressions(ast.NodeVisitor):
 
     # Crossing between values and declared types
 
-    def pack(self, value: object, declared: Declared, dtype: np.dtype[Any] | None) -> ir.Value:
+    def pack(self, value: object, declared: Declared) -> ir.Value:
         """The code of `value` in the form that is stored or passed."""
-        code = convert(self.builder, value, kind_of(declared, dtype))
+        code = convert(self.builder, value, kind_of(declared))
         if isinstance(declared, CInteger):
             self._require(
                 value, declared.values, f"a value does not fit in {declared.nbytes} bytes"
             )
-            return self.builder.trunc(code, stored_type(declared, dtype))
+            return self.builder.trunc(code, stored_type(declared))
         return self.builder.zext(code, I64) if declared is bool else code
 
-    def unpack(self, code: ir.Value, declared: Declared, dtype: np.dtype[Any] | None) -> Value:
+    def unpack(self, code: ir.Value, declared: Declared) -> Value:
         if isinstance(declared, CInteger):
             code = (self.builder.sext if declared.is_signed else self.builder.zext)(code, I64)
         elif declared is bool and code.type == I64:
             code = self.builder.icmp_signed("!=", code, I64(0))
-        return Value(kind_of(declared, dtype), code)
+        return Value(kind_of(declared), code)
 
     # Variables
 
-    def stack_slot(self, kind: Kind) -> ir.Value:
+    def stack_slot(self, kind: type) -> ir.Value:
         with self.builder.goto_entry_block():
             self.builder.position_at_start(self.builder.block)
             return self.builder.alloca(llvm_type(kind))
 
     def set_variable(self, name: str, given: object) -> None:
-        value = as_value(given, self._variables.get(name) if isinstance(given, float) else None)
+        value = as_value(given)
         kind = int if value.kind is bool else value.kind
         self.flow.assign(self.builder.block, name)
         if name not in self._in_memory:
@@ -141,7 +136,7 @@ class Expressions(ast.NodeVisitor):
         mixes = is_pointer(variable.kind) != is_pointer(value.kind)
         if mixes or common_kind(variable.kind, value.kind) != variable.kind:
             raise TypeError(
-                f"{name} holds a {name_of(variable.kind)}, and cannot take a {name_of(value.kind)}"
+                f"{name} holds a {variable.kind.__name__}, and cannot take a {value.kind.__name__}"
             )
         self.builder.store(convert(self.builder, value, variable.kind), variable.code)
 
@@ -191,11 +186,11 @@ class Expressions(ast.NodeVisitor):
         return address, declared, is_inline
 
     def pointer(self, address: ir.Value, declared: Declared) -> ir.Value:
-        return self.builder.inttoptr(address, stored_type(declared, None).as_pointer())
+        return self.builder.inttoptr(address, stored_type(declared).as_pointer())
 
     def load(self, address: ir.Value, declared: Declared, is_inline: bool) -> Value:
         code = address if is_inline else self.builder.load(self.pointer(address, declared))
-        return self.unpack(code, declared, None)
+        return self.unpack(code, declared)
 
     def _address_of(self, function: Declaration) -> ir.Value:
         return self.builder.ptrtoint(self.module.declare(function), I64)
@@ -298,16 +293,13 @@ class Expressions(ast.NodeVisitor):
             raise TypeError(f"{kind.__name__} takes one argument")
         if is_pointer(kind):
             return Value(kind, convert(self.builder, given[0], int))
-        kind = FLOAT if kind is float else kind
         return Value(kind, convert(self.builder, given[0], kind, cast=True))
 
     def _call(self, node: ast.Call, callee: object, given: Sequence[object]) -> Value | None:
-        signature: Signature
-        dtype = self.function.dtype
         if isinstance(callee, Declaration):
-            signature, dtype = callee.signature, dtype if callee.dtype is None else callee.dtype
+            signature = callee.signature
         elif isinstance(callee, Value) and _is_subclass(callee.kind, Function):
-            signature = callee.kind.signature()  # type: ignore[union-attr]
+            signature = callee.kind.signature()  # type: ignore[attr-defined]
         else:
             raise TypeError(f"native code cannot call {ast.unparse(node.func)}")
         if len(given) != len(signature.parameters):
@@ -315,19 +307,15 @@ class Expressions(ast.NodeVisitor):
                 f"{ast.unparse(node.func)} takes {len(signature.parameters)} arguments, "
                 f"not {len(given)}"
             )
-        arguments = [
-            self.pack(*each, dtype) for each in zip(given, signature.parameters, strict=True)
-        ]
+        arguments = [self.pack(*each) for each in zip(given, signature.parameters, strict=True)]
         if isinstance(callee, Intrinsic):
-            is_generic = any(isinstance(each, str) for each in (signature.result, *signature[1]))
-            options = {"number": stored_type("Number", dtype)} if is_generic else {}
-            code = callee.emit(self.builder, *arguments, **options)
+            code = callee.emit(self.builder, *arguments)
         elif isinstance(callee, Declaration):
             code = self.builder.call(self.module.declare(callee), arguments)
         else:
-            pointer_type = function_type(signature, dtype).as_pointer()
+            pointer_type = function_type(signature).as_pointer()
             code = self.builder.call(self.builder.inttoptr(callee.code, pointer_type), arguments)
-        return None if signature.result is None else self.unpack(code, signature.result, dtype)
+        return None if signature.result is None else self.unpack(code, signature.result)
 
     def visit_Call(self, node: ast.Call) -> object:
         callee, given = self.visit(node.func), [self.visit(argument) for argument in node.args]

@@ -8,21 +8,18 @@ belongs to none is copied into each unit that uses it. Nothing is compiled befor
 import ctypes
 import typing
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
-
-import numpy as np
+from typing import Generic, NamedTuple, ParamSpec, TypeVar
 
 from minirt.core import config
 from minirt.native.language.cache_key import cache_key
 from minirt.native.language.declarations import Definition, external, intrinsic
-from minirt.native.language.structs import Number, c_type
+from minirt.native.language.structs import c_type
 from minirt.native.loader import disk_cache, object_code
 
 __all__ = [
     "CORE",
     "CompilationUnit",
     "NativeFunction",
-    "Number",
     "exported",
     "external",
     "intrinsic",
@@ -45,12 +42,10 @@ class NativeFunction(Definition, Generic[_P, _R]):
         *,
         blocking: bool = False,
         variant: str = "",
-        dtype: np.dtype[Any] | None = None,
     ) -> None:
         super().__init__(source, variant, is_exported=unit is not None)
         self.unit = unit
         self.blocking = blocking
-        self.dtype = dtype
         self._raw: Callable[..., int] | None = None
         self._wrap: Callable[[int], object] = int
         if unit is not None:
@@ -94,7 +89,9 @@ class _Started(NamedTuple):
 class CompilationUnit:
     """Native functions that are compiled, cached and loaded together."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, vectorize: bool = False) -> None:
+        """Only loops over numbers repay `vectorize`, which takes ten times as long to compile."""
+        self._vectorize = vectorize
         self.functions: list[Definition] = []
         self._addresses: dict[str, int] = {}
         self._started: _Started | None = None
@@ -133,7 +130,7 @@ class CompilationUnit:
         if code is None:
             from minirt.native.language.lowering import start_compiling  # slow to import
 
-            code = start_compiling(self.functions, checked=checked)
+            code = start_compiling(self.functions, checked=checked, vectorize=self._vectorize)
         return _Started(len(self.functions), key, code)
 
     def _code(self) -> object_code.ObjectCode:

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from minirt.core.collector import for_ever
 from minirt.native.language.declarations import Intrinsic, intrinsic
-from minirt.native.language.structs import CACHE_LINE, WORD, Arena, Atomic, Number, Struct
+from minirt.native.language.structs import CACHE_LINE, WORD, Arena, Atomic, Struct
 from minirt.native.loader import object_code
 
 _S = TypeVar("_S", bound=Struct)
@@ -203,29 +203,6 @@ def _saturating_product(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.V
 @intrinsic(_saturating_product)
 def saturating_product(a: int, b: int) -> int:
     """`a * b`, or the largest integer if that overflows."""
-
-
-def _load_number(
-    builder: ir.IRBuilder, address: ir.Value, index: ir.Value, *, number: ir.Type
-) -> ir.Value:
-    pointer = builder.gep(builder.inttoptr(address, number.as_pointer()), [index], inbounds=True)
-    return builder.load(pointer, align=1)
-
-
-@intrinsic(_load_number)
-def load_number(address: int, index: int) -> Number:
-    """Element `index` of an array of the calling function's dtype."""
-
-
-def _store_number(
-    builder: ir.IRBuilder, address: ir.Value, index: ir.Value, value: ir.Value, *, number: ir.Type
-) -> None:
-    pointer = builder.gep(builder.inttoptr(address, number.as_pointer()), [index], inbounds=True)
-    builder.store(value, pointer, align=1)
-
-
-@intrinsic(_store_number)
-def store_number(address: int, index: int, value: Number) -> None: ...
 
 
 class ProcessWide(Intrinsic, Generic[_S]):

@@ -36,7 +36,7 @@ class _Body(Expressions):
             for name, declared, argument in zip(
                 code.co_varnames, self._parameters, arguments, strict=False
             ):
-                self.set_variable(name, self.unpack(argument, declared, self.function.dtype))
+                self.set_variable(name, self.unpack(argument, declared))
             self._statements(self.definition.body)
             self._finish()
         except Exception as error:
@@ -99,8 +99,7 @@ class _Body(Expressions):
             raise TypeError(
                 f"the function returns {'nothing' if self._result is None else 'a value'}"
             )
-        dtype = self.function.dtype
-        self.builder.ret(I64(0) if value is None else self.pack(value, self._result, dtype))
+        self.builder.ret(I64(0) if value is None else self.pack(value, self._result))
 
     def visit_If(self, node: ast.If) -> None:
         body, after = self.blocks(2)
@@ -191,7 +190,7 @@ class _Body(Expressions):
         return address, declared
 
     def _store(self, address: ir.Value, declared: Declared, value: object) -> None:
-        code = self.pack(value, declared, None)
+        code = self.pack(value, declared)
         self.builder.store(code, self.pointer(address, declared))
 
 
@@ -205,7 +204,7 @@ def emit_module(functions: Sequence[Definition], *, checked: bool) -> Module:
 
 @collector_paused()
 def start_compiling(
-    functions: Sequence[Definition], *, checked: bool
+    functions: Sequence[Definition], *, checked: bool, vectorize: bool = False
 ) -> object_code.BackgroundEmission:
     code = emit_module(functions, checked=checked).code
     exports = [function.symbol for function in functions]
@@ -214,8 +213,7 @@ def start_compiling(
     module = llvm.parse_assembly(str(code), context)
     context.detach()  # never freed, since the garbage collector could free it before its module
     module.verify()
-    # Only loops over numbers repay LLVM's whole pipeline, which takes ten times as long.
-    if any(function.dtype is not None for function in functions):
+    if vectorize:
         return object_code.BackgroundEmission(module, exports, optimize=True)
     return object_code.BackgroundEmission(module, exports, optimize=False, add_passes=_add_passes)
 

@@ -1,39 +1,31 @@
 """The LLVM module of one compilation unit, and how declared types are represented in it."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 from llvmlite import ir
 
 from minirt.native.language.declarations import Declaration, Definition
 from minirt.native.language.intrinsics import I64, declare
-from minirt.native.language.operators import FLOAT, Kind, llvm_type
+from minirt.native.language.operators import llvm_type
 from minirt.native.language.structs import CInteger, Declared, Signature
 from minirt.native.loader import object_code
 
 
-def kind_of(declared: Declared, dtype: np.dtype[Any] | None) -> Kind:
+def kind_of(declared: Declared) -> type:
     """The kind of a value that is read from a field, a parameter or a result."""
-    if isinstance(declared, str):
-        if dtype is None:
-            raise TypeError("only a function that has a dtype can use Number")
-        return dtype
-    if declared is None or isinstance(declared, CInteger):
-        return int
-    return FLOAT if declared is float else declared
+    return declared if isinstance(declared, type) else int
 
 
-def stored_type(declared: Declared, dtype: np.dtype[Any] | None) -> ir.Type:
+def stored_type(declared: Declared) -> ir.Type:
     """Bools and `None` cross calls and lie in memory as words."""
     if isinstance(declared, CInteger):
         return ir.IntType(8 * declared.nbytes)
-    return I64 if declared is bool else llvm_type(kind_of(declared, dtype))
+    return I64 if declared is bool else llvm_type(kind_of(declared))
 
 
-def function_type(signature: Signature, dtype: np.dtype[Any] | None) -> ir.FunctionType:
-    parameters = [stored_type(each, dtype) for each in signature.parameters]
-    return ir.FunctionType(stored_type(signature.result, dtype), parameters)
+def function_type(signature: Signature) -> ir.FunctionType:
+    parameters = [stored_type(each) for each in signature.parameters]
+    return ir.FunctionType(stored_type(signature.result), parameters)
 
 
 class Module:
@@ -52,7 +44,7 @@ class Module:
             if isinstance(function, Definition) and not function.is_exported:
                 name += f".{len(self._declared)}"  # closures share their name
                 self.undefined.append(function)
-            wanted = function_type(function.signature, function.dtype)
+            wanted = function_type(function.signature)
             declared = self._declared[function] = declare(self.code, name, wanted)
             if declared.ftype != wanted:
                 raise TypeError(f"{name} is declared with two signatures")

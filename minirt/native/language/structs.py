@@ -37,10 +37,9 @@ class CInteger:
 I32 = Annotated[int, CInteger(4, is_signed=True)]
 U32 = Annotated[int, CInteger(4, is_signed=False)]
 U8 = Annotated[int, CInteger(1, is_signed=False)]
-Number = Annotated[Any, "the dtype that the function was specialised for"]
 
-Declared = type | CInteger | str | None
-"""What an annotation says: a class, a narrow integer, `Number`'s text, or no value."""
+Declared = type | CInteger | None
+"""What an annotation says: a class, a narrow integer, or no value."""
 
 
 def declared_by(annotation: object, module: str) -> Declared:

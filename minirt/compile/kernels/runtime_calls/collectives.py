@@ -108,8 +108,8 @@ def _reduced(x: Argument, op: str, **dims: int) -> OperandSpec:
         cure = "Convert it with astype" if op in reduce_ops.BITWISE else "Reduce np.abs of it"
         raise CallTypeError(f"{op} needs {needed}, but {x.name} is {moved.dtype}. {cure}")
     target = AllocatedResult(reduce_ops.result_dtype(moved.dtype, op), moved.ndim, moved.is_array)
-    functions = reduce_ops.reduce_op_for(moved.dtype, op), reduce_ops.converter_for(moved.dtype, op)
-    return OperandSpec(x, target, *functions)
+    convert = reduce_ops.converter(moved.dtype, target.dtype)
+    return OperandSpec(x, target, reduce_ops.reduce_op_for(moved.dtype, op), convert)
 
 
 def _op_of(op: Argument) -> _Op:

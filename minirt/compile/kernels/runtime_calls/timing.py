@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from minirt.collectives.reduce_ops_native import converter
 from minirt.compile.kernels.arguments import Argument, CallTypeError, IntegerTable
 from minirt.compile.kernels.runtime_calls.call import AllocatedResult, OperandSpec, RuntimeCall
 from minirt.compile.kernels.runtime_calls.registry import typing_rule
@@ -19,9 +20,10 @@ def _clock() -> RuntimeCall:
 @typing_rule(sleep)
 def _sleep(seconds: Argument) -> RuntimeCall:
     is_scalar = not seconds.is_tuple and seconds.value_type().ndim == 0
-    if not is_scalar or seconds.value_type().dtype not in timing_native.SLEEP:
+    if not is_scalar or seconds.value_type().dtype.kind not in "iuf":
         raise CallTypeError(f"seconds must be a real number, but it is {seconds.kind}")
-    return RuntimeCall(timing_native.SLEEP[seconds.value_type().dtype], [OperandSpec(seconds)], [])
+    convert = converter(seconds.value_type().dtype, np.dtype(np.float64))
+    return RuntimeCall(timing_native.sleep, [OperandSpec(seconds, convert=convert)], [])
 
 
 @typing_rule(mark, constants=["name"])
