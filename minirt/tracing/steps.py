@@ -124,7 +124,7 @@ def applying(ufunc: np.ufunc, *constants: float) -> Step:
         return elementwise(ufunc, *operands, *constants)
 
     def theirs(x: np.ndarray, **options: Any) -> Any:
-        if constants == (2,) and x.dtype.kind == "f":
+        if constants == (2,) and x.dtype.kind != "b":
             return np.square(x, **options)
         return ufunc(x, *constants, **options)
 
