@@ -12,6 +12,7 @@ from minirt.arrays.objects_native import (
     UNIT,
     WRITEABLE,
     DType,
+    Number,
     NumPyArray,
     Sequence,
     World,
@@ -29,6 +30,7 @@ from minirt.native.language.structs import I32, U8, WORD, Function, Struct, Word
 MOST_ELEMENTS = 2**12
 _ALIGNED = 0x100
 _WIDEST = 2 * WORD
+_TINY = 1e-300
 _BOOL, _FLOAT, _COMPLEX = ord("b"), ord("f"), ord("c")
 
 
@@ -193,9 +195,11 @@ def apply_loop(world: World, loops: int, given: Words, count: int, out: NumPyArr
 
 
 @UNIT.function
-def reduce_by_loop(world: World, loops: int, x: NumPyArray) -> int:
-    """All the elements, in NumPy's order. Or `DECLINED`, or 0."""
+def reduce_by_loop(world: World, loops: int, x: NumPyArray, averages: bool) -> int:
+    """All the elements, in NumPy's order. Or `DECLINED`, or 0. Only float64s are averaged."""
     if x.kind != world.ndarray or x.ndim == 0 or size_of(x) < 2:
+        return DECLINED
+    if averages and x.dtype.address != world.double:
         return DECLINED
     loop, call = _loop_for(world, loops, x.dtype.address), _Call(stack(_Call.SIZE))
     if loop.address == 0 or not _set_array(call, 1, x, x, loop.dtype):
@@ -208,4 +212,11 @@ def reduce_by_loop(world: World, loops: int, x: NumPyArray) -> int:
         call.count[0] -= 1
     else:
         copy_element(call.values, loop.identity + SCALAR_VALUE, loop.dtype.size)
-    return PyArray_Scalar(call.values, loop.dtype, 0) if _run(loop, call) else 0
+    if not _run(loop, call):
+        return 0
+    if averages:
+        total = Number(call.values - SCALAR_VALUE)
+        if total.value != 0.0 and total.value > -_TINY and total.value < _TINY:
+            return DECLINED  # NumPy may have to report an underflow.
+        total.value /= float(size_of(x))
+    return PyArray_Scalar(call.values, loop.dtype, 0)

@@ -43,8 +43,8 @@ from minirt.native.language.structs import WORD, Struct, Words, inline
 
 # What a call's work is measured by.
 LARGEST, BROADCAST, PRODUCT, SELECTED, MASK, STACK = range(6)
-# Options. SHOWS is as for `host.call`, and REDUCES and SQUARES say what the loops are for.
-WRITES_FIRST, REFLECTED, SHOWS, REDUCES, SQUARES = 1, 2, 4, 8, 16
+# Options. SHOWS is as for `host.call`, and the last three say what the loops are for.
+WRITES_FIRST, REFLECTED, SHOWS, REDUCES, AVERAGES, SQUARES = 1, 2, 4, 8, 16, 32
 
 _MOST_ARGUMENTS, _MOST_ITEMS, _MOST_DIMS, _DEEPEST = 8, 32, 8, 2
 COUNT = 2**63 - 1
@@ -381,9 +381,8 @@ def _written(shortcut: Shortcut, count: int, keywords: int, reads: int) -> int:
 def _by_loop(shortcut: Shortcut, given: Words, count: int, total: int, keywords: int) -> int:
     world, loops, reads = shortcut.world, shortcut.loops, shortcut.reads
     if shortcut.options & REDUCES:
-        return (
-            reduce_by_loop(world, loops, NumPyArray(given[0])) if total == count == 1 else DECLINED
-        )
+        x, averages = NumPyArray(given[0]), shortcut.options & AVERAGES != 0
+        return reduce_by_loop(world, loops, x, averages) if total == count == 1 else DECLINED
     out = given[0] if shortcut.options & WRITES_FIRST else 0
     if total == reads + 1 and (count == total or Words(keywords + TUPLE_ITEMS)[0] == world.out):
         out = given[reads]

@@ -39,6 +39,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {
     "all": np.logical_and,
     "any": np.logical_or,
     "max": np.maximum,
+    "mean": np.add,
     "min": np.minimum,
     "prod": np.multiply,
     "sum": np.add,
@@ -78,7 +79,8 @@ def _loops(name: str, theirs: Function) -> dict[str, Any]:
     if theirs is not getattr(np, name, None):
         return {}
     if name in _REDUCTIONS:
-        return {"loops": Loops(_REDUCTIONS[name], reduces=True), "options": native.REDUCES}
+        options = native.REDUCES | native.AVERAGES * (name == "mean")
+        return {"loops": Loops(_REDUCTIONS[name], reduces=True), "options": options}
     is_simple = type(theirs) is np.ufunc and theirs.nout == 1 and not theirs.signature
     # The logical ones would take a number for its truth, and not round it to the arrays' dtype.
     return {"loops": Loops(theirs)} if is_simple and "logical" not in name else {}

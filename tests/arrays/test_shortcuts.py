@@ -214,7 +214,7 @@ def test_operators_and_reductions_give_numpys_bits_warnings_and_errors(dtype):
             calls += [f"o.__{name}__(x, {other})", f"o.__i{name}__(x, {other})"]
             calls += [f"o.__{name}__({other}, x)"] * (other not in ("n[11]", "n[12]"))
     calls += [f"x {sign} {other}" for sign in ("==", "<") for other in others]
-    for name in "sum", "prod", "max", "min", "any", "all":
+    for name in "sum", "mean", "prod", "max", "min", "any", "all":
         parts = "x", "x[1:2]", "x[6::3]", "x.reshape(10, 15)", "x.reshape(10, 15).T", "x[:0]"
         calls += [f"{part}.{name}()" for part in parts]
     for call in calls:
@@ -226,6 +226,8 @@ def test_errstate_and_a_read_only_array_are_heeded():
     x = mnp.asarray(DATA)
     with np.errstate(divide="raise"), pytest.raises(FloatingPointError, match="in log"):
         mnp.log(x)
+    with np.errstate(under="raise"), pytest.raises(FloatingPointError, match="underflow"):
+        mnp.array([5e-324, 0, 0]).mean()
     x.setflags(write=False)
     with pytest.raises(ValueError, match="read-only"):
         x += 1
