@@ -1,6 +1,7 @@
 """The boxes in which a store is read and written. They end where its chunks do, so that no chunk
 is decoded twice in a process, or written by two."""
 
+import collections
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from minirt.client import default_client
 from minirt.sharding.partition import edges
 
 Box = tuple[slice, ...]
+_Work = Callable[[], object]
 
 _SLAB_BYTES = 32 * 2**20
 
@@ -88,10 +90,19 @@ def within(inner: Box, outer: Box) -> Box:
     return tuple(slice(p.start - q.start, p.stop - q.start) for p, q in pairs)
 
 
+def _ahead(works: Iterator[_Work], count: int) -> Iterator[_Work]:
+    """The same, each taken `count` turns early."""
+    taken = collections.deque(itertools.islice(works, count))
+    while taken:
+        yield taken.popleft()
+        taken.extend(itertools.islice(works, 1))
+
+
 def for_each(
-    slabs: Iterable[Box], work: Callable[[Box], object], itemsize: int, verb: str, threads: int = 0
+    slabs: Iterable[Box], start: Callable[[Box], _Work], itemsize: int, verb: str, threads: int = 0
 ) -> None:
-    """In order, unless there are `threads`. On a terminal, a bar appears after a second."""
+    """`start` runs on this thread, and returns the rest of a slab's work. That is done in order,
+    unless there are `threads`. On a terminal, a bar appears after a second."""
     from tqdm import tqdm  # slow to import
 
     slabs = list(slabs)
@@ -99,9 +110,13 @@ def for_each(
     is_quiet = default_client().process_index != 0 or None
     options = {"unit": "B", "unit_scale": True, "delay": 1, "leave": False, "disable": is_quiet}
     pool = ThreadPoolExecutor(max(threads, 1))
+    works: Iterator[_Work] = map(start, slabs)
+    if threads:
+        works = _ahead((pool.submit(work).result for work in works), 2 * threads)
     try:
         with tqdm(desc=verb, total=sum(sizes), **options) as bar:
-            for size, _ in zip(sizes, (pool.map if threads else map)(work, slabs), strict=True):
+            for size, work in zip(sizes, works, strict=True):
+                work()
                 bar.update(size)
     finally:
         pool.shutdown(cancel_futures=True)

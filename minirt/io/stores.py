@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,10 +28,10 @@ _HDF5 = ("h5py", "h5netcdf")
 _MOST_BYTES_IN_THREADS = 2**30
 
 
-def _threads_for(store: Any, *, reads: bool = False) -> int:
+def _threads_for(store: Any, *, is_deflated: bool = False) -> int:
     """One more than the cores, as each also waits for its file. The libraries of HDF5 and netCDF
     take one thread at a time."""
-    if package_of(type(store)) != "zarr" and not (reads and hdf5.is_deflated(store)):
+    if package_of(type(store)) != "zarr" and not is_deflated:
         return 0
     chunk_bytes = math.prod(slabs.chunks_of(store)) * store.dtype.itemsize
     return min(usable_cores() + 1, max(_MOST_BYTES_IN_THREADS // chunk_bytes, 2))
@@ -37,11 +39,6 @@ def _threads_for(store: Any, *, reads: bool = False) -> int:
 
 def _read_slab(source: Any, slab: Box, target: np.ndarray) -> np.ndarray:
     """The values as the store gives them. Those that can will write straight into `target`."""
-    if hdf5.is_deflated(source):
-        values = target if source.dtype == target.dtype else np.empty_like(target, source.dtype)
-        hdf5.read(source, slab, values)
-        target[...] = values
-        return values
     if slab and source.dtype == target.dtype:
         if package_of(type(source)) == "zarr" and hasattr(source, "shards"):
             from zarr.buffer.cpu import NDBuffer
@@ -68,10 +65,16 @@ def _fill(source: Store, lengths: Lengths, blocks: Blocks, missing: MissingValue
         slabs.runs(along, {block[dim] for block in blocks}, chunks[dim])
         for dim, along in enumerate(lengths)
     ]
-    threads, size = _threads_for(source, reads=True), dtype.itemsize
+    deflated = hdf5.Deflated(source) if hdf5.is_deflated(source) else None
+    threads, size = _threads_for(source, is_deflated=bool(deflated)), dtype.itemsize
     parts = (x for box in itertools.product(*runs) for x in slabs.split(box, chunks, size, threads))
 
-    def read_slab(slab: Box) -> None:
+    def start(slab: Box) -> Callable[[], None]:
+        if deflated:
+            return partial(finish, slab, partial(deflated.inflate, deflated.fetch(slab)))
+        return partial(finish, slab, partial(_read_slab, source))
+
+    def finish(slab: Box, read_into: Callable[[Box, np.ndarray], np.ndarray]) -> None:
         shares = [
             (slabs.within(common, slab), view[slabs.within(common, box) or ...])
             for box, view in boxes
@@ -81,11 +84,11 @@ def _fill(source: Store, lengths: Lengths, blocks: Blocks, missing: MissingValue
             return
         is_in_one = shares[0][1].shape == slabs.shape_of(slab)
         target = shares[0][1] if is_in_one else np.empty(slabs.shape_of(slab), dtype)
-        missing.mark(_read_slab(source, slab, target), target)
+        missing.mark(read_into(slab, target), target)
         for part, view in () if is_in_one else shares:
             view[...] = target[part]
 
-    slabs.for_each(parts, read_slab, size, "Reading", threads)
+    slabs.for_each(parts, start, size, "Reading", threads)
 
 
 def read(source: Store, dtype: DTypeLike | None, device: Place) -> Array:
@@ -158,7 +161,7 @@ def store(x: ArrayLike, target: Store | None) -> None:
                 failure = error
 
     parts = slabs.split(whole, chunks, values.itemsize)
-    slabs.for_each(parts, write_slab, values.itemsize, "Writing")
+    slabs.for_each(parts, lambda slab: partial(write_slab, slab), values.itemsize, "Writing")
 
     def finish() -> None:
         if failure:
@@ -245,9 +248,9 @@ def _write_own_blocks(x: Array, target: Any, chunks: list[int]) -> None:
 
 
 def _write_block(target: Any, box: Box, values: np.ndarray, chunks: list[int]) -> None:
-    def write_slab(slab: Box) -> None:
-        _write(target, slab, values[slabs.within(slab, box)])
+    def start(slab: Box) -> Callable[[], None]:
+        return partial(_write, target, slab, values[slabs.within(slab, box)])
 
     threads = _threads_for(target)
     parts = slabs.split(box, chunks, values.itemsize, threads)
-    slabs.for_each(parts, write_slab, values.itemsize, "Writing", threads)
+    slabs.for_each(parts, start, values.itemsize, "Writing", threads)

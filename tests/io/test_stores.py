@@ -13,7 +13,7 @@ from support import run_job, run_python
 import minirt as mrt
 import minirt.numpy as mnp
 from minirt import P
-from minirt.io import slabs
+from minirt.io import hdf5, slabs
 
 VALUES = np.arange(13 * 11.0).reshape(13, 11)
 
@@ -21,6 +21,7 @@ VALUES = np.arange(13 * 11.0).reshape(13, 11)
 @pytest.fixture(autouse=True)
 def mesh(monkeypatch):
     monkeypatch.setattr(slabs, "_SLAB_BYTES", 200)
+    monkeypatch.setattr(hdf5, "_LEAST_CHUNK_BYTES", 0)
     with mrt.set_mesh(mrt.make_mesh((3, 2), ("x", "y"))):
         yield
 
@@ -74,11 +75,29 @@ def test_deflated_hdf5_is_what_h5py_reads(tmp_path, dtype, options):
         assert_array_equal(mnp.asarray(source, device=P("x", "y")), source[:])
 
 
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_deflated_hdf5_with_no_stored_chunk(tmp_path, libver):
+    with h5py.File(tmp_path / "a.h5", "w", libver=libver) as file:
+        source = file.create_dataset("v", (13, 11), "f8", chunks=(4, 3), compression=1, fillvalue=1)
+        assert_array_equal(mnp.asarray(source, device=P("x")), np.ones((13, 11)))
+        source[:] = VALUES  # All of it is still in HDF5's cache.
+        assert_array_equal(mnp.asarray(source, device=P("x")), VALUES)
+
+
+def test_hdf5_is_read_while_the_caller_holds_its_lock(tmp_path):
+    found = []
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", (13, 11), "f8", chunks=(4, 3), compression=1)[:8] = VALUES[:8]
+        assert hdf5.is_deflated(file["v"])
+        file.visititems(lambda _, source: found.append(mnp.asarray(source, device=P("x"))))
+        assert_array_equal(found[0], file["v"][:])
+
+
 def test_a_damaged_hdf5_chunk_raises(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         source = file.create_dataset("v", (4,), "f8", chunks=(2,), compression=1)
         source.id.write_direct_chunk((2,), b"not deflated")
-        with pytest.raises(OSError, match="filter returned failure"):
+        with pytest.raises(OSError, match=r"chunk at \[2\] of /v is damaged"):
             mnp.asarray(source)
 
 
