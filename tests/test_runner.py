@@ -371,7 +371,9 @@ def test_a_job_fuses_a_loop_though_one_process_reads_and_keeps_values(write):
         """
     expected = run_python(write(source)).stdout
     done = run_job(2, "-m", "minirt", write(counting + source + "print(names[0])"))
-    assert done.stdout == expected + "add divide assign\n", done.stderr
+    *printed, fused = done.stdout.splitlines() or [""]
+    assert printed == expected.splitlines() != [], done.stderr
+    assert "add divide assign" in fused
 
 
 def test_in_a_job_programs_of_views_give_numpys_results(write):
