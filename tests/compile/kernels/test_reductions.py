@@ -63,6 +63,15 @@ def test_reductions_by_lanes_and_with_nan():
     assert_like_numpy(kernel, x, np.where(x > 0.97, np.nan, x))
 
 
+def test_complex_numbers_and_integer_sums_skip_nan():
+    def kernel(x, z):
+        return np.nansum(z, 1), np.nanmean(z), np.nanvar(z, 0), np.nansum(x, 1, np.int64)
+
+    x = np.random.default_rng(2).random((5, 300)) * 100
+    x[x > 97] = np.nan
+    assert_like_numpy(kernel, x, (x + 1j * x[::-1]).astype(np.complex64), rtol=1e-5)
+
+
 def test_empty_arrays_and_bad_axes():
     reduce = mrt.kernel(lambda x, axis: (x.sum(axis), x.max(axis)))
     assert [each.shape for each in reduce(np.ones((0, 3)), 1)] == [(0,), (0,)]

@@ -22,6 +22,7 @@ from minirt.compile.kernels.bounds import checks, overflow
 from minirt.compile.kernels.bounds.borrowing import borrowed_views
 from minirt.compile.kernels.bounds.intervals import LoopFacts
 from minirt.compile.kernels.ir_tools import EMITTED, operation
+from minirt.compile.kernels.library.loops import advise
 from minirt.compile.kernels.runtime_calls.registry import RuntimeFunctionType
 from minirt.compile.kernels.value_types import class_of
 from minirt.core.tree_nodes import ListNode
@@ -231,14 +232,11 @@ class _CheckedLower(Lower):
 
 def _keep_small(header: llvm.Block) -> None:
     """Asks LLVM to make no copies of a loop that rarely runs, as they take long to compile."""
-    module, names = header.module, ("unswitch.nontrivial", "unswitch.injection", "unroll")
-    options = [module.add_metadata([f"llvm.loop.{name}.disable"]) for name in names]
-    identity = llvm.MDValue(module, options, str(len(module.metadata)))
-    identity.operands = (identity, *options)
+    names = "unswitch.nontrivial", "unswitch.injection", "unroll"
     blocks = header.function.blocks
     for block in blocks[blocks.index(header) :]:
         if block.is_terminated and header in block.terminator.operands:
-            block.terminator.set_metadata("llvm.loop", identity)
+            advise(block, *([f"{name}.disable"] for name in names))
 
 
 def _has_other_advanced_items(index: types.Type) -> bool:

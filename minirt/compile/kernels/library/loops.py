@@ -130,11 +130,17 @@ def row_elements(
                 yield [advance(builder, start, loop.index, stride) for start, stride in pairs]
 
 
-def apply_ufunc(
-    code: CallSite, ufunc: np.ufunc, kinds: Sequence[types.Type], values: Sequence[ir.Value]
-) -> ir.Value:
-    """One element of the ufunc's loop for exactly these types."""
-    loop = ufunc_find_matching_loop(ufunc, kinds)
+def apply_ufunc(code: CallSite, ufunc: np.ufunc, kind: types.Type, *values: ir.Value) -> ir.Value:
+    """One element of the ufunc's loop for operands of exactly this type."""
+    loop = ufunc_find_matching_loop(ufunc, kinds := [kind] * len(values))
     signature = from_dtype(np.dtype(loop.ufunc_sig[-1]))(*kinds)
     implementation = ufunc_db.get_ufunc_info(ufunc)[loop.ufunc_sig]
     return implementation(code.context, code.builder, signature, values)
+
+
+def advise(latch: ir.Block, *options: Sequence[object]) -> None:
+    """Gives LLVM options for the loop that this block's last instruction repeats."""
+    nodes = [latch.module.add_metadata([f"llvm.loop.{name}", *rest]) for name, *rest in options]
+    identity = ir.MDValue(latch.module, nodes, str(len(latch.module.metadata)))
+    identity.operands = (identity, *nodes)
+    latch.terminator.set_metadata("llvm.loop", identity)

@@ -13,9 +13,97 @@ from numba.np.numpy_support import as_dtype
 from minirt.compile.kernels.arguments import Argument
 from minirt.compile.kernels.library import loops
 from minirt.compile.kernels.library.emitted import CallSite, Emitted
-from minirt.compile.kernels.library.loops import INDEX, Strided, equal
-from minirt.compile.kernels.library.pairwise_sum import DOUBLE, Term, row_sum
+from minirt.compile.kernels.library.loops import BYTES, INDEX, Strided, apply_ufunc, equal
 from minirt.compile.kernels.views import array_at
+
+_LANES = 16
+_BLOCK = 16 * _LANES  # no partial sum takes more than 16 terms in a row, as in NumPy
+_IN_LANES = (
+    ("vectorize.width", cgutils.int32_t(4)),
+    ("interleave.count", cgutils.int32_t(_LANES // 4)),
+)
+
+
+def _itself(code: CallSite, dtype: types.Type, x: ir.Value, center: ir.Value) -> ir.Value:
+    return x
+
+
+@dataclasses.dataclass(frozen=True)
+class Fold:
+    """How elements make a total: `total = ufunc(total, term(element, center))`, all in `dtype`."""
+
+    ufunc: np.ufunc
+    dtype: types.Type
+    initial: object
+    skips_nan: bool = False
+    term: Callable[..., ir.Value] = _itself
+
+    def start(self, code: CallSite) -> ir.Value:
+        value = as_dtype(self.dtype).type(self.initial).item()
+        return code.context.get_constant_generic(code.builder, self.dtype, value)
+
+    def step(
+        self, code: CallSite, total: ir.Value, array: Strided, at: ir.Value, center: ir.Value
+    ) -> ir.Value:
+        x = array.load(code, at)
+        term = self.term(code, self.dtype, code.cast(x, array.dtype, self.dtype), center)
+        if self.skips_nan:
+            is_nan = apply_ufunc(code, np.isnan, array.dtype, x)
+            term = code.builder.select(is_nan, self.start(code), term)
+        return apply_ufunc(code, self.ufunc, self.dtype, total, term)
+
+    def row(self, code: CallSite, total: ir.Value, row: Strided, center: ir.Value) -> ir.Value:
+        """`total` with a 1-d array folded into it. Floats are added pairwise, as in NumPy."""
+        builder, result = code.builder, cgutils.alloca_once(code.builder, total.type)
+        if self.ufunc is not np.add or as_dtype(self.dtype).kind not in "fc":
+            return self._in_turn(code, total, row, center)
+        with builder.if_else(builder.icmp_signed("<", *row.shape, INDEX(_LANES))) as (short, long):
+            with short:  # spares a loop over points in 3-D the cost of a call
+                builder.store(self._in_turn(code, self.start(code), row, center), result)
+            with long:
+                arguments = row.data, *row.shape, builder.neg(*row.strides), center
+                builder.store(builder.call(self._pairwise(code, row.dtype), arguments), result)
+        return apply_ufunc(code, np.add, self.dtype, total, builder.load(result))
+
+    def _in_turn(
+        self,
+        code: CallSite,
+        total: ir.Value,
+        row: Strided,
+        center: ir.Value,
+        *advice: Sequence[object],
+    ) -> ir.Value:
+        builder, running, latches = code.builder, cgutils.alloca_once_value(code.builder, total), []
+        for [at] in loops.row_elements(builder, row.shape[0], [row], [row.data]):
+            builder.store(self.step(code, builder.load(running), row, at, center), running)
+            latches.append(builder.block)
+        for latch in latches if advice else ():
+            loops.advise(latch, *advice)
+        return builder.load(running)
+
+    def _pairwise(self, caller: CallSite, element: types.Type) -> ir.Function:
+        """It takes the stride negated. LLVM would vectorise a plain one only for a stride of 1."""
+        number = caller.context.get_value_type(self.dtype)
+        function = cgutils.get_or_insert_function(
+            caller.builder.module,
+            ir.FunctionType(number, [BYTES, INDEX, INDEX, number]),
+            f"minirt.sum.{element}.{self.dtype}.{self.term.__name__}.{self.skips_nan}",
+        )
+        if not function.is_declaration:
+            return function
+        function.linkage = "linkonce_odr"
+        function.attributes.add("noinline")
+        builder = ir.IRBuilder(function.append_basic_block())
+        code, (start, length, back, center) = CallSite(caller.context, builder, ()), function.args
+        stride = builder.neg(back)
+        with builder.if_then(builder.icmp_signed(">", length, INDEX(_BLOCK))):
+            half = builder.and_(builder.lshr(length, INDEX(1)), INDEX(-_LANES))
+            rest = loops.advance(builder, start, half, stride), builder.sub(length, half)
+            sums = [builder.call(function, [*row, back, center]) for row in ((start, half), rest)]
+            builder.ret(apply_ufunc(code, np.add, self.dtype, *sums))
+        row = Strided(element, start, [length], [stride])
+        builder.ret(self._in_turn(code, self.start(code), row, center, *_IN_LANES))
+        return function
 
 
 class Reduction:
@@ -62,18 +150,18 @@ class Reduction:
         strides = [
             builder.select(r, INDEX(0), s) for r, s in zip(self._reduced, dense, strict=True)
         ]
-        made = Strided(dtype, builder.bitcast(data, loops.BYTES), self.input.shape, strides)
-        if initial is not None:
-            with self.results(made) as [address]:
-                made.store(code, address, initial)
-        return made
+        made = Strided(dtype, builder.bitcast(data, BYTES), self.input.shape, strides)
+        return made if initial is None else self.update(made, lambda: initial)
 
-    @contextlib.contextmanager
-    def results(self, *accumulators: Strided) -> Iterator[list[ir.Value]]:
-        """Loops over the results, and gives their addresses in these accumulators."""
-        flat = [dataclasses.replace(each, strides=[each.itemsize]) for each in accumulators]
-        with loops.positions(self.builder, [self._size], flat) as addresses:
-            yield addresses
+    def update(
+        self, target: Strided, compute: Callable[..., ir.Value], *sources: Strided
+    ) -> Strided:
+        """Sets each result in `target` from those in the accumulators `sources`."""
+        flat = [dataclasses.replace(a, strides=[a.itemsize]) for a in (target, *sources)]
+        with loops.positions(self.builder, [self._size], flat) as (address, *places):
+            values = (a.load(self.code, at) for a, at in zip(sources, places, strict=True))
+            target.store(self.code, address, compute(*values))
+        return target
 
     @contextlib.contextmanager
     def _rows(self, *arrays: Strided) -> Iterator[tuple[ir.Value, list[Strided], list[ir.Value]]]:
@@ -100,60 +188,22 @@ class Reduction:
         with loops.positions(builder, shape[:-1], moved) as starts:
             yield shape[-1], moved, starts
 
-    @contextlib.contextmanager
-    def _when_row_is(self, target: Strided, *, reduced: bool) -> Iterator[None]:
-        is_reduced = equal(self.builder, target.strides[-1], 0)
-        with self.builder.if_then(is_reduced if reduced else self.builder.not_(is_reduced)):
-            yield
-
-    def parts(self) -> list[Strided]:
-        """The input as arrays of real numbers: itself, or its real and imaginary parts."""
-        if not isinstance(self.input.dtype, types.Complex):
-            return [self.input]
-        real = dataclasses.replace(self.input, dtype=self.input.dtype.underlying_float)
-        return [real, dataclasses.replace(real, data=self.builder.gep(real.data, [real.itemsize]))]
-
-    def sum(self, source: Strided, term: Term, center: Strided | None = None) -> Strided:
-        """An accumulator of float64 sums. `center` is one too, and goes with squared deviations."""
+    def fold(self, fold: Fold, centers: Strided | None = None) -> Strided:
+        """An accumulator of the totals. `centers` is one too, for a term that needs them."""
         code, builder = self.code, self.builder
-        total = self.accumulator(types.float64, DOUBLE(0.0))
-        with self._rows(source, total, *filter(None, [center])) as (length, arrays, starts):
-
-            def add(addresses: Sequence[ir.Value], value: ir.Value) -> None:
-                total.store(code, addresses[1], builder.fadd(total.load(code, addresses[1]), value))
-
-            def center_at(addresses: Sequence[ir.Value]) -> ir.Value:
-                return center.load(code, addresses[2]) if center else DOUBLE(0.0)
-
-            with self._when_row_is(arrays[1], reduced=True):
-                stride = arrays[0].strides[-1]
-                add(starts, row_sum(builder, term, starts[0], length, stride, center_at(starts)))
+        totals = self.accumulator(fold.dtype, fold.start(code))
+        with self._rows(self.input, totals, centers or totals) as (length, arrays, starts):
+            source, is_reduced = arrays[0], equal(builder, arrays[1].strides[-1], 0)
+            with builder.if_then(is_reduced):
+                total, center = (totals.load(code, at) for at in starts[1:])
+                row = Strided(source.dtype, starts[0], [length], source.strides[-1:])
+                totals.store(code, starts[1], fold.row(code, total, row, center))
             if not self._is_total:
-                with self._when_row_is(arrays[1], reduced=False):
-                    for at in loops.row_elements(builder, length, arrays, starts):
-                        add(at, term.of(builder, term.load(builder, at[0]), center_at(at)))
-        return total
-
-    def fold(self, ufunc: np.ufunc, dtype: types.Type, initial: object) -> Strided:
-        """An accumulator of the elements, converted to `dtype` and combined one by one."""
-        code, builder, source = self.code, self.builder, self.input
-        total = self.accumulator(dtype, code.context.get_constant_generic(builder, dtype, initial))
-
-        def combine(so_far: ir.Value, address: ir.Value) -> ir.Value:
-            element = code.cast(source.load(code, address), source.dtype, dtype)
-            return loops.apply_ufunc(code, ufunc, [dtype, dtype], [so_far, element])
-
-        with self._rows(source, total) as (length, arrays, starts):
-            with self._when_row_is(arrays[1], reduced=True):
-                running = cgutils.alloca_once_value(builder, total.load(code, starts[1]))
-                for [address] in loops.row_elements(builder, length, arrays[:1], starts[:1]):
-                    builder.store(combine(builder.load(running), address), running)
-                total.store(code, starts[1], builder.load(running))
-            if not self._is_total:
-                with self._when_row_is(arrays[1], reduced=False):
-                    for address, target in loops.row_elements(builder, length, arrays, starts):
-                        total.store(code, target, combine(total.load(code, target), address))
-        return total
+                with builder.if_then(builder.not_(is_reduced)):
+                    for at, *places in loops.row_elements(builder, length, arrays, starts):
+                        total, center = (totals.load(code, place) for place in places)
+                        totals.store(code, places[0], fold.step(code, total, source, at, center))
+        return totals
 
     def map_lanes(self, function: Emitted, lane: types.Array) -> Strided:
         """An accumulator of `function` of each 1-d `lane` along the one reduced axis."""
@@ -166,24 +216,15 @@ class Reduction:
             total.store(code, target, code.call(function, [view]))
         return total
 
-    def finish(
-        self, kind: types.Type, compute: Callable[..., ir.Value], *accumulators: Strided
-    ) -> ir.Value:
-        """The result, of type `kind`. `compute` makes each element from the accumulators'."""
+    def finish(self, kind: types.Type, totals: Strided) -> ir.Value:
+        """The accumulator as a result of type `kind`."""
         code = self.code
-
-        def element(addresses: Sequence[ir.Value]) -> ir.Value:
-            return compute(
-                *(a.load(code, at) for a, at in zip(accumulators, addresses, strict=True))
-            )
-
         if isinstance(kind, types.Array):
             result = loops.allocate(code, kind, self._result_shape(kind.ndim))
             target = Strided.of(code, kind, result)
-            with self.results(target, *accumulators) as (address, *sources):
-                target.store(code, address, element(sources))
+            self.update(target, lambda x: code.cast(x, totals.dtype, kind.dtype), totals)
         else:
-            result = element([each.data for each in accumulators])
+            result = code.cast(totals.load(code, totals.data), totals.dtype, kind)
         for temporary in self._temporaries:
             code.release(*temporary)
         return result

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
-from numba.core import cgutils
 from numba.extending import register_jitable
 from numba.np.numpy_support import as_dtype
 
@@ -26,10 +25,11 @@ from minirt.compile.kernels.library.emitted import (
     forward,
     rule_for,
 )
-from minirt.compile.kernels.library.loops import Strided, equal
-from minirt.compile.kernels.library.pairwise_sum import DOUBLE, Term
-from minirt.compile.kernels.library.reduction_loops import Reduction
+from minirt.compile.kernels.library.loops import Strided, apply_ufunc, equal
+from minirt.compile.kernels.library.reduction_loops import Fold, Reduction
 from minirt.compile.kernels.value_types import describe
+
+DOUBLE = ir.DoubleType()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +54,12 @@ class _Call:
     def skips_nan(self) -> bool:
         return self.function.__name__.startswith("nan")
 
+    def sum(self, **options: Any) -> Fold:
+        """Floats are always added in double precision."""
+        return Fold(
+            np.add, from_dtype(np.result_type(self.dtype, float)), 0, self.skips_nan, **options
+        )
+
     def result_dtype(self, given: Argument | None) -> np.dtype:
         if given is None or given.is_none:
             return self.function(np.ones(1, self.dtype)).dtype
@@ -61,14 +67,18 @@ class _Call:
             return as_dtype(given.kind.dtype)
         return np.dtype(getattr(given.kind, "typing_key", None) or given.constant())
 
-    def emitted(
-        self, dtype: np.dtype, emit: Callable[[Reduction, types.Type], ir.Value]
-    ) -> Emitted:
+    def emitted(self, dtype: np.dtype, reduce: Callable[[Reduction], Strided]) -> Emitted:
+        """`reduce` gives an accumulator of the results, which are converted to `dtype`."""
         ndim = self.array.kind.ndim
         if not self.keepdims:
             ndim -= ndim if self.axes is None else len(self.axes)
         kind = types.Array(from_dtype(dtype), ndim, "C") if ndim else from_dtype(dtype)
-        return Emitted(kind, lambda code: emit(Reduction(code, self.array, self.axes), kind))
+
+        def emit(code: CallSite) -> ir.Value:
+            reduction = Reduction(code, self.array, self.axes)
+            return reduction.finish(kind, reduce(reduction))
+
+        return Emitted(kind, emit)
 
 
 def _is_given(argument: Argument | None) -> bool:
@@ -115,55 +125,45 @@ def _reduction(*functions: Callable[..., Any]) -> Callable[[Rule], Rule]:
     return register
 
 
-def _element(kind: types.Type) -> types.Type:
-    return getattr(kind, "dtype", kind)
-
-
-def _number(code: CallSite, kind: types.Type, parts: list[ir.Value]) -> ir.Value:
-    """A float64, or the complex number of two, as an element of `kind`."""
-    if len(parts) == 1:
-        return code.cast(parts[0], types.float64, _element(kind))
-    wide = cgutils.make_anonymous_struct(code.builder, parts)
-    return code.cast(wide, types.complex128, _element(kind))
-
-
 def _fold(call: _Call, ufunc: np.ufunc, dtype: np.dtype, initial: object) -> Emitted:
-    def emit(reduction: Reduction, kind: types.Type) -> ir.Value:
+    def reduce(reduction: Reduction) -> Strided:
         if ufunc.identity is None:
             message = (
                 f"zero-size array to reduction operation {ufunc.__name__} which has no identity"
             )
             is_empty = equal(reduction.builder, reduction.count, 0)
             reduction.code.raise_if(is_empty, ValueError, message)
-        total = reduction.fold(ufunc, from_dtype(dtype), dtype.type(initial).item())
-        return reduction.finish(kind, lambda value: value, total)
+        return reduction.fold(Fold(ufunc, from_dtype(dtype), initial, call.skips_nan))
 
-    return call.emitted(dtype, emit)
-
-
-def _sums(reduction: Reduction, skips_nan: bool) -> list[Strided]:
-    return [reduction.sum(part, Term(part.dtype, "value", skips_nan)) for part in reduction.parts()]
-
-
-def _counts(reduction: Reduction, skips_nan: bool) -> Strided:
-    if skips_nan:
-        return reduction.sum(reduction.input, Term(reduction.input.dtype, "one", True))
-    return reduction.accumulator(types.float64, reduction.builder.sitofp(reduction.count, DOUBLE))
+    return call.emitted(dtype, reduce)
 
 
 @_reduction(np.sum, np.nansum)
-def _sum(call: _Call, dtype: Argument | None = None) -> Emitted | None:
-    skips_nan, result = call.skips_nan, call.result_dtype(dtype)
-    if skips_nan and call.dtype.kind == "c":
-        return None
-    if result.kind not in "fc":
-        return None if skips_nan and call.dtype.kind == "f" else _fold(call, np.add, result, 0)
+def _sum(call: _Call, dtype: Argument | None = None) -> Emitted:
+    if (result := call.result_dtype(dtype)).kind not in "fc":
+        return _fold(call, np.add, result, 0)
+    return call.emitted(result, lambda reduction: reduction.fold(call.sum()))
 
-    def emit(reduction: Reduction, kind: types.Type) -> ir.Value:
-        totals = _sums(reduction, skips_nan)
-        return reduction.finish(kind, lambda *p: _number(reduction.code, kind, list(p)), *totals)
 
-    return call.emitted(result, emit)
+def _one(code: CallSite, dtype: types.Type, x: ir.Value, center: ir.Value) -> ir.Value:
+    return code.cast(DOUBLE(1.0), types.float64, dtype)
+
+
+def _squared_deviation(code: CallSite, dtype: types.Type, x: ir.Value, mean: ir.Value) -> ir.Value:
+    d = apply_ufunc(code, np.subtract, dtype, x, mean)
+    return apply_ufunc(code, np.multiply, dtype, d, apply_ufunc(code, np.conjugate, dtype, d))
+
+
+def _means_and_counts(call: _Call, reduction: Reduction) -> tuple[Strided, Strided]:
+    code, sums = reduction.code, reduction.fold(call.sum())
+    if call.skips_nan:
+        counts = reduction.fold(call.sum(term=_one))
+    else:
+        counts = reduction.accumulator(
+            sums.dtype, code.cast(reduction.count, types.int64, sums.dtype)
+        )
+    divide = functools.partial(apply_ufunc, code, np.true_divide, sums.dtype)
+    return reduction.update(sums, divide, sums, counts), counts
 
 
 def _statistic_dtype(call: _Call, dtype: Argument | None) -> np.dtype:
@@ -172,54 +172,31 @@ def _statistic_dtype(call: _Call, dtype: Argument | None) -> np.dtype:
 
 
 @_reduction(np.mean, np.nanmean)
-def _mean(call: _Call, dtype: Argument | None = None) -> Emitted | None:
-    if (skips_nan := call.skips_nan) and call.dtype.kind == "c":
-        return None
-
-    def emit(reduction: Reduction, kind: types.Type) -> ir.Value:
-        def divide(count: ir.Value, *parts: ir.Value) -> ir.Value:
-            return _number(reduction.code, kind, [reduction.builder.fdiv(p, count) for p in parts])
-
-        counts = _counts(reduction, skips_nan)
-        return reduction.finish(kind, divide, counts, *_sums(reduction, skips_nan))
-
-    return call.emitted(_statistic_dtype(call, dtype), emit)
+def _mean(call: _Call, dtype: Argument | None = None) -> Emitted:
+    return call.emitted(_statistic_dtype(call, dtype), lambda r: _means_and_counts(call, r)[0])
 
 
 @_reduction(np.var, np.std, np.nanvar, np.nanstd)
 def _variance(
     call: _Call, dtype: Argument | None = None, *, ddof: Argument | None = None
-) -> Emitted | None:
-    if (skips_nan := call.skips_nan) and call.dtype.kind == "c":
-        return None
-
-    def emit(reduction: Reduction, kind: types.Type) -> ir.Value:
+) -> Emitted:
+    def reduce(reduction: Reduction) -> Strided:
         code, builder = reduction.code, reduction.builder
-        counts, squares = _counts(reduction, skips_nan), []
-        for part, means in zip(reduction.parts(), _sums(reduction, skips_nan), strict=True):
-            with reduction.results(means, counts) as (mean, count):
-                means.store(
-                    code, mean, builder.fdiv(means.load(code, mean), counts.load(code, count))
-                )
-            term = Term(part.dtype, "squared_deviation", skips_nan)
-            squares.append(reduction.sum(part, term, means))
+        means, counts = _means_and_counts(call, reduction)
+        squares = reduction.fold(call.sum(term=_squared_deviation), means)
 
-        def divide(count: ir.Value, *parts: ir.Value) -> ir.Value:
+        def divide(*sums: ir.Value) -> ir.Value:
+            total, count = (x if x.type == DOUBLE else builder.extract_value(x, 0) for x in sums)
             freedom = builder.fsub(count, code.value(ddof, types.float64) if ddof else DOUBLE(0.0))
-            least = DOUBLE(np.nan if skips_nan else 0.0)
-            freedom = builder.select(
-                builder.fcmp_ordered(">", freedom, DOUBLE(0.0)), freedom, least
-            )
-            value = builder.fdiv(functools.reduce(builder.fadd, parts), freedom)
-            if call.function in (np.std, np.nanstd):
-                value = builder.call(
-                    builder.module.declare_intrinsic("llvm.sqrt", [DOUBLE]), [value]
-                )
-            return _number(code, kind, [value])
+            is_free = builder.fcmp_ordered(">", freedom, DOUBLE(0.0))
+            least = DOUBLE(np.nan if call.skips_nan else 0.0)
+            value = builder.fdiv(total, builder.select(is_free, freedom, least))
+            is_root = call.function in (np.std, np.nanstd)
+            return apply_ufunc(code, np.sqrt, types.float64, value) if is_root else value
 
-        return reduction.finish(kind, divide, counts, *squares)
+        return reduction.update(reduction.accumulator(types.float64, None), divide, squares, counts)
 
-    return call.emitted(_statistic_dtype(call, dtype), emit)
+    return call.emitted(_statistic_dtype(call, dtype), reduce)
 
 
 @_reduction(np.prod)
@@ -260,15 +237,13 @@ def _by_lanes(call: _Call) -> Emitted | None:
     if call.axes is None:
         whole = forward(typing, function, a)
         return call.emitted(
-            as_dtype(whole.kind), lambda r, kind: r.finish(kind, lambda: whole.emit(r.code))
+            as_dtype(whole.kind), lambda r: r.accumulator(whole.kind, whole.emit(r.code))
         )
     if len(call.axes) != 1:
         return None
     lane = types.Array(a.kind.dtype, 1, "A", readonly=True)
     inner = typing.call(function, lane)
-    return call.emitted(
-        as_dtype(inner.kind), lambda r, kind: r.finish(kind, lambda x: x, r.map_lanes(inner, lane))
-    )
+    return call.emitted(as_dtype(inner.kind), lambda r: r.map_lanes(inner, lane))
 
 
 def _weighted_mean(a: np.ndarray, weights: np.ndarray) -> object:
