@@ -156,6 +156,18 @@ def windows(x):
     return pool(x, *same), pool(x, *last), lax.reduce_window(x, 0.0, lax.add, *spread), gradients
 
 
+@program(normal(2, 300, 3), RNG.integers(-2, 5, (4, 6)) * np.array([1, 1, 1, 1, 1, 99]))
+def gradients_of_lookups_in_a_loop(tables, places):
+    def total(table):
+        def step(state, i):
+            windows = jax.vmap(lambda k: lax.dynamic_slice(table, (k, k), (3, 2)))(i)
+            return jnp.sin(state + table[i].sum()) + (windows**2).sum(), None
+
+        return lax.scan(step, 0.0, places)[0]
+
+    return jax.grad(total)(tables[0]), jax.vmap(jax.grad(total))(tables)
+
+
 @program(normal(3, 40, 50))
 def ties_in_windows(x):
     def tangent(*window):
