@@ -29,6 +29,10 @@ _MOST_REGISTERS = 4
 """For the part of a dense row that one pass over a sparse row takes."""
 
 
+def _cycles(e: Emitter, rows: Number, entries: Number, per_entry: Number) -> Number:
+    return e.add(e.multiply(rows, _CYCLES_PER_ROW), e.multiply(entries, per_entry))
+
+
 class _Matrix:
     def __init__(self, e: Emitter, op: ir.Op) -> None:
         self._e, self._dtype = e, op.result.dtype
@@ -46,6 +50,18 @@ class _Matrix:
     def _offset(self, row: Number) -> llvm.Value:
         found = self._index(self._offsets, row)
         return registers.intrinsic(self._e.builder, "umin", found, as_i64(self.entries))
+
+    def row_after(self, cycles: Number, per_entry: Number) -> Number:
+        """The first row that starts after so much work, by bisection. Chunks of equally many rows
+        would leave all the long ones to one core if the rows are sorted."""
+        e = self._e
+        low, high = Variable(e, as_i64(0)), Variable(e, as_i64(self.height))
+        with e.while_positive(lambda: e.subtract(high.get(), low.get())) as count:
+            middle = e.add(low.get(), e.divide(count, 2))
+            before = _cycles(e, middle, self._offset(middle), per_entry)
+            low.set(as_i64(e.choose(before, "<", cycles, e.add(middle, 1), low.get())))
+            high.set(as_i64(e.choose(before, "<", cycles, high.get(), middle)))
+        return low.get()
 
     def rows(self, first: Number, last: Number) -> Iterator[tuple[llvm.Value, llvm.Value, int]]:
         """As `vector_loop` along the dense rows, within a loop over these rows. It yields the row,
@@ -116,9 +132,9 @@ def emit_product(e: Emitter, op: ir.Op) -> None:
     result is the sums of the rows."""
     a, dtype, builder = _Matrix(e, op), op.result.dtype, e.builder
     passes = e.ceil_divide(a.breadth, lanes_for([op.result]))
-    terms = e.divide(e.multiply(a.entries, passes), e.maximum(a.height, 1))
-    cycles = e.add(e.multiply(terms, _CYCLES_PER_ENTRY), _CYCLES_PER_ROW)
-    with parallel.ranges(e, a.height, cycles) as (first, last):
+    per_entry = e.multiply(passes, _CYCLES_PER_ENTRY)
+    with parallel.ranges(e, _cycles(e, a.height, a.entries, per_entry), 1) as bounds:
+        first, last = (a.row_after(cycles, per_entry) for cycles in bounds)
         for row, lane, width in a.rows(first, last):
             total = Variable(e, registers.splat(builder, registers.zero(dtype), width))
             for column in a.row_entries():

@@ -122,9 +122,15 @@ def test_transposes_reversals_and_strides_of_every_size(clients, dtype):
             np.testing.assert_array_equal(got, right)
 
 
-def test_a_sparse_product_has_the_bits_of_a_plain_loop(clients):
-    matrix = scipy.sparse.random_array((9000, 700), density=0.02, format="csr", rng=0)
-    vector = np.random.default_rng(0).random(700)
+@pytest.mark.parametrize(
+    "lengths",
+    [[14] * 9000, np.arange(9000) // 300, [0] * 4000 + [90_000, 3] + [0] * 4998],
+    ids=["even", "sorted", "one long row"],
+)
+def test_a_sparse_product_has_the_bits_of_a_plain_loop(clients, lengths):
+    rng, offsets = np.random.default_rng(0), np.cumulative_sum(lengths, include_initial=True)
+    entries = rng.random(offsets[-1]), rng.integers(700, size=offsets[-1]), offsets
+    matrix, vector = scipy.sparse.csr_array(entries, (9000, 700)), rng.random(700)
 
     def body(b, data, columns, offsets, x):
         kind = ir.Type(x.dtype, (b.size_sub(offsets.shape[0], 1),))
