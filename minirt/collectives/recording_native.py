@@ -43,6 +43,7 @@ def _record_call(member: Member) -> None:
     fetch_add_relaxed(device.copying_ns, end - timing.started - timing.waited)
     sent = _sent_bytes(member)
     fetch_add_relaxed(device.sent_bytes, sent)
+    task.sent_bytes += sent
     event = new_task_event(task, member.operation, timing.started, member.entry.address)
     if event.address:
         event.wait_start, event.waited = timing.wait_start, timing.waited

@@ -63,7 +63,7 @@ class _Events:
     def _of_steps(self, task: TaskRecord, track: _Event, location: str) -> Iterator[_Event]:
         for phase, start, end in task.phases():
             yield self._span(track, phase, "mark", start, end)
-        for name, lines, start, end in task.operations:
+        for name, lines, start, end, _ in task.operations:
             lines = lines or (location,) * bool(location)
             where = f"at {Path(lines[0]).name}" if lines else "step"
             yield self._span(track, f"{name} {where}", "operation", start, end, lines=lines)

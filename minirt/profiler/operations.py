@@ -6,8 +6,9 @@ import os
 from collections.abc import Iterable, Iterator
 
 from minirt.devices.execution.loaded_program import LoadedProgram
+from minirt.devices.execution.operation_totals_native import OperationTotals
 from minirt.native.threads.clock_native import SECOND
-from minirt.profiler.records import LaunchRecord
+from minirt.profiler.records import LaunchRecord, OperationRecord
 
 AROUND = "starting and ending launches"
 _MOST_ROWS = 25
@@ -63,39 +64,48 @@ def merged(rows: Iterable[OperationTimes]) -> Operations:
 def of_devices(
     programs: Iterable[LoadedProgram], launches: Iterable[LaunchRecord]
 ) -> Iterator[OperationTimes]:
-    """An array program's operations, and each other program's launches as wholes."""
-    unexplained, places = 0.0, collections.Counter[str]()
-    for totals in dict.fromkeys(filter(None, (each.spec.operations for each in programs))):
-        for (name, lines), (calls, time, sent) in zip(totals.labels, totals.take(), strict=True):
-            if calls:
-                location, *others = lines or [""]
-                unexplained -= time / SECOND
-                yield OperationTimes(name, location, calls, time / SECOND, sent, tuple(others))
-    for launch in launches:
-        tasks = [task for task in launch.tasks.values() if task.end]
-        if not tasks:
+    """An array program's operations, and each other program's launches as wholes.
+
+    The figures are the programs' totals. The launches, of which some may have been dropped, only
+    say which lines they belong to.
+    """
+    calls, around = 0, 0.0
+    for loaded in programs:
+        if loaded.spec.operations is None:
+            yield from _taken(loaded.total)
             continue
-        seconds = sum(task.end - task.start for task in tasks) / len(tasks) / SECOND
+        for row in _taken(loaded.total):
+            calls, around = calls + row.calls, around + row.seconds
+        for row in _taken(loaded.spec.operations):
+            around -= row.seconds
+            yield row
+    places = collections.Counter[str]()
+    for launch in launches:
+        yield from _on_their_callers_line(launch)
         if launch.has_operations:
-            unexplained += seconds
-            own_lines = (line for _, lines, *_ in tasks[0].operations for line in lines)
-            places[launch.location or next(own_lines, "")] += 1
-            yield from _on_their_callers_line(launch)
-        else:
-            sent = sum(task.bytes_sent(task.start, task.end) for task in tasks)
-            yield OperationTimes(launch.name, launch.location, 1, seconds, sent)
-    if unexplained > 0:
-        [(location, _)] = places.most_common(1)
-        yield OperationTimes(AROUND, location, places.total(), unexplained, 0)
+            ran = (each for task in launch.tasks.values() for each in task.operations)
+            places[launch.location or next((line for each in ran for line in each.lines), "")] += 1
+    if around > 0:
+        yield OperationTimes(
+            AROUND, max(places, key=places.__getitem__, default=""), calls, around, 0
+        )
+
+
+def _taken(totals: OperationTotals) -> Iterator[OperationTimes]:
+    for (name, lines), (calls, time, sent) in zip(totals.labels, totals.take(), strict=True):
+        if calls:
+            location, *others = lines or [""]
+            yield OperationTimes(name, location, calls, time / SECOND, sent, tuple(others))
 
 
 def _on_their_callers_line(launch: LaunchRecord) -> Iterator[OperationTimes]:
-    """An eager program serves many lines, so it names none. This moves one launch's share of its
-    totals to the line that made the launch."""
-    for number, task in enumerate(launch.tasks.values()):
-        for name, lines, start, end in task.operations:
+    """An eager program or a reshard serves many lines, so it names none. This moves one launch's
+    share of its totals to the line that made the launch."""
+    tasks = [task for task in launch.tasks.values() if task.end and not launch.is_kernel]
+    for number, task in enumerate(tasks):
+        whole = OperationRecord(launch.name, (), task.start, task.end, task.sent_bytes)
+        for name, lines, start, end, sent in task.operations if launch.has_operations else [whole]:
             if not lines:
-                calls, seconds = int(number == 0), (end - start) / len(launch.tasks) / SECOND
-                sent = task.bytes_sent(start, end)
+                calls, seconds = int(number == 0), (end - start) / len(tasks) / SECOND
                 yield OperationTimes(name, launch.location, calls, seconds, sent)
                 yield OperationTimes(name, "", -calls, -seconds, -sent)

@@ -56,7 +56,7 @@ def _totals(scheduler: Scheduler) -> dict[int, tuple[int, ...]]:
 class Profile:
     """Made by `profile`."""
 
-    def __init__(self, path: Path, max_events: int, wait: float) -> None:
+    def __init__(self, path: Path | None, max_events: int, wait: float) -> None:
         self.path = path
         self._max_events, self._wait = max_events, wait
         self._before: dict[Scheduler, dict[int, tuple[int, ...]]] = {}
@@ -117,11 +117,13 @@ class Profile:
                 assert isinstance(scheduler, Scheduler)
                 self._watch(scheduler)
             programs = [loaded for each in self._before for loaded in each.programs]
-            if process := max((each.process_index for each in self._before), default=0):
-                self.path = self.path.with_stem(f"{self.path.stem}.{process}")
-            for totals in filter(None, (loaded.spec.operations for loaded in programs)):
-                totals.take()  # what outlasted an earlier profile has added
-            self.path.open("a").close()  # a bad path should not cost the run
+            for loaded in programs:
+                for totals in filter(None, (loaded.total, loaded.spec.operations)):
+                    totals.take()  # what outlasted an earlier profile has added
+            if self.path is not None:
+                if process := max((each.process_index for each in self._before), default=0):
+                    self.path = self.path.with_stem(f"{self.path.stem}.{process}")
+                self.path.open("a").close()  # a bad path should not cost the run
             _RecordingHandle.destroy_with(drop_recording)
             self._start, self._handle = host_recording.clock(), _RecordingHandle()
             self._host = host_recording.HostRecording(
@@ -165,6 +167,8 @@ class Profile:
             OperationTimes(name, location, calls, time / SECOND, 0)
             for (name, location), (calls, time) in self._host.in_numpy.items()
         )
+        if self.path is None:
+            return
         details = {
             "operations": list(map(dataclasses.asdict, self._operations)),
             "summary": list(map(dataclasses.asdict, self._summary)),
@@ -193,16 +197,17 @@ class Profile:
 
 
 def profile(
-    path: str | os.PathLike[str], *, max_events: int = 200_000, wait: float = 10
+    path: str | os.PathLike[str] | None = None, *, max_events: int = 200_000, wait: float = 10
 ) -> Profile:
-    """In a `with`, record all clients, and then write a Chrome trace that Perfetto opens.
+    """In a `with`, record all clients, and then write a Chrome trace to `path`, if one is given.
 
     The block's end waits up to `wait` seconds for queued launches. Events beyond `max_events` are
     only counted. In an MPI job, process 1 writes `trace.1.json` for `trace.json`, and so on.
     """
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike | None):
         raise ArgumentTypeError(f"path is {path!r}. Give a str or a Path.")
-    return Profile(Path(path), min(as_int64(max_events, "max_events", 1), 2**40), float(wait))
+    max_events = min(as_int64(max_events, "max_events", 1), 2**40)
+    return Profile(None if path is None else Path(path), max_events, float(wait))
 
 
 @contextlib.contextmanager

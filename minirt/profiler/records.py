@@ -80,6 +80,14 @@ class Fetch(Interval):
     nbytes: int
 
 
+class OperationRecord(typing.NamedTuple):
+    name: str
+    lines: tuple[str, ...]
+    start: int
+    end: int
+    sent_bytes: int
+
+
 @dataclasses.dataclass
 class TaskRecord:
     device_id: int
@@ -88,15 +96,9 @@ class TaskRecord:
     """0 if the task had not ended when the profile did."""
     steps: list[Interval] = dataclasses.field(default_factory=list)
     """The last is a bare `Interval`: the return."""
-    operations: list[tuple[str, tuple[str, ...], int, int]] = dataclasses.field(
-        default_factory=list
-    )
-    """The name, source lines, start and end of each that an array program ran."""
-
-    def bytes_sent(self, start: int, end: int) -> int:
-        steps = [step for step in self.steps if start <= step.start < end]
-        sent = sum(step.sent_bytes for step in steps if isinstance(step, Call))
-        return sent + sum(step.nbytes for step in steps if isinstance(step, Fetch))
+    operations: list[OperationRecord] = dataclasses.field(default_factory=list)
+    """Those that an array program ran."""
+    sent_bytes: int = 0
 
     def phases(self) -> list[tuple[str, int, int]]:
         """The name, start and end of each."""
@@ -112,9 +114,11 @@ class LaunchRecord:
     name: str
     stream: int
     spans_processes: bool
-    location: str
-    """Where a kernel was defined, or else the line that made the launch."""
+    is_kernel: bool
+    """Whether it has a line of its own, which defined it."""
     has_operations: bool
+    location: str = ""
+    """The line that made the launch."""
     submission: Interval | None = None
     host_thread: int = 0
     follows_agreement: bool = False
@@ -165,7 +169,7 @@ class _Reader:
                 spec.name,
                 loaded.stream,
                 spans,
-                spec.location,
+                bool(spec.location),
                 bool(spec.operations),
             )
             self.launches[client, sequence] = record
@@ -178,19 +182,19 @@ class _Reader:
             return
         if position not in launch.tasks:
             launch.tasks[position] = TaskRecord(loaded.device_ids[position])
-        task = launch.tasks[position]
+        task, (_, _, _, sent_bytes, *_) = launch.tasks[position], details
         if kind == RAN:
-            task.start, task.end = start, end
+            task.start, task.end, task.sent_bytes = start, end, sent_bytes
             task.steps.append(Interval(computed, end, end))
         elif kind == OPERATED:
             assert loaded.spec.operations
-            task.operations.append((*loaded.spec.operations.label_at(subject), start, end))
+            label = loaded.spec.operations.label_at(subject)
+            task.operations.append(OperationRecord(*label, start, end, sent_bytes))
         elif kind == SLEPT:
             task.steps.append(Sleep(*times, subject))
         elif kind == MARKED:
             task.steps.append(Mark(*times, ctypes.string_at(subject).decode()))
         elif kind == FETCHED:
-            _, _, _, sent_bytes, *_ = details
             task.steps.append(Fetch(*times, self._device_ids[subject], sent_bytes))
         else:
             place = self._place_of(plan, subject)
@@ -205,7 +209,7 @@ def _locate(launches: Iterable[LaunchRecord], notes: list[tuple[int, int, str]])
             at = bisect.bisect(notes, (launch.host_thread, launch.submission.end)) - 1
             if at >= 0 and notes[at][0] == launch.host_thread and at not in used:
                 used.add(at)
-                launch.location = launch.location or notes[at][2]
+                launch.location = notes[at][2]
 
 
 def read(

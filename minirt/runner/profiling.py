@@ -1,9 +1,7 @@
 """`python -m minirt --profile`."""
 
 import contextlib
-import os
 import sys
-import tempfile
 from collections.abc import Iterator
 
 from minirt.core import config
@@ -13,15 +11,12 @@ from minirt.profiler.profile import profile
 @contextlib.contextmanager
 def profiled() -> Iterator[None]:
     """The tables go to standard error, however the script ends. In a job they are process 0's."""
-    with tempfile.TemporaryDirectory() as folder:
-        found = profile(os.path.join(folder, "trace.json"))
-        try:
-            with found:
-                yield
-        finally:
-            if not config.launcher_rank():
-                sys.stdout.flush()
-                print("On the devices:", found.operations(), sep="\n", file=sys.stderr)
-                print(
-                    "\nIn NumPy, on the host:", found.host_operations(), sep="\n", file=sys.stderr
-                )
+    found = profile()
+    try:
+        with found:
+            yield
+    finally:
+        if not config.launcher_rank():
+            sys.stdout.flush()
+            print("On the devices:", found.operations(), sep="\n", file=sys.stderr)
+            print("\nIn NumPy, on the host:", found.host_operations(), sep="\n", file=sys.stderr)

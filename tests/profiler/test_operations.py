@@ -1,5 +1,6 @@
 """Rows by operation: their lines, calls, bytes and times."""
 
+import collections
 import json
 import linecache
 import re
@@ -88,6 +89,37 @@ def test_a_kernel_is_one_row(tmp_path):
         total(), total()
     [row] = profile.operations()
     assert (text_of(row)[:7], row.calls, row.bytes_sent) == ("total =", 2, 2 * 2 * 8)
+
+
+def test_rows_count_the_launches_whose_events_were_dropped(tmp_path):
+    mesh = mrt.make_mesh(2, "x")
+    total = mrt.shard_map(lambda: mrt.psum(1.0), mesh=mesh, out_specs=P())
+    x = mrt.device_put(np.ones((8, 6)), mrt.NamedSharding(mesh, P("x")))
+    f = mrt.jit(lambda x: x + 1)
+    with mrt.profile(tmp_path / "t.json", max_events=40) as profile:
+        for _ in range(100):
+            total(), f(x), mrt.device_put(x, mrt.NamedSharding(mesh, P(None, "x")))
+    found = collections.defaultdict(lambda: np.zeros(2, int))
+    for row in profile.operations():
+        found[row.name] += row.calls, row.bytes_sent
+    assert {name: figures.tolist() for name, figures in found.items()} == {
+        "<lambda>": [100, 100 * 2 * 8],
+        "reshard": [100, 100 * x.nbytes // 2],
+        "add": [100, 0],
+        AROUND: [100, 0],
+    }
+
+
+def test_what_a_reshard_takes_from_a_busy_device_is_not_charged_to_its_operation(tmp_path):
+    mesh = mrt.make_mesh(4, "x")
+    x = mrt.device_put(np.ones((1000, 1000)), mrt.NamedSharding(mesh, P("x")))
+    f = mrt.jit(lambda x: mnp.sin(x))
+    f(x)
+    with mrt.profile(tmp_path / "t.json") as profile:
+        for _ in range(20):
+            mrt.device_put(x, mrt.NamedSharding(mesh, P(None, "x"))), f(x)
+    sending = {row.name: row.bytes_sent for row in profile.operations() if row.bytes_sent}
+    assert sending == {"reshard": 20 * x.nbytes * 3 // 4}
 
 
 JAX_SCRIPT = """import jax, minirt, minirt.jax

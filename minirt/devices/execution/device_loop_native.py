@@ -2,7 +2,6 @@
 
 from minirt.devices.execution import (
     kernel_support_native,  # noqa: F401  (defines symbols)
-    operation_totals_native,  # noqa: F401  (its function is in CORE)
     slots_native,  # noqa: F401  (its functions are in CORE)
 )
 from minirt.devices.execution.arguments_native import hide_unit_dim, take_donation
@@ -21,12 +20,8 @@ from minirt.devices.execution.launch_native import (
     local_device,
     result_table,
 )
-from minirt.devices.execution.recording_native import (
-    Recording,
-    record_run,
-    release_recording,
-    resume_compute,
-)
+from minirt.devices.execution.operation_totals_native import end_run
+from minirt.devices.execution.recording_native import Recording, release_recording, resume_compute
 from minirt.devices.execution.shape_checks_native import check_arguments, check_results
 from minirt.devices.memory import host_messages_native as host_messages
 from minirt.devices.memory.allocator_native import MemoryStats, free_all, open_allocator
@@ -203,7 +198,7 @@ def _call_entry(task: Task) -> int:
             leave_gate()
         plan.blas.leave(plan.blas)
     if start:
-        record_run(task, start)
+        end_run(task, start)
     return exit_code
 
 

@@ -223,6 +223,8 @@ class LaunchPlan(Struct):
     """Null, or what frees an error record that nobody will decode."""
     loaded_program: int
     """A reference to the Python object that owns this struct, until `references` is 0."""
+    total: int
+    """The address of the `Total` of its profiled launches."""
     longest_run_ns: int
     """Of its first local task, in a launch that was not aborted. It orders nothing."""
     references: Atomic = new_line()
@@ -264,8 +266,10 @@ class Task(Struct):
     first_group_key: int
     """Where the group keys of the code that is running start among the launch's."""
     is_in_reduce_op: int
+    sent_bytes: int
+    """In a profile: what it has given to other devices, or taken from them in a reshard."""
     operation_start: int
-    """In a profile: the time, and the bytes that its device had sent, before this operation."""
+    """In a profile: the time, and `sent_bytes`, before this operation."""
     operation_sent: int
     exception: Words = inline(8)
     allocator: Allocator = inline()

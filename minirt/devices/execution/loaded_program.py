@@ -149,6 +149,9 @@ class LoadedProgram:
         self.arena = arena = Arena()
         self.plan = plan = LaunchPlan(arena.allocate(LaunchPlan.SIZE))
         self.address = plan.address
+        self.total = OperationTotals([(spec.name, (spec.location,))])
+        """Its launches as wholes, in a profile."""
+        plan.total = self.total.address
         plan.size = self.size
         plan.streams = arena.words(streams)
         self.local_positions = [position for position, own in enumerate(streams) if own]

@@ -1,4 +1,4 @@
-"""What each operation of an array program has taken, while a profile runs.
+"""What each program, and each operation of an array program, has taken while a profile runs.
 
 The totals belong to the program, so a loop of any length needs no more memory. All its devices add
 to them, relaxed: they are read only once the launches have ended.
@@ -9,14 +9,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from minirt.devices.execution.launch_native import Task
-from minirt.devices.execution.recording_native import device_of, record_operation
-from minirt.native.language.functions import CORE
-from minirt.native.language.intrinsics import fetch_add_relaxed, load_relaxed
+from minirt.devices.execution.recording_native import pause_compute, record_operation, record_run
+from minirt.native.language.functions import CORE, native
+from minirt.native.language.intrinsics import fetch_add_relaxed
 from minirt.native.language.structs import Atomic, Struct
 from minirt.native.threads.wait_native import now
 
 ONE = 2**24
-"""A call, in fixed point: each of a launch's local devices adds its share of one."""
+"""A call, in fixed point: each of a launch's local devices adds a share, and those add up to one."""
 _NANOSECOND = 2**10
 
 
@@ -26,17 +26,30 @@ class Total(Struct):
     sent_bytes: Atomic
 
 
+@native
+def _add_call(task: Task, total: Total, time: int, sent: int) -> None:
+    devices = task.launch.plan.local_count
+    fetch_add_relaxed(total.calls, (ONE + task.local_index) // devices)
+    fetch_add_relaxed(total.time, time * _NANOSECOND // devices)
+    fetch_add_relaxed(total.sent_bytes, sent)
+
+
+@CORE.function
+def end_run(task: Task, start: int) -> None:
+    """For a task of a profiled launch, whose entry point has returned."""
+    end = pause_compute(task)
+    _add_call(task, Total(task.launch.plan.total), end - start, task.sent_bytes)
+    record_run(task, start, end)
+
+
 @CORE.function
 def end_operation(task: Task, total: Total) -> None:
     """Add what the task has done since its previous call. With a null `total`, only begin."""
-    time, sent = now(), load_relaxed(device_of(task).sent_bytes)
+    time, sent = now(), task.sent_bytes - task.operation_sent
     if total.address:
-        devices = task.launch.plan.local_count
-        fetch_add_relaxed(total.calls, (ONE + devices // 2) // devices)
-        fetch_add_relaxed(total.time, (time - task.operation_start) * _NANOSECOND // devices)
-        fetch_add_relaxed(total.sent_bytes, sent - task.operation_sent)
-        record_operation(task, total.address, task.operation_start, time)
-    task.operation_start, task.operation_sent = time, sent
+        _add_call(task, total, time - task.operation_start, sent)
+        record_operation(task, total.address, task.operation_start, time, sent)
+    task.operation_start, task.operation_sent = time, task.sent_bytes
 
 
 class OperationTotals:

@@ -197,9 +197,11 @@ def record_submission(launch: Launch) -> None:
 
 
 @CORE.function
-def record_run(task: Task, start: int) -> None:
-    end = pause_compute(task)
-    end_event(new_task_event(task, RAN, start, 0), end)
+def record_run(task: Task, start: int, end: int) -> None:
+    event = new_task_event(task, RAN, start, 0)
+    if event.address:
+        event.sent_bytes = task.sent_bytes
+    end_event(event, end)
 
 
 @CORE.function
@@ -207,6 +209,7 @@ def record_fetch(task: Task, source: Storage, nbytes: int) -> None:
     holder = DeviceState(source.memory_stats.address)
     if holder.address != device_of(task).address:
         fetch_add_relaxed(holder.sent_bytes, nbytes)
+        task.sent_bytes += nbytes
         time = pause_compute(task)
         event = new_task_event(task, FETCHED, time, holder.address)
         if event.address:
@@ -216,12 +219,12 @@ def record_fetch(task: Task, source: Storage, nbytes: int) -> None:
 
 
 @CORE.function
-def record_operation(task: Task, total: int, start: int, end: int) -> None:
+def record_operation(task: Task, total: int, start: int, end: int, sent: int) -> None:
     """One that does not fit is not missed: the totals count it anyway."""
     recording = Recording(task.launch.recording)
     if load_relaxed(recording.operations) < recording.operation_capacity:
         fetch_add_relaxed(recording.operations, 1)
         event = _new_event(task.launch, OPERATED, start, total)
         if event.address:
-            event.position = task.position
+            event.position, event.sent_bytes = task.position, sent
         end_event(event, end)
