@@ -11,7 +11,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -139,15 +138,14 @@ def predict(has_runner: bool, devices_per_node: int, jobs: dict[str, list]) -> N
     client = mrt.Client(2 * devices_per_node, memory_limit=None if has_runner else 2**40)
     mrt.set_default_client(client)
     print(f"{'program':<28}{'link':<20}{'real ms':>10}{'predicted':>11}{'ratio':>7}")
-    with tempfile.TemporaryDirectory() as folder:
-        for name, program in programs(client):
-            with mrt.profile(Path(folder, "trace.json")) as profile:
-                for _ in range(REPEATS):
-                    program()
-            for link, (latency, bandwidth, seconds) in jobs.items():
-                network = mrt.Network(latency, bandwidth, devices_per_node)
-                real, guess = seconds[name] * 1e3, profile.simulate(network).seconds * 1e3 / REPEATS
-                print(f"{name:<28}{link:<20}{real:>10.1f}{guess:>11.1f}{guess / real:>7.2f}")
+    for name, program in programs(client):
+        with mrt.profile() as profile:
+            for _ in range(REPEATS):
+                program()
+        for link, (latency, bandwidth, seconds) in jobs.items():
+            network = mrt.Network(latency, bandwidth, devices_per_node)
+            real, guess = seconds[name] * 1e3, profile.simulate(network).seconds * 1e3 / REPEATS
+            print(f"{name:<28}{link:<20}{real:>10.1f}{guess:>11.1f}{guess / real:>7.2f}")
 
 
 def compare(options: argparse.Namespace) -> None:

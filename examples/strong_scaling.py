@@ -1,8 +1,6 @@
 """Predict how conjugate gradients would scale on two clusters, from runs on this machine."""
 
 import argparse
-import tempfile
-from pathlib import Path
 
 import common
 import numpy as np
@@ -19,7 +17,7 @@ NETWORKS = {
 
 
 def predict(
-    a: sparse.csr_array, devices: int, iterations: int, folder: Path
+    a: sparse.csr_array, devices: int, iterations: int
 ) -> tuple[dict[str, float], np.ndarray]:
     """The seconds of one iteration on each network, and the solution after all of them."""
     with mrt.Client(num_devices=devices) as client:
@@ -27,7 +25,7 @@ def predict(
         rows = mrt.NamedSharding(mesh, mrt.P("rows"))
         matrix, b = mrt.sparse.csr_array(a, device=rows), mrt.ones(a.shape[0], sharding=rows)
         mrt.sparse.cg(matrix, b, rtol=0.0, maxiter=1)
-        with mrt.profile(folder / "trace.json", max_events=8 * devices * (iterations + 4)) as run:
+        with mrt.profile(max_events=8 * devices * (iterations + 4)) as run:
             x, _ = mrt.sparse.cg(matrix, b, rtol=0.0, maxiter=iterations)
         seconds = {name: run.simulate(network).seconds for name, network in NETWORKS.items()}
         return {name: total / iterations for name, total in seconds.items()}, np.asarray(x)
@@ -40,12 +38,11 @@ def main(options: argparse.Namespace) -> None:
     print(f"{a.shape[0]:,} unknowns. Predicted microseconds for one iteration:")
     print(f"{'devices':>8}" + "".join(f"{name:>12}" for name in NETWORKS))
     rows, agrees = [], True
-    with tempfile.TemporaryDirectory() as folder:
-        for devices in counts:
-            seconds, x = predict(a, devices, iterations, Path(folder))
-            rows.append(seconds)
-            agrees &= np.allclose(x, reference, rtol=1e-6)
-            print(f"{devices:>8}" + "".join(f"{each * 1e6:>12,.1f}" for each in seconds.values()))
+    for devices in counts:
+        seconds, x = predict(a, devices, iterations)
+        rows.append(seconds)
+        agrees &= np.allclose(x, reference, rtol=1e-6)
+        print(f"{devices:>8}" + "".join(f"{each * 1e6:>12,.1f}" for each in seconds.values()))
     common.conclude(agrees)
 
     if options.plot:

@@ -6,8 +6,6 @@ head, so with more devices than heads, groups of them divide the batch.
 """
 
 import argparse
-import tempfile
-from pathlib import Path
 
 import common
 import jax
@@ -58,7 +56,7 @@ def loss(weights, tokens, place):
     return -jnp.mean(jnp.sum(logits * jax.nn.one_hot(tokens[:, 1:], SYMBOLS), axis=-1))
 
 
-def predict(weights, tokens, devices, strategy, folder):
+def predict(weights, tokens, devices, strategy):
     """The seconds of a step on each network, and the loss after the first."""
     mesh = jax.sharding.Mesh(
         np.reshape(devices, (-1, min(len(devices), HEADS))), ("groups", "heads")
@@ -79,7 +77,7 @@ def predict(weights, tokens, devices, strategy, folder):
     weights, _ = jax.block_until_ready(step(jax.device_put(weights, layout), tokens))
     predictions, losses = [], []
     for _ in range(REPEATS):  # Whatever else this machine does can only add time.
-        with mrt.profile(folder / "trace.json") as profile:
+        with mrt.profile() as profile:
             weights, value = jax.block_until_ready(step(weights, tokens))
         predictions.append([profile.simulate(network).seconds for network in NETWORKS.values()])
         losses.append(float(value))
@@ -94,13 +92,12 @@ def main(options: argparse.Namespace) -> None:
     print(f"Predicted milliseconds for one step, on {' and on '.join(NETWORKS)}:")
     print(f"{'devices':>8}" + "".join(f"{name:>18}" for name in STRATEGIES))
     table, losses = [], []
-    with tempfile.TemporaryDirectory() as folder:
-        for count in counts:
-            devices = jax.devices()[:count]
-            row = [predict(weights, tokens, devices, name, Path(folder)) for name in STRATEGIES]
-            table.append([seconds * 1e3 for seconds, _ in row])
-            losses += [value for _, value in row]
-            print(f"{count:>8}" + "".join(f"{each:>9.2f}" for each in np.ravel(table[-1])))
+    for count in counts:
+        devices = jax.devices()[:count]
+        row = [predict(weights, tokens, devices, name) for name in STRATEGIES]
+        table.append([seconds * 1e3 for seconds, _ in row])
+        losses += [value for _, value in row]
+        print(f"{count:>8}" + "".join(f"{each:>9.2f}" for each in np.ravel(table[-1])))
     with jax.default_device(minirt.jax.xla_devices(1)[0]):
         gradient = jax.grad(loss)(weights, tokens, jnp.asarray)
         stepped = jax.tree.map(lambda w, g: w - 0.1 * g, weights, gradient)

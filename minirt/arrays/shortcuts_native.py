@@ -6,7 +6,7 @@ NumPy, which orders all its accesses. `base.writers` tells other threads of a wr
 """
 
 from minirt.arrays.auto_shard import LARGE
-from minirt.arrays.base import MEDIUM, SITE_SHIFT, WRITER_SLOTS
+from minirt.arrays.base import MEDIUM, SITE_SHIFT, SMALL, WRITER_SLOTS
 from minirt.arrays.loops_native import MOST_ELEMENTS, apply_loop, reduce_by_loop
 from minirt.arrays.objects_native import (
     C_CONTIGUOUS,
@@ -235,6 +235,21 @@ def _work(shortcut: Shortcut, scan: Scan) -> int:
 
 
 @native
+def _is_profiled(world: World) -> bool:
+    return cpython.PyDict_GetItem(world.host_recording, world.recording) != world.none
+
+
+@native
+def _is_taken(shortcut: Shortcut, scan: Scan) -> bool:
+    """What is neither small nor a view is left to the function in a profile, which counts it."""
+    work = _work(shortcut, scan)
+    if work > shortcut.limit:
+        return work <= MEDIUM and _is_calm(shortcut.world)
+    is_small = (scan.largest if shortcut.measure == STACK else work) <= SMALL
+    return is_small or shortcut.limit > _HUGE or not _is_profiled(shortcut.world)
+
+
+@native
 def _is_calm(world: World) -> bool:
     """Whether the caller's instruction is in `calm_sites`, as `site_of` numbers it."""
     frame = cpython.PyEval_GetFrame()
@@ -412,10 +427,7 @@ def _attempt(
         return DECLINED
     scan.home = scan.largest = scan.foreign = scan.has_options = scan.ndim = 0
     scan.product, scan.shows = 1, shortcut.options & SHOWS
-    if (
-        scan.shows != 0
-        and cpython.PyDict_GetItem(world.host_recording, world.recording) != world.none
-    ):
+    if scan.shows != 0 and _is_profiled(world):
         return DECLINED  # A profile counts these calls.
     taken = 0
     while taken < total:
@@ -430,8 +442,7 @@ def _attempt(
     is_placed = scan.home != 0 or world.auto.value == world.none
     if taken == total and is_placed:
         _count_writers(world, scan, 1)
-        work = _work(shortcut, scan)
-        if work <= shortcut.limit or (work <= MEDIUM and _is_calm(world)):
+        if _is_taken(shortcut, scan):
             given = scan.given
             if shortcut.options & REFLECTED:
                 given = Words(stack(_ARGUMENT_BYTES))

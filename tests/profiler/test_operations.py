@@ -122,6 +122,18 @@ def test_what_a_reshard_takes_from_a_busy_device_is_not_charged_to_its_operation
     assert sending == {"reshard": 20 * x.nbytes * 3 // 4}
 
 
+def test_large_work_that_goes_straight_to_numpy_has_a_row():
+    with mrt.Client(1) as client:
+        a = mnp.asarray(np.eye(200) + 1, device=client.devices()[0]).copy()
+        small = a[:9, :9].copy()
+        for _ in range(2):  # The second time, each function has its shortcut.
+            with mrt.profile() as profile:
+                mnp.linalg.inv(a), a @ a, mnp.sort(a), a.dot(a)
+                mnp.linalg.inv(small), small @ small, a.T, a[3], mnp.transpose(a)
+            rows = {(row.name, row.calls, text_of(row)[-8:]) for row in profile.host_operations()}
+            assert rows == {(name, 1, "a.dot(a)") for name in ("inv", "matmul", "sort", "dot")}
+
+
 JAX_SCRIPT = """import jax, minirt, minirt.jax
 minirt.jax.install(2)
 def f(x):
