@@ -16,7 +16,7 @@ from minirt.native.language.structs import Atomic, Struct
 from minirt.native.threads.wait_native import now
 
 ONE = 2**24
-"""A call, in fixed point: each of a launch's local devices adds a share, and those add up to one."""
+"""A call, in fixed point: each of a launch's local devices adds a share, and they sum to one."""
 _NANOSECOND = 2**10
 
 
