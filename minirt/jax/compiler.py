@@ -12,6 +12,7 @@ from jaxlib.mlir import ir as mlir
 from minirt.compile import ir, stablehlo
 from minirt.compile.lowering.analysis import Analysis, analyze
 from minirt.compile.lowering.compiler import compile_function
+from minirt.compile.stablehlo.hlo_ops import static
 from minirt.devices.device import MEMORY_KINDS
 from minirt.devices.placement.assignment import DeviceAssignment
 from minirt.errors import UnimplementedError
@@ -138,15 +139,9 @@ def _check_layouts(module: mlir.Module) -> None:
 
 def _types(values: Sequence[ir.Value], memory_kinds: dict[int, str]) -> list[ArrayType]:
     return [
-        ArrayType(x.dtype, static_shape(x), memory_kinds.get(index, MEMORY_KINDS[0]))
+        ArrayType(x.dtype, static(x.shape), memory_kinds.get(index, MEMORY_KINDS[0]))
         for index, x in enumerate(values)
     ]
-
-
-def static_shape(value: ir.Value) -> tuple[int, ...]:
-    shape = tuple(length for length in value.shape if isinstance(length, int))
-    assert len(shape) == value.ndim, "the reader refuses dynamic shapes"
-    return shape
 
 
 def _with_a_use(

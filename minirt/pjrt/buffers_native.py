@@ -22,7 +22,7 @@ from minirt.native.threads import libc
 from minirt.native.threads.wait_native import advance, wait_plainly
 from minirt.pjrt import abi, element_types
 from minirt.pjrt.events_native import BRIEF_WAIT_NS, await_event, share_event
-from minirt.pjrt.state_native import PJRT, Error, Refusal, native_slot, refuse, state
+from minirt.pjrt.state_native import PJRT, Error, Refusal, field_slot, native_slot, refuse, state
 
 
 class Memory(Struct):
@@ -252,12 +252,6 @@ def _is_on_cpu(args: abi.BoolQuery) -> Error:
     return Error(0)
 
 
-@native_slot("Buffer_ElementType")
-def _element_type(args: abi.IntQuery) -> Error:
-    args.answer = Buffer(args.handle).element_type
-    return Error(0)
-
-
 @native_slot("Buffer_Dimensions", "Buffer_UnpaddedDimensions")
 def _dimensions(args: abi.ArrayQuery) -> Error:
     args.items, args.count = dims_of(Buffer(args.handle)).address, Buffer(args.handle).ndim
@@ -270,21 +264,9 @@ def _dynamic_dimensions(args: abi.ArrayQuery) -> Error:
     return Error(0)
 
 
-@native_slot("Buffer_OnDeviceSizeInBytes")
-def _size(args: abi.WordQuery) -> Error:
-    args.answer = Buffer(args.handle).nbytes
-    return Error(0)
-
-
 @native_slot("Buffer_Device")
 def _device(args: abi.WordQuery) -> Error:
     args.answer = Buffer(args.handle).memory.device
-    return Error(0)
-
-
-@native_slot("Buffer_Memory")
-def _memory(args: abi.WordQuery) -> Error:
-    args.answer = Buffer(args.handle).memory.address
     return Error(0)
 
 
@@ -299,3 +281,8 @@ def _default_memory(args: abi.WordQuery) -> Error:
 def _memory_kind(args: abi.ArrayQuery) -> Error:
     args.items, args.count = Memory(args.handle).kind, Memory(args.handle).kind_size
     return Error(0)
+
+
+field_slot("Buffer_ElementType", abi.IntQuery, Buffer.FIELDS["element_type"])
+field_slot("Buffer_OnDeviceSizeInBytes", abi.WordQuery, Buffer.FIELDS["nbytes"])
+field_slot("Buffer_Memory", abi.WordQuery, Buffer.FIELDS["memory"])

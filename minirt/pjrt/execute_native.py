@@ -39,6 +39,7 @@ from minirt.pjrt.state_native import (
     Upcall,
     call_python,
     destroy_error,
+    field_slot,
     native_slot,
     refuse,
     state,
@@ -311,24 +312,6 @@ def _destroy_context(args: abi.HandleArgs) -> Error:
     return Error(0)
 
 
-@native_slot("Executable_NumReplicas")
-def _replica_count(args: abi.WordQuery) -> Error:
-    args.answer = Executable(args.handle).replica_count
-    return Error(0)
-
-
-@native_slot("Executable_NumPartitions")
-def _partition_count(args: abi.WordQuery) -> Error:
-    args.answer = Executable(args.handle).partition_count
-    return Error(0)
-
-
-@native_slot("Executable_NumOutputs")
-def _output_count(args: abi.WordQuery) -> Error:
-    args.answer = Executable(args.handle).output_count
-    return Error(0)
-
-
 @native_slot("LoadedExecutable_GetExecutable")
 def _get_executable(args: abi.WordQuery) -> Error:
     fetch_add_relaxed(Executable(args.handle).references, 1)
@@ -342,14 +325,14 @@ def _delete_executable(args: abi.HandleArgs) -> Error:
     return Error(0)
 
 
-@native_slot("LoadedExecutable_IsDeleted")
-def _executable_is_deleted(args: abi.BoolQuery) -> Error:
-    args.answer = Executable(args.handle).is_deleted
-    return Error(0)
-
-
 @native_slot("Executable_Destroy", "LoadedExecutable_Destroy")
 def _destroy_executable(args: abi.HandleArgs) -> Error:
     if args.handle != 0 and fetch_add_acq_rel(Executable(args.handle).references, -1) == 1:
         post(state().chores, Chore.FORGET_HANDLE, args.handle)
     return Error(0)
+
+
+field_slot("Executable_NumReplicas", abi.WordQuery, Executable.FIELDS["replica_count"])
+field_slot("Executable_NumPartitions", abi.WordQuery, Executable.FIELDS["partition_count"])
+field_slot("Executable_NumOutputs", abi.WordQuery, Executable.FIELDS["output_count"])
+field_slot("LoadedExecutable_IsDeleted", abi.BoolQuery, Executable.FIELDS["is_deleted"])

@@ -8,7 +8,7 @@ from minirt.devices.memory.storage_native import Event
 from minirt.native import cpython
 from minirt.native.language.functions import CompilationUnit, NativeFunction, native
 from minirt.native.language.intrinsics import ProcessWide
-from minirt.native.language.structs import I32, Atomic, Function, Struct, Words, inline
+from minirt.native.language.structs import I32, Atomic, Field, Function, Struct, Words, inline
 from minirt.native.threads import libc
 from minirt.pjrt import abi
 
@@ -130,6 +130,16 @@ def native_slot(*names: str) -> Callable[[Callable[[_Args], Error]], None]:
         NATIVE_SLOTS.update(dict.fromkeys(names, NativeFunction(checked, PJRT, variant=names[0])))
 
     return declare
+
+
+def field_slot(name: str, query: type[abi.HandleArgs], field: Field) -> None:
+    """Make the slot of this name answer with a word of the struct that its handle points to."""
+    offset = field.offset
+
+    @native_slot(name)
+    def answer(args: query) -> Error:  # type: ignore[valid-type]
+        args.answer = Words(args.handle + offset)[0]  # type: ignore[attr-defined]
+        return Error(0)
 
 
 @PJRT.function

@@ -3,26 +3,24 @@
 from minirt.collectives.algorithms.reducing_native import (
     TILE_BYTES,
     Algorithm,
+    Reducer,
     part_start,
     reduce_bare,
     reduce_elementwise,
     reduce_into,
+    reduce_messages,
 )
 from minirt.collectives.communicator_native import EVERYONE, Member
 from minirt.collectives.ops import ALL_REDUCE
 from minirt.collectives.recording_native import end_call
 from minirt.collectives.transport.packing_native import (
     IN_PLACE,
-    WITH_BUFFERS,
     message_bytes,
     pack_bare,
-    pack_message,
-    part_bytes,
     part_of,
     result_bytes,
     total_bytes,
     unpack_bare,
-    unpack_results,
 )
 from minirt.collectives.transport.shared_memory_native import (
     FAILED,
@@ -34,7 +32,6 @@ from minirt.collectives.transport.shared_memory_native import (
     mailbox_of,
     reclaim_lines,
     release,
-    rendezvous,
 )
 from minirt.collectives.transport.spanning_native import spanning
 from minirt.native.language.functions import exported, native
@@ -100,11 +97,12 @@ def _last_reduces(member: Member, operands: Operand, count: int, total: int) -> 
 
 
 @native
-def _reduce_own_part(member: Member, operand: Operand, offset: int, sources: Words) -> None:
+def _reduce_own_part(
+    member: Member, operand: Operand, sources: Words, offset: int, axis: int
+) -> None:
+    """Each member reduces its part and writes it to all: twice an operand of traffic for each."""
     nbytes, size = result_bytes(operand), member.size
     stop = part_start(operand, nbytes, size, member.rank + 1)
-    for rank in range(size):
-        sources[rank] = part_of(member, rank, offset).data
     is_in_place = operand.receive_buffer == sources[member.rank]
     spare = stack(TILE_BYTES)
     for start in range(part_start(operand, nbytes, size, member.rank), stop, TILE_BYTES):
@@ -117,24 +115,6 @@ def _reduce_own_part(member: Member, operand: Operand, offset: int, sources: Wor
 
 
 @native
-def _each_reduces_a_part(member: Member, operands: Operand, count: int) -> bool:
-    """Each member reduces its part and writes it to all: twice an operand of traffic for each."""
-    offset = WORD * member.size
-    sources = Words(pack_message(member, operands, count, offset, WITH_BUFFERS | IN_PLACE))
-    if sources.address == 0:
-        return False
-    member.is_zero_copy = 1  # peers write to the receive buffers, wherever those are
-    succeeded = rendezvous(member)
-    for index in range(count if succeeded else 0):
-        _reduce_own_part(member, operands[index], offset, sources)
-        offset += part_bytes(operands[index])
-    if not leave(member, succeeded, EVERYONE):
-        return False
-    unpack_results(operands, count)
-    return True
-
-
-@native
 def _all_reduce(member: Member, operands: Operand, count: int, axis: int) -> bool:
     if member.span.address:
         return spanning(member).all_reduce(member, operands, count)
@@ -144,7 +124,8 @@ def _all_reduce(member: Member, operands: Operand, count: int, axis: int) -> boo
             return _everyone_reduces(member, operands, count, total)
     elif total <= max(LAST_REDUCES_LIMIT, CACHE_LINE * member.size):
         return _last_reduces(member, operands, count, total)
-    return _each_reduces_a_part(member, operands, count)
+    member.is_zero_copy = 1  # peers write to the receive buffers, wherever those are
+    return reduce_messages(Reducer.of(_reduce_own_part), member, operands, count, IN_PLACE, 0)
 
 
 @exported

@@ -1,8 +1,13 @@
 """psum_scatter: each member reduces its own block of everyone's operand, left to right."""
 
-from minirt.collectives.algorithms.reducing_native import Algorithm, reduce_in_tiles, run_reduction
+from minirt.collectives.algorithms.reducing_native import (
+    Algorithm,
+    Reducer,
+    reduce_in_tiles,
+    reduce_messages,
+    run_reduction,
+)
 from minirt.collectives.communicator_native import (
-    EVERYONE,
     Member,
     begin,
     log_operand,
@@ -13,19 +18,11 @@ from minirt.collectives.communicator_native import (
     share_start,
 )
 from minirt.collectives.ops import NOT_GROUP_SIZED, PSUM_SCATTER
-from minirt.collectives.transport.packing_native import (
-    WITH_BUFFERS,
-    pack_message,
-    part_bytes,
-    part_of,
-    prepare_target,
-    unpack_results,
-)
-from minirt.collectives.transport.shared_memory_native import leave, rendezvous
+from minirt.collectives.transport.packing_native import PLAIN, prepare_target
 from minirt.collectives.transport.spanning_native import EVENLY, Division, divided, spanning
 from minirt.native.language.functions import exported, native
 from minirt.native.language.intrinsics import stack
-from minirt.native.language.structs import WORD, Words
+from minirt.native.language.structs import Words
 from minirt.native.operand_native import Operand
 from minirt.native.strided_native import SHAPE_BYTES, product
 
@@ -44,8 +41,8 @@ def _prepare_block(member: Member, operand: Operand, dim: int, tiled: bool) -> b
 
 
 @native
-def _reduce_block(member: Member, operand: Operand, dim: int, sources: Words) -> None:
-    shape = operand.source.shape
+def _reduce_block(member: Member, operand: Operand, sources: Words, part: int, axis: int) -> None:
+    shape, dim = operand.source.shape, resolve_axis(member, axis, operand.source.ndim)
     inner = operand.target.itemsize * product(shape, dim + 1, operand.source.ndim)
     start = inner * share_start(member.entry, shape[dim], member.rank)
     nbytes = inner * share_length(member.entry, shape[dim], member.rank)
@@ -59,20 +56,7 @@ def _reduce_scatter(member: Member, operands: Operand, count: int, axis: int) ->
     if member.span.address:
         division = divided(stack(Division.SIZE), EVENLY, axis, 0, False)
         return spanning(member).reduce_scatter(member, operands, count, division)
-    offset = WORD * member.size
-    sources = Words(pack_message(member, operands, count, offset, WITH_BUFFERS))
-    if sources.address == 0:
-        return False
-    succeeded = rendezvous(member)
-    if succeeded:
-        for index in range(count):
-            operand = operands[index]
-            for rank in range(member.size):
-                sources[rank] = part_of(member, rank, offset).data
-            _reduce_block(member, operand, resolve_axis(member, axis, operand.source.ndim), sources)
-            offset += part_bytes(operand)
-        unpack_results(operands, count)
-    return leave(member, succeeded, EVERYONE)
+    return reduce_messages(Reducer.of(_reduce_block), member, operands, count, PLAIN, axis)
 
 
 @exported

@@ -4,10 +4,31 @@ A joint op, such as maxloc or a user's function, takes an element of every opera
 operands are interleaved into one array of records, which the algorithms treat as any other array.
 """
 
-from minirt.collectives.communicator_native import Member, begin, log_operand, log_word, refuse
+from minirt.collectives.communicator_native import (
+    EVERYONE,
+    Member,
+    begin,
+    log_operand,
+    log_word,
+    refuse,
+)
 from minirt.collectives.ops import FIRST_JOINT, UNEQUAL_SHAPES
-from minirt.collectives.transport.packing_native import message_bytes, prepare_target, result_bytes
-from minirt.collectives.transport.shared_memory_native import WHOLE_GROUP, next_mailbox
+from minirt.collectives.transport.packing_native import (
+    WITH_BUFFERS,
+    message_bytes,
+    pack_message,
+    part_bytes,
+    part_of,
+    prepare_target,
+    result_bytes,
+    unpack_results,
+)
+from minirt.collectives.transport.shared_memory_native import (
+    WHOLE_GROUP,
+    leave,
+    next_mailbox,
+    rendezvous,
+)
 from minirt.devices.execution.launch_native import (
     RAISED,
     current_task,
@@ -18,7 +39,7 @@ from minirt.devices.execution.launch_native import (
 from minirt.devices.memory.allocator_native import Allocation, allocate, free_tracked
 from minirt.native.language.functions import exported, native
 from minirt.native.language.intrinsics import copy_bytes, divide, stack, zero_bytes
-from minirt.native.language.structs import CACHE_LINE, Function, Struct, Words, inline
+from minirt.native.language.structs import CACHE_LINE, WORD, Function, Struct, Words, inline
 from minirt.native.operand_native import Operand
 from minirt.native.strided_native import (
     SAME_DTYPE,
@@ -50,6 +71,14 @@ class Algorithm(Function):
     """What a reduction does once its call is logged. Only psum_scatter has an `axis`."""
 
     def __call__(self, member: Member, operands: Operand, count: int, axis: int) -> bool: ...
+
+
+class Reducer(Function):
+    """Reduces this member's share of one operand, whose part lies `offset` into each message."""
+
+    def __call__(
+        self, member: Member, operand: Operand, sources: Words, offset: int, axis: int
+    ) -> None: ...
 
 
 class _Records(Struct):
@@ -121,6 +150,27 @@ def reduce_bare(operands: Operand, count: int, target: int, sources: Words, memb
         nbytes = result_bytes(operand)
         reduce_into(operand, target + offset, sources, members, offset, nbytes, members)
         offset += message_bytes(operand)
+
+
+@native
+def reduce_messages(
+    reducer: Reducer, member: Member, operands: Operand, count: int, options: int, axis: int
+) -> bool:
+    """A whole call in which each member reads all members' data, and fills receive buffers."""
+    offset = WORD * member.size
+    sources = Words(pack_message(member, operands, count, offset, WITH_BUFFERS | options))
+    if sources.address == 0:
+        return False
+    succeeded = rendezvous(member)
+    for index in range(count if succeeded else 0):
+        for rank in range(member.size):
+            sources[rank] = part_of(member, rank, offset).data
+        reducer(member, operands[index], sources, offset, axis)
+        offset += part_bytes(operands[index])
+    if not leave(member, succeeded, EVERYONE):
+        return False
+    unpack_results(operands, count)
+    return True
 
 
 @native

@@ -2,23 +2,21 @@
 
 from minirt.collectives.algorithms.reducing_native import (
     Algorithm,
+    Reducer,
     reduce_bare,
     reduce_elementwise,
     reduce_in_tiles,
+    reduce_messages,
 )
 from minirt.collectives.communicator_native import EVERYONE, Member
 from minirt.collectives.ops import EXCLUSIVE_SCAN
 from minirt.collectives.transport.limits import EAGER_LIMIT
 from minirt.collectives.transport.packing_native import (
-    WITH_BUFFERS,
+    PLAIN,
     pack_bare,
-    pack_message,
-    part_bytes,
-    part_of,
     result_bytes,
     total_bytes,
     unpack_bare,
-    unpack_results,
 )
 from minirt.collectives.transport.shared_memory_native import (
     FAILED,
@@ -28,7 +26,6 @@ from minirt.collectives.transport.shared_memory_native import (
     leave,
     mailbox_of,
     release,
-    rendezvous,
 )
 from minirt.collectives.transport.spanning_native import spanning
 from minirt.native.language.functions import exported, native
@@ -55,27 +52,18 @@ def _last_scans(member: Member, operands: Operand, count: int, total: int) -> bo
 
 
 @native
+def _reduce_earlier(member: Member, operand: Operand, sources: Words, part: int, axis: int) -> None:
+    reduce_in_tiles(operand, operand.receive_buffer, sources, member.rank, 0, result_bytes(operand))
+
+
+@native
 def _scan(member: Member, operands: Operand, count: int, axis: int) -> bool:
     if member.span.address:
         return spanning(member).exclusive_scan(member, operands, count)
     total = total_bytes(operands, count)
     if member.size > SMALL_GROUP and total <= EAGER_LIMIT:
         return _last_scans(member, operands, count, total)
-    offset = WORD * member.size
-    sources = Words(pack_message(member, operands, count, offset, WITH_BUFFERS))
-    if sources.address == 0:
-        return False
-    succeeded = rendezvous(member)
-    if succeeded:
-        for index in range(count):
-            operand = operands[index]
-            for rank in range(member.rank):
-                sources[rank] = part_of(member, rank, offset).data
-            nbytes = result_bytes(operand)
-            reduce_in_tiles(operand, operand.receive_buffer, sources, member.rank, 0, nbytes)
-            offset += part_bytes(operand)
-        unpack_results(operands, count)
-    return leave(member, succeeded, EVERYONE)
+    return reduce_messages(Reducer.of(_reduce_earlier), member, operands, count, PLAIN, 0)
 
 
 @exported

@@ -114,7 +114,7 @@ def _compile(
     holds_addresses = any(
         v.name.startswith("numba.dynamic.globals") for v in module.global_variables
     )
-    code = object_code.emit(module, [ENTRY, *environments, *_pickles(module)], optimize=False)
+    code = object_code.emit(module, [ENTRY, *environments, *_pickles(module)])
     if "numba_parallel_for" in code.imports:
         raise CompileError(
             f"Kernel {source.name} reaches code that was built with parallel=True inside an "

@@ -1,12 +1,12 @@
 """Small queries on numba's IR that the passes share."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from numba import types
 from numba.core import ir, ir_utils
 
-from minirt.compile.kernels.numba_internals import fields
+from minirt.compile.kernels.numba_internals import fields, refresh_definitions
 from minirt.compile.kernels.numba_internals import operation as operation
 
 EMITTED = "minirt_emitted"
@@ -45,6 +45,25 @@ def definition(function_ir: ir.FunctionIR, variable: ir.Var) -> ir.Inst:
 
 def temporary(value: ir.Inst, scope: ir.Scope) -> ir.Assign:
     return ir.Assign(value, scope.make_temp(value.loc), value.loc)
+
+
+def call_of(
+    function: object, operands: list[ir.Var], target: ir.Var, loc: ir.Loc
+) -> list[ir.Assign]:
+    """The statements of `target = function(*operands)`."""
+    callee = temporary(ir.Global("function", function, loc), target.scope)
+    return [callee, ir.Assign(ir.Expr.call(callee.target, operands, (), loc), target, loc)]
+
+
+def drop_unread(function_ir: ir.FunctionIR, may_go: Callable[[ir.Assign], bool]) -> None:
+    """Assigns None in place of those values that nothing reads, as numba may fail to type them."""
+    while True:
+        used = {name for name, _, _ in reads(function_ir)}
+        unread = (each for each in assignments(function_ir) if each.target.name not in used)
+        if not (dropped := list(filter(may_go, unread))):
+            return refresh_definitions(function_ir)
+        for assignment in dropped:
+            assignment.value = ir.Const(None, assignment.loc)
 
 
 def _reader(statement: ir.Stmt) -> ir.Inst:

@@ -24,7 +24,6 @@ from minirt.compile.kernels.helper import Helper
 from minirt.compile.kernels.inference.context import KernelTyping
 from minirt.compile.kernels.inference.numpy_context import NumpyTyping
 from minirt.compile.kernels.library.emitted import RULES
-from minirt.compile.kernels.passes import read_only
 from minirt.compile.kernels.pipeline import Attempt
 from minirt.core.python_code import (
     ModuleView,
@@ -119,7 +118,7 @@ class Specializations:
             return self.replace(dataclass_node(value))
         if isinstance(value, tuple):
             return rebuild(value, map(self.replace, value))
-        return read_only.SAFE_VERSIONS.get(id(value)) or self.extensions.copy_of(value)
+        return self.extensions.copy_of(value)
 
     def _of_list(self, items: list[object]) -> object:
         if len(items) > _LONGEST_TUPLE:

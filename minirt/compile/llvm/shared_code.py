@@ -47,7 +47,7 @@ def shared_function(
                 e.builder.ret_void()
             parsed = parse(e.module, context := binding.create_context())
             context.detach()  # never freed: the garbage collector could free it before its module
-            return key, BackgroundEmission(parsed, [name], optimize=False, add_passes=_add_passes)
+            return key, BackgroundEmission(parsed, [name], _add_passes)
 
         @symbols.finder(name)
         def find(*words: str) -> int:

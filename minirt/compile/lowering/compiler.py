@@ -95,7 +95,7 @@ def _compile(
     interface = add_entry(module, symbol, plan)
     # A context keeps every type and constant that it has seen, so each module gets its own.
     with shared_code.parse(module, binding.create_context()) as parsed:
-        code = object_code.emit(parsed, [symbol], optimize=False, add_passes=_add_passes)
+        code = object_code.emit(parsed, [symbol], _add_passes)
     return Compiled(code, interface)
 
 

@@ -213,9 +213,7 @@ def start_compiling(
     module = llvm.parse_assembly(str(code), context)
     context.detach()  # never freed, since the garbage collector could free it before its module
     module.verify()
-    if vectorize:
-        return object_code.BackgroundEmission(module, exports, optimize=True)
-    return object_code.BackgroundEmission(module, exports, optimize=False, add_passes=_add_passes)
+    return object_code.BackgroundEmission(module, exports, None if vectorize else _add_passes)
 
 
 def _add_passes(manager: llvm.ModulePassManager) -> None:

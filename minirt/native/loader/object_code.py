@@ -100,19 +100,16 @@ def data_layout() -> str:
     return str(_target_machine().target_data)
 
 
-AddPasses = Callable[[llvm.ModulePassManager], None]
+AddPasses = Callable[[llvm.ModulePassManager], None] | None
+"""Adds the passes that are worth their time. None stands for LLVM's whole pipeline."""
 
 
 def emit(
-    module: llvm.ModuleRef,
-    exports: Sequence[str],
-    *,
-    optimize: bool,
-    add_passes: AddPasses | None = None,
+    module: llvm.ModuleRef, exports: Sequence[str], add_passes: AddPasses = lambda _: None
 ) -> ObjectCode:
     """Compile `module`, keeping only what `exports` reach."""
     machine = _target_machine()
-    passes, builder = _pipeline(module, exports, machine, optimize, add_passes)
+    passes, builder = _pipeline(module, exports, machine, add_passes)
     passes.run(module, builder)
     _dispose(passes)
     return ObjectCode(machine.emit_object(module), tuple(exports), _imports(module))
@@ -126,17 +123,10 @@ class BackgroundEmission:
     """
 
     def __init__(
-        self,
-        module: llvm.ModuleRef,
-        exports: Sequence[str],
-        *,
-        optimize: bool,
-        add_passes: AddPasses | None = None,
+        self, module: llvm.ModuleRef, exports: Sequence[str], add_passes: AddPasses
     ) -> None:
         self._module, self._exports, self._machine = module, tuple(exports), _new_target_machine()
-        self._passes, self._builder = _pipeline(
-            module, exports, self._machine, optimize, add_passes
-        )
+        self._passes, self._builder = _pipeline(module, exports, self._machine, add_passes)
         self._error, self._memory = llvm.ffi.OutputString(), None
         self._running = threading.Lock()  # Ctrl-C can break an Event or a `join`, but not this
         self._running.acquire()
@@ -194,8 +184,7 @@ def _pipeline(
     module: llvm.ModuleRef,
     exports: Sequence[str],
     machine: llvm.TargetMachine,
-    optimize: bool,
-    add_passes: AddPasses | None,
+    add_passes: AddPasses,
 ) -> tuple[llvm.ModulePassManager, llvm.PassBuilder]:
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name not in exports:
@@ -203,13 +192,12 @@ def _pipeline(
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = True
     builder = llvm.create_pass_builder(machine, tuning)
-    if optimize:
+    if add_passes is None:
         passes = builder.getModulePassManager()
     else:
         passes = llvm.create_new_module_pass_manager()
         passes.add_global_opt_pass()
         passes.add_global_dead_code_eliminate_pass()
-    if add_passes:
         add_passes(passes)
     return passes, builder
 

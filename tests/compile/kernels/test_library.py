@@ -154,3 +154,15 @@ def test_frequencies_shifts_and_cumulative_sums():
 def test_with_halo_on_several_axes(interpret):
     found = mrt.kernel(lambda x: mrt.with_halo(x, 2, axis=(0, -1)), interpret=interpret)(X)
     np.testing.assert_array_equal(found, np.pad(X, ((2, 2), (0, 0), (2, 2))))
+
+
+def test_a_read_only_block_in_either_layout():
+    def kernel(x):
+        rows, columns = np.ascontiguousarray(x[:, ::2]), np.asfortranarray(x)
+        rows[0] += 1
+        columns[0] += 1
+        return rows, columns, np.asfortranarray(x.T), np.array(rows.strides + columns.strides)
+
+    x = np.arange(12.0).reshape(3, 4)
+    for found, expected in zip(mrt.kernel(kernel)(x), kernel(x), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)

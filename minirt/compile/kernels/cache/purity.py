@@ -9,7 +9,7 @@ from types import ModuleType
 
 import numpy as np
 
-from minirt.compile.kernels.runtime_calls.registry import TYPING_RULES
+from minirt.compile.kernels.runtime_calls.registry import RUNTIME_FUNCTIONS
 from minirt.core import numpy_internals
 from minirt.core.python_code import package_of
 from minirt.core.tree_util import tree_map
@@ -42,7 +42,7 @@ def _is_pure(value: object) -> bool:
         takes_arrays = numpy_internals.dispatches(value)
         return takes_arrays or isinstance(value, type) or name in _NUMPY_CREATION
     if package == "minirt":
-        return value in TYPING_RULES or value is tree_map
+        return value in RUNTIME_FUNCTIONS or value is tree_map
     return package in {*_PURE_PACKAGES, "builtins", "numba", "llvmlite"}
 
 

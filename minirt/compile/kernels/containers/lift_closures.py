@@ -1,15 +1,15 @@
 """Let a lambda that is given to `tree_map` use the kernel's variables.
 
-numba can pass on a local function only if all that it captures is constant. So the call is
-rewritten to pass the captured values beside a function that takes them as its first argument.
+numba can pass on a local function only if all that it captures is constant. So the call gets
+a `functools.partial` instead, of a function that takes the captured values as its first argument.
 """
 
+import functools
 from types import CodeType, FunctionType
 
 from numba.core import ir
 
-from minirt.compile.kernels.containers.trees import tree_map_with_captures
-from minirt.compile.kernels.ir_tools import definition
+from minirt.compile.kernels.ir_tools import call_of, definition, drop_unread, temporary
 from minirt.compile.kernels.numba_internals import refresh_definitions
 from minirt.core.tree_util import tree_map
 
@@ -24,7 +24,7 @@ def make({constants}):
 
 def lift_tree_map_closures(function_ir: ir.FunctionIR) -> None:
     refresh_definitions(function_ir)
-    lifted = []
+    lifted = set()
     for block in function_ir.blocks.values():
         for statement in list(block.find_insts(ir.Assign)):
             call = statement.value
@@ -35,10 +35,13 @@ def lift_tree_map_closures(function_ir: ir.FunctionIR) -> None:
             if is_closure and not made.default_values and _is_tree_map(function_ir, call.func):
                 at = next(index for index, each in enumerate(block.body) if each is statement)
                 block.body[at:at] = _rewrite(function_ir, call, made, block.scope)
-                lifted.append(made)
-    for made in lifted:
-        _drop_if_unused(function_ir, made)
-    refresh_definitions(function_ir)
+                lifted.add(id(made))
+
+    def is_lifted(assignment: ir.Assign) -> bool:
+        value = assignment.value
+        return id(definition(function_ir, value) if isinstance(value, ir.Var) else value) in lifted
+
+    drop_unread(function_ir, is_lifted)
 
 
 def _is_tree_map(function_ir: ir.FunctionIR, variable: ir.Var) -> bool:
@@ -68,14 +71,10 @@ def _rewrite(
         list(variables),
         len(call.args) - 1,
     )
-    values = (
-        ir.Global("tree_map", tree_map_with_captures, call.loc),
-        ir.Global("f", function, call.loc),
-        ir.Expr.build_tuple(list(variables.values()), call.loc),
-    )
-    assignments = [ir.Assign(value, scope.make_temp(call.loc), call.loc) for value in values]
-    call.func, *call.args[:1] = (assignment.target for assignment in assignments)
-    return assignments
+    captured = ir.Expr.build_tuple(list(variables.values()), call.loc)
+    given = [temporary(each, scope) for each in (ir.Global("f", function, call.loc), captured)]
+    call.args[0] = scope.make_temp(call.loc)
+    return given + call_of(functools.partial, [x.target for x in given], call.args[0], call.loc)
 
 
 def _lifted(
@@ -103,16 +102,3 @@ def _lifted(
         c for c in compile(text, "unknown location", "exec").co_consts if isinstance(c, CodeType)
     )
     return FunctionType(with_code(factory), scope)(*constants.values())
-
-
-def _drop_if_unused(function_ir: ir.FunctionIR, made: ir.Expr) -> None:
-    """Remove a closure that nothing uses now, as numba would fail to compile it."""
-    statements = [each for block in function_ir.blocks.values() for each in block.body]
-    for statement in statements:
-        user = statement.value if isinstance(statement, ir.Assign) else statement
-        used = user.list_vars() if isinstance(user, ir.Inst) else []
-        if any(definition(function_ir, variable) is made for variable in used):
-            return
-    for statement in statements:
-        if getattr(statement, "value", None) is made:
-            statement.value = ir.Const(None, statement.loc)

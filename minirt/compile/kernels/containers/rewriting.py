@@ -20,19 +20,18 @@ from minirt.compile.kernels.containers.unrolling import Trips
 from minirt.compile.kernels.inference.context import NODE_STORE
 from minirt.compile.kernels.ir_tools import (
     assignments,
+    call_of,
     definition,
     field,
     is_constant,
     operation,
     read_by,
     reads,
-    temporary,
 )
 from minirt.compile.kernels.numba_internals import refresh_definitions
 from minirt.compile.kernels.value_types import class_of
 from minirt.core.tree_nodes import DictNode, ListNode, dict_class, node_class
 
-_REBINDING = "changed node"
 _UNPACKED = "A kernel cannot unpack a dict. Write `a, b = p.values()`, or `p.keys()` for its keys."
 _STORES = (ir.SetItem, ir.StaticSetItem)
 _READING_METHODS = ("keys", "values", "items", "get", "copy")
@@ -246,12 +245,12 @@ class ContainerRewriter:
         else:
             entries = {self._string(key): value for key, value in literal.items}
             kind, items = dict_class(entries), list(entries.values())
-        return _call(assignment.target, kind, items, assignment.loc)
+        return call_of(kind, items, assignment.target, assignment.loc)
 
     def _rebinding(self, change: _Change) -> dict[int, list[ir.Stmt]]:
         statement, variable = change.statement, change.variable
         operands = [variable, *change.operands]
-        new = _call(variable, change.function, operands, statement.loc, _REBINDING)
+        new = call_of(change.function, operands, variable, statement.loc)
         if not isinstance(statement, ir.Assign):
             return {id(statement): new}
         new[-1].value.kws = statement.value.kws
@@ -270,14 +269,9 @@ def is_rebinding(function_ir: ir.FunctionIR, statement: ir.Stmt) -> bool:
     if not isinstance(statement, ir.Assign) or operation(statement.value) != "call":
         return False
     callee = definition(function_ir, statement.value.func)
-    return isinstance(callee, ir.Global) and callee.name == _REBINDING
-
-
-def _call(
-    target: ir.Var, function: object, operands: list[ir.Var], loc: ir.Loc, name: str = "node"
-) -> list[ir.Stmt]:
-    callee = temporary(ir.Global(name, function, loc), target.scope)
-    return [callee, ir.Assign(ir.Expr.call(callee.target, operands, (), loc), target, loc)]
+    return isinstance(callee, ir.Global) and any(
+        callee.value is f for f in (with_item, appended, updated)
+    )
 
 
 def refuse_unpacking(function_ir: ir.FunctionIR, type_of: Callable[[str], types.Type]) -> None:

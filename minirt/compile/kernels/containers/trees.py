@@ -38,32 +38,17 @@ def _construct(typing: Typing, node: type[Node], *items: Argument) -> Emitted:
     return packed(typing, node, items)
 
 
-def _mapped(
-    typing: Typing, f: Argument, leading: list[Argument], trees: Sequence[Argument]
-) -> Emitted:
-    first = trees[0]
-    if first.is_none:
+@rule_for(tree_map)
+def _tree_map(typing: Typing, f: Argument, tree: Argument, *rest: Argument) -> Emitted:
+    if tree.is_none:
         return constant(typing, None)
-    if first.is_tuple:
-        rows = zip(*(tree.items_like(first) for tree in trees), strict=True)
-        return packed(typing, first.container, [_mapped(typing, f, leading, row) for row in rows])
-    given = [*leading, *trees]
+    given = [tree, *rest]
+    if tree.is_tuple:
+        rows = zip(*(each.items_like(tree) for each in given), strict=True)
+        return packed(typing, tree.container, [_tree_map(typing, f, *row) for row in rows])
     call = typing.call(f.kind, *(typing.item_type(each.kind) for each in given))
     receiver = [f] if isinstance(f.kind, types.BaseTuple | types.BoundFunction) else []
     return Emitted(call.kind, lambda code: code.call(call, list(map(code.value, receiver + given))))
-
-
-@rule_for(tree_map)
-def _tree_map(typing: Typing, f: Argument, tree: Argument, *rest: Argument) -> Emitted:
-    return _mapped(typing, f, [], [tree, *rest])
-
-
-@compiled_only
-def tree_map_with_captures(
-    typing: Typing, f: Argument, captured: Argument, *trees: Argument
-) -> Emitted:
-    """What `lift_closures` turns a call into: `f` gets `captured` before the leaves."""
-    return _mapped(typing, f, [captured], trees)
 
 
 def entries_of(argument: Argument) -> dict[Key, Argument] | None:

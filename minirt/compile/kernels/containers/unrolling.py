@@ -14,7 +14,7 @@ from numba.core.controlflow import Loop
 
 from minirt.compile.kernels import numba_internals
 from minirt.compile.kernels.containers.trees import loop_items
-from minirt.compile.kernels.ir_tools import assignments, definition, field, operation, temporary
+from minirt.compile.kernels.ir_tools import assignments, call_of, definition, field, operation
 from minirt.compile.kernels.numba_internals import refresh_definitions
 from minirt.compile.kernels.value_types import class_of
 from minirt.core.tree_nodes import DictNode, ListNode
@@ -134,12 +134,9 @@ def _take_items(function_ir: ir.FunctionIR, start: ir.Expr) -> ir.Var:
     for block in function_ir.blocks.values():
         for index, statement in enumerate(block.body):
             if isinstance(statement, ir.Assign) and statement.value is start:
-                function = temporary(ir.Global("loop_items", loop_items, start.loc), block.scope)
-                call = ir.Expr.call(function.target, [start.value], (), start.loc)
-                items = temporary(call, block.scope)
-                statement.value = ir.Const(None, start.loc)
-                block.body[index:index] = function, items
-                return items.target
+                statement.value, items = ir.Const(None, start.loc), block.scope.make_temp(start.loc)
+                block.body[index:index] = call_of(loop_items, [start.value], items, start.loc)
+                return items
     raise AssertionError("the loop's iterator is defined nowhere")
 
 

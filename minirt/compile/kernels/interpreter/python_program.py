@@ -14,7 +14,6 @@ from minirt.devices.execution.launch_native import Task
 from minirt.devices.execution.launcher import attachment_of
 from minirt.devices.execution.loaded_program import Needs, program_of
 from minirt.devices.execution.python_context import LaunchAbortedError
-from minirt.devices.memory.allocator_native import Allocation, free_tracked
 from minirt.native.language.structs import Arena
 from minirt.native.strided import as_numpy, new_view
 from minirt.native.strided_native import StridedArray
@@ -53,9 +52,6 @@ class _Context:
         if text not in self._indices and self._communicators.spare_keys:
             self._indices[text] = self._communicators.index_of(text, self.launch)
         return self._indices.get(text, 0)
-
-    def free(self, allocation: int) -> None:
-        free_tracked(Allocation(allocation))
 
     def fail(self, error: BaseException) -> None:
         """Fail the launch with what the frame that caught `error` had called."""

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -17,10 +16,11 @@ from minirt.compile.kernels.runtime_calls.call import (
     RuntimeCall,
 )
 from minirt.compile.kernels.runtime_calls.joint_ops import JointOp
-from minirt.compile.kernels.runtime_calls.registry import CONSTANT_PARAMETERS, TYPING_RULES
+from minirt.compile.kernels.runtime_calls.registry import RUNTIME_FUNCTIONS
 from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.core.tree_util import leaves, normalize, restore
 from minirt.devices.execution.python_context import LaunchAbortedError
+from minirt.devices.memory.allocator_native import Allocation, free_tracked
 from minirt.errors import ArgumentTypeError
 from minirt.native.language.structs import Arena
 from minirt.native.operand_native import Convert, Operand, ReduceOp
@@ -31,29 +31,21 @@ class Device(Protocol):
     """What a call needs of the device that makes it."""
 
     def group_key_index(self, text: str) -> int: ...
-    def free(self, allocation: int) -> None: ...
     def fail(self, error: BaseException) -> None: ...
 
 
 def call(context: Device, function: Callable[..., object], given: Mapping[str, object]) -> Any:
     """`given` has a value for each parameter."""
-    name = function.__name__
-    parameters = _parameters(function)
+    name, kind = function.__name__, RUNTIME_FUNCTIONS[function]
     values = [
-        _as_constant(given[key]) if key in CONSTANT_PARAMETERS[function] else normalize(given[key])
-        for key in parameters
+        _as_constant(given[key]) if key in kind.constants else normalize(given[key])
+        for key in kind.parameters.parameters
     ]
     try:
-        pairs = enumerate(zip(parameters, values, strict=True))
-        call = TYPING_RULES[function](*(Argument(key, typeof(v), (i,)) for i, (key, v) in pairs))
+        call = kind.call_for(map(typeof, values))
     except (CallTypeError, ValueError, NotImplementedError) as error:  # also from `typeof`
         raise ArgumentTypeError(f"{name}: {str(error).rstrip('.')}.") from None
     return _Call(context, values).make(call)
-
-
-@functools.lru_cache(maxsize=256)
-def _parameters(function: Callable[..., object]) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
 
 
 def _as_constant(value: object) -> Constant | None:
@@ -120,7 +112,7 @@ class _Call:
             return self._value(spec.target)
         result = as_numpy(operand.target, spec.target.dtype).copy()
         if spec.target.is_array:
-            self._context.free(operand.target.owner)
+            free_tracked(Allocation(operand.target.owner))
             return result
         is_numpy = spec.source is not None and isinstance(self._value(spec.source), np.generic)
         return result[()] if is_numpy else result.item()

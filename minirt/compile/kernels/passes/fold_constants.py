@@ -11,9 +11,9 @@ from numba.core.compiler import run_frontend
 
 from minirt.compile.kernels import numba_internals
 from minirt.compile.kernels.arguments import Constant, frozen
-from minirt.compile.kernels.ir_tools import assignments, definition, operation, reads
+from minirt.compile.kernels.ir_tools import assignments, definition, drop_unread, operation, reads
 from minirt.compile.kernels.numba_internals import refresh_definitions
-from minirt.compile.kernels.runtime_calls.registry import CONSTANT_PARAMETERS
+from minirt.compile.kernels.runtime_calls.registry import RUNTIME_FUNCTIONS
 from minirt.core.tree_nodes import is_dataclass_instance
 
 _SEQUENCES = (list, tuple, range, np.ndarray)
@@ -25,6 +25,12 @@ class _UnknownError(Exception):
 
 def _is_captured_container(value: object) -> bool:
     return isinstance(value, tuple | dict) or is_dataclass_instance(value)
+
+
+def _may_be_folded(assignment: ir.Assign) -> bool:
+    """A list that was written in a call, or a captured container that was only looked into."""
+    is_list = operation(assignment.value) == "build_list" and assignment.target.is_temp
+    return is_list or isinstance(assignment.value, ir.Global | ir.FreeVar)
 
 
 class CaptureRewriter:
@@ -45,25 +51,11 @@ class CaptureRewriter:
                     body += self._fold_arguments(statement.value, block.scope)
                 body.append(statement)
             block.body = body
-        self._drop_unused_lists()
         for assignment in assignments(self._ir):
             self._swap_global(assignment)
         for assignment, replacement in self._swaps:
             assignment.value = replacement
-        self._drop_unused_captures()
-        refresh_definitions(self._ir)
-
-    def _drop_unused_lists(self) -> None:
-        """Remove lists that were folded into calls: numba cannot type an empty or ragged one."""
-        for block in self._ir.blocks.values():
-            for assignment in reversed(list(block.find_insts(ir.Assign))):
-                is_list = getattr(assignment.value, "op", None) == "build_list"
-                if (
-                    is_list
-                    and assignment.target.is_temp
-                    and not any(self._uses(assignment.target.name))
-                ):
-                    assignment.value = ir.Const(None, assignment.loc)
+        drop_unread(self._ir, _may_be_folded)
 
     def _swap_global(self, assignment: ir.Assign) -> None:
         source = assignment.value
@@ -94,14 +86,6 @@ class CaptureRewriter:
             return self._is_captured(source.value)
         return isinstance(source, ir.Global | ir.FreeVar)
 
-    def _drop_unused_captures(self) -> None:
-        """Remove the containers that were only looked into, as numba may be unable to type them."""
-        used = {name for name, _, _ in reads(self._ir)}
-        for assignment in reversed(assignments(self._ir)):
-            source = assignment.value
-            if isinstance(source, ir.Global | ir.FreeVar) and assignment.target.name not in used:
-                assignment.value = ir.Const(None, assignment.loc)
-
     def _fold_arguments(self, call: ir.Expr, scope: ir.Scope) -> list[ir.Assign]:
         """Point the call's constant arguments at new variables, and return their assignments."""
         function, added = self._callee(call), []
@@ -110,7 +94,7 @@ class CaptureRewriter:
             try:
                 value = self._known(variable)
                 # numba itself hands a lone name or number to a helper as a constant.
-                needs_help = function in CONSTANT_PARAMETERS or isinstance(value, _SEQUENCES)
+                needs_help = function in RUNTIME_FUNCTIONS or isinstance(value, _SEQUENCES)
                 if callable(value) or not (needs_help and self._takes_constant(function, key)):
                     return variable
                 value = frozen(value)
@@ -144,8 +128,8 @@ class CaptureRewriter:
         code = function.__code__
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         name = key if isinstance(key, str) else names[key] if key < code.co_argcount else None
-        if function in CONSTANT_PARAMETERS:
-            return name in CONSTANT_PARAMETERS[function]
+        if function in RUNTIME_FUNCTIONS:
+            return name in RUNTIME_FUNCTIONS[function].constants
         if name is None or name not in names or self._replace(function) is function:
             return False  # not one of the user's helpers
         helper = CaptureRewriter(run_frontend(function), self._replace)

@@ -1,12 +1,16 @@
 """Close the ways in which numba lets code write to a read-only array."""
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
 from numba import types
 from numba.core import ir
 from numba.core.errors import TypingError
-from numba.extending import overload
+
+from minirt.compile.kernels.arguments import Argument
+from minirt.compile.kernels.library.elementwise import converted
+from minirt.compile.kernels.library.emitted import Emitted, Typing, as_emitted, rule_for
 
 READ_ONLY_WRITE = "Cannot write to a readonly array."
 
@@ -22,33 +26,17 @@ def _is_read_only(kind: types.Type) -> bool:
     return isinstance(kind, types.Array) and not kind.mutable
 
 
-def _ascontiguousarray(a: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(a)
+def _in_layout(layout: str, typing: Typing, a: Argument) -> Emitted | None:
+    """numba's own would return its argument with a writable type."""
+    if not _is_read_only(a.kind):
+        return None
+    if a.kind.is_c_contig if layout == "C" else a.kind.is_f_contig:
+        return as_emitted(a)
+    return converted(a, a.kind.copy(layout=layout, readonly=False))
 
 
-def _asfortranarray(a: np.ndarray) -> np.ndarray:
-    return np.asfortranarray(a)
-
-
-@overload(_ascontiguousarray)
-def _keep_rows_read_only(a):  # type: ignore[no-untyped-def]  # numba compares the signatures
-    if not _is_read_only(a):
-        return lambda a: np.ascontiguousarray(a)
-    return (lambda a: a) if a.layout == "C" else (lambda a: a.copy())
-
-
-@overload(_asfortranarray)
-def _keep_columns_read_only(a):  # type: ignore[no-untyped-def]
-    if not _is_read_only(a):
-        return lambda a: np.asfortranarray(a)
-    return (lambda a: a) if a.is_f_contig else (lambda a: a.T.copy().T)
-
-
-SAFE_VERSIONS = {
-    id(np.ascontiguousarray): _ascontiguousarray,
-    id(np.asfortranarray): _asfortranarray,
-}
-"""numba's own versions return their argument with a writable type."""
+rule_for(np.ascontiguousarray)(functools.partial(_in_layout, "C"))
+rule_for(np.asfortranarray)(functools.partial(_in_layout, "F"))
 
 
 def refuse_writes(function_ir: ir.FunctionIR, typemap: Mapping[str, types.Type]) -> None:

@@ -8,7 +8,7 @@ from numba import types
 from numba.core import analysis, ir
 
 from minirt.compile.kernels.arguments import Argument
-from minirt.compile.kernels.ir_tools import assignments, read_by, temporary
+from minirt.compile.kernels.ir_tools import assignments, call_of, read_by, temporary
 from minirt.compile.kernels.library.emitted import CallSite, Emitted, Typing, compiled_only
 from minirt.compile.kernels.numba_internals import refresh_definitions
 
@@ -65,10 +65,8 @@ def check_reads(function_ir: ir.FunctionIR) -> None:
     flags = {name: scope.redefine(f"{name}$is_bound", first.loc) for name in checked}
 
     def check(name: str, loc: ir.Loc) -> list[ir.Assign]:
-        callee = temporary(ir.Global("check_bound", check_bound, loc), scope)
         text = temporary(ir.Const(variables[name].unversioned_name, loc), scope)
-        call = ir.Expr.call(callee.target, [flags[name], text.target], (), loc)
-        return [callee, text, temporary(call, scope)]
+        return [text, *call_of(check_bound, [flags[name], text.target], scope.make_temp(loc), loc)]
 
     for block in function_ir.blocks.values():
         body: list[ir.Stmt] = []

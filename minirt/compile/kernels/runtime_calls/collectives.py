@@ -169,16 +169,13 @@ def _integers(count: int) -> tuple[OperandSpec, ...]:
     return tuple(OperandSpec(None, AllocatedResult(_INT64, 0, False)) for _ in range(count))
 
 
-@_collective(api.axis_index)
-def _axis_index(axis_name: Argument, groups: Argument) -> RuntimeCall:
+def _rank_or_size(which: int, axis_name: Argument, groups: Argument) -> RuntimeCall:
     both = _integers(2)
-    return RuntimeCall(calls.rank_and_size, both, [_group_key(axis_name, groups)], both[0])
+    return RuntimeCall(calls.rank_and_size, both, [_group_key(axis_name, groups)], both[which])
 
 
-@_collective(api.axis_size)
-def _axis_size(axis_name: Argument, groups: Argument) -> RuntimeCall:
-    both = _integers(2)
-    return RuntimeCall(calls.rank_and_size, both, [_group_key(axis_name, groups)], both[1])
+_collective(api.axis_index)(functools.partial(_rank_or_size, 0))
+_collective(api.axis_size)(functools.partial(_rank_or_size, 1))
 
 
 @_collective(api.block_range)

@@ -6,7 +6,7 @@ emitted in place, so using such a function compiles nothing else. Interpret mode
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 from llvmlite import ir
@@ -30,23 +30,27 @@ from minirt.errors import Error
 TypingRule: TypeAlias = Callable[..., RuntimeCall]
 _Rule = TypeVar("_Rule", bound=TypingRule)
 
-TYPING_RULES: dict[Callable[..., object], TypingRule] = {}
-CONSTANT_PARAMETERS: dict[Callable[..., object], tuple[str, ...]] = {}
-"""For each such function, the parameters whose values are looked up while compiling."""
+RUNTIME_FUNCTIONS: dict[Callable[..., object], "RuntimeFunctionType"] = {}
 
 
 class RuntimeFunctionType(types.Callable, types.Dummy):
-    def __init__(self, function: Callable[..., object], rule: TypingRule) -> None:
+    def __init__(
+        self, function: Callable[..., object], rule: TypingRule, constants: Sequence[str]
+    ) -> None:
         self.function = function
         self.rule = rule
+        self.constants = constants
+        """The parameters whose values are looked up while compiling."""
         self.parameters = inspect.signature(function)
         super().__init__(f"minirt.{function.__name__}")
 
+    def call_for(self, kinds: Iterable[types.Type]) -> RuntimeCall:
+        pairs = enumerate(zip(self.parameters.parameters, kinds, strict=True))
+        return self.rule(*(Argument(name, kind, (i,)) for i, (name, kind) in pairs))
+
     def _apply_rule(self, kinds: Sequence[types.Type]) -> RuntimeCall:
-        names = self.parameters.parameters
-        pairs = enumerate(zip(names, kinds, strict=True))
         try:
-            return self.rule(*(Argument(name, kind, (i,)) for i, (name, kind) in pairs))
+            return self.call_for(kinds)
         except (CallTypeError, Error) as error:
             raise TypingError(f"{self.function.__name__}: {str(error).rstrip('.')}.") from None
 
@@ -104,13 +108,11 @@ def typing_rule(
     """Make `function` callable in kernels. The rule gets an `Argument` for each parameter."""
 
     def register(rule: _Rule) -> _Rule:
-        function_type = RuntimeFunctionType(function, rule)
+        function_type = RUNTIME_FUNCTIONS[function] = RuntimeFunctionType(function, rule, constants)
         # Not through numba's registry: it may be compiling a function that uses this one just now.
         cpu_target.typing_context.insert_global(function, function_type)
         # numba sets attributes on what it is given, which a bound method would refuse.
         lower_builtin(function, types.VarArg(types.Any))(functools.partial(function_type.lower))
-        TYPING_RULES[function] = rule
-        CONSTANT_PARAMETERS[function] = tuple(constants)
         return rule
 
     return register
