@@ -29,12 +29,12 @@ _MOST_BYTES_IN_THREADS = 2**30
 
 
 def _threads_for(store: Any, *, is_deflated: bool = False) -> int:
-    """One more than the cores, as each also waits for its file. The libraries of HDF5 and netCDF
-    take one thread at a time."""
+    """Two more than the cores, as each also waits for its file, and for the one thread on which
+    Zarr copies. The libraries of HDF5 and netCDF take one thread at a time."""
     if package_of(type(store)) != "zarr" and not is_deflated:
         return 0
     chunk_bytes = math.prod(slabs.chunks_of(store)) * store.dtype.itemsize
-    return min(usable_cores() + 1, max(_MOST_BYTES_IN_THREADS // chunk_bytes, 2))
+    return min(usable_cores() + 2, max(_MOST_BYTES_IN_THREADS // chunk_bytes, 2))
 
 
 def _read_slab(source: Any, slab: Box, target: np.ndarray) -> np.ndarray:
