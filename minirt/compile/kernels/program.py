@@ -16,9 +16,11 @@ from minirt.compile.kernels.entry_point import ENTRY
 from minirt.compile.kernels.exceptions import decoding, placeholder_classes
 from minirt.compile.kernels.exceptions.source_map import SourceMap
 from minirt.compile.kernels.source import KernelCode, KernelSource
+from minirt.compile.lowering import kernel_calls_native  # noqa: F401  (for helpers)
 from minirt.compile.program import Program
 from minirt.core.host_recording import recorded
 from minirt.core.tree_util import Tree, leaves
+from minirt.devices.execution import parallel_native  # noqa: F401  (for helpers)
 from minirt.devices.execution.arguments_native import keep_result
 from minirt.devices.execution.loaded_program import Needs
 from minirt.devices.host_io import host_io_native
@@ -98,7 +100,10 @@ def _array_programs() -> ModuleType:
 
 def _load(kernel: KernelCode) -> object_code.LoadedCode:
     for symbol, compiled in kernel.array_helpers.items():
-        _array_programs().provide_helper(symbol, compiled)
+        if not isinstance(compiled, object_code.ObjectCode):
+            _array_programs().provide_helper(symbol, compiled)
+        elif not object_code.is_provided(symbol):
+            object_code.provide(symbol, functools.partial(int, object_code.load(compiled)[symbol]))
     loaded = object_code.load_owned(kernel.code)
     for symbol, constants in kernel.environments.items():
         loaded.resources.append(environment := numba_internals.Environment({}))
@@ -109,7 +114,10 @@ def _load(kernel: KernelCode) -> object_code.LoadedCode:
 
 def _needs_of(kernel: KernelCode) -> Needs:
     needs, imports = Needs.NOTHING, kernel.code.imports
-    if any(_array_programs().uses_blas(each) for each in kernel.array_helpers.values()):
+    helpers = (
+        x for x in kernel.array_helpers.values() if not isinstance(x, object_code.ObjectCode)
+    )
+    if any(_array_programs().uses_blas(each) for each in helpers):
         needs |= Needs.BLAS
     if host_io_native.infeed.symbol in imports:
         needs |= Needs.INFEED

@@ -50,6 +50,7 @@ class KernelCode:
     environments: dict[str, bytes]
     """numba's environment globals, each with the pickled constants that it must point to."""
     array_helpers: dict[str, Any]
-    """By symbol: the array compiler's code for the functions that it calls."""
+    """By symbol: the array compiler's code for the functions that it calls. It is a bare
+    `ObjectCode` if it needs nothing but the runtime, and so loads without that compiler."""
     pinned: list[object] | None = None
     """If the code holds addresses of this process, the objects there. It cannot be saved then."""

@@ -164,3 +164,15 @@ def test_each_folder_that_a_cache_key_names_exists():
                 named.append(ast.literal_eval(constant[1] if constant else item))
     assert {"native/loader", "native/language"} <= {*named}
     assert [name for name in named if not (Path(mrt.__file__).parent / name).exists()] == []
+
+
+def test_a_cached_kernel_that_pads_and_scans_starts_without_the_array_compiler():
+    script = """
+import sys, numpy as np, minirt as mrt
+def kernel(x): return np.pad(np.cumsum(x, axis=0), 1)
+x = np.arange(6.0).reshape(2, 3)
+np.testing.assert_array_equal(mrt.kernel(kernel)(x), kernel(x))
+print("minirt.compile.lowering.stages" in sys.modules)
+"""
+    runs = [run_python("-c", script) for _ in range(2)]
+    assert runs[1].stdout == "False\n", runs[0].stderr + runs[1].stderr

@@ -42,6 +42,12 @@ if TYPE_CHECKING:
     from minirt.compile import ir
 
 FAILED = "The array function failed, or was called outside a kernel."
+_RUNTIME = (
+    "minirt_devices_execution_slots_native_",
+    "minirt_devices_execution_parallel_native_",
+    "minirt_compile_lowering_kernel_calls_native_",
+)
+"""The symbols that `program.py` provides to any helper."""
 _LITERALS = types.IntegerLiteral, types.BooleanLiteral, types.StringLiteral
 
 
@@ -51,7 +57,11 @@ def called_by(kernel: ObjectCode) -> dict[str, Any]:
         return {}
     from minirt.compile.lowering.program import HELPERS
 
-    return {symbol: HELPERS[symbol] for symbol in symbols}
+    def stored(helper: Any) -> object:
+        own = (each for each in helper.code.imports if each.startswith("minirt"))
+        return helper.code if all(each.startswith(_RUNTIME) for each in own) else helper
+
+    return {symbol: stored(HELPERS[symbol]) for symbol in symbols}
 
 
 def helper_call(
