@@ -100,7 +100,6 @@ def call(
     function may keep what it is given, or write to any array of one block.
     """
     given = _Given(written, shows)
-    start = (recording := host_recording.current) and host_recording.clock()
     if not (targets := [x for x in written if isinstance(x, Array)]):
         result = given.to(function, arguments, options)
     else:
@@ -110,9 +109,6 @@ def call(
             for x in targets:  # First, as that may move the memory that another argument views.
                 x._open(writes=True)
             result = given.to(function, arguments, options)
-    if recording and start:
-        name = getattr(getattr(function, "func", function), "__name__", "a function")
-        recording.count(name, users_location(), start)
     return adopt(result, mesh, given.sources, given.foreign)
 
 
@@ -132,7 +128,13 @@ class _Given:
     ) -> Any:
         self._needs_values = not getattr(function, "__name__", "").endswith("_like")
         keywords = {name: self._value(value) for name, value in options.items()}
-        return function(*map(self._value, arguments), **keywords)
+        values = [*map(self._value, arguments)]  # This may wait for the devices.
+        if (recording := host_recording.current) is None:
+            return function(*values, **keywords)
+        start, result = host_recording.clock(), function(*values, **keywords)
+        name = getattr(getattr(function, "func", function), "__name__", "a function")
+        recording.count(name, users_location(), start)
+        return result
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, Array):
