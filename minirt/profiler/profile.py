@@ -112,7 +112,9 @@ class Profile:
         deferral.run_pending()
         with _starting:
             if host_recording.current is not None:
-                raise FailedPreconditionError("A profile is running already. End that one first.")
+                raise FailedPreconditionError(
+                    "A profile is running already. End that one first, or leave out --profile."
+                )
             for scheduler in exit_and_fork.running.copy():
                 assert isinstance(scheduler, Scheduler)
                 self._watch(scheduler)
