@@ -172,14 +172,16 @@ def apply_loop(world: World, loops: int, given: Words, count: int, out: NumPyArr
         is_usable = out.kind == world.ndarray and out.flags & WRITEABLE != 0
         if not (is_usable and _set_array(call, count, out, like, loop.result)):
             return DECLINED
+    size = max(loop.dtype.size, loop.result.size)
     for index in range(count):
         x = NumPyArray(given[index])
-        if x.kind != world.ndarray:
-            is_usable = _set_number(world, call, index, x.address, loop.dtype)
-        else:
+        if x.kind == world.ndarray:
             is_usable = _set_array(call, index, x, like, loop.dtype)
-        size = max(loop.dtype.size, loop.result.size)
-        if not is_usable or (out.address != 0 and _overlaps(call, index, count, size)):
+            if not is_usable or (out.address != 0 and _overlaps(call, index, count, size)):
+                return DECLINED
+    for index in range(count):  # Last, as a conversion may warn, and NumPy would do so again.
+        is_number = kind_of(given[index]) != world.ndarray
+        if is_number and not _set_number(world, call, index, given[index], loop.dtype):
             return DECLINED
     if not has_array:
         return PyArray_Scalar(call.data[count], loop.result, 0) if _run(loop, call) else 0

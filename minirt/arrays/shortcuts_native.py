@@ -403,8 +403,10 @@ def _by_loop(shortcut: Shortcut, given: Words, count: int, total: int, keywords:
         out = given[reads]
     elif total != reads:
         return DECLINED
-    if count < reads or (shortcut.options & SQUARES != 0 and given[1] != world.two):
+    if count < reads:
         return DECLINED
+    if shortcut.options & SQUARES != 0 and (given[1] != world.two or total != reads):
+        return DECLINED  # A third argument of `pow` is no `out`.
     return apply_loop(
         world, loops, given, 1 if shortcut.options & SQUARES else reads, NumPyArray(out)
     )

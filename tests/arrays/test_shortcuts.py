@@ -231,3 +231,16 @@ def test_errstate_and_a_read_only_array_are_heeded():
     x.setflags(write=False)
     with pytest.raises(ValueError, match="read-only"):
         x += 1
+
+
+def test_a_third_argument_of_pow_is_not_written_to():
+    x, modulus = mnp.arange(4), mnp.full(4, 7)
+    with pytest.raises(TypeError):
+        pow(x, 2, modulus)
+    assert modulus.tolist() == [7] * 4
+
+
+def test_a_number_that_overflows_warns_once():
+    with pytest.warns(RuntimeWarning, match="overflow encountered in cast") as caught:
+        1e50 * mnp.ones(4, "f4")[::-1]
+    assert len(caught) == 1
