@@ -215,9 +215,17 @@ def test_libraries_take_operands_and_the_results_of_callbacks(write):
 def test_results_lie_in_memory_as_numpys_do(write):
     script = write(
         """
-        import numpy as np
+        import copy, numpy as np
+
+        def resized(x, *shape):
+            y = x.copy("F")
+            y.resize(*shape, refcheck=False)
+            return y
 
         CALLS = [
+            "copy.copy(x)", "copy.deepcopy(x)", "resized(x, 7, 9)", "resized(x, 2, x.size // 2)",
+            "np.einsum('i...j,i...j->j...i', x.copy(), x.copy())",
+            "np.einsum('i...,j...->ij...', x[:3], x[:4], optimize=True)",
             "x * 2", "-x[::-1]", "x + x[:1]", "x + x.copy()", "np.where(x > 3, x, 0)",
             "x.clip(1, 5)", "x[::2].ravel('K')",
             "x.astype('f4')", "np.array(x)", "np.array(x, order='C')", "np.copy(x)", "x.copy('K')",
@@ -374,6 +382,17 @@ def test_a_job_fuses_a_loop_though_one_process_reads_and_keeps_values(write):
     *printed, fused = done.stdout.splitlines() or [""]
     assert printed == expected.splitlines() != [], done.stderr
     assert "add divide assign" in fused
+
+
+def test_in_a_job_a_repeated_comparison_gives_pythons_bool(write):
+    source = """
+        import numpy as np
+        few = np.arange(160_000.0)[::100] * 2
+        few.sum()
+        print([np.array_equal(few, few) for _ in range(3)])
+        """
+    done = run_job(2, "-m", "minirt", write(source), MINIRT_INTERPRET="1")
+    assert done.stdout == "[True, True, True]\n", done.stderr
 
 
 def test_in_a_job_programs_of_views_give_numpys_results(write):

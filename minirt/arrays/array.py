@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minirt.arrays.base import Base
-from minirt.arrays.readable import Readable
+from minirt.arrays.readable import Readable, posing
 from minirt.arrays.view import BLOCK, SCALAR, Module
 from minirt.devices.device import Device
 from minirt.devices.execution.handles import ShardedStorage
@@ -154,15 +154,7 @@ class Array(Readable):
         ]
 
     def __copy__(self) -> "Array":
-        """It has the same storage, until one of the two is written."""
-        if self.is_scalar and self._data is not None:
-            return from_scalar(self._data, self._home)
-        is_in_memory = self._base is None or self._base.storage is None or self._geometry()
-        if is_in_memory and self._suits_numpy() and not self.is_scalar:
-            return from_memory(np.array(self._read(), order="C"), self._mesh())
-        twin = from_storage(self.live_storage(), self.array_type, self.known_lengths)
-        twin._owner = SCALAR if self.is_scalar else None
-        return twin
+        return _numpy.copy(self) if posing.is_on and self.ndim > 1 else twin_of(self)
 
     def __deepcopy__(self, memo: Any) -> "Array":
         return self.__copy__()
@@ -323,12 +315,12 @@ class Array(Readable):
         taken before then keep the old elements."""
         resized = np.array(self)
         resized.resize(*shape, refcheck=False)
-        if resized.size == self.size and self.flags.c_contiguous:
-            self.shape = resized.shape
+        if resized.size == self.size and self.flags.forc:
+            self._redescribe(self._layout()[0].reshape(resized.shape, order="A"))
         elif self.base is not None:
             raise InvalidArgumentError("A view cannot be resized. Resize a copy of it.")
         else:
-            made = _numpy.array(resized, device=self.device)
+            made = _numpy.array(resized, device=None if posing.is_on else self.device)
             self._base, self._data, self._root = made._based(), made._data, made._root
 
     def byteswap(self, inplace: bool = False) -> Self:
@@ -492,6 +484,18 @@ def from_scalar(value: np.generic, mesh: Mesh) -> Array:
     x._data = x._root = value
     x._base, x._owner, x._home, x._shown = None, SCALAR, mesh, None
     return x
+
+
+def twin_of(x: Array) -> Array:
+    """A copy in C order. It may have the same storage, until one of the two is written."""
+    if x.is_scalar and x._data is not None:
+        return from_scalar(x._data, x._home)
+    is_in_memory = x._base is None or x._base.storage is None or x._geometry()
+    if is_in_memory and x._suits_numpy() and not x.is_scalar:
+        return from_memory(np.array(x._read(), order="C"), x._mesh())
+    twin = from_storage(x.live_storage(), x.array_type, x.known_lengths)
+    twin._owner = SCALAR if x.is_scalar else None
+    return twin
 
 
 def partition_of(x: Array) -> Partition:

@@ -17,7 +17,7 @@ from minirt.arrays.readable import posing
 from minirt.arrays.view import SCALAR, spans_processes, whole_type
 from minirt.client import Client, default_client
 from minirt.core import host_recording
-from minirt.core.dtypes import KERNEL_DTYPES, MAX_RANK
+from minirt.core.dtypes import KERNEL_DTYPES, MAX_RANK, is_storable
 from minirt.core.python_code import users_location
 from minirt.core.stores import with_stores_read
 from minirt.sharding.current_mesh import current
@@ -210,10 +210,6 @@ def is_on_a_buffer(x: np.ndarray) -> bool:
     while isinstance(owner, np.ndarray):
         owner = owner.base
     return isinstance(owner, BUFFERS)
-
-
-def is_storable(dtype: np.dtype[Any]) -> bool:
-    return dtype in DTYPES or dtype.name == "bfloat16"
 
 
 def from_host(memory: np.ndarray, mesh: Mesh, copy: bool = False) -> Array:

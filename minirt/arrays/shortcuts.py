@@ -165,11 +165,12 @@ def _default_home() -> Mesh | None:
     return home
 
 
-def _adopt(result: object, home: Mesh | None, *arguments: object) -> Any:
+def _adopt(result: Any, home: Mesh | None, *arguments: object) -> Any:
     sources = [(x, *x._open()) for x in host.arrays_in(arguments) if not x.is_scalar]
     nested = (item for x in arguments for item in (x if type(x) in (list, tuple) else [x]))  # type: ignore[attr-defined]
     foreign = [x for x in nested if type(x) is np.ndarray]
-    if type(result) is np.ndarray and result.flags.fnc and host.names_fortran_order(arguments):
+    would_lose_order = type(result) is np.ndarray and result.flags.fnc and not posing.is_on
+    if would_lose_order and host.names_fortran_order(arguments):
         return _adopt(result.T, home, *arguments).T
     return host.adopt(result, home or host.default_mesh(), sources, foreign)
 

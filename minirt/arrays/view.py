@@ -10,7 +10,9 @@ import numpy as np
 from minirt.arrays.auto_shard import LARGE
 from minirt.arrays.base import SMALL, Base, lock, suits_numpy
 from minirt.arrays.geometry import Export, Geometry, geometry_of, phantom
+from minirt.core.dtypes import is_storable
 from minirt.devices.execution.handles import DeviceValue, EventHandle, ShardedStorage
+from minirt.errors import ArgumentTypeError
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import ArrayType, NamedSharding
 from minirt.sharding.partition import Lengths
@@ -309,13 +311,28 @@ class View(DeviceValue):
     def shape(self, shape: Any) -> None:
         data = self._layout()[0].view()
         data.shape = shape
-        self._data = data
+        self._redescribe(data)
+
+    def _redescribe(self, data: np.ndarray) -> None:
+        """Be `data` from now on, which is another view of the same bytes."""
+        if self._owner is SCALAR:
+            raise AttributeError("A scalar never changes. Use reshape or view for a new array.")
+        self._data, self._value = data, None
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the elements."""
         data = self._data
         return (self._based().array_type if data is None else data).dtype
+
+    @dtype.setter
+    def dtype(self, dtype: Any) -> None:
+        if not is_storable(dtype := np.dtype(dtype)):
+            raise ArgumentTypeError(
+                f"Devices cannot hold {dtype}, so the array cannot be given that dtype. Use "
+                "x = x.view(dtype), which is NumPy's array on the same bytes."
+            )
+        self._redescribe(self._layout()[0].view(dtype))
 
     @property
     def ndim(self) -> int:

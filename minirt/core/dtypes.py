@@ -52,6 +52,11 @@ def storage_dtype(dtype: Any, what: str) -> np.dtype[Any]:
     return found
 
 
+def is_storable(dtype: np.dtype[Any]) -> bool:
+    """Whether buffers can hold it as it is."""
+    return dtype in _CANONICAL or dtype.name == "bfloat16"
+
+
 def check_kernel_dtype(dtype: np.dtype[Any], what: str) -> None:
     if dtype not in KERNEL_DTYPES:
         raise ArgumentTypeError(

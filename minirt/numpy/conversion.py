@@ -9,7 +9,7 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays import host
-from minirt.arrays.array import Array
+from minirt.arrays.array import Array, twin_of
 from minirt.arrays.auto_shard import auto
 from minirt.arrays.base import SMALL
 from minirt.arrays.device_put import as_sharding, place
@@ -55,7 +55,7 @@ def asarray(
             return shared
         if copy is False:
             raise _needs_copy("Moving a value to the devices")
-        x, copy = _joined(x) if device is None else stacked(x), None
+        x, copy = _joined(x, dtype, device), None
     if not isinstance(x, Array):
         x = _from_host(x, dtype, device)
     result = tr.lift(x) if tr.is_tracing() and (dtype, device, copy) != (None,) * 3 else x
@@ -89,14 +89,27 @@ def _shared(x: Any, dtype: Any, order: Any) -> Any:
     return same if is_unchanged and not may_be_sharded else None
 
 
-def _joined(x: Any) -> Any:
+def _joined(x: Any, dtype: Any, device: Place) -> Any:
     """As `stacked`, which takes a launch, but on the tape or in NumPy if that can be."""
-    arrays = host.arrays_in(x) if type(x) in (list, tuple) and not tr.is_tracing() else []
-    if not arrays or not (mesh := host.mesh_for_numpy(arrays)):
-        return stacked(x)
+    if not (isinstance(x, list | tuple) and (arrays := host.arrays_in(x))):
+        return x
+    if device is not None or tr.is_tracing() or not (mesh := host.mesh_for_numpy(arrays)):
+        return stacked(_each_as(x, dtype))
     is_regular = all(type(item) is Array and item.shape == arrays[0].shape for item in x)
-    result = defer(STACK, x) if is_regular and arrays[0].size > SMALL else AT_ONCE
-    return host.call(np.array, [x], {}, mesh) if result is AT_ONCE else result
+    if is_regular and arrays[0].size > SMALL:
+        x = _each_as(x, dtype)
+        if (result := defer(STACK, x)) is not AT_ONCE:
+            return result
+    return host.call(np.array, [x, dtype], {}, mesh)
+
+
+def _each_as(x: Any, dtype: Any) -> Any:
+    """Items are converted before they are joined, as their common dtype may not hold them all."""
+    if dtype is None:
+        return x
+    if isinstance(x, list | tuple) and host.arrays_in(x):
+        return [_each_as(item, dtype) for item in x]
+    return asarray(x, dtype) if isinstance(x, Array) else np.asarray(x, dtype)
 
 
 def copy_of(x: Array) -> Array:
@@ -104,7 +117,7 @@ def copy_of(x: Array) -> Array:
     if tr.is_tracing():
         return copying.copy(tr.lift(x))
     result: Any = defer(COPY, (x,)) if x.ndim and x.known_lengths else AT_ONCE
-    return copying.copy(x) if result is AT_ONCE else result
+    return twin_of(x) if result is AT_ONCE else result
 
 
 def _needs_copy(what: str) -> InvalidArgumentError:

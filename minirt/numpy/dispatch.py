@@ -72,7 +72,8 @@ def public(*operands: str) -> Callable[[Function], Function]:
             return in_fortran_order(result) if is_fortran else result
 
         either.__name__ = function.__name__
-        is_one_launch = operands and not is_listed and function.__name__ not in views.NAMES
+        is_adapted = is_listed or function.__name__ in views.NAMES | routes.GIVE_BOOLS
+        is_one_launch = operands and not is_adapted
         quick = relaunching(either, operation.find, has_statics=True) if is_one_launch else either
         quick = quick if namesake is ours else small_work.of_function(quick, namesake)
         return named(quick, function, f"minirt.{theirs.__name__}")
@@ -82,7 +83,12 @@ def public(*operands: str) -> Callable[[Function], Function]:
 
 def in_fortran_order(x: Any) -> Any:
     """Storage is always in C order, so this is the transpose of a copy of the transpose."""
-    return x.T.copy().T if isinstance(x, Array) and not x.flags.f_contiguous else x
+    if not isinstance(x, Array) or x.flags.f_contiguous:
+        return x
+    made = x.T.copy().T
+    if not made.is_traced:
+        made._owner = None  # Nothing else has those elements, so it is no view.
+    return made
 
 
 def query(function: Function, module: str = "minirt.numpy") -> Function:

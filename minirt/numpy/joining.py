@@ -40,15 +40,15 @@ def concatenate(
     over the devices anew."""
     if not arrays:
         raise InvalidArgumentError("There are no arrays to join. Give at least one.")
+    dtype = np.dtype(tr.result_type(*arrays) if dtype is None else dtype)
     if axis is None:
-        arrays, axis = [ravel(x) for x in arrays], 0
+        arrays, axis = [ravel(tr.convert(x, dtype) if x.weak else x) for x in arrays], 0
     if not all(x.ndim for x in arrays):
         raise InvalidArgumentError("0-d arrays have no axis to be joined along. Use stack.")
     axis = one_axis(axis, arrays[0].ndim)
     if len({(x.ndim, *x.shape[:axis], *x.shape[axis + 1 :]) for x in arrays}) > 1:
         shapes = [x.shape for x in arrays]
         raise InvalidArgumentError(f"To be joined, {shapes} may differ only along axis {axis}.")
-    dtype = np.dtype(tr.result_type(*arrays) if dtype is None else dtype)
     for x in arrays:
         if not (x.weak or np.can_cast(x.dtype, dtype, casting) or ir.is_bfloat16(x.dtype)):
             raise ArgumentTypeError(f"{x.dtype} to {dtype} is no {casting!r} cast. Use astype.")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minirt.arrays import host
 from minirt.arrays.array import Array
+from minirt.core.dtypes import is_storable
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.numpy import data_types, dispatch, products, routes, shapes, ufuncs, views
 from minirt.numpy.arguments import Operand
@@ -83,7 +83,7 @@ def view(x: Array, dtype: Any, kind: Any) -> Any:
     if isinstance(dtype, type) and issubclass(dtype, Array | np.ndarray):
         dtype, kind = None, dtype
     dtype = x.dtype if dtype is None else np.dtype(dtype)
-    if kind not in (None, Array) or not host.is_storable(dtype):
+    if kind not in (None, Array) or not is_storable(dtype):
         return np.asarray(x).view(dtype, np.ndarray if kind in (None, Array) else kind)
     if x.is_scalar:
         return view(routes.as_array(x), dtype, None)[()]

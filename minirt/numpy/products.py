@@ -12,7 +12,7 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
-from minirt.errors import InvalidArgumentError
+from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.numpy.arguments import DType, Operand, Out, one_axis, some_axes, store
 from minirt.numpy.dispatch import public
 from minirt.numpy.elementwise import conjugate
@@ -39,6 +39,11 @@ def _contract(a: Tracer, b: Tracer, of_a: Sequence[int], of_b: Sequence[int]) ->
     return tr.dot_general(a, b, (tuple(of_a), tuple(of_b)), ((), ()))
 
 
+def _scaled(a: Tracer, b: Tracer) -> Tracer:
+    """`a * b`, except that a Python number is not weak, as it is not in NumPy's products."""
+    return tr.convert(a, a.dtype) * tr.convert(b, b.dtype)
+
+
 @public("x1", "x2")
 def matmul(x1: Tracer, x2: Tracer, /, out: Out = None, *, dtype: DType = None) -> Tracer:
     """The product of matrices, vectors or stacks of matrices: `x1 @ x2`. Where the summed axis is
@@ -58,13 +63,15 @@ def matmul(x1: Tracer, x2: Tracer, /, out: Out = None, *, dtype: DType = None) -
 def dot(a: Tracer, b: Tracer, out: Out = None) -> Tracer:
     """The sum of products over the last axis of `a` and the last but one of `b`, as by
     `tensordot`."""
-    return _contract(a, b, [a.ndim - 1], [max(b.ndim - 2, 0)]) if a.ndim and b.ndim else a * b
+    if not (a.ndim and b.ndim):
+        return _scaled(a, b)
+    return _contract(a, b, [a.ndim - 1], [max(b.ndim - 2, 0)])
 
 
 @public("a", "b")
 def inner(a: Tracer, b: Tracer, /) -> Tracer:
     """The sum of products over the last axes, as by `tensordot`."""
-    return _contract(a, b, [a.ndim - 1], [b.ndim - 1]) if a.ndim and b.ndim else a * b
+    return _contract(a, b, [a.ndim - 1], [b.ndim - 1]) if a.ndim and b.ndim else _scaled(a, b)
 
 
 @public("a", "b")
@@ -182,7 +189,12 @@ def _einsum(subscripts: str, arrays: list[Tracer], dtype: DType, path: list[Any]
     if path is None and len(arrays) > 2:
         models = (np.broadcast_to(0.0, x.shape) for x in arrays)
         path = np.einsum_path(subscripts, *models, optimize="greedy")[0]
-    dtype = tr.result_type(*(x.dtype for x in arrays)) if dtype is None else dtype
+    if dtype is None:
+        dtype = tr.result_type(*(x.dtype for x in arrays))
+    elif unsafe := [x.dtype for x in arrays if not np.can_cast(x.dtype, dtype)]:
+        raise ArgumentTypeError(
+            f"einsum cannot safely convert {unsafe[0]} to {np.dtype(dtype)}. Use astype first."
+        )
     terms = [
         _simplified(tr.convert(x, dtype), own, lengths)
         for x, own in zip(arrays, letters, strict=True)

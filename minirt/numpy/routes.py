@@ -89,6 +89,8 @@ OURS_ALONE = _names(
 """These choose their own way."""
 _MAKERS = _names("empty empty_like full full_like ones ones_like where zeros zeros_like")
 """Without dimensions, their result is still an array and no scalar."""
+GIVE_BOOLS = _names("allclose array_equal")
+"""NumPy's give Python's."""
 _IN_PLACE = _names("at copyto fill_diagonal place put put_along_axis putmask shuffle")
 _MOST_ITEMS = 16
 _HOLE = object()
@@ -174,7 +176,7 @@ def call(
     gives_view = is_common and name in views.NAMES
     if gives_view and (view := views.call(ours, theirs, arguments, options)) is not None:
         return view
-    if name == "einsum" and not options and (view := views.of_einsum(ours, arguments)) is not None:
+    if name == "einsum" and (view := views.of_einsum(ours, arguments, options)) is not None:
         return view
     result = NotImplemented
     is_plain_ufunc = type(theirs) is np.ufunc and not (
@@ -184,8 +186,8 @@ def call(
         result = _without_launch(name, ours, theirs, arguments, options)
     if result is NotImplemented:
         result = ours(*arguments, **options)
-    if type(result) is np.bool and name in ("allclose", "array_equal"):
-        return bool(result)  # As NumPy's do.
+    if type(result) is np.bool and name in GIVE_BOOLS:
+        return bool(result)
     return as_array(result) if name in _MAKERS and not isinstance(result, tuple) else result
 
 
@@ -326,7 +328,8 @@ def _deferred(
     if (name == "where" and len(arguments) == 1) or options.get("copy") is False:
         return AT_ONCE
     given = (*arguments, *options.values())
-    if posing.is_on and auto.mesh is None and host.names_fortran_order(given):
+    chooses_order = options.get("optimize") or host.names_fortran_order(given)
+    if posing.is_on and auto.mesh is None and chooses_order:
         return AT_ONCE
     takes_integers = name in _NUMBERS_ARE_OPERANDS and all(map(_holds_int32, given))
     numbers = (float, np.inexact, complex) + (int, np.number) * takes_integers

@@ -115,20 +115,27 @@ def call(
     return type(found)(make_view(x, each, root, value) for each, value in pairs)
 
 
-def of_einsum(ours: Callable[..., Any], arguments: Sequence[Any]) -> Array | None:
+def of_einsum(
+    ours: Callable[..., Any], arguments: Sequence[Any], options: Mapping[str, Any]
+) -> Array | None:
     """The view that `einsum` gives if it sums nothing, as for a diagonal to assign to."""
-    if len(arguments) != 2 or not isinstance(subscripts := arguments[0], str):
+    at = int(bool(arguments) and isinstance(arguments[0], str))
+    if len(arguments) not in (2, 3 - at) or options.keys() - {"optimize"}:
         return None
-    if not isinstance(x := arguments[1], Array) or not x.ndim or x.is_deleted():
+    if not isinstance(x := arguments[at], Array) or not x.ndim or x.is_deleted():
         return None
+
+    def einsum(operand: np.ndarray) -> Any:
+        return np.einsum(*arguments[:at], operand, *map(_plain, arguments[at + 1 :]))
+
     try:
-        if not np.shares_memory(probe := np.zeros((1,) * x.ndim), np.einsum(subscripts, probe)):
+        if not np.shares_memory(probe := np.zeros((1,) * x.ndim), einsum(probe)):
             return None
     except ValueError:
         return None
     data, root = x._layout()
-    value = ours(subscripts, x) if active.trace is not None else None
-    return make_view(x, np.einsum(subscripts, data), root, value)
+    value = ours(*arguments) if active.trace is not None else None
+    return make_view(x, einsum(data), root, value)
 
 
 def _of_each(theirs: Callable[..., Any], arrays: Sequence[Any]) -> Any:

@@ -354,9 +354,10 @@ def _signature(x: Any) -> Any:
 
 
 def _numpys_order(step: Step, operands: Sequence[Any]) -> tuple[int, ...] | None:
-    """The `memory_order` of NumPy's result, which follows that of the operands."""
+    """The `memory_order` of NumPy's result, which follows the operands or the axes named."""
     layouts = [x._layout()[0] if _has_slot(x) else getattr(x, "_data", x) for x in operands]
-    if step.writes or not any(isinstance(x, np.ndarray) and memory_order(x) for x in layouts):
+    is_turned = any(isinstance(x, np.ndarray) and memory_order(x) for x in layouts)
+    if step.writes or not (is_turned or step.name in ("cross", "einsum")):
         return None
     try:
         with np.errstate(all="ignore"):

@@ -312,7 +312,7 @@ class Tracer(Array):
     def shape(self) -> tuple[int, ...]:
         return self.partition.shape
 
-    @property
+    @property  # type: ignore[misc]
     def dtype(self) -> ir.DType:
         return self._dtype
 

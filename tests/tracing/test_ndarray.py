@@ -74,6 +74,54 @@ def test_python_numbers_are_weak():
         (cut() ** -2).block_until_ready()
 
 
+def test_python_numbers_are_weak_in_a_join_but_not_in_a_product():
+    small = np.array([0, 200, 255], np.uint8)
+    assert_same(mnp.dot(cut(small), 2), np.dot(small, 2))
+    assert_same(mnp.inner(0.5, cut(small.astype("f4"))), np.inner(0.5, small.astype("f4")))
+    assert_same(mnp.concatenate([cut(small), 1], None), np.concatenate([small, 1], None))
+
+
+@pytest.mark.parametrize(("make", "size"), [(mnp.array, 6), (mnp.array, 2**19), (cut, 6)])
+def test_each_item_of_a_list_is_converted_to_the_dtype_on_its_own(make, size):
+    counts, halves = 2**60 + np.arange(size), np.arange(size) / 2
+    found = mnp.array([make(counts), make(halves)], np.int64)
+    assert_same(found, np.array([counts, halves], np.int64))
+    assert_same(mnp.array([make(halves)[3], 2**60 + 1], np.int64), np.array([1, 2**60 + 1]))
+
+
+@pytest.mark.parametrize(
+    "call", ["'ijk->kji', x, optimize=False", "'ijk', x, optimize=True", "x, [0, 1, 2], [1, 2, 0]"]
+)
+def test_an_einsum_that_sums_nothing_is_a_view_however_it_is_spelt(call):
+    found, expected = cut(), DATA.copy()
+    for module, x in (mnp, found), (np, expected):
+        eval(f"einsum({call})", {"einsum": module.einsum, "x": x})[1] = -1
+    assert_same(found, expected)
+
+
+def test_einsum_refuses_a_narrower_dtype():
+    with pytest.raises(TypeError, match="int64 to int32"):
+        mnp.einsum("ijk->i", cut(), dtype=np.int32)
+
+
+@pytest.mark.parametrize(("make", "rows"), [(mnp.array, 6), (mnp.array, 2**17), (cut, 6)])
+def test_assigning_a_dtype_gives_the_bytes_another_meaning(make, rows):
+    def program(x):
+        x += 1
+        earlier = x[1:]
+        x.dtype = np.int32
+        x[:, ::2] += 3
+        return x, earlier
+
+    data = np.arange(rows * 4).reshape(rows, 4)
+    for found, expected in zip(program(make(data)), program(data.copy()), strict=True):
+        assert_same(found, expected)
+    with pytest.raises(TypeError, match=r"x\.view"):
+        make(data).dtype = ">i8"
+    with pytest.raises(AttributeError):
+        make(data).sum().dtype = float
+
+
 def test_in_place_operators_change_the_array_and_its_views_and_keep_its_dtype():
     x = same = cut(DATA.astype(np.float32))
     part, twin = x[:], mnp.asarray(x, copy=True)
