@@ -1,6 +1,7 @@
 """Operations on Arrays against NumPy. Few dtypes and ranks are used, as each is a compilation."""
 
 import contextlib
+import platform
 import tracemalloc
 
 import numpy as np
@@ -196,6 +197,19 @@ def test_every_ufunc_at_its_edges(dtype):
         assert found.keys() == expected.keys()
         for label, values in expected.items():
             _assert_alike_at_the_edges(np.asarray(found[label]), values, label)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_extremes_of_two_zeros_have_numpys_sign(dtype):
+    """Whole vectors of them, as NumPy's `fmax` has another rule for the elements left over."""
+    if dtype != np.float16 and platform.machine() != "x86_64":
+        pytest.skip("NumPy's choice between zeros is the CPU's.")
+    x = np.tile(np.array([0.0, -0.0], dtype), 64)
+
+    def extremes(x, y):
+        return [ufunc(x, y) for ufunc in (np.maximum, np.minimum, np.fmax, np.fmin)]
+
+    np.testing.assert_array_equal(np.signbit(mrt.jit(extremes)(x, -x)), np.signbit(extremes(x, -x)))
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,11 @@ def _ignoring_nan(direction: str) -> Rule:
     return rule
 
 
+def _with_numpys_ties(rule: Rule) -> Rule:
+    """Of 0 and -0, `rule` takes the second, as NumPy does on x86 for all but float16."""
+    return lambda b, x, y: rule(b, y, x) if x.dtype == np.float16 else rule(b, x, y)
+
+
 def _floored(name: str) -> Rule:
     """Integer division that rounds down, and gives 0 for a divisor of 0."""
 
@@ -123,10 +128,10 @@ _RULES: dict[str, dict[str, Rule]] = {
     "square": {"iufc": lambda b, x: b.elementwise("multiply", x, x)},
     "reciprocal": {"f": lambda b, x: b.elementwise("divide", b.constant(1, x.dtype), x)},
     "conjugate": {"iuf": _same, "c": _conjugate},
-    "maximum": {"b": _named("or"), "iuf": _named("maximum")},
-    "minimum": {"b": _named("and"), "iuf": _named("minimum")},
-    "fmax": {"iuf": _ignoring_nan("GE")},
-    "fmin": {"iuf": _ignoring_nan("LE")},
+    "maximum": {"b": _named("or"), "iuf": _with_numpys_ties(_named("maximum"))},
+    "minimum": {"b": _named("and"), "iuf": _with_numpys_ties(_named("minimum"))},
+    "fmax": {"iuf": _with_numpys_ties(_ignoring_nan("GT"))},
+    "fmin": {"iuf": _with_numpys_ties(_ignoring_nan("LT"))},
     "sqrt": {"f": _named("sqrt")},
     "exp": {"fc": _named("exponential")},
     "expm1": {"f": _named("exponential_minus_one")},
