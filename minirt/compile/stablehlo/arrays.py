@@ -34,6 +34,8 @@ def _arithmetic(name: str) -> Rule:
 def _power(hlo: HloOp) -> ir.Value:
     """As in XLA, the usual constant exponents take no logarithm."""
     b, op, (x, y) = hlo.b, hlo.b.elementwise, hlo.operands
+    if x.dtype.kind == "c":
+        return complex_numbers.FUNCTIONS["power"](b, x, y)
     exponent = number_in(y) if x.dtype in (np.float32, np.float64) else None
     if exponent in (1, 2, 3):
         return functools.reduce(functools.partial(op, "multiply"), [x] * int(abs(exponent)))

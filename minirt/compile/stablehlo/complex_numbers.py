@@ -92,10 +92,25 @@ def _tanh(b: ir.Builder, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
     return op("divide", tanh, size), op("divide", times(times(op("sine", y), sech), cosine), size)
 
 
+def _power(b: ir.Builder, z: ir.Value, w: ir.Value) -> ir.Value:
+    """In polar form. A real power of a positive number is real, also of 0 and of infinity."""
+    op, times = b.elementwise, functools.partial(b.elementwise, "multiply")
+    (x, y), (c, d), radius = _parts(b, z), _parts(b, w), op("abs", z)
+    zero, one, angle = b.constant(0, x.dtype), b.constant(1, z.dtype), op("atan2", y, x)
+    size = times(op("power", radius, c), op("exponential", op("negate", times(d, angle))))
+    twist = b.select(b.compare("EQ", d, zero), d, times(d, op("log", radius)))
+    turn = op("add", times(c, angle), twist)
+    imag = b.select(b.compare("EQ", turn, zero), turn, times(size, op("sine", turn)))
+    result, origin = op("complex", times(size, op("cosine", turn)), imag), b.constant(0, z.dtype)
+    result = b.select(b.compare("EQ", size, zero), origin, result)  # The angle may be lost.
+    return b.select(op("or", b.compare("EQ", w, origin), b.compare("EQ", z, one)), one, result)
+
+
 FUNCTIONS: dict[str, Callable[..., ir.Value]] = {
     "divide": _divide,
     "rsqrt": lambda b, z: _reciprocal(b, b.elementwise("sqrt", z)),
-    "cbrt": lambda b, z: b.elementwise("power", z, b.constant(1 / 3, z.dtype)),
+    "cbrt": lambda b, z: _power(b, z, b.full(z.shape, 1 / 3, z.dtype)),
+    "power": _power,
     "logistic": _logistic,
     "atan2": _atan2,
     "log_plus_one": _log_plus_one,

@@ -85,6 +85,11 @@ def complex_edges(z):
     return [(w.real, w.imag) for w in results]
 
 
+@program(np.array([0, 1, np.inf, -2, 1e-200j, 3 - 1e200j]), normal(6, dtype=np.complex128))
+def complex_powers(z, w):
+    return z**0.0, z**0.5, z[1:] ** -0.5, z[1] ** (w * np.nan), z[3:5] ** (w[3:5] / 8), 2**w
+
+
 @program(normal(3, dtype=np.complex64), normal(3, dtype=jnp.bfloat16))
 def constants(z, h):
     many = np.arange(120) * (1 + 0.1j)  # printed as bytes, but not yet made an argument
