@@ -384,6 +384,19 @@ def test_a_job_fuses_a_loop_though_one_process_reads_and_keeps_values(write):
     assert "add divide assign" in fused
 
 
+def test_a_job_whose_processes_put_off_different_work_says_so(write):
+    source = """
+        import os, numpy as np
+        u = np.arange(160_000.0)
+        if os.environ["PMI_RANK"] == "0":
+            unused = u * 3
+        print((u + 1).sum())
+        """
+    done = run_job(2, "-m", "minirt", write(source), MINIRT_INTERPRET="1")
+    assert (done.stdout, bool(done.returncode)) == ("", True)
+    assert "have done different work on large arrays" in done.stderr
+
+
 def test_in_a_job_a_repeated_comparison_gives_pythons_bool(write):
     source = """
         import numpy as np

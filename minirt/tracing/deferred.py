@@ -31,6 +31,7 @@ from minirt.core.collector import for_ever
 from minirt.core.dtypes import host_array
 from minirt.core.numpy_internals import error_state
 from minirt.core.python_code import users_location
+from minirt.errors import FailedPreconditionError
 from minirt.native.language.functions import NativeFunction
 from minirt.native.language.structs import Arena
 from minirt.sharding.mesh import Mesh
@@ -106,7 +107,7 @@ class Tape:
         if host_recording.current is not None:
             self.users_lines += (users_location(),)
             self.children = None  # So that no shortcut records the next step.
-        if is_common and not step.writes and not any(result.array_type.tiling.axes):
+        if is_common and type(result) is Array and not any(result.array_type.tiling.axes):
             self.run()
         return result
 
@@ -117,7 +118,7 @@ class Tape:
                 uses = list(map(sys.getrefcount, self.bases))
                 kept = tuple([slot for slot in branch.written if uses[slot] > _UNUSED])
                 if branch.mesh and spans_processes(branch.slots[0][0]):
-                    kept = _kept_anywhere(branch.mesh, branch.written, kept)
+                    kept = _kept_anywhere(branch.mesh, branch, kept)
                 elif (profile := host_recording.current) and len(branch.written) > 1:
                     profile.note_agreement()
                 state = self.bases, self.numbers, self.offsets, self.users_lines
@@ -139,13 +140,20 @@ def _is_worth_a_copy(x: Array | np.ndarray, step: Step, operands: Sequence[Any])
     return x.size <= SMALL or (step.is_elementwise and 4 * x.size <= work_of(step, operands))
 
 
-def _kept_anywhere(mesh: Mesh, written: tuple[int, ...], kept: tuple[int, ...]) -> tuple[int, ...]:
+def _kept_anywhere(mesh: Mesh, branch: Branch, kept: tuple[int, ...]) -> tuple[int, ...]:
     """One process alone may still refer to a value, if only because its collector has not run."""
-    if len(written) == 1:
+    if len(written := branch.written) == 1:
         return written
-    mine = bytes([slot in kept for slot in written])
-    masks = gather_bytes(mesh.client.scheduler, mine, "running a tape", mesh.flat_ids)
-    return tuple([slot for slot, *is_kept in zip(written, *masks, strict=False) if any(is_kept)])
+    outline = repr((len(branch.positions), branch.time, written)).encode()
+    mine = outline + bytes([slot in kept for slot in written])
+    found = gather_bytes(mesh.client.scheduler, mine, "deferred operations", mesh.flat_ids)
+    if not all(each.startswith(outline) for each in found):
+        raise FailedPreconditionError(
+            "The processes have done different work on large arrays. All must take the same path "
+            "through the script: look for an operation that only some of them reach."
+        )
+    masks = [each[len(outline) :] for each in found]
+    return tuple([slot for slot, *is_kept in zip(written, *masks, strict=True) if any(is_kept)])
 
 
 class _Local(threading.local):
