@@ -90,6 +90,15 @@ def test_fft():
     assert_like_numpy(kernel, X.astype(np.float32), rtol=1e-5)
 
 
+def test_the_lengths_and_axes_of_several_transforms():
+    def kernel(x, n):
+        return np.fft.fftn(x, (-1, 3), (0, 2)), np.fft.irfft2(x, (2, n)), np.fft.rfft2(x, (n, n))
+
+    assert_like_numpy(kernel, X, -1)
+    with pytest.raises(mrt.CompileError, match="axes is empty"):
+        mrt.kernel(lambda x: np.fft.fftn(x, axes=()))(X)
+
+
 def test_axes_lengths_and_widths_that_are_known_only_at_run_time():
     def kernel(x, axis, n, widths):
         strided = x[::-1, :, ::2]

@@ -12,6 +12,7 @@ from minirt.compile.kernels.library.array_rules import (
     along,
     array_rule,
     as_integer,
+    choose,
     holds,
     is_array,
 )
@@ -25,8 +26,16 @@ _NORMS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
 
 
 def _transform(
-    name: str, b: ir.Builder, a: ir.Value, n: Any = None, axis: Any = -1, norm: str | None = None
+    name: str,
+    b: ir.Builder,
+    a: ir.Value,
+    n: Any = None,
+    axis: Any = -1,
+    norm: str | None = None,
+    *,
+    is_from_s: bool = False,
 ) -> ir.Value | None:
+    """In the `s` of `fftn` and its kin, -1 stands for the input's length."""
     if not is_array(a):
         return None
     if norm not in _NORMS:
@@ -39,6 +48,7 @@ def _transform(
         size, order = x.shape[1], (0, 2, 1) if x.ndim == 3 else (0, 1)
         length = b.size_add(size, size, -2) if name == "irfft" else size
         length = length if n is None else as_integer(b, n)
+        length = choose(b, length, -1, size, length) if is_from_s else length
         b.check(
             holds(b, length, "GE", 1), ValueError, "Invalid number of FFT data points specified."
         )
@@ -70,13 +80,15 @@ def _transform_several(
     """One axis at a time. Only that of the last is a real transform."""
     if not is_array(a) or not all(isinstance(each, tuple | None) for each in (s, axes)):
         return None
+    if axes == ():
+        raise CallTypeError("axes is empty. Name at least one, or leave it out for all")
     axes = axes or range(-(count or len(s or a.shape)), 0)
     if s and len(s) != len(axes):
         raise CallTypeError("s and axes differ in length")
     names = [*[name.replace("r", "")] * (len(axes) - 1), name]
     steps = list(zip(names, s or [None] * len(axes), axes, strict=True))
     for each, n, axis in steps if name == "irfft" else reversed(steps):
-        a = _transform(each, b, a, n, axis, norm)
+        a = _transform(each, b, a, n, axis, norm, is_from_s=s is not None)
     return a
 
 
