@@ -132,6 +132,8 @@ def test_a_kernel_takes_narrow_seeds_wide_bounds_and_strided_keys():
         assert_same(found, wanted)
     with pytest.raises(mrt.CompileError, match="two uint32s"):
         mrt.kernel(lambda: random.uniform(7))()
+    with pytest.raises(mrt.CompileError, match="does not work in a kernel"):
+        mrt.kernel(lambda: random.permutation(random.key(0), 4))()
 
 
 def test_bad_keys_and_dtypes_are_refused():

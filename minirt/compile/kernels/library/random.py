@@ -183,7 +183,12 @@ def _randint(
     return _draw(element, key, shape, offset, minval, maxval)
 
 
+def _permutation(typing: Typing, *given: Argument, **named: Argument) -> Emitted:
+    raise CallTypeError("it does not work in a kernel. Use np.argsort of minirt.random.bits there")
+
+
 BY_NAME: dict[str, Rule] = {
+    "permutation": _permutation,
     "bits": _without_parameters(generators.bits, np.uint64, "u"),
     "normal": _without_parameters(generators.normal, float, "f"),
     **{
