@@ -33,9 +33,7 @@ def make_array_from_callback(
     tiling = sharding.tiling(len(shape), "The shape")
     lengths = tiling.block_lengths(shape, sizes)
     found = None if dtype is None else storage_dtype(dtype, "The array")
-
-    indices = tiling.slices(lengths)
-    shapes = [tuple(map(tuple.__getitem__, lengths, block)) for block in tiling.blocks]
+    indices, shapes = tiling.slices(lengths), tiling.shapes(lengths)
 
     def fetch(position: int) -> np.ndarray:
         index = indices[position]
@@ -108,8 +106,7 @@ def make_array_from_single_device_arrays(
         scheduler.in_flight.wait(storage.event)  # for the other processes' shapes
     shapes = [block.shape if is_local else storage.shape(at) for at, block in enumerate(blocks)]
     lengths = tuple(tuple(shapes[at][dim] for at in tiling.line(dim)) for dim in range(tiling.ndim))
-    tiles = [tuple(map(tuple.__getitem__, lengths, block)) for block in tiling.blocks]
-    if tuple(map(sum, lengths)) != shape or tiles != shapes:
+    if tuple(map(sum, lengths)) != shape or tiling.shapes(lengths) != shapes:
         raise InvalidArgumentError(
             f"Blocks of shapes {shapes} do not tile an array of shape {shape} under "
             f"{sharding.spec}."

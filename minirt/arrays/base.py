@@ -22,7 +22,7 @@ from minirt.devices.transfer import transfers
 from minirt.errors import DeletedError, FailedPreconditionError
 from minirt.native.handles import python_object_at
 from minirt.sharding.named_sharding import ArrayType
-from minirt.sharding.partition import Lengths
+from minirt.sharding.partition import Block, Lengths, gather
 
 SMALL = 2**13
 """Work on at most this many elements takes NumPy no longer than it takes to put it off."""
@@ -246,14 +246,14 @@ class Base:
 
     def read_box(self, storage: ShardedStorage, box: list[range]) -> np.ndarray:
         """A copy of these elements of a storage that is ready."""
-        return transfers.gather(
-            storage, self.array_type.dtype, self.block_lengths(), self._holder, box
-        )
+        holders, dtype = self.array_type.tiling.local_holders, self.array_type.dtype
 
-    def _holder(self, block: tuple[int, ...]) -> int:
-        if (position := self.array_type.tiling.local_holders.get(block)) is None:
-            raise held_elsewhere()
-        return position
+        def read(block: Block) -> np.ndarray:
+            if block not in holders:
+                raise held_elsewhere()
+            return storage.view(holders[block], dtype)
+
+        return gather(self.block_lengths(), dtype, box, read)
 
     def is_borrowed(self) -> bool:
         """Whether the memory is another library's, which minirt has promised not to write."""

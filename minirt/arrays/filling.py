@@ -31,7 +31,7 @@ def filled(
     """The array that `fill` writes. It gets each of this process's distinct blocks, unset."""
     kind, mesh = sharding.array_type(np.dtype(dtype), len(lengths), "The array"), sharding.mesh
     tiling, dtype = kind.tiling, np.dtype(dtype)
-    shapes = [tuple(map(tuple.__getitem__, lengths, block)) for block in tiling.blocks]
+    shapes = tiling.shapes(lengths)
     storage = transfers.reserve_blocks(mesh.client.scheduler, mesh.flat_ids, shapes, dtype)
     views = {at: storage.view(at, dtype, writable=True) for at in tiling.local_positions}
     try:
@@ -61,3 +61,14 @@ def local_blocks(x: Array) -> Blocks:
     """This process's distinct blocks, once they are ready. They cannot be written."""
     storage, holders = x.ready_storage(), x.array_type.tiling.local_holders
     return {block: storage.view(at, x.dtype) for block, at in holders.items()}
+
+
+def own_blocks(x: Array | np.ndarray | np.generic, is_first: bool = False) -> Blocks:
+    """Those whose first holder is in this process, so each is one process's to write or send.
+
+    A value on the host is one block, which is the own of the process that `is_first`.
+    """
+    if not isinstance(x, Array):
+        return {(0,) * x.ndim: np.asarray(x)} if is_first else {}
+    tiling, blocks = x.array_type.tiling, local_blocks(x)
+    return {b: blocks[b] for b, at in tiling.local_holders.items() if tiling.holders[b] == at}

@@ -69,8 +69,7 @@ def run_and_gather(
 
 def run_on_mesh(mesh: Mesh, purpose: str, step: Callable[[], _Result]) -> list[_Result]:
     """As `run_and_gather`, among the mesh's processes. Any other runs its `step` alone."""
-    processes = {device.process_index for device in mesh.flat_devices}
-    if len(processes) == 1 or mesh.client.process_index not in processes:
+    if len(mesh.processes) == 1 or mesh.client.process_index not in mesh.processes:
         return [step()]
     return run_and_gather(mesh.client, purpose, step, mesh.flat_ids)
 

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from minirt.arrays.array import Array
 from minirt.arrays.assembly import make_array_from_callback
 from minirt.arrays.device_put import Place, as_sharding, snapshot
+from minirt.arrays.filling import Blocks, own_blocks
 from minirt.arrays.host_exchange import is_alone, run_and_gather
 from minirt.client import default_client
 from minirt.core.dtypes import host_array
@@ -44,16 +45,9 @@ def _gathered(x: object, tiled: bool) -> np.ndarray:
     if is_alone(client):
         return snapshot(x)
 
-    def own_share() -> tuple[np.ndarray | None, dict[tuple[int, ...], np.ndarray]]:
+    def own_share() -> tuple[np.ndarray | None, Blocks]:
         """The whole array if this process has all its devices, and otherwise its blocks."""
-        if len(tiling.local_positions) == tiling.mesh.size:
-            return snapshot(x), {}
-        storage = x.ready_storage()
-        return None, {
-            block: storage.view(position, x.dtype)
-            for block, position in tiling.holders.items()
-            if tiling.mesh.flat_devices[position].is_addressable
-        }
+        return (snapshot(x), {}) if x.is_fully_addressable else (None, own_blocks(x))
 
     reports = run_and_gather(client, "process_allgather", own_share)
     wholes = [whole for whole, _ in reports if whole is not None]

@@ -58,8 +58,7 @@ def _can_copy_locally(source: Tiling, target: Tiling) -> bool:
         (device.process_index, block)
         for device, block in zip(source.mesh.flat_devices, source.blocks, strict=True)
     }
-    processes = {device.process_index for device in target.mesh.flat_devices}
-    return held.issuperset(itertools.product(processes, source.holders))
+    return held.issuperset(itertools.product(target.mesh.processes, source.holders))
 
 
 def _program_key(tiling: Tiling) -> tuple[Hashable, ...]:

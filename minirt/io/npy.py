@@ -21,12 +21,14 @@ from numpy.typing import ArrayLike
 from minirt.arrays.array import Array
 from minirt.arrays.assembly import make_array_from_callback
 from minirt.arrays.device_put import Place, as_sharding
+from minirt.arrays.filling import own_blocks
+from minirt.arrays.geometry import dense_strides
 from minirt.arrays.host_exchange import is_alone, run_and_gather, run_in_one
 from minirt.client import default_client
 from minirt.core.drafts import Draft
 from minirt.core.dtypes import host_array, storage_dtype
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
-from minirt.sharding.partition import Sizes, edges
+from minirt.sharding.partition import Sizes, edges, gather
 
 _Piece = tuple[Sequence[int], np.ndarray]
 """Where a part of the array starts in each dimension, and its values."""
@@ -55,10 +57,8 @@ def save(path: str | os.PathLike[str], array: Array | ArrayLike) -> None:
         target = _replaceable(path)
         with _blamed_on(path):
             drafts.append(cleanup.enter_context(Draft(target, is_shared=not is_alone(client))))
-            file, header = (
-                drafts[0].file,
-                {"descr": dtype.str, "fortran_order": False, "shape": shape},
-            )
+            file = drafts[0].file
+            header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
             if os.path.exists(target):
                 shutil.copymode(target, drafts[0].path)
             npy_format.write_array_header_1_0(file, header)
@@ -96,10 +96,7 @@ def save(path: str | os.PathLike[str], array: Array | ArrayLike) -> None:
 
 def _checksum_if_own(value: Array | np.ndarray) -> int | None:
     """Of an `Array` that lies wholly in this process, which would write all of the file."""
-    if not isinstance(value, Array):
-        return None
-    tiling = value.array_type.tiling
-    is_own = len(tiling.local_positions) == tiling.mesh.size
+    is_own = isinstance(value, Array) and value.is_fully_addressable
     return zlib.crc32(np.asarray(value).tobytes()) if is_own else None
 
 
@@ -183,40 +180,21 @@ def _blamed_on(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def _own_pieces(array: Array | np.ndarray, is_first: bool) -> Iterator[_Piece]:
-    """What this process writes: the blocks whose first holder it has."""
-    if isinstance(array, np.ndarray):
-        if is_first:
-            yield (0,) * array.ndim, array
-        return
-    storage, tiling = array.ready_storage(), array.array_type.tiling
-    if not tiling.local_positions:
-        return
-    starts = list(map(edges, array.block_lengths()))
-    for _, band in itertools.groupby(sorted(tiling.holders), key=lambda block: block[:1]):
-        pieces = [
-            (
-                [along[index] for along, index in zip(starts, block, strict=True)],
-                storage.view(tiling.holders[block], array.dtype),
-            )
-            for block in band
-            if tiling.mesh.flat_devices[tiling.holders[block]].is_addressable
-        ]
-        row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
-        if 1 < len(pieces) == math.prod(tiling.counts[1:]) and 0 < row_bytes <= _SLAB_BYTES:
-            yield from _slabs(pieces, array.shape[1:], _SLAB_BYTES // row_bytes)
+    """What this process writes. Blocks side by side are joined, or each row would cost a write."""
+    blocks, shape = own_blocks(array, is_first), array.shape
+    lengths = array.block_lengths() if isinstance(array, Array) else [(n,) for n in shape]
+    bounds, row_bytes = list(map(edges, lengths)), math.prod(shape[1:]) * array.itemsize
+    for _, group in itertools.groupby(sorted(blocks), key=lambda block: block[:1]):
+        band = list(group)
+        if 1 < len(band) == math.prod(map(len, lengths[1:])) and 0 < row_bytes <= _SLAB_BYTES:
+            number, height = band[0][0], _SLAB_BYTES // row_bytes
+            start, stop = bounds[0][number : number + 2]
+            for top in range(start, stop, height):
+                box = [range(top, min(top + height, stop)), *map(range, shape[1:])]
+                slab = gather(lengths, array.dtype, box, blocks.__getitem__)
+                yield [part.start for part in box], slab
         else:
-            yield from pieces
-
-
-def _slabs(band: Sequence[_Piece], row_shape: tuple[int, ...], height: int) -> Iterator[_Piece]:
-    """Blocks that lie side by side, joined into whole rows: each narrow row would cost a write."""
-    corner, first = band[0]
-    for top in range(0, len(first), height):
-        slab = np.empty((min(height, len(first) - top), *row_shape), first.dtype)
-        for start, values in band:
-            box = [slice(at, at + n) for at, n in zip(start[1:], values.shape[1:], strict=True)]
-            slab[:, *box] = values[top : top + height]
-        yield [corner[0] + top, *corner[1:]], slab
+            yield from (([*map(list.__getitem__, bounds, block)], blocks[block]) for block in band)
 
 
 def _write_piece(file: BinaryIO, data_offset: int, shape: tuple[int, ...], piece: _Piece) -> None:
@@ -224,7 +202,7 @@ def _write_piece(file: BinaryIO, data_offset: int, shape: tuple[int, ...], piece
     start, values = piece
     if not values.size:
         return
-    strides = [math.prod(shape[dim + 1 :]) * values.itemsize for dim in range(len(shape))]
+    strides = dense_strides(shape, values.itemsize)
     last_cut = max((dim for dim, n in enumerate(shape) if values.shape[dim] != n), default=0)
     origin = data_offset + sum(at * stride for at, stride in zip(start, strides, strict=True))
     for index in np.ndindex(values.shape[:last_cut]):

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from minirt.arrays.array import Array
 from minirt.arrays.device_put import Place, as_sharding, place
-from minirt.arrays.filling import Blocks, filled, local_blocks, sharding_of_new
+from minirt.arrays.filling import Blocks, filled, own_blocks, sharding_of_new
 from minirt.arrays.host_exchange import run_and_gather, run_on_mesh
 from minirt.client import default_client
 from minirt.core.cores import usable_cores
@@ -137,7 +137,9 @@ def store(x: ArrayLike, target: Store | None) -> None:
     if not any(reports):
         raise ArgumentTypeError("store needs a target in at least one process, but got None.")
     writer, (chunks, takes_many) = next((at, found) for at, found in enumerate(reports) if found)
-    is_spread = isinstance(values, Array) and values.ndim and len(_homes(values)) > 1
+    is_spread = (
+        isinstance(values, Array) and values.ndim and len(values.sharding.mesh.processes) > 1
+    )
     if is_spread and takes_many and all(report == reports[0] for report in reports):
         sizes = {
             dim: np.diff(slabs.aligned(values.block_sizes(dim), chunk)).tolist()
@@ -177,10 +179,6 @@ def _on_host(x: Any, target: object) -> np.ndarray:
     values = host_array(read_whole(x) if is_store(x) and not isinstance(x, np.ndarray) else x, "x")
     overlaps = isinstance(target, np.ndarray) and np.may_share_memory(values, target)
     return values.copy() if overlaps else values
-
-
-def _homes(x: Array) -> set[int]:
-    return {device.process_index for device in x.sharding.mesh.flat_devices}
 
 
 def _check_target(x: Array | np.ndarray, target: Any) -> None:
@@ -241,10 +239,9 @@ def _write(target: Any, slab: Box, values: np.ndarray) -> None:
 
 
 def _write_own_blocks(x: Array, target: Any, chunks: list[int]) -> None:
-    tiling, bounds = x.array_type.tiling, [*map(edges, x.block_lengths())]
-    for block, values in local_blocks(x).items():
-        if tiling.mesh.flat_devices[tiling.holders[block]].is_addressable:
-            _write_block(target, slabs.box_of(block, bounds), values, chunks)
+    bounds = [*map(edges, x.block_lengths())]
+    for block, values in own_blocks(x).items():
+        _write_block(target, slabs.box_of(block, bounds), values, chunks)
 
 
 def _write_block(target: Any, box: Box, values: np.ndarray, chunks: list[int]) -> None:

@@ -53,6 +53,7 @@ class Mesh:
             )
         self.flat_devices = tuple(flat)
         self.flat_ids = tuple(device.id for device in flat)
+        self.processes = frozenset(device.process_index for device in flat)
         self.client: Client = flat[0].client
         self._shape = dict(zip(names, grid.shape, strict=True))
         self._key = (self.flat_devices, tuple(self._shape.items()))

@@ -144,6 +144,10 @@ class Tiling:
             )
         return int(dim) % self.ndim
 
+    def shapes(self, lengths: Lengths) -> list[tuple[int, ...]]:
+        """That of each position's block."""
+        return [tuple(map(tuple.__getitem__, lengths, block)) for block in self.blocks]
+
     def slices(self, lengths: Lengths) -> list[tuple[slice, ...]]:
         """Each position's index into the whole array. As in JAX, a whole dimension is `:`."""
         parts = [
@@ -249,6 +253,28 @@ def _shared(lengths: Lengths) -> Lengths:
 def edges(lengths: Sequence[int]) -> list[int]:
     """Where each block starts, and then where the last one ends."""
     return [0, *itertools.accumulate(lengths)]
+
+
+def gather(
+    lengths: Sequence[Sequence[int]],
+    dtype: np.dtype,
+    box: Sequence[range],
+    read: Callable[[Block], np.ndarray],
+) -> np.ndarray:
+    """A copy of a box of an array. `read` gives each block that has a part of it."""
+    found = np.empty(list(map(len, box)), dtype)
+    overlaps = [  # for each dimension: a block, and the overlap in it and in the box
+        [
+            (index, slice(low - start, high - start), slice(low - part.start, high - part.start))
+            for index, (start, stop) in enumerate(itertools.pairwise(edges(along)))
+            if (low := max(start, part.start)) < (high := min(stop, part.stop))
+        ]
+        for along, part in zip(lengths, box, strict=True)
+    ]
+    for overlap in itertools.product(*overlaps):
+        block, source, target = zip(*overlap, strict=True) if overlap else ((), (), ())
+        found[target] = read(block)[source]
+    return found
 
 
 def split_evenly(length: int, factors: Sequence[int]) -> BlockLengths:

@@ -57,7 +57,7 @@ def copy_checks(
 ) -> Iterator[Check]:
     """Each process places its own copy of a host value, so the copies of a block must agree."""
     processes = [device.process_index for device in mesh.flat_devices]
-    for index, tiling in enumerate(tilings if len(set(processes)) > 1 else ()):
+    for index, tiling in enumerate(tilings if len(mesh.processes) > 1 else ()):
         holders: dict[tuple[int, ...], dict[int, int]] = {}  # a position in each process, by block
         for position, process in enumerate(processes):
             block = () if tiling is None else tiling.blocks[position]

@@ -1,7 +1,6 @@
 """New storages from host arrays, and from other storages."""
 
 import array
-import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -81,31 +80,6 @@ def scatter(
     storage = scheduler.new_storage(device_ids, AbstractValue(source.dtype, source.ndim))
     _copy_in(storage, 0, device_ids, source, boxes)
     return mark_ready(storage)
-
-
-def gather(
-    storage: ShardedStorage,
-    dtype: np.dtype[Any],
-    lengths: Sequence[Sequence[int]],
-    holder: Callable[[tuple[int, ...]], int],
-    box: Sequence[range],
-) -> np.ndarray:
-    """A copy of a box of a storage that is ready. `holder` gives the position of each block."""
-    found = np.empty(list(map(len, box)), dtype)
-    overlaps = [
-        [
-            (index, slice(low - start, high - start), slice(low - part.start, high - part.start))
-            for index, (start, stop) in enumerate(
-                itertools.pairwise([0, *itertools.accumulate(along)])
-            )
-            if (low := max(start, part.start)) < (high := min(stop, part.stop))
-        ]
-        for along, part in zip(lengths, box, strict=True)
-    ]
-    for overlap in itertools.product(*overlaps):
-        block, source, target = zip(*overlap, strict=True) if overlap else ((), (), ())
-        found[target] = storage.view(holder(block), dtype)[source]
-    return found
 
 
 def copy_blocks(

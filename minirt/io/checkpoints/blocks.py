@@ -2,10 +2,10 @@
 
 import dataclasses
 import functools
-import itertools
+import operator
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -19,10 +19,8 @@ from minirt.io.checkpoints import manifest
 from minirt.sharding.current_mesh import required_mesh
 from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
-from minirt.sharding.partition import edges
+from minirt.sharding.partition import Block, gather
 from minirt.sharding.partition_spec import PartitionSpec
-
-_Block = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,24 +66,12 @@ def _real_dtype(text: str) -> np.dtype:
     return np.dtype(ml_dtypes.bfloat16)
 
 
-def file_name(prefix: str, number: int, block: _Block) -> str:
+def file_name(prefix: str, number: int, block: Block) -> str:
     return f"{prefix}-{'-'.join(map(str, (number, *block)))}.npy"
 
 
 def _checksum(values: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
-
-
-def own_blocks(value: manifest.Stored, is_first: bool) -> Iterator[tuple[_Block, np.ndarray]]:
-    """The blocks whose first holder is in this process. The first process has the host's."""
-    if not isinstance(value, Array):
-        if is_first:
-            yield (0,) * value.ndim, np.asarray(value)
-        return
-    tiling = value.array_type.tiling
-    for block, position in tiling.holders.items():
-        if tiling.mesh.flat_devices[position].is_addressable:
-            yield block, value.ready_storage().view(position, value.dtype)
 
 
 def write(path: str, values: np.ndarray) -> int:
@@ -106,20 +92,18 @@ class Reader:
     ) -> None:
         self._folder, self._record, self._checksums = folder, record, sums
         self._name_of = functools.partial(file_name, prefix, number)
-        self._edges = list(map(edges, record.lengths))
+        self._shape = list(map(sum, record.lengths))
         self._dtype = _real_dtype(record.dtype)
-        self._checked: set[_Block] = set()
+        self._checked: set[Block] = set()
 
-    def _open(self, block: _Block) -> np.ndarray:
+    def _open(self, block: Block) -> np.ndarray:
         name = self._name_of(block)
         path = os.path.join(self._folder, name)
         try:
             values = npy.mapped(path)
         except FileNotFoundError:
             raise manifest.damaged(path, "it is missing") from None
-        shape = tuple(
-            along[index] for along, index in zip(self._record.lengths, block, strict=True)
-        )
+        shape = tuple(map(operator.getitem, self._record.lengths, block))
         if (values.shape, values.dtype) != (shape, _stored_dtype(self._record.dtype)):
             raise manifest.damaged(
                 path, f"it holds {values.dtype} of shape {values.shape}, unlike its manifest"
@@ -130,23 +114,11 @@ class Reader:
         return values.view(self._dtype)
 
     def _part(self, index: tuple[slice, ...]) -> np.ndarray:
-        box = [span.indices(along[-1])[:2] for span, along in zip(index, self._edges, strict=True)]
-        part = np.empty([stop - start for start, stop in box], self._dtype)
-        overlaps = [  # for each dimension: a block, and the overlap in it and in the part
-            [
-                (number, slice(low - first, high - first), slice(low - start, high - start))
-                for number, (first, last) in enumerate(itertools.pairwise(along))
-                if (low := max(start, first)) < (high := min(stop, last))
-            ]
-            for (start, stop), along in zip(box, self._edges, strict=True)
-        ]
-        for choice in itertools.product(*overlaps):
-            values = self._open(tuple(number for number, _, _ in choice))
-            part[tuple(each[2] for each in choice)] = values[tuple(each[1] for each in choice)]
-        return part
+        box = [range(n)[span] for span, n in zip(index, self._shape, strict=True)]
+        return gather(self._record.lengths, self._dtype, box, self._open)
 
     def read(self, mesh: Mesh | None) -> manifest.Stored:
-        record, shape = self._record, [along[-1] for along in self._edges]
+        record, shape = self._record, self._shape
         if record.kind in ("numpy.ndarray", "numpy scalar"):
             whole = self._part((slice(None),) * len(shape))
             return whole if record.kind == "numpy.ndarray" else whole[()]
@@ -157,15 +129,15 @@ class Reader:
         return make_array_from_callback(shape, sharding, self._part, dtype, sizes=sizes)
 
     def _sharding(self, mesh: Mesh | None) -> NamedSharding:
-        entries = [tuple(item) if isinstance(item, list) else item for item in self._record.spec]
         if not self._record.mesh:
             return as_sharding(mesh.client.local_devices()[0] if mesh else None)
         mesh = mesh or required_mesh("A checkpoint's sharded array", "pass mesh=")
-        used = {name for item in entries if item for name in np.ravel(item).tolist()}
+        spec = PartitionSpec(*self._record.spec)
+        used = {name for names in spec.axes() for name in names}
         if not used <= set(mesh.axis_names):
             raise InvalidArgumentError(
                 f"The checkpoint in {self._folder!r} has an array that is cut along "
                 f"{sorted(used)}, but the mesh has the axes {mesh.axis_names}. Load it on a mesh "
                 f"with the axis names {tuple(self._record.mesh)}, of any sizes."
             )
-        return NamedSharding(mesh, PartitionSpec(*entries))
+        return NamedSharding(mesh, spec)

@@ -13,6 +13,7 @@ import re
 from collections.abc import Callable
 
 from minirt.arrays.array import Array
+from minirt.arrays.filling import own_blocks
 from minirt.arrays.host_exchange import is_alone, run_and_gather, run_in_one
 from minirt.client import default_client
 from minirt.core.drafts import Draft, sync_folder
@@ -79,7 +80,7 @@ def save_checkpoint(path: str | os.PathLike[str], tree: Tree) -> None:
     def write() -> dict[str, int]:
         checksums = {}
         for number, value in enumerate(arrays):
-            for block, values in blocks.own_blocks(value, client.process_index == 0):
+            for block, values in own_blocks(value, client.process_index == 0).items():
                 name = blocks.file_name(prefix, number, block)
                 checksums[name] = blocks.write(os.path.join(folder, name), values)
         sync_folder(folder)
