@@ -179,7 +179,7 @@ class Client:
         """
         memory = memory_of(device_or_memory, self)
         if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
-            x = import_dlpack(x, "x")
+            x = import_dlpack(x)
         source = host_array(x, "x")
         if layout is not None:
             check_is_row_major(layout, source.shape, source.itemsize)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minirt.core.numpy_internals import address_of
+from minirt.devices.execution.handles import array_at
 
 
 class Geometry(NamedTuple):
@@ -62,17 +63,7 @@ def phantom(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Phantom:
     return np.lib.stride_tricks.as_strided(np.empty(1, dtype), shape, strides).view(Phantom)
 
 
-class Export:
-    """Shows NumPy the memory of `data`, and holds `token` for as long as that is in use."""
-
-    def __init__(self, data: np.ndarray, token: object) -> None:
-        self._held = data, token
-        dtype = data.dtype
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": data.shape,
-            "strides": data.strides,
-            # An interface cannot name ml_dtypes' types, which NumPy counts as user-defined (2).
-            "typestr": f"=u{dtype.itemsize}" if dtype.isbuiltin == 2 else dtype.str,
-            "data": (address_of(data), not data.flags.writeable),
-        }
+def exported(data: np.ndarray, token: object) -> np.ndarray:
+    """An array on the memory of `data`, which holds `token` for as long as that is in use."""
+    held, writable = (data, token), data.flags.writeable
+    return array_at(address_of(data), data.shape, data.dtype, held, writable, data.strides)

@@ -9,7 +9,7 @@ import numpy as np
 
 from minirt.arrays.auto_shard import LARGE
 from minirt.arrays.base import SMALL, Base, lock, suits_numpy
-from minirt.arrays.geometry import Export, Geometry, geometry_of, phantom
+from minirt.arrays.geometry import Geometry, exported, geometry_of, phantom
 from minirt.core.dtypes import is_storable
 from minirt.devices.execution.handles import DeviceValue, EventHandle, ShardedStorage
 from minirt.errors import ArgumentTypeError
@@ -199,7 +199,7 @@ class View(DeviceValue):
         with lock:
             data, memory = self._open(writes=True)
             base.shown = base.shown or (memory,)
-            return np.asarray(Export(data, base.shown)).view(data.dtype)
+            return exported(data, base.shown)
 
     def _is_pinned(self) -> bool:
         """Whether writes must go to the memory. In a job that may not depend on who has seen it."""
@@ -214,7 +214,7 @@ class View(DeviceValue):
         if self._is_open_to_read():
             # To hold the storage is to be left with its memory when the array is next written.
             kept = base and base.pin and self._owner is not SCALAR and base.storage
-            found = np.asarray(Export(found, kept)).view(found.dtype) if kept else np.array(found)
+            found = exported(found, kept) if kept else np.array(found)
         found = np.asarray(found)
         found.flags.writeable = False
         return found

@@ -91,7 +91,9 @@ class TransferManager:
         )
         self._buffers, self._transfers = [], []
         for spec in self._specs:
-            storage = transfers.reserve(scheduler, memory.device.id, spec.shape, spec.dtype)
+            storage = transfers.reserve_blocks(
+                scheduler, (memory.device.id,), [spec.shape], spec.dtype
+            )
             self._buffers.append(Buffer(storage, memory, spec.dtype, spec.ndim, spec.shape))
             self._transfers.append(_Transfer(storage, if_dropped))
         scheduler.on_close[self] = TransferManager._cancel

@@ -21,7 +21,7 @@ def from_dlpack(x: object, device: Device | None = None, copy: bool | None = Non
         raise ArgumentTypeError(
             f"device is {device!r}. Give a Device, and use device_put to shard the result."
         )
-    source = host_array(import_dlpack(x, "x"), "x")
+    source = host_array(import_dlpack(x), "x")
     kind = on_device(device).array_type(source.dtype, source.ndim, "x")
     is_dense = source.flags.c_contiguous and source.flags.aligned
     if copy is not None and not copy and not is_dense:

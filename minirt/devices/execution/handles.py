@@ -2,6 +2,7 @@
 
 import array
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -61,20 +62,27 @@ class ShardedStorage(Handle):
         shape: tuple[int, ...] | None = None,
     ) -> np.ndarray:
         """A NumPy array on one device's memory, which it keeps alive. `shape` saves time."""
-        interface = {
-            "version": 3,
-            "shape": shape or self.shape(position),
-            # An interface cannot name ml_dtypes' types, which NumPy counts as user-defined (2).
-            "typestr": f"=u{dtype.itemsize}" if dtype.isbuiltin == 2 else dtype.str,
-            "data": (self[position].data, not writable),
-        }
-        return np.asarray(_Exported(self, interface)).view(dtype)
+        return array_at(self[position].data, shape or self.shape(position), dtype, self, writable)
 
 
-class _Exported:
-    def __init__(self, owner: ShardedStorage, interface: dict[str, object]) -> None:
-        self._owner = owner
-        self.__array_interface__ = interface
+def array_at(
+    address: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    owner: object,
+    writable: bool,
+    strides: tuple[int, ...] | None = None,
+) -> np.ndarray:
+    """A NumPy array on this memory. It holds `owner` for as long as it or a view is in use."""
+    interface = {
+        "version": 3,
+        "shape": shape,
+        "strides": strides,
+        # An interface cannot name ml_dtypes' types, which NumPy counts as user-defined (2).
+        "typestr": f"=u{dtype.itemsize}" if dtype.isbuiltin == 2 else dtype.str,
+        "data": (address, not writable),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
 class JoinedStorage(Handle):

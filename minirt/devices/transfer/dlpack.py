@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from minirt.devices.execution.handles import array_at
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 
 DLPACK_CPU = (1, 0)
@@ -42,14 +43,6 @@ def _tensor_in(capsule: Any) -> _Tensor | None:
     return _Tensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
 
 
-class _Unflagged:
-    """Shows a read-only array's memory as writable, and keeps it alive."""
-
-    def __init__(self, view: np.ndarray) -> None:
-        self._view = view
-        self.__array_interface__ = view.__array_interface__ | {"data": (view.ctypes.data, False)}
-
-
 def export_dlpack(view: np.ndarray, options: dict[str, Any]) -> Any:
     """A capsule on a read-only view, without a copy.
 
@@ -57,7 +50,8 @@ def export_dlpack(view: np.ndarray, options: dict[str, Any]) -> Any:
     asks for that kind, so it gets the memory all the same, as it would from an array of its own.
     """
     if (options.get("max_version") or (0, 0))[0] < 1:
-        view = np.asarray(_Unflagged(view)).view(view.dtype)
+        strides = None if view.flags.c_contiguous else view.strides
+        view = array_at(view.ctypes.data, view.shape, view.dtype, view, True, strides)
     if view.dtype.name != "bfloat16":
         return view.__dlpack__(**options)
     capsule = view.view(np.uint16).__dlpack__(**options)
@@ -82,18 +76,18 @@ class _Producer:
         return capsule
 
 
-def import_dlpack(x: Any, what: str) -> np.ndarray:
+def import_dlpack(x: Any) -> np.ndarray:
     """A NumPy view of the memory of `x`, which it keeps alive."""
     if not hasattr(x, "__dlpack__"):
         raise ArgumentTypeError(
-            f"{what} is a {type(x).__name__}, which has no __dlpack__ method. Pass an array."
+            f"x is a {type(x).__name__}, which has no __dlpack__ method. Pass an array."
         )
     producer: Any = _Producer(x)
     try:
         view = np.from_dlpack(producer)
     except BufferError as error:
         raise InvalidArgumentError(
-            f"{what} cannot be read through DLPack: {error} Pass an array in CPU memory."
+            f"x cannot be read through DLPack: {error} Pass an array in CPU memory."
         ) from error
     if not producer.is_bfloat16:
         return view

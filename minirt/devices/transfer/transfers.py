@@ -45,18 +45,11 @@ def refuse_bytes(storage: ShardedStorage, position: int, device_id: int) -> Reso
     return failures.exhausted(nbytes, device_id, storage.in_flight.memory_limit)
 
 
-def _describe_upload(
-    _: None,
-    storage: ShardedStorage,
-    first: int,
-    device_ids: Sequence[int],
-    source: np.ndarray,
-    boxes: object,
-) -> dict[str, Any]:
-    return {"bytes": source.nbytes, "devices": len(device_ids)}
-
-
-@recorded("host to device", "transfer", _describe_upload)
+@recorded(
+    "host to device",
+    "transfer",
+    lambda _, storage, first, ids, source, boxes: {"bytes": source.nbytes, "devices": len(ids)},
+)
 def _copy_in(
     storage: ShardedStorage,
     first: int,
@@ -130,27 +123,13 @@ def copy_storage(
     return storage
 
 
-def reserve(
-    scheduler: Scheduler, device_id: int, shape: Sequence[int], dtype: np.dtype[Any]
-) -> ShardedStorage:
-    """A pending storage with memory that the host will fill."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    storage, lengths = (
-        scheduler.new_storage((device_id,), AbstractValue(dtype, len(shape))),
-        words(shape),
-    )
-    if nbytes > NO_LIMIT or not transfers_native.reserve(storage[0], pointer_to(lengths)):
-        raise failures.exhausted(nbytes, device_id, scheduler.in_flight.memory_limit)
-    return storage
-
-
 def reserve_blocks(
     scheduler: Scheduler,
     device_ids: tuple[int, ...],
     shapes: Sequence[Sequence[int]],
     dtype: np.dtype[Any],
 ) -> ShardedStorage:
-    """As `reserve`, on several devices. Of one in another process, only the shape is kept."""
+    """A pending storage for the host to fill. Of a block elsewhere, only the shape is kept."""
     storage = scheduler.new_storage(device_ids, AbstractValue(dtype, len(shapes[0])))
     for position, (device_id, shape) in enumerate(zip(device_ids, shapes, strict=True)):
         nbytes, lengths = math.prod(shape) * dtype.itemsize, words(shape)
