@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from minirt.client import default_client
 from minirt.errors import ArgumentTypeError
+from minirt.sharding.current_mesh import MeshScope
 from minirt.sharding.mesh import Mesh, current, make_mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec
@@ -25,23 +26,7 @@ class _Auto:
 auto = _Auto()
 
 
-class _Scope:
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
-        self._previous, auto.mesh = auto.mesh, mesh
-
-    def __enter__(self) -> Mesh:
-        auto.mesh = self._mesh
-        return self._mesh
-
-    def __exit__(self, *_: object) -> None:
-        auto.mesh = self._previous
-
-    def __repr__(self) -> str:
-        return f"auto_shard({self._mesh})"
-
-
-def auto_shard(mesh: Mesh | None = None) -> _Scope:
+def auto_shard(mesh: Mesh | None = None) -> MeshScope:
     """Shard the arrays that `minirt.numpy` makes with no `device`: from now on, or in a `with`.
 
     One of at least 65,536 elements is sharded along its first long axis, over all of `mesh` or all
@@ -54,7 +39,7 @@ def auto_shard(mesh: Mesh | None = None) -> _Scope:
     count = default_client().device_count()
     if mesh is None and current.mesh is not None and current.mesh.size == count:
         mesh = current.mesh  # Then arrays need not move to meet those that the user has placed.
-    return _Scope(mesh or make_mesh((count,), ("devices",)))
+    return MeshScope("auto_shard", auto, mesh or make_mesh((count,), ("devices",)))
 
 
 def sharding_for(shape: Sequence[int], home: Mesh) -> NamedSharding | None:

@@ -5,26 +5,15 @@ import dataclasses
 import html
 import itertools
 import math
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from minirt.arrays.view import View
 from minirt.errors import ArgumentTypeError
-from minirt.sharding.named_sharding import ArrayType
-from minirt.sharding.partition import Lengths, edges
+from minirt.sharding.partition import edges
 
 _COLOURS = ["#a6cee3", "#b2df8a", "#fdbf6f", "#cab2d6", "#fb9a99", "#ffff99", "#8dd3c7", "#d9d9d9"]
 _MOST_ROWS, _MOST_COLUMNS, _MOST_IDS = 32, 8, 8
-
-
-@runtime_checkable
-class Sharded(Protocol):
-    """What a picture needs of an `Array`."""
-
-    @property
-    def array_type(self) -> ArrayType: ...
-
-    def block_lengths(self) -> Lengths: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +23,7 @@ class _Tile:
     colour: str
 
 
-def _picture(array: Sharded) -> tuple[str, list[list[_Tile]]]:
+def _picture(array: View) -> tuple[str, list[list[_Tile]]]:
     """A title, and rows of tiles. The last dimension goes across, and all others go down."""
     tiling, lengths = array.array_type.tiling, array.block_lengths()
     holders = collections.defaultdict(list)
@@ -58,14 +47,14 @@ def _picture(array: Sharded) -> tuple[str, list[list[_Tile]]]:
     return title + f" ({hidden} more blocks are not shown)" * (hidden > 0), rows
 
 
-def visualize_sharding(array: Sharded) -> None:
+def visualize_sharding(array: View) -> None:
     """Print a picture of the array's blocks, with the devices that hold each."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    if not isinstance(array, Sharded):
+    if not isinstance(array, View):
         raise ArgumentTypeError(
             f"visualize_sharding takes an Array, but got a {type(array).__name__}. Use device_put."
         )
@@ -80,7 +69,7 @@ def visualize_sharding(array: Sharded) -> None:
     console.print(table)
 
 
-def as_html(array: Sharded) -> str:
+def as_html(array: View) -> str:
     title, rows = _picture(array)
     style = "background:{0.colour};color:black;text-align:center"
     cell = '<td style="' + style + '">{0.devices}<br>{0.index}</td>'

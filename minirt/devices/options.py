@@ -23,7 +23,7 @@ class OptionType(enum.IntEnum):
     BOOL = 4
 
 
-# The first match counts: a Python bool is also an int.
+# The first match counts: a Python bool is also an int. Python's own class comes first.
 _PYTHON_TYPES: dict[OptionType, tuple[type, ...]] = {
     OptionType.BOOL: (bool, np.bool_),
     OptionType.STRING: (str,),
@@ -94,14 +94,8 @@ def _checked_value(name: str, value: Any, expected: OptionType) -> OptionValue:
             f"Option {name!r} has type {expected.name.lower()}, but got {describe(value)}. "
             f"Options are not converted: give a value such as {_EXAMPLES[expected]}."
         )
-    match expected:
-        case OptionType.STRING:
-            return str(value)
-        case OptionType.INT64:
-            return as_int64(value, f"options[{name!r}]")
-        case OptionType.INT64_LIST:
-            return as_int64s(value, f"options[{name!r}]")
-        case OptionType.FLOAT:
-            return float(value)
-        case OptionType.BOOL:
-            return bool(value)
+    if expected == OptionType.INT64:
+        return as_int64(value, f"options[{name!r}]")
+    if expected == OptionType.INT64_LIST:
+        return as_int64s(value, f"options[{name!r}]")
+    return _PYTHON_TYPES[expected][0](value)

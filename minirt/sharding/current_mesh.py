@@ -1,33 +1,37 @@
 """`set_mesh`: the mesh that stands in wherever a call names none."""
 
+from typing import Any
+
 from minirt.errors import ArgumentTypeError, FailedPreconditionError
 from minirt.sharding.mesh import Mesh, current
 
 
-class _MeshScope:
-    def __init__(self, mesh: Mesh | None) -> None:
-        self._mesh = mesh
-        self._previous, current.mesh = current.mesh, mesh
+class MeshScope:
+    """Sets `holder.mesh` at once, and puts the old one back at the end of a `with`."""
 
-    def __enter__(self) -> Mesh | None:
-        current.mesh = self._mesh
+    def __init__(self, name: str, holder: Any, mesh: Mesh | None) -> None:
+        self._name, self._holder, self._mesh = name, holder, mesh
+        self._previous, holder.mesh = holder.mesh, mesh
+
+    def __enter__(self) -> Any:
+        self._holder.mesh = self._mesh
         return self._mesh
 
     def __exit__(self, *_: object) -> None:
-        current.mesh = self._previous
+        self._holder.mesh = self._previous
 
     def __repr__(self) -> str:
-        return f"set_mesh({self._mesh})"
+        return f"{self._name}({self._mesh})"
 
 
-def set_mesh(mesh: Mesh | None) -> _MeshScope:
+def set_mesh(mesh: Mesh | None) -> MeshScope:
     """Make `mesh` this thread's current mesh: from now on or, in a `with`, until the block ends.
 
     `shard_map` then needs no `mesh=`, and a bare spec serves as a sharding. None unsets it.
     """
     if not isinstance(mesh, Mesh | None):
         raise ArgumentTypeError(f"set_mesh takes a Mesh or None, but got {mesh!r}. Use make_mesh.")
-    return _MeshScope(mesh)
+    return MeshScope("set_mesh", current, mesh)
 
 
 def get_mesh() -> Mesh | None:

@@ -4,42 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol, SupportsIndex, TypeVar, overload
+from typing import Any, SupportsIndex, overload
 
 from minirt.core.validation import as_tuple, describe
+from minirt.devices.device import Device
 from minirt.errors import ArgumentTypeError, InvalidArgumentError, OutOfRangeError
 
 
-class _Memory(Protocol):
-    @property
-    def kind(self) -> str: ...
-
-
-class _Device(Protocol):
-    @property
-    def client(self) -> object: ...
-    @property
-    def process_index(self) -> int: ...
-    @property
-    def device_kind(self) -> str: ...
-    @property
-    def is_addressable(self) -> bool: ...
-    def default_memory(self) -> _Memory: ...
-    def addressable_memories(self) -> Sequence[_Memory]: ...
-
-
-DeviceT = TypeVar("DeviceT", bound=_Device)
-
-
-class DeviceList(Sequence[DeviceT]):
+class DeviceList(Sequence[Device]):
     """An immutable, hashable sequence of devices, in which a device may occur twice.
 
     It equals only another `DeviceList` with the same devices in the same order. As in jaxlib, it
     holds any objects; only the properties need them to be devices.
     """
 
-    def __init__(self, devices: Iterable[DeviceT]) -> None:
-        self._devices: tuple[DeviceT, ...] = as_tuple(devices, "devices", of="devices")
+    def __init__(self, devices: Iterable[Device]) -> None:
+        self._devices: tuple[Device, ...] = as_tuple(devices, "devices", of="devices")
 
     @property
     def is_fully_addressable(self) -> bool:
@@ -48,7 +28,7 @@ class DeviceList(Sequence[DeviceT]):
         return self._addressable_part is None
 
     @property
-    def addressable_device_list(self) -> DeviceList[DeviceT]:
+    def addressable_device_list(self) -> DeviceList:
         """The devices of this process, in order: this very list, if that is all of them."""
         return self if self._addressable_part is None else self._addressable_part
 
@@ -81,7 +61,7 @@ class DeviceList(Sequence[DeviceT]):
         return self._memory_owner().default_memory().kind if self._devices else None
 
     @functools.cached_property
-    def _addressable_part(self) -> DeviceList[DeviceT] | None:
+    def _addressable_part(self) -> DeviceList | None:
         """None stands for the whole list, which would otherwise be a reference cycle."""
         flags = self._attribute_of_each("is_addressable")
         if all(flags):
@@ -102,7 +82,7 @@ class DeviceList(Sequence[DeviceT]):
             )
         return first
 
-    def _memory_owner(self) -> DeviceT:
+    def _memory_owner(self) -> Device:
         # Another process's device has no memories to ask about.
         return (self.addressable_device_list or self)[0]
 
@@ -122,10 +102,10 @@ class DeviceList(Sequence[DeviceT]):
             )
 
     @overload
-    def __getitem__(self, index: SupportsIndex) -> DeviceT: ...
+    def __getitem__(self, index: SupportsIndex) -> Device: ...
     @overload
-    def __getitem__(self, index: slice) -> tuple[DeviceT, ...]: ...
-    def __getitem__(self, index: SupportsIndex | slice) -> DeviceT | tuple[DeviceT, ...]:
+    def __getitem__(self, index: slice) -> tuple[Device, ...]: ...
+    def __getitem__(self, index: SupportsIndex | slice) -> Device | tuple[Device, ...]:
         try:
             return self._devices[index]
         except IndexError:
@@ -140,7 +120,7 @@ class DeviceList(Sequence[DeviceT]):
     def __len__(self) -> int:
         return len(self._devices)
 
-    def __iter__(self) -> Iterator[DeviceT]:
+    def __iter__(self) -> Iterator[Device]:
         return iter(self._devices)
 
     def __eq__(self, other: object) -> bool:
@@ -151,7 +131,7 @@ class DeviceList(Sequence[DeviceT]):
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> tuple[type[DeviceList[DeviceT]], tuple[tuple[DeviceT, ...]]]:
+    def __reduce__(self) -> tuple[type[DeviceList], tuple[tuple[Device, ...]]]:
         return type(self), (self._devices,)  # without the cached hash, which may not carry over
 
     def __repr__(self) -> str:

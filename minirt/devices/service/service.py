@@ -16,7 +16,6 @@ from minirt.devices.execution import diagnostics
 from minirt.devices.execution.handles import EventHandle
 from minirt.devices.execution.in_flight import InFlight, this_thread
 from minirt.devices.execution.launch_native import UNDECIDED, Launch, release_launch
-from minirt.devices.execution.loaded_program import program_of
 from minirt.devices.host_io import callbacks
 from minirt.devices.host_io.host_io_native import CallbackRequest
 from minirt.devices.memory import failures, handles_native
@@ -141,8 +140,7 @@ class Service:
                 released.source = released.on_done = None
                 self.call_soon(on_done)
         elif kind == host_messages.STALLED:
-            launch = Launch(subject)
-            self._watches.append(Watch(launch, program_of(launch), self._collective_timeout))
+            self._watches.append(Watch(Launch(subject), self._collective_timeout))
         elif kind == host_messages.CALLED:
             callbacks.answer_soon(self._in_flight, CallbackRequest(subject))
         elif kind == host_messages.SHUT_DOWN:

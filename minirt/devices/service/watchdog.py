@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from minirt.core.config import logger, slow_warning_seconds
 from minirt.devices.execution.launch_native import Launch
-from minirt.devices.execution.loaded_program import LoadedProgram, Stall
+from minirt.devices.execution.loaded_program import Stall, program_of
 from minirt.errors import CollectiveMismatchError, DeadlineExceededError, DeadlockError, Error
 from minirt.native.threads.wait_native import MILLISECOND, SECOND, now
 
@@ -22,9 +22,9 @@ _Node = TypeVar("_Node", bound=Hashable)
 
 
 class Watch:
-    def __init__(self, launch: Launch, plan: LoadedProgram, timeout: float | None) -> None:
+    def __init__(self, launch: Launch, timeout: float | None) -> None:
         self.launch = launch
-        self._plan = plan
+        self._plan = program_of(launch)
         self._timeout = timeout
         self._has_warned = False
         self._next_look = 0
@@ -45,19 +45,19 @@ class Watch:
         stalls = self._look()
         if not stalls:
             return None
-        name = self._plan.spec.name
+        name, ids = self._plan.spec.name, self._plan.device_ids
         if is_deadlock(stalls.values()):
             # Tasks move on while we read. But one that is in the same wait, for the same
             # tasks, in a second look was there all the time in between.
             again = self._look()
             lasting = [stall for position, stall in stalls.items() if again.get(position) == stall]
             if is_deadlock(lasting):
-                return deadlock(name, lasting, self._plan.device_ids)
+                return deadlock(name, lasting, ids)
         waited = (now() - min(stall.since for stall in stalls.values())) / SECOND
         if self._timeout is not None and waited >= self._timeout:
             return DeadlineExceededError(
                 f"A collective in kernel {name} passed collective_timeout={self._timeout} s."
-                f"{self._describe(stalls.values())}\nBalance the work, or raise the timeout."
+                f"{_describe(stalls.values(), ids)}\nBalance the work, or raise the timeout."
             )
         if not self._has_warned and waited >= slow_warning_seconds():
             self._has_warned = True
@@ -65,20 +65,14 @@ class Watch:
                 "Kernel %s has waited %.1f s in a collective, and goes on waiting.%s",
                 name,
                 waited,
-                self._describe(stalls.values()),
+                _describe(stalls.values(), ids),
             )
         return None
 
     def _look(self) -> dict[int, Stall]:
         communicators = self._plan.spec.communicators
-        return (
-            {}
-            if communicators is None
-            else {stall.position: stall for stall in communicators.stalls(self.launch)}
-        )
-
-    def _describe(self, stalls: Iterable[Stall]) -> str:
-        return _describe(stalls, self._plan.device_ids)
+        stalls = () if communicators is None else communicators.stalls(self.launch)
+        return {stall.position: stall for stall in stalls}
 
 
 def deadlock(kernel: str, stalls: Iterable[Stall], device_ids: Sequence[int]) -> DeadlockError:
