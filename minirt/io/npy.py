@@ -101,10 +101,13 @@ def _checksum_if_own(value: Array | np.ndarray) -> int | None:
 
 
 def _savable(array: object) -> Array | np.ndarray:
-    is_sequence = isinstance(array, tuple | list)
     parts = array if isinstance(array, tuple | list) else ()
     is_mixed = len({part.dtype for part in parts if isinstance(part, Array)}) > 1
-    if isinstance(array, Mapping) or (is_sequence and hasattr(array, "_fields")) or is_mixed:
+    if (
+        isinstance(array, Mapping)
+        or (isinstance(array, tuple | list) and hasattr(array, "_fields"))
+        or is_mixed
+    ):
         raise ArgumentTypeError(
             f"A .npy file holds one array, but save was given a {type(array).__name__} of several. "
             "Save each to its own file, or all with save_checkpoint(path, tree)."
@@ -112,6 +115,8 @@ def _savable(array: object) -> Array | np.ndarray:
     value = array if isinstance(array, Array) else host_array(array, "The array to save")
     if isinstance(value, Array):
         value.block_until_ready()
+        if not value.is_fully_addressable:
+            value.ready_storage()  # A view takes a launch of all processes, which write in turns.
     if value.dtype.name == "bfloat16":
         raise ArgumentTypeError(
             "The .npy format has no bfloat16. Save astype(np.float32), which is exact."

@@ -590,6 +590,17 @@ def arrays_of_one_process_are_stacked(folder):
 
 
 @scenario
+def views_are_saved(folder):
+    x = np.arange(77.0).reshape(11, 7)
+    for spec in P("p"), P("d"), P("d", "p"):
+        whole = mrt.device_put(x, mrt.NamedSharding(plane(), spec))
+        mrt.save_checkpoint(folder / "view", [whole[3:]])
+        assert_whole(mrt.load_checkpoint(folder / "view", mesh=plane())[0], x[3:])
+        mrt.save(folder / "view.npy", whole[3:])
+        np.testing.assert_array_equal(np.load(folder / "view.npy"), x[3:])
+
+
+@scenario
 def a_checkpoint_is_written_by_all(folder):
     x, path = np.arange(77.0).reshape(11, 7), folder / "checkpoint"
     sizes = {0: [0] * (mrt.device_count() - 1) + [11]}
