@@ -140,18 +140,14 @@ class Array(Readable):
         """One for each device in this process, in the mesh's row-major order."""
         storage, tiling = self.ready_storage(), self.array_type.tiling
         indices = tiling.slices(self.block_lengths()) if tiling.local_positions else []
-        return [
-            Shard(
-                device,
-                indices[position],
-                _block(
-                    storage.part(position),
-                    on_device(device).array_type(self.dtype, tiling.ndim, ""),
-                ),
-            )
-            for position, device in enumerate(tiling.mesh.flat_devices)
-            if device.is_addressable
-        ]
+        shards = []
+        for at in tiling.local_positions:
+            device = tiling.mesh.flat_devices[at]
+            kind = on_device(device).array_type(self.dtype, tiling.ndim, "")
+            block = from_storage(storage.part(at), kind)
+            block._owner = block._owner or BLOCK
+            shards.append(Shard(device, indices[at], block))
+        return shards
 
     def __copy__(self) -> "Array":
         return _numpy.copy(self) if posing.is_on and self.ndim > 1 else twin_of(self)
@@ -462,12 +458,6 @@ def from_storage(
     x._base = Base().of(storage, array_type, lengths)
     x._owner = None if array_type.tiling.ndim else SCALAR
     x._data = x._root = x._home = None
-    return x
-
-
-def _block(storage: ShardedStorage, array_type: ArrayType) -> Array:
-    x = from_storage(storage, array_type)
-    x._owner = x._owner or BLOCK
     return x
 
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from minirt.core.interrupts import run_uninterrupted
 from minirt.devices.execution.handles import EventHandle
-from minirt.devices.execution.in_flight import this_thread
+from minirt.devices.execution.python_context import this_thread
 from minirt.devices.scheduler import Scheduler
 from minirt.errors import CancelledError
 

@@ -11,8 +11,8 @@ import threading
 import time
 
 from minirt.client import Client
-from minirt.devices.execution.in_flight import this_thread
 from minirt.devices.execution.loaded_program import program_of
+from minirt.devices.execution.python_context import this_thread
 from minirt.errors import ResourceExhaustedError
 
 # Users' stream ids are not negative, and the runtime's copies take -1.

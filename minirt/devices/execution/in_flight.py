@@ -2,13 +2,13 @@
 
 import contextlib
 import math
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
 
-from minirt.devices.execution import python_context, submit_native
+from minirt.devices.execution import submit_native
 from minirt.devices.execution.launch_native import ABORTED, ClientState, DeviceState, Launch, abort
+from minirt.devices.execution.python_context import this_thread
 from minirt.devices.execution.stopping import Stopper
 from minirt.devices.execution.submit_native import LaunchTable
 from minirt.devices.memory import failures
@@ -24,14 +24,6 @@ SLICE_NS = 50 * MILLISECOND
 # After a fault, tasks that wait stop at once and the launch's memory is freed. One that is busy
 # computing is not waited for longer than this.
 _DRAIN_NS = 50 * MILLISECOND
-
-
-class _Thread(threading.local):
-    runs_callbacks = False
-
-
-this_thread = _Thread()
-"""A callback's launches skip the throttle, which could be waiting for that very callback."""
 
 
 class HeldLaunches(Handle):
@@ -118,7 +110,7 @@ class InFlight:
 
     def _refuse_to_wait_behind_this_kernel(self, event: int) -> None:
         """An interpreted kernel can launch, but what it launches may need its own device."""
-        context = python_context.this_thread.context
+        context = this_thread.context
         if context is None or context.launch.plan.client.address != self.state.address:
             return
         with self.unfinished() as launches:

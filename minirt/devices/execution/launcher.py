@@ -13,9 +13,10 @@ from minirt.core import host_recording
 from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.devices.execution import signal_handlers, submit_native
 from minirt.devices.execution.handles import DeviceValue, EventHandle, JoinedStorage, ShardedStorage
-from minirt.devices.execution.in_flight import InFlight, this_thread
+from minirt.devices.execution.in_flight import InFlight
 from minirt.devices.execution.launch_native import Launch
 from minirt.devices.execution.loaded_program import LoadedProgram
+from minirt.devices.execution.python_context import this_thread
 from minirt.devices.execution.submit_native import (
     NO_MEMORY,
     STOPPED,

@@ -23,6 +23,8 @@ class _Thread(threading.local):
     context: Context | None = None
     is_under_jit = False
     """Whether `jit` is tracing a user's function, which it runs once for many calls."""
+    runs_callbacks = False
+    """A callback's launches skip the throttle, which could be waiting for that very callback."""
 
 
 this_thread = _Thread()

@@ -10,10 +10,11 @@ import numpy as np
 
 from minirt.core.dtypes import host_array
 from minirt.core.validation import as_int64, describe
-from minirt.devices.execution.in_flight import InFlight, this_thread
+from minirt.devices.execution.in_flight import InFlight
 from minirt.devices.execution.launch_native import UNDECIDED, release_launch
 from minirt.devices.execution.launcher import Callbacks, attachment_of
 from minirt.devices.execution.loaded_program import program_of
+from minirt.devices.execution.python_context import this_thread
 from minirt.devices.host_io.feeds import contents
 from minirt.devices.host_io.host_io_native import SEND, WRONG_INFEED, CallbackRequest, release_call
 from minirt.devices.memory.storage_native import announce

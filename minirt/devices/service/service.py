@@ -14,8 +14,9 @@ from typing import Any
 from minirt.core.config import logger
 from minirt.devices.execution import diagnostics
 from minirt.devices.execution.handles import EventHandle
-from minirt.devices.execution.in_flight import InFlight, this_thread
+from minirt.devices.execution.in_flight import InFlight
 from minirt.devices.execution.launch_native import UNDECIDED, Launch, release_launch
+from minirt.devices.execution.python_context import this_thread
 from minirt.devices.host_io import callbacks
 from minirt.devices.host_io.host_io_native import CallbackRequest
 from minirt.devices.memory import failures, handles_native
