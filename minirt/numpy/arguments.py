@@ -79,11 +79,6 @@ def positions(x: Tracer, axis: int) -> Tracer:
     return tr.reshape(along, tuple(n if dim == axis else 1 for dim, n in enumerate(x.shape)))
 
 
-def counting(n: int, beside: Tracer) -> Tracer:
-    """`arange(n)`, whole on each device of `beside`."""
-    return tr.iota(tr.Partition.replicated(beside.partition.mesh, (n,)), 0)
-
-
 def check_cast(dtype: np.dtype[Any], target: np.dtype[Any], casting: Any) -> None:
     if not np.can_cast(dtype, target, casting):
         raise ArgumentTypeError(

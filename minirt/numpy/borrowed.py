@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from minirt.numpy import small_work
-from minirt.numpy.dispatch import Function, in_numpy
+from minirt.numpy.dispatch import in_numpy
 
 _PACKAGE = "minirt."
 _INDEX_TRICKS = np.mgrid, np.ogrid, np.r_, np.c_
@@ -54,18 +54,16 @@ def _borrowed(value: Any, home: ModuleType, name: str) -> Any:
         return _IndexTrick(name)
     if not (inspect.isroutine(value) or isinstance(value, type(np.sum))):
         return value
-    function = through_numpy(f"{home.__name__}.{name}", value)
+    full_name = f"{home.__name__}.{name}"
+
+    @functools.wraps(value, updated=())
+    def in_host(*arguments: Any, **options: Any) -> Any:
+        return in_numpy(full_name, value, arguments, options)
+
+    function = small_work.of_borrowed(in_host, value)
     function.__module__ = _PACKAGE + home.__name__
     function.__name__ = function.__qualname__ = name
     return function
-
-
-def through_numpy(name: str, function: Function) -> Function:
-    @functools.wraps(function, updated=())
-    def in_host(*arguments: Any, **options: Any) -> Any:
-        return in_numpy(name, function, arguments, options)
-
-    return small_work.of_borrowed(in_host, function)
 
 
 class _IndexTrick:

@@ -20,7 +20,6 @@ from minirt.numpy.data_types import finfo
 from minirt.numpy.dispatch import public
 from minirt.numpy.ufuncs import UFUNCS
 from minirt.numpy.ufuncs import Ufunc as Ufunc  # Pickles of 0.2.0 look for it here.
-from minirt.numpy.ufuncs import on_devices as on_devices
 from minirt.tracing import Tracer
 
 __all__ = [

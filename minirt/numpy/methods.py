@@ -12,7 +12,6 @@ from minirt.arrays.array import Array
 from minirt.core.dtypes import is_storable
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.numpy import data_types, dispatch, products, routes, shapes, ufuncs, views
-from minirt.numpy.arguments import Operand
 from minirt.numpy.fallback import on_host
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
@@ -21,12 +20,6 @@ _EXPLICIT_READS = {
     np.array2string, np.array_repr, np.array_str, np.save, np.savetxt, np.savez, np.savez_compressed
 }  # fmt: skip
 _MODULES = {name: "minirt." + name for name in ("numpy", "numpy.linalg", "numpy.fft")}
-
-
-def _is_foreign(x: Operand) -> bool:
-    """Whether its class has its own meaning for ufuncs, as that of a masked array has."""
-    is_plain = isinstance(x, Array) or type(x) in (np.ndarray, np.memmap)
-    return not is_plain and hasattr(type(x), "__array_ufunc__")
 
 
 def namespace(api_version: str | None) -> types.ModuleType:
@@ -68,8 +61,9 @@ def array_function(
 def array_ufunc(
     ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]
 ) -> Any:
-    if any(_is_foreign(x) and not isinstance(x, np.ndarray) for x in inputs):
-        return NotImplemented
+    others = (x for x in inputs if not isinstance(x, Array | np.ndarray))
+    if any(hasattr(type(x), "__array_ufunc__") for x in others):
+        return NotImplemented  # That class has its own meaning for ufuncs.
     if ufunc.signature is None:
         return getattr(ufuncs.on_devices(ufunc), method)(*inputs, **options)
     if ufunc.nout == 1 and "out" in options:

@@ -65,7 +65,9 @@ def _random(
         raise ArgumentTypeError(f"A position in a key's stream is an integer, but got {offset!r}.")
     trace, partition = current_trace(), tr.partition_for(shape, device)
     b = trace.builder
-    index, *blocks = broadcast_blocks([offset, *parameters], _checked(partition, parameters))
+    for x in parameters:
+        check_broadcasts(x.shape, shape)
+    index, *blocks = broadcast_blocks([offset, *parameters], partition)
     index = b.convert(index, ir.INDEX)
     for dim in range(len(shape)):
         position = b.iota(ir.INDEX, index.shape, dim)
@@ -79,12 +81,6 @@ def _random(
     block = generator(b, own, b.convert(index, np.uint64), dtype, *blocks)
     words = [((), (2,))] * (block.ndim - len(shape))
     return Tracer(block, tr.Partition.of_dims(trace.mesh, [*partition.dims, *words]))
-
-
-def _checked(partition: tr.Partition, parameters: Sequence[Tracer]) -> tr.Partition:
-    for x in parameters:
-        check_broadcasts(x.shape, partition.shape)
-    return partition
 
 
 def _in_numpy(

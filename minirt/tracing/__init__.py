@@ -8,7 +8,6 @@ from minirt.tracing.promotion import result_type
 from minirt.tracing.rules.alignment import align
 from minirt.tracing.rules.blocks import exchange_rows
 from minirt.tracing.rules.elementwise import (
-    bitcast,
     check,
     convert,
     elementwise,
@@ -23,52 +22,5 @@ from minirt.tracing.rules.gather_scatter import scatter, take, take_along_axis
 from minirt.tracing.rules.reductions import arg_reduce, cumulative, dot_general, reduce
 from minirt.tracing.rules.resharding import per_device, replicate, reshard, unshard_axis
 from minirt.tracing.rules.shapes import broadcast_to, reshape, transpose
-from minirt.tracing.rules.slicing import concatenate, flip, pad, roll, slice_axis, update_slice
+from minirt.tracing.rules.slicing import concatenate, flip, pad, roll, slice_axis
 from minirt.tracing.trace import Trace, Tracer, is_tracing, lift, partition_for
-
-__all__ = [
-    "Partition",
-    "Trace",
-    "Tracer",
-    "align",
-    "apply_ufunc",
-    "arg_reduce",
-    "bitcast",
-    "broadcast_to",
-    "check",
-    "compress",
-    "concatenate",
-    "convert",
-    "cumulative",
-    "dot_general",
-    "elementwise",
-    "exchange_rows",
-    "flatnonzero",
-    "flip",
-    "full",
-    "host_fallback",
-    "imag",
-    "iota",
-    "is_tracing",
-    "lift",
-    "make_complex",
-    "operation",
-    "pad",
-    "partition_for",
-    "per_device",
-    "real",
-    "reduce",
-    "replicate",
-    "reshape",
-    "reshard",
-    "result_type",
-    "roll",
-    "scatter",
-    "slice_axis",
-    "take",
-    "take_along_axis",
-    "transpose",
-    "unshard_axis",
-    "update_slice",
-    "where",
-]  # fmt: skip

@@ -116,17 +116,8 @@ def _before_fork() -> None:
 os.register_at_fork(before=_before_fork, after_in_parent=lock.release, after_in_child=lock.release)
 
 
-class _Key:
-    pass
-
-
-_TREE = _Key()
-
-
 def tree_of(client: Client) -> Tree:
-    tree: Tree = client.dispatch_caches.get(_TREE) or client.dispatch_caches.setdefault(
-        _TREE, Tree()
-    )
+    tree: Tree = client.dispatch_caches.get(Tree) or client.dispatch_caches.setdefault(Tree, Tree())
     return tree
 
 

@@ -97,7 +97,10 @@ def _select(shape: Sequence[int], parts: Sequence[Part]) -> _Selection:
         length = math.prod(covered)
         picked = range(length)
         if isinstance(part, int):
-            check_index(part, axis, length)
+            if not -length <= part < length:
+                raise OutOfRangeError(
+                    f"Index {part} is out of bounds for axis {axis} with size {length}."
+                )
             picked = range(part % length, part % length + 1)
             found.dropped.append(len(found.shape))
         elif isinstance(part, Advanced):
@@ -123,11 +126,6 @@ def _select(shape: Sequence[int], parts: Sequence[Part]) -> _Selection:
     if found.indexed and positions[-1] - positions[0] >= len(positions):
         found.order.sort(key=lambda dim: dim not in found.indexed)
     return found
-
-
-def check_index(index: int, axis: int, length: int) -> None:
-    if not -length <= index < length:
-        raise OutOfRangeError(f"Index {index} is out of bounds for axis {axis} with size {length}.")
 
 
 def _checked(selection: _Selection, arrays: Sequence[Tracer]) -> list[Tracer]:

@@ -168,12 +168,6 @@ def concatenate(operands: Sequence[Any], axis: int) -> Tracer:
     return _joined(parts, axis, partition)
 
 
-def update_slice(x: Any, update: Any, starts: Sequence[int]) -> Tracer:
-    update = lift(update)
-    ranges = [range(start, start + n) for start, n in zip(starts, update.shape, strict=True)]
-    return update_ranges(lift(x), update, ranges)
-
-
 def update_ranges(x: Tracer, update: Tracer, ranges: Sequence[range]) -> Tracer:
     """`x` with `update`, which is broadcast, at these indices along each dimension."""
     trace, update = current_trace(), convert(update, x.dtype)
