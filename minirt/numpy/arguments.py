@@ -53,20 +53,15 @@ def choice(name: str, value: object, allowed: Iterable[object]) -> None:
         raise InvalidArgumentError(f"{name} is {value!r}. Use one of {allowed}.")
 
 
-def kind_of(dtype: DTypeLike) -> str:
-    """NumPy's letter for the kind, in which bfloat16 is a float too."""
-    return ir.kind(np.dtype(dtype))
-
-
 def inexact(x: Tracer) -> Tracer:
     """`x`, as float64 if it holds bools or integers."""
-    return tr.convert(x, x.dtype if kind_of(x.dtype) in "fc" else np.float64)
+    return tr.convert(x, x.dtype if ir.kind(x.dtype) in "fc" else np.float64)
 
 
 def widened(x: Tracer) -> Tracer:
     """As `inexact`, and 16-bit floats become float32, so that sums of them do not overflow."""
     x = inexact(x)
-    return tr.convert(x, np.float32) if x.dtype.itemsize == 2 else x
+    return tr.convert(x, ir.widened(x.dtype))
 
 
 def real_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

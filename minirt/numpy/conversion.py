@@ -152,9 +152,9 @@ def _moved(x: Any, device: Any) -> Any:
 
 
 @tr.operation("x")
-def _launch_converted(x: Tracer, dtype: np.dtype[Any]) -> Tracer:
+def convert(x: Tracer, dtype: np.dtype[Any]) -> Tracer:
     return tr.convert(x, dtype)
 
 
 def _converted(x: Array, dtype: np.dtype[Any]) -> Any:
-    return routes.call(_launch_converted, np.astype, (x, dtype), {})
+    return routes.call(convert, np.astype, (x, dtype), {})

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
+from minirt.compile import ir
 from minirt.core.dtypes import host_array, storage_dtype
 from minirt.errors import InvalidArgumentError
 from minirt.numpy.arguments import (
@@ -21,7 +22,6 @@ from minirt.numpy.arguments import (
     ShapeLike,
     as_shape,
     choice,
-    kind_of,
     one_axis,
 )
 from minirt.numpy.conversion import asarray
@@ -253,8 +253,7 @@ def arange(
         return _iota((n,), 0, dtype, device)
     # NumPy makes the first two elements, and goes on by their difference.
     pair = np.array([start, start + step if n > 1 else start], dtype)
-    is_half = kind_of(dtype) == "f" and dtype.itemsize == 2
-    return _progression(n, *pair, np.diff(pair.astype(np.float32) if is_half else pair)[0], device)
+    return _progression(n, *pair, np.diff(pair.astype(ir.widened(dtype)))[0], device)
 
 
 @public("start", "stop")
@@ -291,7 +290,7 @@ def linspace(
     values = tr.where(index == 0, start[across], values)
     if endpoint:
         values = tr.where(index == max(intervals, 1), stop[across], values)
-    if dtype is not None and kind_of(dtype) in "iu":
+    if dtype is not None and np.dtype(dtype).kind in "iu":
         values = tr.elementwise(np.floor, values)
     values = values if dtype is None else tr.convert(values, dtype)
     return (values, step) if retstep else values

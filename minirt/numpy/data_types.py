@@ -14,13 +14,14 @@ from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.client import local_devices
 from minirt.compile import ir
-from minirt.numpy.arguments import Axes, Operand, Place, kind_of, some_axes
-from minirt.numpy.conversion import asarray
+from minirt.core.dtypes import KERNEL_DTYPES
+from minirt.numpy.arguments import Axes, Operand, Place, some_axes
+from minirt.numpy.conversion import asarray, convert
 from minirt.numpy.dispatch import public, query
 from minirt.sharding.current_mesh import get_mesh
 from minirt.sharding.named_sharding import ArrayDevice, on_device
 from minirt.sharding.partition_spec import PartitionSpec
-from minirt.tracing import Tracer, views
+from minirt.tracing import views
 
 __all__ = [
     "__array_namespace_info__", "astype", "can_cast", "finfo", "iinfo", "iscomplexobj", "isdtype",
@@ -28,19 +29,9 @@ __all__ = [
     "size",
 ]  # fmt: skip
 
-_STANDARD_DTYPES = (
-    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32",
-    "float64", "complex64", "complex128",
-)  # fmt: skip
-
 
 def _dtype_of(x: Operand | DTypeLike) -> np.dtype[Any]:
     return x.dtype if isinstance(x, Array | np.ndarray | np.generic) else np.dtype(x)
-
-
-@tr.operation("x")
-def _convert(x: Tracer, dtype: np.dtype[Any]) -> Tracer:
-    return tr.convert(x, dtype)
 
 
 @public()
@@ -49,7 +40,7 @@ def astype(x: Operand, dtype: DTypeLike, /, *, copy: bool = True, device: Place 
     given."""
     if not copy and isinstance(x, Array) and x.dtype == dtype and device is None:
         return x
-    result = _convert(x, np.dtype(dtype))
+    result = convert(x, np.dtype(dtype))
     return result if device is None else asarray(result, device=device)
 
 
@@ -146,7 +137,7 @@ def size(a: Operand, axis: Axes = None) -> int:
 @query
 def iscomplexobj(x: Operand) -> bool:
     """Whether the dtype is complex, whatever the values are."""
-    return kind_of(x.dtype) == "c" if isinstance(x, Array) else np.iscomplexobj(x)
+    return x.dtype.kind == "c" if isinstance(x, Array) else np.iscomplexobj(x)
 
 
 @query
@@ -193,5 +184,5 @@ class __array_namespace_info__:
         }
 
     def dtypes(self, *, device: Place = None, kind: Any = None) -> dict[str, np.dtype[Any]]:
-        found = {name: np.dtype(name) for name in _STANDARD_DTYPES}
-        return {name: t for name, t in found.items() if kind is None or np.isdtype(t, kind)}
+        """The standard's dtypes are those that kernels have."""
+        return {t.name: t for t in KERNEL_DTYPES if kind is None or np.isdtype(t, kind)}

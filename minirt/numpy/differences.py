@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from minirt import tracing as tr
+from minirt.compile import ir
 from minirt.errors import InvalidArgumentError
 from minirt.numpy import reductions
 from minirt.numpy.arguments import Axes, Operand, choice, inexact, one_axis, some_axes
@@ -16,7 +17,6 @@ from minirt.numpy.shapes import moveaxis, with_rank
 from minirt.numpy.sliding_sums import sliding_sums
 from minirt.numpy.sorting import searchsorted
 from minirt.tracing import Tracer
-from minirt.tracing.promotion import accumulator_dtype
 
 __all__ = ["convolve", "correlate", "diff", "gradient", "interp", "trapezoid"]
 
@@ -151,7 +151,7 @@ def convolve(a: Tracer, v: Tracer, mode: str = "full") -> Tracer:
         "same": ((taps - 1) // 2, n),
         "valid": (taps - 1, n - taps + 1),
     }[mode]
-    wide = accumulator_dtype(dtype)
+    wide = ir.widened(dtype)
     a, v = tr.convert(a, wide), tr.flip(tr.replicate(tr.convert(v, wide)), 0)
     return tr.convert(sliding_sums(a, v, start - taps + 1, length), dtype)
 

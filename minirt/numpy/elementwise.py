@@ -8,12 +8,12 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
+from minirt.compile import ir
 from minirt.numpy import reductions
 from minirt.numpy.arguments import (
     Operand,
     Out,
     inexact,
-    kind_of,
     store,
 )
 from minirt.numpy.data_types import finfo
@@ -31,13 +31,13 @@ __all__ = [
 @public("x")
 def real(x: Tracer, /) -> Tracer:
     """The real part of each element."""
-    return tr.real(x) if x.dtype.kind == "c" else x
+    return tr.real(x)
 
 
 @public("x")
 def imag(x: Tracer, /) -> Tracer:
     """The imaginary part of each element, which is 0 for a real dtype."""
-    return tr.imag(x) if x.dtype.kind == "c" else tr.full(x.partition, 0, x.dtype)
+    return tr.imag(x)
 
 
 def conjugate(x: Tracer) -> Tracer:
@@ -124,7 +124,7 @@ around, fix = round, UFUNCS["trunc"]
 def _nan_to_num(x: Tracer, nan: Operand, posinf: Operand, neginf: Operand) -> Tracer:
     if x.dtype.kind == "c":
         return tr.make_complex(*(_nan_to_num(p(x), nan, posinf, neginf) for p in (real, imag)))
-    if kind_of(x.dtype) != "f":
+    if ir.kind(x.dtype) != "f":
         return x
     largest = finfo(x.dtype).max
     high = tr.convert(largest if posinf is None else posinf, x.dtype)

@@ -13,7 +13,7 @@ from minirt import tracing as tr
 from minirt.compile import ir
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.numpy import reductions
-from minirt.numpy.arguments import Casting, DType, Out, ShapeLike, kind_of, one_axis
+from minirt.numpy.arguments import Casting, DType, Out, ShapeLike, one_axis
 from minirt.numpy.dispatch import public
 from minirt.numpy.fallback import NotBuiltError
 from minirt.numpy.shapes import atleast_3d, expand_dims, ravel, with_rank
@@ -190,7 +190,7 @@ def _border(x: Tracer, axis: int, mode: str, start: int, stop: int) -> Tracer:
     n, shape = x.shape[axis], (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
     if mode in _STATISTICS:
         line = _STATISTICS[mode](x, axis, keepdims=True)
-        is_rounded = kind_of(x.dtype) in "iu" and mode == "mean"
+        is_rounded = ir.kind(x.dtype) in "iu" and mode == "mean"
         line = tr.elementwise(np.rint, line) if is_rounded else line
         return tr.broadcast_to(tr.convert(line, x.dtype), shape)
     if mode == "edge" or n == 1:

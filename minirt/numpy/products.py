@@ -33,12 +33,6 @@ def _misfit(a: Tracer, b: Tracer) -> InvalidArgumentError:
     return InvalidArgumentError(f"Operands of shapes {a.shape} and {b.shape} cannot be multiplied.")
 
 
-def _contract(a: Tracer, b: Tracer, of_a: Sequence[int], of_b: Sequence[int]) -> Tracer:
-    if [a.shape[dim] for dim in of_a] != [b.shape[dim] for dim in of_b]:
-        raise _misfit(a, b)
-    return tr.dot_general(a, b, (tuple(of_a), tuple(of_b)), ((), ()))
-
-
 def _scaled(a: Tracer, b: Tracer) -> Tracer:
     """`a * b`, except that a Python number is not weak, as it is not in NumPy's products."""
     return tr.convert(a, a.dtype) * tr.convert(b, b.dtype)
@@ -53,7 +47,7 @@ def matmul(x1: Tracer, x2: Tracer, /, out: Out = None, *, dtype: DType = None) -
     if dtype is not None:
         x1, x2 = tr.convert(x1, dtype), tr.convert(x2, dtype)
     if x2.ndim <= 2 or x1.ndim == 1:
-        return _contract(x1, x2, [x1.ndim - 1], [max(x2.ndim - 2, 0)])
+        return tr.dot_general(x1, x2, ([x1.ndim - 1], [max(x2.ndim - 2, 0)]))
     if x1.shape[-1] != x2.shape[-2]:
         raise _misfit(x1, x2)
     return _einsum("...ij,...jk->...ik", [x1, x2], None, None)
@@ -65,13 +59,15 @@ def dot(a: Tracer, b: Tracer, out: Out = None) -> Tracer:
     `tensordot`."""
     if not (a.ndim and b.ndim):
         return _scaled(a, b)
-    return _contract(a, b, [a.ndim - 1], [max(b.ndim - 2, 0)])
+    return tr.dot_general(a, b, ([a.ndim - 1], [max(b.ndim - 2, 0)]))
 
 
 @public("a", "b")
 def inner(a: Tracer, b: Tracer, /) -> Tracer:
     """The sum of products over the last axes, as by `tensordot`."""
-    return _contract(a, b, [a.ndim - 1], [b.ndim - 1]) if a.ndim and b.ndim else _scaled(a, b)
+    if not (a.ndim and b.ndim):
+        return _scaled(a, b)
+    return tr.dot_general(a, b, ([a.ndim - 1], [b.ndim - 1]))
 
 
 @public("a", "b")
@@ -79,7 +75,7 @@ def vdot(a: Tracer, b: Tracer, /) -> Tracer:
     """The sum of `conj(a) * b` over all elements. Devices add partial sums."""
     if a.shape != b.shape:
         a, b = ravel(a), ravel(b)
-    return _contract(conjugate(a), b, range(a.ndim), range(b.ndim))
+    return tr.dot_general(conjugate(a), b, (range(a.ndim), range(b.ndim)))
 
 
 @public("a", "b")
@@ -93,7 +89,7 @@ def tensordot(x1: Tracer, x2: Tracer, /, axes: Any = 2) -> Tracer:
     """The sum of products over pairs of axes. Where those are sharded, devices add partial
     products."""
     first, second = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
-    return _contract(x1, x2, some_axes(first, x1.ndim), some_axes(second, x2.ndim))
+    return tr.dot_general(x1, x2, (some_axes(first, x1.ndim), some_axes(second, x2.ndim)))
 
 
 @public("x1", "x2")
@@ -103,7 +99,7 @@ def vecdot(x1: Tracer, x2: Tracer, /, out: Out = None, *, axis: int = -1) -> Tra
     if a.shape[-1] != b.shape[-1]:
         raise _misfit(x1, x2)
     terms = conjugate(a) * b
-    return _sum(terms, [terms.ndim - 1])
+    return tr.reduce(terms, "sum", [terms.ndim - 1])
 
 
 @public("x1", "x2")
@@ -135,11 +131,6 @@ def cross(x1: Tracer, x2: Tracer, /, *, axis: int = -1) -> Tracer:
     parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
     stacked = tr.concatenate([part[..., None] for part in parts], parts[0].ndim)
     return moveaxis(stacked, -1, one_axis(axis, stacked.ndim))
-
-
-def _sum(x: Tracer, axes: Sequence[int]) -> Tracer:
-    """A sum that keeps the dtype, as those inside a product do."""
-    return tr.reduce(x, "or" if x.dtype == bool else "sum", tuple(axes)) if axes else x
 
 
 @public()
@@ -226,7 +217,7 @@ def _simplified(x: Tracer, letters: str, lengths: dict[str, int]) -> Term:
 def _summed(term: Term, needed: str) -> Term:
     x, letters = term
     unneeded = [dim for dim, c in enumerate(letters) if c not in needed]
-    return _sum(x, unneeded), "".join(c for c in letters if c in needed)
+    return tr.reduce(x, "sum", unneeded), "".join(c for c in letters if c in needed)
 
 
 def _product(left: Term, right: Term, needed: str) -> Term:

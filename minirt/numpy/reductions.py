@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minirt import tracing as tr
+from minirt.compile import ir
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.numpy.arguments import (
     Axes,
@@ -16,7 +17,6 @@ from minirt.numpy.arguments import (
     Operand,
     Out,
     inexact,
-    kind_of,
     one_axis,
     real_dtype,
     some_axes,
@@ -57,7 +57,7 @@ def total_dtype(x: Tracer, dtype: DType) -> np.dtype[Any]:
 def _counted(x: Tracer, where: Operand, skips_nan: bool) -> Tracer | None:
     """Which elements take part. None stands for all."""
     mask = None if where is None else tr.convert(where, bool)
-    if skips_nan and kind_of(x.dtype) in "fc":
+    if skips_nan and ir.kind(x.dtype) in "fc":
         return x == x if mask is None else mask & (x == x)
     return mask
 
@@ -79,8 +79,7 @@ def _total(op: str, ufunc: np.ufunc, skips_nan: bool) -> Function:
     ) -> Tracer:
         dtype = total_dtype(x, dtype)
         terms = tr.convert(_masked(x, _counted(x, where, skips_nan), ufunc.identity), dtype)
-        fold = {"sum": "or", "prod": "and"}[op] if dtype.kind == "b" else op
-        result = tr.reduce(terms, fold, some_axes(axis, x.ndim), keepdims)
+        result = tr.reduce(terms, op, some_axes(axis, x.ndim), keepdims)
         if initial is None:
             return result
         return tr.elementwise(ufunc, result, tr.convert(initial, dtype))

@@ -6,7 +6,6 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.compile import ir
-from minirt.numpy.arguments import kind_of
 from minirt.tracing import Tracer
 from minirt.tracing.rules.blocks import reduce_block
 from minirt.tracing.rules.windows import MANY_BLOCKS
@@ -27,7 +26,7 @@ def _is_nan(b: ir.Builder, x: ir.Value) -> ir.Value:
 
 def precedes(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
     """Whether `x` comes strictly before `y` in NumPy's order, which puts NaNs last."""
-    kind = kind_of(x.dtype)
+    kind = ir.kind(x.dtype)
     if kind in "biu":
         return b.compare("LT", x, y)
     if kind == "f":

@@ -146,10 +146,7 @@ def atleast_3d(*arrays: Tracer) -> Tracer | tuple[Tracer, ...]:
 @public("x")
 def broadcast_to(x: Tracer, /, shape: ShapeLike) -> Tracer:
     """`x` stretched to `shape`. Its own axes keep their sharding, and new ones have none."""
-    shape = as_shape(shape)
-    if np.broadcast_shapes(x.shape, shape) != shape:
-        raise InvalidArgumentError(f"An array of shape {x.shape} cannot be broadcast to {shape}.")
-    return tr.broadcast_to(x, shape)
+    return tr.broadcast_to(x, as_shape(shape))
 
 
 @public("*arrays")

@@ -11,6 +11,7 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
+from minirt.compile import ir
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.numpy import reductions
 from minirt.numpy.arguments import (
@@ -19,7 +20,6 @@ from minirt.numpy.arguments import (
     Operand,
     Out,
     inexact,
-    kind_of,
     some_axes,
     widened,
 )
@@ -77,7 +77,7 @@ class _Ranked:
             lines = tr.pad(inexact(lines), [(0, 0)] * len(kept) + [(0, 1)], np.nan)
         self.lines = sort(lines) if self.is_sorted and n and skips_nan else lines
         self.selects = not skips_nan  # as all lines want the same ranks
-        self.skips_nan = skips_nan or kind_of(self.lines.dtype) not in "fc"
+        self.skips_nan = skips_nan or ir.kind(self.lines.dtype) not in "fc"
         if skips_nan:
             self.count = reductions.sum(lines == lines, -1, keepdims=True)
         else:
@@ -164,7 +164,7 @@ def _quantile(name: str, whole: int, skips_nan: bool) -> Callable[..., Any]:
         )
         shares = tr.replicate(ravel(tr.convert(q, np.float64))) / whole
         # NumPy does not interpolate where integers alone give it the rank.
-        keeps_integers = method in _WHOLE_RANKS and not q.weak and kind_of(a.dtype) in "iu"
+        keeps_integers = method in _WHOLE_RANKS and not q.weak and ir.kind(a.dtype) in "iu"
         is_end = whole == 1 and q.dtype.kind in "biu" and (method == "linear" or keeps_integers)
         found = moveaxis(_quantiles(ranked, shares, "lower" if is_end else method, dtype), -1, 0)
         found = tr.convert(found, tr.result_type(a, q)) if is_end and keeps_integers else found

@@ -19,7 +19,6 @@ from minirt.compile import ir
 from minirt.errors import InvalidArgumentError
 from minirt.sharding.partition import Axes, BlockLengths, Partition
 from minirt.tracing import Tracer
-from minirt.tracing.promotion import accumulator_dtype
 from minirt.tracing.rules.blocks import all_reduce, combiner, scatter_block, slice_block
 from minirt.tracing.trace import current_trace
 
@@ -147,7 +146,7 @@ class Rows:
         return self.b.custom_call(name, [self.offsets, self.columns, *operands], [kind])[0]
 
     def sum_rows(self, terms: ir.Value) -> ir.Value:
-        shape, wide = (self.length(self.counts.rows),), accumulator_dtype(terms.dtype)
+        shape, wide = (self.length(self.counts.rows),), ir.widened(terms.dtype)
         return self.b.convert(self._call("sparse_product", shape, wide, terms), terms.dtype)
 
     def times(self, x: Tracer) -> ir.Value:
@@ -203,7 +202,7 @@ def product(counts: Counts, parts: list[Tracer], x: Tracer, is_transposed: bool)
     partition = a.like(x, counts.columns if is_transposed else counts.rows)
     if not any(counts.entries):
         return tr.full(partition, 0, dtype)
-    x = tr.convert(x, accumulator_dtype(dtype))
+    x = tr.convert(x, ir.widened(dtype))
     if x.ndim == 2 and x.shape[1] <= _MOST_UNROLLED and not x.partition.is_sharded(1):
         x = Tracer(a.b.reshape(x.value, (x.value.shape[0], x.shape[1])), x.partition)
     sums = a.transposed_times(x) if is_transposed else a.times(x)

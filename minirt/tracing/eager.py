@@ -14,6 +14,7 @@ from minirt.arrays.array import Array, from_storage
 from minirt.arrays.base import lock
 from minirt.arrays.device_put import block_until_ready
 from minirt.arrays.geometry import Geometry
+from minirt.arrays.host import arrays_in
 from minirt.arrays.readable import posing
 from minirt.arrays.transfer_guard import note_transfer
 from minirt.core import interrupts
@@ -212,16 +213,7 @@ def stack(parts: Sequence[Any], adds_axis: bool = True) -> Any:
 
 def stacked(x: Any) -> Any:
     """Nested lists that hold device arrays as one array, without the host. Else `x` itself."""
-    return stack(x) if isinstance(x, list | tuple) and _holds_arrays(x) else x
-
-
-def _holds_arrays(items: Sequence[Any]) -> bool:
-    kinds = {*map(type, items)}
-    if any(issubclass(kind, Array) for kind in kinds):
-        return True
-    if not any(issubclass(kind, list | tuple) for kind in kinds):
-        return False
-    return any(_holds_arrays(item) for item in items if isinstance(item, list | tuple))
+    return stack(x) if isinstance(x, list | tuple) and arrays_in([x]) else x
 
 
 def fresh(tree: Any) -> Any:

@@ -53,7 +53,3 @@ def loop_dtypes(
     except TypeError as error:
         raise ArgumentTypeError(str(error)) from None
     return [half if t == FLOAT16 else t for t in found]
-
-
-def accumulator_dtype(dtype: ir.DType) -> ir.DType:
-    return FLOAT32 if ir.kind(dtype) == "f" and dtype.itemsize == 2 else dtype

@@ -13,6 +13,7 @@ from minirt.compile.ir.blas_windows import Window, call
 from minirt.numpy.linalg.lapack import doubled
 from minirt.numpy.linalg.panels import Panel, Panels
 from minirt.tracing import Partition, Tracer
+from minirt.tracing.rules.blocks import flatten_block
 
 _LEAST_ORDER = 256
 _FEW_SIDES = 16
@@ -92,8 +93,7 @@ def _eliminate(d: Panels, x: Tracer, *sides: ir.Value) -> tuple[Tracer, ir.Value
             [x] = call(b, "laswp", [x], count, *rows, Window(swaps), 1)
             return _substitute(d, p, "LLNU", Window(panel), p.height, x, (first, count))
 
-        flat = b.reshape(panel, [b.size_mul(*panel.shape)])
-        pivots = b.slice(flat, [0], [p.width], [b.size_add(p.height, 1)])
+        pivots = b.slice(flatten_block(b, panel), [0], [p.width], [b.size_add(p.height, 1)])
         stayed = b.elementwise("add", b.iota(np.int32, [p.width]), b.constant(1, np.int32))
         is_swapped = b.compare("NE", b.slice(swaps, [0], [p.width]), stayed)
         pivots = b.select(is_swapped, b.elementwise("negate", pivots), pivots)

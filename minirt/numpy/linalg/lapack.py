@@ -54,11 +54,7 @@ def call(
     )
     stacks = alignment.partition(batch)
     partitions = tuple(
-        tr.Partition(
-            stacks.mesh,
-            stacks.axes + ((),) * len(shape),
-            stacks.lengths + tuple((n,) for n in shape),
-        )
+        tr.Partition.of_dims(stacks.mesh, [*stacks.dims, *(((), (n,)) for n in shape)])
         for _, shape in results
     )
 

@@ -14,6 +14,7 @@ from minirt.compile import ir
 from minirt.compile.ir.blas_windows import Window
 from minirt.sharding.partition import member_index
 from minirt.tracing import Partition, Tracer
+from minirt.tracing.rules.blocks import flatten_block
 from minirt.tracing.trace import current_trace
 
 _WIDEST = 128
@@ -93,8 +94,7 @@ class Panels:
             b.broadcast_in_dim(b.elementwise("add", piece, local), shape, [1]),
             self._scaled(b.iota(ir.INDEX, shape, 0), "multiply", self._most_columns),
         )
-        flat = b.reshape(rows, [b.size_mul(*rows.shape)])
-        return Tracer(b.take(flat, places, 0), self._by_rows)
+        return Tracer(b.take(flatten_block(b, rows), places, 0), self._by_rows)
 
     def panel(self, k: ir.Length) -> Panel:
         b, members = self.b, self.members

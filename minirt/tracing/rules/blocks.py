@@ -7,7 +7,6 @@ import numpy as np
 
 from minirt.compile import ir
 from minirt.sharding.partition import Axes, Integers, group_size
-from minirt.tracing.promotion import accumulator_dtype
 from minirt.tracing.trace import Trace
 
 T = TypeVar("T")
@@ -53,7 +52,7 @@ def all_reduce(trace: Trace, block: ir.Value, axes: Axes, op: str) -> ir.Value:
     if group_size(trace.mesh, axes) == 1:
         return block
     b = trace.builder
-    wide = b.convert(block, accumulator_dtype(block.dtype))
+    wide = b.convert(block, ir.widened(block.dtype))
     [total] = b.all_reduce([wide], trace.group(axes), combiner(op, wide.dtype))
     return b.convert(total, block.dtype)
 

@@ -8,7 +8,7 @@ import numpy as np
 from minirt.compile import ir
 from minirt.errors import InvalidArgumentError
 from minirt.sharding.partition import Axes, Partition, group_size
-from minirt.tracing.promotion import FLOAT32, accumulator_dtype, result_type
+from minirt.tracing.promotion import FLOAT32, result_type
 from minirt.tracing.rules import summa
 from minirt.tracing.rules.alignment import align
 from minirt.tracing.rules.blocks import (
@@ -50,7 +50,7 @@ def reduce(x: Any, op: str, axes: Sequence[int], keepdims: bool = False) -> Trac
     if op in ("min", "max"):
         _check_not_empty(x, dims, f"{op}imum")
     b = trace.builder
-    block = b.convert(x.value, accumulator_dtype(x.dtype))
+    block = b.convert(x.value, ir.widened(x.dtype))
     init = b.constant(0 if op == "sum" else identity(op, block.dtype), block.dtype)
     [partial] = b.reduce([block], [init], dims, combiner(op, block.dtype))
     total = all_reduce(trace, partial, _mesh_axes(x.partition, dims), op)
@@ -78,7 +78,7 @@ def arg_reduce(x: Any, op: str, axis: int | None, keepdims: bool = False) -> Tra
         keeps = b.elementwise("or", wins, b.elementwise("and", ties, b.compare("LT", i, j)))
         return [b.select(keeps, p, q), b.select(keeps, i, j)]
 
-    block = b.convert(x.value, accumulator_dtype(x.dtype))
+    block = b.convert(x.value, ir.widened(x.dtype))
     inits = [b.constant(identity(op, block.dtype), block.dtype), b.constant(2**63 - 1, ir.INDEX)]
     best = b.reduce([block, index], inits, dims, better)
     axes = _mesh_axes(x.partition, dims)
@@ -91,7 +91,7 @@ def cumulative(x: Any, op: str, axis: int) -> Tracer:
     """Each block is scanned, and combined with the totals of the blocks before it."""
     x, trace = lift(x), current_trace()
     b, partition, name = trace.builder, x.partition, combiner(op, x.dtype)
-    [block] = b.cumulative([b.convert(x.value, accumulator_dtype(x.dtype))], axis, name)
+    [block] = b.cumulative([b.convert(x.value, ir.widened(x.dtype))], axis, name)
     if partition.is_sharded(axis):
         others = [dim for dim in range(x.ndim) if dim != axis]
         # The last element, which an empty block lacks.
@@ -150,7 +150,7 @@ def dot_general(a: Any, b: Any, contracting: Dims, batch: Dims = ((), ())) -> Tr
         )
     dtype = result_type(*operands)
     operands, builder = [convert(x, dtype) for x in operands], trace.builder
-    wide = FLOAT32 if dtype == ir.BOOL else accumulator_dtype(dtype)
+    wide = FLOAT32 if dtype == ir.BOOL else ir.widened(dtype)
     if [x.ndim for x in operands] == [2, 2] and len(contracting[0]) == 1 and not batch[0]:
         [i], [j] = contracting
         factors = transpose(operands[0], [1 - i, i]), transpose(operands[1], [j, 1 - j])
