@@ -17,7 +17,7 @@ from minirt.numpy.arguments import Casting, DType, Out, ShapeLike, one_axis
 from minirt.numpy.dispatch import public
 from minirt.numpy.fallback import NotBuiltError
 from minirt.numpy.shapes import atleast_3d, expand_dims, ravel, with_rank
-from minirt.sharding.partition import split_evenly
+from minirt.sharding.partition import Integers, split_evenly
 from minirt.tracing import Tracer
 
 __all__ = [
@@ -196,11 +196,19 @@ def _border(x: Tracer, axis: int, mode: str, start: int, stop: int) -> Tracer:
     if mode == "edge" or n == 1:
         at = 0 if start < 0 else n - 1
         return tr.broadcast_to(tr.slice_axis(x, axis, at, at + 1), shape)
-    period = {"wrap": n, "symmetric": 2 * n, "reflect": 2 * n - 2}[mode]
-    sources = np.arange(start, stop) % period
-    sources = np.where(sources < n, sources, period - sources - (mode == "symmetric"))
+    sources = stand_ins(np.arange(start, stop), n, mode)
     low, high = int(sources.min()), int(sources.max()) + 1
     if not set(np.diff(sources).tolist()) <= {1 if mode == "wrap" else -1}:
         return tr.take(x, sources, axis, "clip")
     edge = tr.slice_axis(x, axis, low, high)
     return edge if mode == "wrap" else tr.flip(edge, axis)
+
+
+def stand_ins(places: Integers, n: int, mode: str) -> Integers:
+    """The element of `n` that `pad`'s `mode` puts at each place, however far beyond the ends."""
+    if mode in ("edge", "constant"):
+        return places.clip(0, n - 1)
+    if mode == "wrap":
+        return places % n
+    period = 2 * n if mode == "symmetric" else max(2 * n - 2, 1)
+    return np.minimum(places % period, period - (mode == "symmetric") - places % period)

@@ -101,16 +101,9 @@ class Flags:
     """An array's `flags`. As in NumPy, each is an attribute and, in capitals, a key."""
 
     __slots__ = ("_x",)
-    _SHORT = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "O": "owndata"}  # noqa: RUF012
-    _NAMES = (
-        *_SHORT.values(),
-        "aligned",
-        "writebackifcopy",
-        "contiguous",
-        "fortran",
-        "forc",
-        "fnc",
-    )
+    _SHORT = {"C": "c_contiguous", "F": "f_contiguous", "O": "owndata", "W": "writeable"}  # noqa: RUF012
+    _PRINTED = (*_SHORT.values(), "aligned", "writebackifcopy")
+    _NAMES = (*_PRINTED, "contiguous", "fortran", "forc", "fnc")
 
     def __init__(self, x: Array) -> None:
         self._x = x
@@ -138,12 +131,4 @@ class Flags:
         setattr(self, self._SHORT.get(key, key.lower()), value)
 
     def __repr__(self) -> str:
-        names = [
-            "c_contiguous",
-            "f_contiguous",
-            "owndata",
-            "writeable",
-            "aligned",
-            "writebackifcopy",
-        ]
-        return "".join(f"  {name.upper()} : {self[name]}\n" for name in names)
+        return "".join(f"  {name.upper()} : {self[name]}\n" for name in self._PRINTED)

@@ -18,19 +18,21 @@ from minirt.core.stores import is_store
 from minirt.core.validation import as_int64s
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.io import stores
-from minirt.sharding.partition import Block, Integers
+from minirt.numpy.joining import stand_ins
+from minirt.sharding.partition import Block
 from minirt.tracing import Partition, Tracer
 from minirt.tracing.rules.blocks import slice_block
 from minirt.tracing.rules.gather_scatter import take_in_bounds
 from minirt.tracing.trace import current_trace
 
 _MODES = {
-    **dict.fromkeys(("reflect", "grid-mirror"), "reflect"),
+    **dict.fromkeys(("reflect", "grid-mirror"), "symmetric"),
     **dict.fromkeys(("wrap", "grid-wrap"), "wrap"),
     **dict.fromkeys(("constant", "grid-constant"), "constant"),
-    "mirror": "mirror",
-    "nearest": "nearest",
+    "mirror": "reflect",
+    "nearest": "edge",
 }
+"""Those of `scipy.ndimage`, as `pad` names them."""
 
 
 def map_overlap(
@@ -100,16 +102,6 @@ def _depths(depth: int | Sequence[int] | Mapping[int, int], ndim: int) -> tuple[
     return depths
 
 
-def _inside(places: Integers, n: int, mode: str) -> Integers:
-    """The element that stands for each place, which may lie any distance beyond the ends."""
-    if mode in ("nearest", "constant"):
-        return places.clip(0, n - 1)
-    if mode == "wrap":
-        return places % n
-    period = 2 * n if mode == "reflect" else max(2 * n - 2, 1)
-    return np.minimum(places % period, period - (mode == "reflect") - places % period)
-
-
 @tr.operation("x", "number")
 def _with_borders(x: Tracer, number: Tracer, depths: tuple[int, ...], mode: str) -> Tracer:
     """One axis after the other, so that corners come along. Only the borders travel."""
@@ -122,7 +114,7 @@ def _with_borders(x: Tracer, number: Tracer, depths: tuple[int, ...], mode: str)
         places = np.concatenate([side + np.arange(depth) for side in sides], axis=1).ravel()
         both = x.partition.with_lengths(dim, [2 * depth] * len(lengths))
         indices = tr.reshard(
-            _inside(places, n, mode), Partition(trace.mesh, (axes,), both.lengths[dim : dim + 1])
+            stand_ins(places, n, mode), Partition(trace.mesh, (axes,), both.lengths[dim : dim + 1])
         )
         borders = take_in_bounds(x, indices, dim)
         if mode == "constant":

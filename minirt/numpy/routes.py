@@ -33,13 +33,13 @@ from minirt.tracing.trace import active
 Function = Callable[..., Any]
 
 
-def _names(text: str) -> frozenset[str]:
+def name_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 COSTS = {
     **dict.fromkeys(
-        _names(
+        name_set(
             "all allclose amax amin any argmax argmin astype clip column_stack "
             "concatenate count_nonzero diff dstack empty_like full_like hstack max mean min "
             "ones_like outer pad prod ptp ravel reduce reshape roll stack sum tile tril triu "
@@ -48,50 +48,50 @@ COSTS = {
         1,
     ),
     **dict.fromkeys(
-        _names(
+        name_set(
             "angle around cross cumsum einsum gradient isclose nan_to_num nanmax nanmean nanmin "
             "nansum norm polyval repeat round select sinc std trapezoid var"
         ),
         4,
     ),
     **dict.fromkeys(
-        _names("fft fft2 fftn ifft ifft2 ifftn irfft irfft2 irfftn rfft rfft2 rfftn"), 16
+        name_set("fft fft2 fftn ifft ifft2 ifftn irfft irfft2 irfftn rfft rfft2 rfftn"), 16
     ),
 }
 """The functions that may wait on a tape, with NumPy's time for an element, as for `Step.cost`."""
-_PRODUCTS = _names("dot matmul vdot")
+_PRODUCTS = name_set("dot matmul vdot")
 """These wait only if they are sharded, or if NumPy's BLAS is not as quick."""
 HEAVY = {
-    **dict.fromkeys(_names("interp searchsorted"), 75),
-    **dict.fromkeys(_names("argsort percentile quantile unique"), 20),
-    **dict.fromkeys(_names("median sort take_along_axis"), 7),
-    **dict.fromkeys(_names("compress convolve extract flatnonzero nonzero"), 3),
+    **dict.fromkeys(name_set("interp searchsorted"), 75),
+    **dict.fromkeys(name_set("argsort percentile quantile unique"), 20),
+    **dict.fromkeys(name_set("median sort take_along_axis"), 7),
+    **dict.fromkeys(name_set("compress convolve extract flatnonzero nonzero"), 3),
 }
 """The other functions that one device does more quickly, with NumPy's nanoseconds an element."""
 _OF_QUERIES = {"interp": 0, "searchsorted": 1, "take_along_axis": 1}
 """The argument whose elements these go through."""
-_MAY_OVERFLOW = _names(
+_MAY_OVERFLOW = name_set(
     "accumulate average corrcoef cov cumprod cumsum cumulative_prod cumulative_sum det inner kron "
     "matrix_norm matrix_power multi_dot nancumprod nancumsum nanprod nanstd nanvar tensordot trace "
     "vecdot vector_norm"
 ).union(COSTS, _PRODUCTS)
 """Besides ufuncs, the functions for which `np.errstate` can raise."""
-_OF_STACKS = dict.fromkeys(_names("cholesky det inv matmul slogdet solve"), 10)
+_OF_STACKS = dict.fromkeys(name_set("cholesky det inv matmul slogdet solve"), 10)
 """So too, for stacks of small matrices."""
 LEAST_LAUNCHED = 2**18
 _WORTH_COMPILING = 8_000_000
 """Such a function is launched on so many elements, once its calls have taken NumPy so long."""
 _time_taken = collections.Counter[str]()
-_NUMBERS_ARE_OPERANDS = _names("clip where")
-OURS_ALONE = _names(
+_NUMBERS_ARE_OPERANDS = name_set("clip where")
+OURS_ALONE = name_set(
     "array asanyarray asarray ascontiguousarray asfortranarray copy from_dlpack fromfunction"
 )
 """These choose their own way."""
-_MAKERS = _names("empty empty_like full full_like ones ones_like where zeros zeros_like")
+_MAKERS = name_set("empty empty_like full full_like ones ones_like where zeros zeros_like")
 """Without dimensions, their result is still an array and no scalar."""
-GIVE_BOOLS = _names("allclose array_equal")
+GIVE_BOOLS = name_set("allclose array_equal")
 """NumPy's give Python's."""
-_IN_PLACE = _names("at copyto fill_diagonal place put put_along_axis putmask shuffle")
+_IN_PLACE = name_set("at copyto fill_diagonal place put put_along_axis putmask shuffle")
 _MOST_ITEMS = 16
 _HOLE = object()
 

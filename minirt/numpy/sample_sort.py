@@ -7,7 +7,7 @@ import numpy as np
 from minirt import tracing as tr
 from minirt.compile import ir
 from minirt.tracing import Tracer
-from minirt.tracing.rules.blocks import reduce_block
+from minirt.tracing.rules.blocks import counted_loop, reduce_block
 from minirt.tracing.rules.windows import MANY_BLOCKS
 
 _SAMPLES = 128
@@ -214,15 +214,11 @@ def _bitonic_sort(operands: Sequence[Tracer]) -> tuple[Tracer, ...]:
                 for x in blocks
             ]
             start = b.select(b.compare("LT", partner, me), b.size_value(theirs), b.size_value(0))
-            kept = [b.slice(x, [start], [n]) for x in b.merge(both, 0, is_before, 2)]
-            return [b.elementwise("add", round, b.size_value(1)), *kept]
+            return [b.slice(x, [start], [n]) for x in b.merge(both, 0, is_before, 2)]
 
         places = b.elementwise("add", b.iota(np.int64, [n]), trace.scalar(packed.starts(0)))
-        return b.while_loop(
-            lambda round, *_: b.compare("LT", round, b.size_value(len(masks))),
-            merge_split,
-            [b.size_value(0), *b.sort([*blocks, places], 0, stable=True)],
-        )[1:-1]
+        ordered = b.sort([*blocks, places], 0, stable=True)
+        return counted_loop(b, 0, len(masks), merge_split, *ordered)[:-1]
 
     partitions = (packed,) * len(operands)
     return tr.per_device(piece, operands, partitions, partitions)
@@ -254,16 +250,13 @@ def search_vector(ordered: Tracer, wanted: Tracer, side: str) -> Tracer:
         pairs = [(ring[i - 1], ring[i]) for ring in trace.group(axes) for i in range(len(ring))]
         spare = b.size_sub(trace.integer(max(lengths)), n)
 
-        def visit(left: ir.Value, found: ir.Value, *visitor: ir.Value) -> list[ir.Value]:
+        def visit(_: ir.Value, found: ir.Value, *visitor: ir.Value) -> list[ir.Value]:
             found = b.elementwise("add", found, _bisect(b, visitor[0], visitor[1], values, side))
-            left = b.elementwise("subtract", left, b.size_value(1))
-            return [left, found, *(b.collective_permute(x, pairs) for x in visitor)]
+            return [found, *(b.collective_permute(x, pairs) for x in visitor)]
 
-        state = [b.size_value(len(lengths)), b.full(values.shape, 0, np.int64)]
-        state += [b.pad(block, b.constant(0, block.dtype), [0], [spare]), b.size_value(n)]
-        return b.while_loop(lambda left, *_: b.compare("GT", left, b.size_value(0)), visit, state)[
-            1
-        ]
+        zeros = b.full(values.shape, 0, np.int64)
+        visitor = b.pad(block, b.constant(0, block.dtype), [0], [spare]), b.size_value(n)
+        return counted_loop(b, 0, len(lengths), visit, zeros, *visitor)[0]
 
     piece = round_a_ring if shares_devices and len(lengths) > 1 else in_place
     return tr.per_device(piece, [ordered, wanted], [partition, wanted.partition], wanted.partition)

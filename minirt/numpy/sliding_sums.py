@@ -5,7 +5,7 @@ import numpy as np
 from minirt import tracing as tr
 from minirt.compile import ir
 from minirt.tracing import Tracer
-from minirt.tracing.rules.blocks import combiner, reduce_block
+from minirt.tracing.rules.blocks import combiner, counted_loop, reduce_block
 
 _TAPS_AT_ONCE = 32
 """This many products are added in each pass over the result."""
@@ -43,15 +43,11 @@ def sliding_sums(a: Tracer, v: Tracer, start: int, length: int) -> Tracer:
             return total
 
         def summed(count: int, is_careful: bool) -> tuple[ir.Value, ...]:
-            done, total = taps % count, b.full(shape, 0, a.dtype)
-            return b.while_loop(
-                lambda k, _: b.compare("LT", k, trace.scalar(taps)),
-                lambda k, total: [
-                    b.size_value(b.size_add(k, count)),
-                    added(total, k, count, is_careful),
-                ],
-                [b.size_value(done), added(total, 0, done, is_careful)],
-            )[1:]
+            def step(k: ir.Value, total: ir.Value) -> list[ir.Value]:
+                return [added(total, k, count, is_careful)]
+
+            first = added(b.full(shape, 0, a.dtype), 0, taps % count, is_careful)
+            return counted_loop(b, taps % count, trace.integer(taps), step, first, step=count)
 
         if a.dtype.kind not in "fc":
             return summed(min(taps, _TAPS_AT_ONCE), False)[0]

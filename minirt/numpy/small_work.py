@@ -15,6 +15,7 @@ from minirt.arrays.readable import posing
 from minirt.arrays.shortcuts import Loops, Parameters, exactly, index_directly, shortcut
 from minirt.core.numpy_internals import undispatched
 from minirt.numpy import routes, views
+from minirt.numpy.routes import name_set
 from minirt.tracing import eager
 from minirt.tracing.computation import Computation
 from minirt.tracing.deferred import recording
@@ -23,10 +24,6 @@ from minirt.tracing.relaunch import relaunching
 from minirt.tracing.steps import ASSIGN, OPERATORS, applying, split_exponent, updating
 
 Function = Callable[..., Any]
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
 
 
 _ARITHMETIC: dict[np.ufunc, int] = {
@@ -50,13 +47,13 @@ _NOT_PLAIN = frozenset({"out", "device", "like", "copy", "order", "overwrite_inp
 """With these keywords, a function may write to an argument or have to choose a place."""
 LISTED = frozenset({"broadcast_arrays", "meshgrid"})
 """The array API has these give lists, where NumPy gives tuples."""
-_NEVER = _names("asfortranarray broadcast_arrays from_dlpack fromfunction nan_to_num")
-_SAME = _names(
+_NEVER = name_set("asfortranarray broadcast_arrays from_dlpack fromfunction nan_to_num")
+_SAME = name_set(
     "all any argmax argmin cumprod cumsum diagonal max mean min nonzero prod ravel repeat round "
     "squeeze sum take trace"
 )
 """NumPy's functions that only pass their arguments on to a method, which takes them a while."""
-_METHODS = _SAME | _names("astype clip copy dot reshape searchsorted std swapaxes transpose var")
+_METHODS = _SAME | name_set("astype clip copy dot reshape searchsorted std swapaxes transpose var")
 
 
 def _parameters(theirs: Function) -> Parameters:

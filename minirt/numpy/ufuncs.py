@@ -19,6 +19,7 @@ from minirt.numpy.conversion import asarray
 from minirt.numpy.fallback import NotBuiltError
 from minirt.numpy.ufunc_summaries import SUMMARIES
 from minirt.tracing import Tracer
+from minirt.tracing.rules.indexing import UPDATES
 
 _REDUCTIONS: dict[np.ufunc, dispatch.Function] = {
     np.add: reductions.sum,
@@ -32,12 +33,7 @@ _REDUCTIONS: dict[np.ufunc, dispatch.Function] = {
 }
 _BITWISE = {np.bitwise_and: "and", np.bitwise_or: "or", np.bitwise_xor: "xor"}
 _SCANS = {np.add: "sum", np.multiply: "prod", np.minimum: "min", np.maximum: "max"}
-_UPDATES: dict[np.ufunc, str] = {
-    np.add: "add",
-    np.multiply: "multiply",
-    np.minimum: "min",
-    np.maximum: "max",
-}
+_UPDATES: dict[np.ufunc, str] = {ufunc: op for op, ufunc in UPDATES.items()}
 
 
 @tr.operation("*operands")

@@ -12,34 +12,19 @@ import numpy as np
 
 from minirt.tracing.function_trace import FunctionTrace
 from minirt.tracing.rules.elementwise import check, convert, elementwise
+from minirt.tracing.steps import OPERATORS
 from minirt.tracing.trace import Source, Tracer, current_trace, lift
 
-_TOTAL: dict[np.ufunc, Callable[..., object]] = {
-    np.add: operator.add,
-    np.subtract: operator.sub,
-    np.multiply: operator.mul,
+_OPERATORS: dict[np.ufunc, Callable[..., object]] = {
+    **{ufunc: getattr(operator, f"__{name}__", divmod) for ufunc, (name, _) in OPERATORS.items()},
     np.negative: operator.neg,
     np.positive: operator.pos,
     np.absolute: operator.abs,
     np.invert: lambda x: ~int(x),
-    np.bitwise_and: operator.and_,
-    np.bitwise_or: operator.or_,
-    np.bitwise_xor: operator.xor,
-    np.equal: operator.eq,
-    np.not_equal: operator.ne,
-    np.less: operator.lt,
-    np.less_equal: operator.le,
-    np.greater: operator.gt,
-    np.greater_equal: operator.ge,
 }
-_MAY_RAISE: dict[np.ufunc, Callable[..., object]] = {
-    np.true_divide: operator.truediv,
-    np.floor_divide: operator.floordiv,
-    np.remainder: operator.mod,
-    np.power: operator.pow,
-    np.left_shift: operator.lshift,
-    np.right_shift: operator.rshift,
-}
+_DIVISIONS = np.true_divide, np.floor_divide, np.remainder
+_SHIFTS = np.left_shift, np.right_shift
+_MAY_RAISE = *_DIVISIONS, *_SHIFTS, np.power
 _MOST_STEPS = 256  # Each may be one more argument of the launch.
 _INT64_LIMIT = 2.0**63 * (1 - 2.0**-40)  # Less what an estimate in floats can be off by.
 
@@ -58,9 +43,9 @@ def python_arithmetic(ufunc: np.ufunc, *operands: Any) -> Any:
     found = [x.unplaced if isinstance(x, Tracer) else Source(x) for x in operands]
     sources = [source for source in found if source]
     # A branch or a loop's body may never run, and must then raise nothing.
-    is_safe = ufunc in _TOTAL or len(trace.scopes) == 1
+    is_safe = ufunc not in _MAY_RAISE or len(trace.scopes) == 1
     if is_safe and len(sources) == len(operands) and len(trace.steps) < _MOST_STEPS:
-        return trace.on_host((_TOTAL | _MAY_RAISE)[ufunc], sources)
+        return trace.on_host(_OPERATORS[ufunc], sources)
     result = _on_devices(ufunc, operands)
     _check(ufunc, [*map(lift, operands)], result)
     return result
@@ -79,9 +64,9 @@ def _on_devices(ufunc: np.ufunc, operands: Sequence[Any]) -> Tracer:
 
 def _check(ufunc: np.ufunc, xs: Sequence[Tracer], result: Tracer) -> None:
     """Fail the launch where Python would raise, or give what the result's dtype cannot hold."""
-    if ufunc in (np.true_divide, np.floor_divide, np.remainder) and not xs[1].literal:
+    if ufunc in _DIVISIONS and not xs[1].literal:
         check(elementwise(np.not_equal, xs[1], 0), ZeroDivisionError, "division by zero")
-    if ufunc in (np.left_shift, np.right_shift):
+    if ufunc in _SHIFTS:
         check(elementwise(np.greater_equal, xs[1], 0), ValueError, "negative shift count")
     estimates = {np.left_shift: np.ldexp} | {
         u: u for u in (np.add, np.subtract, np.multiply, np.power)

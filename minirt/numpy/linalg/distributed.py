@@ -13,7 +13,7 @@ from minirt.compile.ir.blas_windows import Window, call
 from minirt.numpy.linalg.lapack import doubled
 from minirt.numpy.linalg.panels import Panel, Panels
 from minirt.tracing import Partition, Tracer
-from minirt.tracing.rules.blocks import flatten_block
+from minirt.tracing.rules.blocks import counted_loop, flatten_block
 
 _LEAST_ORDER = 256
 _FEW_SIDES = 16
@@ -49,9 +49,9 @@ def cholesky(x: Tracer) -> Tracer:
             sizes = q.height, q.width, p.width
             return call(b, "gemm", [a], "NC", *sizes, -1.0, *factor, *factor, 1.0, *target)
 
-        return [*d.loop(p.done, d.panel(b.size_sub(d.count, 1)).done, update, a)]
+        return [*counted_loop(b, p.done, d.panel(b.size_sub(d.count, 1)).done, update, a)]
 
-    factor = d.collect(*d.loop(0, d.count, step, d.deal(doubled(x))))
+    factor = d.collect(*counted_loop(b, 0, d.count, step, d.deal(doubled(x))))
     row, column = (tr.iota(factor.partition, dim) for dim in (0, 1))
     return tr.reshard(tr.where(row >= column, factor, 0), x.partition)
 
@@ -105,7 +105,7 @@ def _eliminate(d: Panels, x: Tracer, *sides: ir.Value) -> tuple[Tracer, ir.Value
         ]
 
     a = d.deal(doubled(x))
-    diagonal, a, *solved = d.loop(0, d.count, step, b.full([n], 0, a.dtype), a, *sides)
+    diagonal, a, *solved = counted_loop(b, 0, d.count, step, b.full([n], 0, a.dtype), a, *sides)
     return Tracer(diagonal, Partition.replicated(d.trace.mesh, x.shape[:1])), a, solved
 
 
@@ -137,5 +137,5 @@ def solve(x: Tracer, sides: Tracer | None) -> Tracer:
         triangle = Window(d.share(p, u, 0, height), p.start)
         return [_substitute(d, p, "LUNN", triangle, height, y, (0, y.shape[0]))]
 
-    [block] = d.loop(0, d.count, step, block)
+    [block] = counted_loop(b, 0, d.count, step, block)
     return tr.reshard(tr.transpose(Tracer(block, partition), [1, 0]), model.partition)

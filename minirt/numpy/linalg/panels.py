@@ -4,7 +4,6 @@ Each device keeps its columns as the rows of one array, which is how LAPACK want
 factorisation moves to the right, all devices then keep about the same share of what is left.
 """
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -116,18 +115,3 @@ class Panels:
     def share(self, p: Panel, columns: ir.Value, top: ir.Length, height: ir.Length) -> ir.Value:
         """These rows of the panel, on every device."""
         return self.from_owner(p, self.b.slice(columns, (p.local_start, top), (p.width, height)))
-
-    def loop(
-        self,
-        start: ir.Length,
-        stop: ir.Length,
-        body: Callable[..., Sequence[ir.Value]],
-        *state: ir.Value,
-    ) -> tuple[ir.Value, ...]:
-        """`state = body(k, *state)` for each `k` in the range."""
-        b = self.b
-        return b.while_loop(
-            lambda k, *_: b.compare("LT", k, b.size_value(stop)),
-            lambda k, *rest: [b.size_value(b.size_add(k, 1)), *body(k, *rest)],
-            [b.size_value(start), *state],
-        )[1:]

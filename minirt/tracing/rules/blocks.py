@@ -1,6 +1,6 @@
 """Small pieces of one device's program that several rules use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -81,6 +81,22 @@ def move_dims(
 
 def flatten_block(b: ir.Builder, block: ir.Value) -> ir.Value:
     return b.reshape(block, [b.size_mul(*block.shape)])
+
+
+def counted_loop(
+    b: ir.Builder,
+    start: ir.Length,
+    stop: ir.Length,
+    body: Callable[..., Sequence[ir.Value]],
+    *state: ir.Value,
+    step: int = 1,
+) -> tuple[ir.Value, ...]:
+    """`state = body(k, *state)` for each `k` in the range."""
+    return b.while_loop(
+        lambda k, *_: b.compare("LT", k, b.size_value(stop)),
+        lambda k, *rest: [b.size_value(b.size_add(k, step)), *body(k, *rest)],
+        [b.size_value(start), *state],
+    )[1:]
 
 
 def owners(trace: Trace, indices: ir.Value, edges: Integers) -> ir.Value:

@@ -25,7 +25,7 @@ from minirt.tracing.rules.shapes import broadcast_to, expand_dims, reshape, sque
 from minirt.tracing.rules.slicing import slice_ranges, unmoved, update_ranges
 from minirt.tracing.trace import Tracer
 
-_UFUNCS = {"add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum}
+UPDATES = {"add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
 class Advanced(NamedTuple):
@@ -204,7 +204,7 @@ def set_item(
     selection, value = _select(x.shape, parts), convert(value, x.dtype)
 
     def combined(old: Tracer, new: Tracer) -> Tracer:
-        return new if op == "set" else elementwise(_UFUNCS[op], old, new)
+        return new if op == "set" else elementwise(UPDATES[op], old, new)
 
     if not arrays:
         value = assignable(value, selection.view_shape)

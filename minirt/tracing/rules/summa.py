@@ -10,7 +10,7 @@ import numpy as np
 
 from minirt.compile import ir
 from minirt.sharding.partition import Partition, group_size
-from minirt.tracing.rules.blocks import slice_block
+from minirt.tracing.rules.blocks import counted_loop, slice_block
 from minirt.tracing.rules.resharding import reshard
 from minirt.tracing.trace import Tracer, current_trace
 
@@ -70,17 +70,11 @@ def multiply(left: Tracer, right: Tracer, dtype: ir.DType) -> Tracer:
         return b.all_gather(part, dim, trace.group(x.partition.axes[dim]), b.size_sub(stop, start))
 
     def step(k: ir.Value, total: ir.Value) -> list[ir.Value]:
-        following = b.size_value(b.size_add(k, 1))
-        start, stop = b.element(table, k), b.element(table, following)
+        start, stop = b.element(table, k), b.element(table, b.size_add(k, 1))
         x, y = (panel(*factor, start, stop) for factor in factors)
-        return [
-            following,
-            b.elementwise("add", total, b.dot_general(x, y, ([1], [0]), dtype=dtype)),
-        ]
+        return [b.elementwise("add", total, b.dot_general(x, y, ([1], [0]), dtype=dtype))]
 
     zeros = b.full((left.value.shape[0], right.value.shape[1]), 0, dtype)
-    _, block = b.while_loop(
-        lambda k, _: b.compare("LT", k, trace.scalar(count)), step, [b.size_value(0), zeros]
-    )
+    [block] = counted_loop(b, 0, trace.integer(count), step, zeros)
     dims = left.partition.dims[0], right.partition.dims[1]
     return Tracer(block, Partition.of_dims(trace.mesh, dims))
