@@ -28,17 +28,18 @@ from minirt.tracing.deferred import perform
 from minirt.tracing.diagnostics import data_dependent_shape_error
 from minirt.tracing.eager import launch, stacked
 from minirt.tracing.masked import Masked
-from minirt.tracing.rules.alignment import fit
+from minirt.tracing.rules.alignment import sharded_as
 from minirt.tracing.rules.gather_scatter import take_in_bounds
 from minirt.tracing.rules.indexing import (
     Advanced,
     Part,
     check_key,
     get_item,
+    get_masked,
     is_same_for_all_selected,
     set_item,
+    set_masked,
 )
-from minirt.tracing.rules.masks import get_masked, set_masked
 from minirt.tracing.rules.slicing import unmoved
 from minirt.tracing.steps import ASSIGN, Step
 from minirt.tracing.trace import active
@@ -375,8 +376,7 @@ def _set_in(parts: list[Part], x: Tracer, value: Tracer, *arrays: Tracer) -> Non
 
 def _overwrite_where(x: Tracer, mask: Tracer, value: Tracer) -> None:
     chosen = unmoved(x)
-    mask = fit(mask, chosen.partition) if chosen.partition.used_axes else mask
-    overwrite(x, tr.where(mask, tr.convert(value, x.dtype), chosen))
+    overwrite(x, tr.where(sharded_as(mask, chosen), tr.convert(value, x.dtype), chosen))
 
 
 _ASSIGN_WHERE = Step("assign", _overwrite_where, operator.setitem, True, True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -112,9 +113,7 @@ def from_whole(matrix: scipy.sparse.csr_array, sharding: NamedSharding) -> Plann
 def from_local_rows(given: object, shape: Sequence[int], sharding: NamedSharding) -> Planned:
     tiling, (height, width) = sharding.tiling(1, "The rows"), shape
     numbers, own = sorted(number for (number,) in tiling.local_holders), dict[int, _Block]()
-
-    def gather(step: Callable[[], object]) -> list[Any]:
-        return run_and_gather(sharding.mesh.client, "from_local_rows", step)
+    gather = functools.partial(run_and_gather, sharding.mesh.client, "from_local_rows")
 
     def describe() -> tuple[np.dtype, dict[int, int]]:
         is_compressed = isinstance(given, tuple) and len(given) == 3
@@ -145,9 +144,7 @@ def from_unplanned(
 ) -> Planned:
     """The inverse of `blocks.unplanned`, on the mesh where these now lie. All processes call it."""
     sharding = lengths.sharding
-
-    def gather(step: Callable[[], object]) -> list[Any]:
-        return run_and_gather(sharding.mesh.client, "planning a sparse matrix", step)
+    gather = functools.partial(run_and_gather, sharding.mesh.client, "planning a sparse matrix")
 
     def local(x: Array) -> dict[int, np.ndarray]:
         return {n: values for (n,), values in local_blocks(x).items()}

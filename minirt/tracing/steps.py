@@ -19,7 +19,7 @@ from minirt.errors import ArgumentTypeError
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec
 from minirt.tracing import eager
-from minirt.tracing.rules.alignment import check_broadcasts, fit
+from minirt.tracing.rules.alignment import check_broadcasts, sharded_as
 from minirt.tracing.rules.elementwise import SIMPLE_EXPONENTS, convert, elementwise
 from minirt.tracing.rules.shapes import expand_dims, transpose
 from minirt.tracing.rules.slicing import concatenate, unmoved
@@ -151,8 +151,7 @@ def updating(ufunc: np.ufunc, *constants: float) -> Step:
         x, fitted = unmoved(target), []
         for other in operands:
             check_broadcasts(other.shape, x.shape)
-            is_moved = x.partition.used_axes and not other.weak
-            fitted.append(fit(other, x.partition) if is_moved else other)
+            fitted.append(other if other.weak else sharded_as(other, x))
         overwrite(target, cast_in_place(ufunc, elementwise(ufunc, x, *fitted, *constants), x.dtype))
 
     def theirs(target: np.ndarray, *operands: Any) -> None:

@@ -78,6 +78,11 @@ def fit(x: Tracer, partition: Partition) -> Tracer:
     return reshard(x, Partition.of_dims(partition.mesh, fitted))
 
 
+def sharded_as(x: Tracer, target: Tracer) -> Tracer:
+    """`x` where `target` lies, so that a write leaves that in place, unless it is replicated."""
+    return fit(x, target.partition) if target.partition.used_axes else x
+
+
 def broadcast_partition(operands: Sequence[Tracer]) -> Partition:
     """The partition of an elementwise result."""
     first = operands[0].partition

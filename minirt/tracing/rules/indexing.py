@@ -10,8 +10,9 @@ import numpy as np
 
 from minirt.compile import ir
 from minirt.errors import ArgumentTypeError, OutOfRangeError
+from minirt.tracing.masked import Masked
 from minirt.tracing.promotion import result_type
-from minirt.tracing.rules.alignment import check_broadcasts, fit
+from minirt.tracing.rules.alignment import check_broadcasts, sharded_as
 from minirt.tracing.rules.elementwise import convert, elementwise, full, iota, where
 from minirt.tracing.rules.gather_scatter import (
     checked_indices,
@@ -20,7 +21,6 @@ from minirt.tracing.rules.gather_scatter import (
     take_along_axis,
     take_in_bounds,
 )
-from minirt.tracing.rules.resharding import reshard
 from minirt.tracing.rules.shapes import broadcast_to, expand_dims, reshape, squeeze, transpose
 from minirt.tracing.rules.slicing import slice_ranges, unmoved, update_ranges
 from minirt.tracing.trace import Tracer
@@ -68,7 +68,11 @@ class _Selection:
             view = transpose(view, np.argsort(self.order).tolist())
             view = expand_dims(squeeze(view, self.added), self.dropped)
         result = reshape(update_ranges(reshape(x, self.shape), view, self.ranges), x.shape)
-        return reshard(result, x.partition) if x.partition.used_axes else result
+        return sharded_as(result, x)
+
+    def column(self, mask: Tracer) -> Tracer:
+        """The key's only array, which is a mask, shaped to broadcast against the view."""
+        return reshape(mask, (mask.size, *[1] * (len(self.order) - self.first - 1)))
 
     @property
     def first(self) -> int:
@@ -214,10 +218,8 @@ def set_item(
     view, first = unmoved(selection.view(x)), selection.first
     if arrays[0].dtype == ir.BOOL:
         value = assignable(value, (*view.shape[:first], 1, *view.shape[first + 1 :]))
-        mask = reshape(arrays[0], (arrays[0].size, *[1] * (view.ndim - first - 1)))
-        return selection.with_view(
-            x, where(_sharded_alike(mask, view), combined(view, value), view)
-        )
+        mask = sharded_as(selection.column(arrays[0]), view)
+        return selection.with_view(x, where(mask, combined(view, value), view))
     indices = _checked(selection, arrays)
     if _picks_from_each_row(view, indices):
         value = assignable(value, view.shape[:1])
@@ -230,8 +232,19 @@ def set_item(
     return selection.with_view(x, reshape(updated, view.shape))
 
 
-def _sharded_alike(mask: Tracer, view: Tracer) -> Tracer:
-    return fit(mask, view.partition) if view.partition.used_axes else mask
+def get_masked(x: Tracer, parts: Sequence[Part], mask: Tracer) -> Masked:
+    """`x[key]`, where `mask` is the key's only array."""
+    selection = _select(x.shape, parts)
+    return Masked(unmoved(selection.view(x)), selection.column(mask))
+
+
+def set_masked(x: Tracer, parts: Sequence[Part], mask: Tracer, value: Masked) -> Tracer:
+    """`x` after `x[key] = value`."""
+    old = get_masked(x, parts, mask)
+    view, new = old.elements, convert(old.lined_up(value), x.dtype)
+    check_broadcasts(new.shape, view.shape)
+    chosen = where(sharded_as(old.selected, view), sharded_as(new, view), view)
+    return _select(x.shape, parts).with_view(x, chosen)
 
 
 def assignable(value: Tracer, shape: Sequence[int]) -> Tracer:

@@ -11,6 +11,7 @@ import numpy as np
 from minirt.arrays.geometry import Geometry, dense_strides
 from minirt.errors import UnimplementedError
 from minirt.sharding.partition import Partition
+from minirt.tracing.rules.alignment import sharded_as
 from minirt.tracing.rules.elementwise import (
     bitcast,
     convert,
@@ -22,7 +23,7 @@ from minirt.tracing.rules.elementwise import (
     real,
 )
 from minirt.tracing.rules.gather_scatter import scatter_in_bounds, take_in_bounds
-from minirt.tracing.rules.resharding import replicate, reshard
+from minirt.tracing.rules.resharding import replicate
 from minirt.tracing.rules.shapes import broadcast_to, expand_dims, reshape, squeeze, transpose
 from minirt.tracing.rules.slicing import concatenate, flip, slice_ranges, update_ranges
 from minirt.tracing.rules.windows import sliding_windows
@@ -210,8 +211,7 @@ def write_box(x: Tracer, view: Geometry, box: Box, starts: Starts, value: Tracer
 
 
 def _shaped_as(x: Tracer, result: Tracer) -> Tracer:
-    result = reshape(result, x.shape)
-    return reshard(result, x.partition) if x.partition.used_axes else result
+    return sharded_as(reshape(result, x.shape), x)
 
 
 def _flat_indices(view: Geometry) -> Tracer:
