@@ -206,3 +206,13 @@ def test_auto_shard():
         made[0] + made[1] + made[2][:, :300], 1 + LARGE + np.outer(line, line)[:, :300]
     )
     assert mnp.ones((400, 300)).block_sizes(0) == (400,)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mrt.jit], ids=["eager", "traced"])
+def test_a_copy_in_any_order_follows_the_strides(put, wrap):
+    def reshaped(x):
+        turned = x.T.reshape(-1, order="A", copy=True), np.reshape(x.T, (2, 12), "A", copy=True)
+        return *turned, x.reshape(-1, order="A", copy=True)
+
+    for ours, numpys in zip(wrap(reshaped)(put(DATA)), reshaped(DATA), strict=True):
+        assert_array_equal(np.asarray(ours), numpys)
