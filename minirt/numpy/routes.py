@@ -139,13 +139,9 @@ def written_by(theirs: Function, arguments: Sequence[Any], options: Mapping[str,
         found += out if isinstance(out, tuple) else [out]
         found += [options.get(first or "")] * (name in _IN_PLACE)
     is_scratch = options.get("overwrite_input") or (
-        name == "nan_to_num" and not _copies(arguments, options)
+        name == "nan_to_num" and not options.get("copy", arguments[1] if arguments[1:] else True)
     )
     return [x for x in (*found, *arguments[: bool(is_scratch)]) if x is not None]
-
-
-def _copies(arguments: Sequence[Any], options: Mapping[str, Any]) -> bool:
-    return bool(options.get("copy", arguments[1] if len(arguments) > 1 else True))
 
 
 def _argsort(

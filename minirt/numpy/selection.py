@@ -67,8 +67,6 @@ def take_along_axis(x: Tracer, indices: Tracer, /, axis: int | None = -1) -> Tra
     """For each line along `axis`, the elements at that line of `indices`, fetched as `take`
     does."""
     x, axis = along(x, axis)
-    if indices.ndim != x.ndim:
-        raise InvalidArgumentError(f"indices has {indices.ndim} dimension(s), and needs {x.ndim}.")
     return tr.take_along_axis(x, _as_indices(indices), axis)
 
 

@@ -266,5 +266,9 @@ def _dense(x: object) -> Array | np.ndarray:
             "Two sparse matrices cannot be combined on the devices. Combine them in SciPy, or "
             "call toarray() on one."
         )
+    return as_dense(x, "The other operand")
+
+
+def as_dense(x: object, what: str) -> Array | np.ndarray:
     x = stacked(x)
-    return x if isinstance(x, Array) else host_array(x, "The other operand")
+    return x if isinstance(x, Array) else host_array(x, what)

@@ -10,13 +10,11 @@ from numpy.typing import ArrayLike
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
-from minirt.core.dtypes import host_array
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.sparse import iterations
-from minirt.sparse.csr import csr_array
+from minirt.sparse.csr import as_dense, csr_array
 from minirt.sparse.iterations import Method, State, System
 from minirt.tracing.call_keys import is_constant
-from minirt.tracing.eager import stacked
 from minirt.transforms.control_flow import while_loop
 from minirt.transforms.jit import jit
 
@@ -86,13 +84,8 @@ def gmres(
     return _solve(method, A, b, x0, rtol, atol, maxiter, M, None if callback is None else report)
 
 
-def _array(x: object, name: str) -> Any:
-    x = stacked(x)
-    return x if isinstance(x, Array) else host_array(x, name)
-
-
 def _vector(x: object, name: str, n: int | None = None) -> Any:
-    found = _array(x, name)
+    found = as_dense(x, name)
     if found.shape[1:] not in ((), (1,)) or not found.ndim or n not in (None, found.shape[0]):
         raise InvalidArgumentError(
             f"{name} has shape {found.shape}, but must be a vector with an element for each row."
@@ -108,7 +101,7 @@ def _operator(m: Any, name: str, n: int, beside: list[Any]) -> Any:
         places = (x.sharding for x in beside if isinstance(x, Array | csr_array))
         m = csr_array(m, device=next(places, None))
     elif not (callable(m) or isinstance(m, csr_array)):
-        m = _array(m, name)
+        m = as_dense(m, name)
     if tuple(shape := getattr(m, "shape", (n, n))) != (n, n):
         raise InvalidArgumentError(
             f"{name} has shape {shape}, but must be square, with as many rows as b has: {n}."
