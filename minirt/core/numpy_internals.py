@@ -97,8 +97,8 @@ def inner_loop(ufunc: np.ufunc, dtypes: Sequence[np.dtype]) -> int | None:
     return address
 
 
-def c_api(place: int, table: str = _C_API) -> int:
-    return int(ctypes.cast(capsule_pointer(pkgutil.resolve_name(table)), _Table)[place])
+def c_api(place: int, table: str = "") -> int:
+    return int(ctypes.cast(capsule_pointer(pkgutil.resolve_name(table or _C_API)), _Table)[place])
 
 
 def sort_function(dtype: np.dtype, kind: str) -> int:

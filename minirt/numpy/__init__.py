@@ -11,7 +11,17 @@ from minirt.arrays.array import Array as ndarray
 from minirt.core.collector import collector_paused
 
 with collector_paused():  # As for `minirt` itself.
-    from minirt.numpy import borrowed, indexing, methods, operators, placed, small_work, ufuncs
+    # All supporting modules, as one that was imported later would become an attribute.
+    from minirt.numpy import (
+        borrowed,
+        indexing,
+        methods,
+        operators,
+        overlap,
+        placed,
+        small_work,
+        ufuncs,
+    )
     from minirt.numpy.borrowed import vectorize
     from minirt.numpy.conversion import asarray
     from minirt.numpy.creation import *
