@@ -122,6 +122,9 @@ def _real(b: ir.Builder, c: _Convolution) -> ir.Value:
             shape, operands = (*c.shape[1:], c.shape[0]), [c.padded(b, x_axes), kernel]
             result = c.call(b, "wide_convolution", operands, shape, axes=(x_axes, kernel_axes))
             return b.transpose(result, (last, *range(last)))
+        channels = c.x.shape[-1]
+        if x_axes[-1] == last and isinstance(channels, int) and channels >= 2 * lanes:
+            return _by_dot_products(b, c, features)
         if set(c.strides) == {1} and all(isinstance(n, int) and n for n in c.shape[2:-1]):
             return _by_planes(b, c, kernel, kernel_axes)
     operands = [c.padded(b, x_axes), kernel]
@@ -141,11 +144,30 @@ def _by_planes(
     return b.slice(b.transpose(planes, x_axes), (0,) * rank, c.shape)
 
 
+def _windows(b: ir.Builder, c: _Convolution, channels: ir.Length) -> ir.Value:
+    """The padded input with the axes of the result, and then those of a window."""
+    geometry: Any = ((1, *each, 1) for each in (c.kernel.shape[:-2], c.strides, c.kernel_dilations))
+    return windows.sliding(b, c.padded(b, range(c.x.ndim)), (*c.shape[:-1], channels), *geometry)
+
+
+def _by_dot_products(b: ir.Builder, c: _Convolution, features: int) -> ir.Value:
+    """Few features from many: vectors run along the input's, and all sums share one pass."""
+    rank, x = c.x.ndim, _windows(b, c, c.x.shape[-1])
+    order = (*range(rank - 1), *range(rank, 2 * rank), rank - 1)
+    x = b.transpose(x, order)
+    filters, sums = b.transpose(c.kernel, (rank - 1, *range(rank - 1))), []
+    for feature in range(features):
+        one = b.slice(filters, [feature, *[0] * (rank - 1)], [1, *filters.shape[1:]])
+        weights = b.broadcast_in_dim(one, x.shape, (*range(rank - 1, 2 * rank - 2), 2 * rank - 1))
+        terms = b.elementwise("multiply", x, weights)
+        (total,) = b.reduce([terms], [b.constant(0, x.dtype)], range(rank - 1, 2 * rank), "add")
+        sums.append(b.reshape(total, (*total.shape, 1)))
+    return b.concatenate(sums, rank - 1)
+
+
 def _depthwise(b: ir.Builder, c: _Convolution) -> ir.Value:
     """Each feature has a filter of its own, so no element is used often, and it is a reduction."""
-    rank, window = c.x.ndim, c.kernel.shape[:-2]
-    geometry: Any = ((1, *each, 1) for each in (window, c.strides, c.kernel_dilations))
-    x = windows.sliding(b, c.padded(b, range(rank)), c.shape, *geometry)
+    rank, x = c.x.ndim, _windows(b, c, c.shape[-1])
     weights = b.broadcast_in_dim(c.kernel, x.shape, (*range(rank + 1, 2 * rank), rank - 1))
     terms = b.elementwise("multiply", x, weights)
     return b.reduce([terms], [b.constant(0, x.dtype)], range(rank, 2 * rank), "add")[0]
