@@ -61,6 +61,8 @@ COSTS = {
 """The functions that may wait on a tape, with NumPy's time for an element, as for `Step.cost`."""
 _PRODUCTS = name_set("dot matmul vdot")
 """These wait only if they are sharded, or if NumPy's BLAS is not as quick."""
+_ONE_PASS = name_set("argmax argmin norm")
+"""Of a whole array, and with nothing to fuse, NumPy's one vectorised pass is the quickest."""
 HEAVY = {
     **dict.fromkeys(name_set("interp searchsorted"), 75),
     **dict.fromkeys(name_set("argsort percentile quantile unique"), 20),
@@ -226,8 +228,8 @@ def _without_launch(
                 return NotImplemented  # It is then a ufunc and an assignment, which both can wait.
         elif name == "gradient" and (axes := _each_axis(arguments, options)):
             return tuple(call(ours, theirs, *each) for each in axes)  # A step has one result.
-        elif name == "norm" and mesh and len(given) == 1 and not arrays[0]._based().tape:
-            pass  # With nothing to fuse, NumPy's one call of BLAS is the quickest.
+        elif name in _ONE_PASS and mesh and len(given) == 1 and not arrays[0]._based().tape:
+            pass
         elif not written and (
             name in COSTS or (name in _PRODUCTS and (not mesh or _beats_blas(arrays)))
         ):
