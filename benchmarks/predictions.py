@@ -9,9 +9,10 @@ import functools
 import importlib
 import json
 import os
+import statistics
 import subprocess
 import sys
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -108,11 +109,8 @@ def programs(client: mrt.Client) -> Iterator[tuple[str, Program]]:
             yield f"{make.__name__} {size[0]} x {size[1]}", program
 
 
-def mean_seconds(program: Program) -> float:
-    start = time.perf_counter()
-    for _ in range(REPEATS):
-        program()
-    return (time.perf_counter() - start) / REPEATS
+def median_seconds(program: Program) -> float:
+    return statistics.median(timeit.repeat(program, number=1, repeat=REPEATS))
 
 
 def measure(has_runner: bool) -> None:
@@ -126,9 +124,10 @@ def measure(has_runner: bool) -> None:
 
     there_and_back(bytearray(FITTED_BYTES))  # This connects, and opens TCP's window.
     short, long = (
-        mean_seconds(functools.partial(there_and_back, bytearray(n))) / 2 for n in (8, FITTED_BYTES)
+        median_seconds(functools.partial(there_and_back, bytearray(n))) / 2
+        for n in (8, FITTED_BYTES)
     )
-    seconds = {name: mean_seconds(program) for name, program in programs(client)}
+    seconds = {name: median_seconds(program) for name, program in programs(client)}
     if world.rank == 0:
         print(json.dumps([short, FITTED_BYTES / (long - short), seconds]))
 
