@@ -87,6 +87,8 @@ class Tree:
         """The positions that have had others too."""
         self.compiled: collections.Counter[Hashable] = collections.Counter()
         """For each sequence of steps, for how many shapes it has been compiled."""
+        self.warned: set[int] = set()
+        """The sites on tapes that lost when their root had no patience left."""
         self.launches: list[EventHandle] = []
         """Of the last two tapes."""
         _trees.add(self)
@@ -163,11 +165,19 @@ class Branch:
         return branches[::-1]
 
     def count(self, gain: int) -> None:
-        """After this tape has run. If those from its root keep losing, its steps stop waiting."""
-        root = self.root
+        """After this tape has run. If those from its root keep losing, its steps stop waiting.
+
+        Every tape loses at first sight, so the steps after the root's have a second chance.
+        """
+        root, warned = self.root, self.tree.warned
         root.gain = min(root.gain + gain, 16 * _PATIENCE)
-        if root.gain < -_PATIENCE and len(calm_sites) < _MOST_BRANCHES:
-            calm_sites.update((branch.site, branch.code) for branch in (root, *self.path()))
+        if gain < 0 and root.gain < -_PATIENCE and len(warned) < _MOST_BRANCHES:
+            warned.add(root.site)
+            sites = {branch.site: branch.code for branch in (root, *self.path())}
+            if calmed := [site for site in sites if site in warned and site not in calm_sites]:
+                calm_sites.update((site, sites[site]) for site in calmed)
+                self.tree.roots = {}  # Their branches would still record those steps.
+            warned.update(sites)
 
     def grow(
         self, key: bytes, step: Step, operands: Sequence[Any], bases: list[Base]

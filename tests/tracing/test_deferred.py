@@ -1,6 +1,7 @@
 """Deferred execution: what is fused, and that a program cannot tell."""
 
 import gc
+import itertools
 import os
 import signal
 import threading
@@ -13,6 +14,7 @@ from numpy.testing import assert_array_equal
 
 import minirt as mrt
 import minirt.numpy as mnp
+from benchmarks import numpy_programs
 from minirt.tracing import deferred, replay, steps
 
 DATA = np.random.default_rng(0).random((400, 400))
@@ -121,6 +123,18 @@ def test_short_passes_share_a_tape_unless_each_has_a_new_operand(monkeypatch):
     for _ in range(3):
         total += rng.integers(1, 2, total.size)
     assert (float(total[0]), lengths) == (19, [16, 1, 1, 1])
+
+
+def test_a_formula_is_fused_although_the_steps_before_it_gain_nothing(monkeypatch):
+    expected = [*itertools.islice(numpy_programs.lattice_boltzmann(), 43)]
+    monkeypatch.setattr(numpy_programs, "np", mnp)
+    results = map(float, numpy_programs.lattice_boltzmann())
+    found = [*itertools.islice(results, 40)]
+    with mrt.profile() as profile:
+        found += itertools.islice(results, 3)
+    np.testing.assert_allclose(found, expected, rtol=1e-9)
+    assert {row.name for row in profile.host_operations()} <= {"roll", "assign"}
+    assert any("multiply" in row.name for row in profile.operations())
 
 
 def test_temporaries_die_without_the_collector(monkeypatch):
