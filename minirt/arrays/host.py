@@ -93,13 +93,15 @@ def call(
     written: Collection[object] = (),
     *,
     shows: bool = False,
+    name: str | None = None,
 ) -> Any:
     """`function` of the arrays' elements, with its results on `mesh`.
 
     It may change those in `written`. Arrays of several blocks are gathered. With `shows`, the
-    function may keep what it is given, or write to any array of one block.
+    function may keep what it is given, or write to any array of one block. A profile
+    calls it `name`, or else by its own.
     """
-    given = _Given(written, shows)
+    given = _Given(written, shows, name)
     if not (targets := [x for x in written if isinstance(x, Array)]):
         result = given.to(function, arguments, options)
     else:
@@ -115,7 +117,8 @@ def call(
 class _Given:
     """What NumPy is given in one call. A recursive closure would keep it until a collection."""
 
-    def __init__(self, written: Collection[object], shows: bool) -> None:
+    def __init__(self, written: Collection[object], shows: bool, name: str | None) -> None:
+        self._name = name
         self._written, self._shows = [*map(id, written)], shows
         self.sources: list[Source] = []
         self.foreign: list[np.ndarray] = []
@@ -133,7 +136,7 @@ class _Given:
             return function(*values, **keywords)
         start, result = host_recording.clock(), function(*values, **keywords)
         name = getattr(getattr(function, "func", function), "__name__", "a function")
-        recording.count(name, users_location(), start)
+        recording.count(self._name or name, users_location(), start)
         return result
 
     def _value(self, value: Any) -> Any:

@@ -244,7 +244,7 @@ def _is_taken(shortcut: Shortcut, scan: Scan) -> bool:
     """What is neither small nor a view is left to the function in a profile, which counts it."""
     work = _work(shortcut, scan)
     if work > shortcut.limit:
-        return work <= MEDIUM and _is_calm(shortcut.world)
+        return work <= MEDIUM and _is_calm(shortcut.world) and not _is_profiled(shortcut.world)
     is_small = (scan.largest if shortcut.measure == STACK else work) <= SMALL
     return is_small or shortcut.limit > _HUGE or not _is_profiled(shortcut.world)
 

@@ -223,11 +223,10 @@ def at_once(step: Step, operands: Sequence[Any]) -> Any:
     written = operands[: step.writes]
     mesh = host.mesh_for_numpy(arrays)
     if mesh is not None and not any(map(host.is_exotic, operands)):
-        return host.call(step.theirs, operands, {}, mesh, written)
+        return host.call(step.theirs, operands, {}, mesh, written, name=step.name)
     if step.writes and operands[0]._is_pinned():
-        return host.call(
-            step.theirs, [*map(everywhere, operands)], {}, operands[0]._mesh(), written
-        )
+        given = [*map(everywhere, operands)]
+        return host.call(step.theirs, given, {}, operands[0]._mesh(), written, name=step.name)
     if arrays and step not in (ASSIGN, COPY) and is_strict():
         return gathered(step, operands)
     return eager.launch(step.name, step.ours, operands, step.writes)

@@ -134,6 +134,20 @@ def test_large_work_that_goes_straight_to_numpy_has_a_row():
             assert rows == {(name, 1, "a.dot(a)") for name in ("inv", "matmul", "sort", "dot")}
 
 
+def test_work_that_no_longer_waits_for_a_tape_has_a_row():
+    def shift(x):
+        for _ in range(40):
+            x[1:] = np.float64(1)
+            float(x[1]), float((x + x)[0])
+
+    with mrt.Client(1) as client:
+        x = mnp.zeros(20_000, device=client.devices()[0])
+        shift(x)
+        with mrt.profile() as profile:
+            shift(x)
+    assert {row.name: row.calls for row in profile.host_operations()} == {"assign": 40, "add": 40}
+
+
 JAX_SCRIPT = """import jax, minirt, minirt.jax
 minirt.jax.install(2)
 def f(x):
