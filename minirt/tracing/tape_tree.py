@@ -176,7 +176,8 @@ class Branch:
             sites = {branch.site: branch.code for branch in (root, *self.path())}
             if calmed := [site for site in sites if site in warned and site not in calm_sites]:
                 calm_sites.update((site, sites[site]) for site in calmed)
-                self.tree.roots = {}  # Their branches would still record those steps.
+                for each in self.tree.roots.values():
+                    each.children = {}  # Old branches would still record those steps.
             warned.update(sites)
 
     def grow(

@@ -137,6 +137,17 @@ def test_a_formula_is_fused_although_the_steps_before_it_gain_nothing(monkeypatc
     assert any("multiply" in row.name for row in profile.operations())
 
 
+def test_many_lines_that_gain_nothing_all_stop_waiting_within_a_few_passes(monkeypatch):
+    tapes, run = [], replay.run
+    monkeypatch.setattr(replay, "run", lambda *a: (tapes.append(a[0]), run(*a)))
+    lines = compile("".join(f"total += float((x * {n} + x)[3])\n" for n in range(20)), "", "exec")
+    names = {"x": mnp.ones(20_000), "total": 0}
+    for _ in range(20):
+        tapes.clear()
+        exec(lines, names)
+    assert (names["total"], tapes) == (20 * sum(range(1, 21)), [])
+
+
 def test_temporaries_die_without_the_collector(monkeypatch):
     """A value that only a cycle refers to would be stored, as the collector's timing has it."""
     kept, run = [], replay.run
