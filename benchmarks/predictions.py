@@ -138,12 +138,15 @@ def predict(has_runner: bool, devices_per_node: int, jobs: dict[str, list]) -> N
     mrt.set_default_client(client)
     print(f"{'program':<28}{'link':<20}{'real ms':>10}{'predicted':>11}{'ratio':>7}")
     for name, program in programs(client):
-        with mrt.profile() as profile:
-            for _ in range(REPEATS):
+        profiles = []
+        for _ in range(REPEATS):
+            with mrt.profile() as profile:
                 program()
+            profiles.append(profile)
         for link, (latency, bandwidth, seconds) in jobs.items():
             network = mrt.Network(latency, bandwidth, devices_per_node)
-            real, guess = seconds[name] * 1e3, profile.simulate(network).seconds * 1e3 / REPEATS
+            real = seconds[name] * 1e3
+            guess = statistics.median(each.simulate(network).seconds for each in profiles) * 1e3
             print(f"{name:<28}{link:<20}{real:>10.1f}{guess:>11.1f}{guess / real:>7.2f}")
 
 
