@@ -40,6 +40,11 @@ for namespace in "$near" "$far"; do
     fi
 done
 
+# The kernel may take a second to report that a link is running, and until then UCX ignores it.
+for namespace in "$near" "$far"; do
+    while [[ $(ip -n "$namespace" link show cable) == *NO-CARRIER* ]]; do sleep 0.1; done
+done
+
 # mpiexec calls this as it would call ssh: the host, then the command.
 cat >"$folder/enter" <<END
 #!/bin/sh
