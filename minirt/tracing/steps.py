@@ -16,6 +16,7 @@ from minirt.arrays.readable import posing
 from minirt.arrays.transfer_guard import note_transfer
 from minirt.core.numpy_internals import error_state
 from minirt.errors import ArgumentTypeError
+from minirt.sharding.mesh import Mesh
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition_spec import PartitionSpec
 from minirt.tracing import eager
@@ -217,16 +218,19 @@ def _heeds_warnings() -> bool:
     return warnings.filters is not _OUTERMOST_FILTERS
 
 
+def _in_numpy(step: Step, operands: Sequence[Any], mesh: Mesh, written: Sequence[Any] = ()) -> Any:
+    return host.call(step.theirs, operands, {}, mesh, written, name=step.name)
+
+
 def at_once(step: Step, operands: Sequence[Any]) -> Any:
     """In NumPy if each device holds all of each operand, and else as one launch."""
     arrays = [x for x in operands if isinstance(x, Array)]
     written = operands[: step.writes]
     mesh = host.mesh_for_numpy(arrays)
     if mesh is not None and not any(map(host.is_exotic, operands)):
-        return host.call(step.theirs, operands, {}, mesh, written, name=step.name)
+        return _in_numpy(step, operands, mesh, written)
     if step.writes and operands[0]._is_pinned():
-        given = [*map(everywhere, operands)]
-        return host.call(step.theirs, given, {}, operands[0]._mesh(), written, name=step.name)
+        return _in_numpy(step, [*map(everywhere, operands)], operands[0]._mesh(), written)
     if arrays and step not in (ASSIGN, COPY) and is_strict():
         return gathered(step, operands)
     return eager.launch(step.name, step.ours, operands, step.writes)
@@ -246,7 +250,7 @@ def gathered(step: Step, operands: Sequence[Any]) -> Any:
     given = [*map(everywhere, operands)]
     if step.writes:
         given[0] = np.array(given[0])
-    result = host.call(step.theirs, given, {}, like.sharding.mesh)
+    result = _in_numpy(step, given, like.sharding.mesh)
     if step.writes:
         return eager.launch(ASSIGN.name, overwrite, [operands[0], given[0]], writes=True)
     if isinstance(result, Array) and result.ndim and result.shape == like.shape:
