@@ -171,7 +171,8 @@ class Branch:
         """
         root, warned = self.root, self.tree.warned
         root.gain = min(root.gain + gain, 16 * _PATIENCE)
-        if gain < 0 and root.gain < -_PATIENCE and len(warned) < _MOST_BRANCHES:
+        is_losing = gain < 0 and root.gain < -_PATIENCE
+        if is_losing and max(len(warned), len(calm_sites)) < _MOST_BRANCHES:
             warned.add(root.site)
             sites = {branch.site: branch.code for branch in (root, *self.path())}
             if calmed := [site for site in sites if site in warned and site not in calm_sites]:
