@@ -3,6 +3,7 @@
 Each is a generator that makes one step at a time, and yields a number that depends on its result.
 """
 
+import itertools
 import json
 import statistics
 import sys
@@ -38,7 +39,7 @@ def gray_scott() -> Steps:
 
 def maxwell() -> Steps:
     ez, hx, hy = np.zeros((1000, 1000)), np.zeros((1000, 999)), np.zeros((999, 1000))
-    for step in range(10**9):
+    for step in itertools.count():
         hx -= 0.5 * np.diff(ez, axis=1)
         hy += 0.5 * np.diff(ez, axis=0)
         ez[1:-1, 1:-1] += 0.5 * (np.diff(hy, axis=0)[:, 1:-1] - np.diff(hx, axis=1)[1:-1])
@@ -60,7 +61,7 @@ def options() -> Steps:
         return 0.5 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
     price, strike, years = np.random.default_rng(0).uniform(0.5, 2, (3, 10**6))
-    for step in range(10**9):
+    for step in itertools.count():
         sigma = 0.2 + step * 1e-4
         d1 = (np.log(price / strike) + (0.03 + sigma**2 / 2) * years) / (sigma * np.sqrt(years))
         d2 = d1 - sigma * np.sqrt(years)

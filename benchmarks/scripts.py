@@ -28,7 +28,7 @@ def run(name: str, *runner: str, **settings: str) -> Run:
 
 
 def gains(name: str, rounds: int) -> list[float]:
-    """The median gain of a step, of the whole script, and of the script with an empty cache."""
+    """Medians of NumPy's seconds, and of the gains of a step and of the script, warm and cold."""
     ratios = []
     for _ in range(rounds):
         peer = run(name)
