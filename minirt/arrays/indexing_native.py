@@ -1,9 +1,10 @@
-"""The shortcuts for indexing, scalars, `np.asarray` and a launch's results.
+"""The shortcuts for indexing, views, scalars, `np.asarray` and a launch's results.
 
 Each has the signature of a `vectorcall`, and leaves what is unusual to the general `call`.
 """
 
 from minirt.arrays.objects_native import (
+    C_CONTIGUOUS,
     DECLINED,
     SCALAR_VALUE,
     TUPLE_ITEMS,
@@ -29,10 +30,10 @@ from minirt.arrays.objects_native import (
     number_in,
     replace,
     scalar_at,
-    shown,
     the_world,
 )
 from minirt.arrays.shortcuts_native import COUNT, REFLECTED, Shortcut, call, fall_back
+from minirt.arrays.showing_native import raises_unreported, shown
 from minirt.native import cpython
 from minirt.native.language.functions import native
 from minirt.native.language.intrinsics import stack
@@ -107,6 +108,35 @@ def measure(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> 
     if x.address != 0 and x.owner != shortcut.world.scalar and NumPyArray(x.data).ndim != 0:
         return cpython.PyObject_CallOneArg(shortcut.function, x.data)
     return fall_back(shortcut, arguments, flags, keywords)
+
+
+@UNIT.function
+def as_it_is(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
+    """`asarray`."""
+    x = _own(shortcut.world, arguments, flags, keywords, 1)
+    is_array = x.address != 0 and x.owner != shortcut.world.scalar
+    return held(x.address) if is_array else call(shortcut, arguments, flags, keywords)
+
+
+@UNIT.function
+def rearrange(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
+    """For a `method` that takes integers, and always gives a view of an array in C order."""
+    world, count = shortcut.world, flags & COUNT
+    x = _own(world, arguments, 1, keywords, 1) if count > 0 and count <= 4 else ArrayObject(0)
+    is_usable = x.address != 0 and x.owner != world.scalar
+    is_usable = is_usable and (x.base == world.none or BaseObject(x.base).readable == x.root)
+    given = Words(stack(_PAIR + _PAIR))
+    for index in range(1, count if is_usable else 0):
+        given[index] = arguments[index]
+        is_usable = is_usable and integers_in(world, arguments[index]) >= 0
+    if not is_usable or NumPyArray(x.data).flags & C_CONTIGUOUS == 0:
+        return call(shortcut, arguments, flags, keywords)
+    given[0], root = held(x.data), held(x.root)
+    if result := cpython.PyObject_Vectorcall(shortcut.method, given, count, 0):
+        result = new_view(world, x, result, root)
+    drop(given[0])
+    drop(root)
+    return result
 
 
 @native
@@ -200,6 +230,8 @@ def set_item_slot(x: int, key: int, value: int) -> I32:
 def show(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
     """`__array__`. NumPy's `asarray` sees to a `dtype` and a `copy`."""
     world, count, given = shortcut.world, flags & COUNT, Words(stack(_PAIR + WORD))
+    if raises_unreported(world):
+        return 0
     total = count + (Sequence(keywords).length if keywords else 0)
     x = (
         _own(world, arguments, 1, 0, 1)

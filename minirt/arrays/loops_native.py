@@ -15,6 +15,7 @@ from minirt.arrays.objects_native import (
     Number,
     NumPyArray,
     Sequence,
+    Slot,
     World,
     copy_element,
     held,
@@ -75,7 +76,8 @@ class Loop(Sequence):
 
     dtype: DType
     result: DType
-    call_info: int
+    call_info: Slot
+    """An int64 of NumPy's."""
     name: int
     identity: int
 
@@ -142,7 +144,7 @@ def _overlaps(call: _Call, index: int, out: int, size: int) -> bool:
 @native
 def _run(loop: Loop, call: _Call) -> bool:
     """False with an exception."""
-    info = _CallInfo(cpython.PyLong_AsLongLong(loop.call_info))
+    info = _CallInfo(loop.call_info.value)
     PyUFunc_getfperr()  # It clears them.
     status = info.function(info.context, call.data, call.count, call.steps, info.own)
     errors = 0 if info.has_no_errors else PyUFunc_getfperr()

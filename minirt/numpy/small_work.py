@@ -12,7 +12,7 @@ from minirt.arrays import indexing_native as indexing
 from minirt.arrays import shortcuts_native as native
 from minirt.arrays.array import Array
 from minirt.arrays.readable import posing
-from minirt.arrays.shortcuts import Loops, Parameters, exactly, index_directly, shortcut
+from minirt.arrays.shortcuts import Loops, Parameters, exactly, fill_slots, shortcut
 from minirt.core.numpy_internals import undispatched
 from minirt.numpy import routes, views
 from minirt.numpy.routes import name_set
@@ -54,6 +54,7 @@ _SAME = name_set(
 )
 """NumPy's functions that only pass their arguments on to a method, which takes them a while."""
 _METHODS = _SAME | name_set("astype clip copy dot reshape searchsorted std swapaxes transpose var")
+_ENTRIES = dict.fromkeys(name_set("T ravel reshape transpose"), indexing.rearrange)
 
 
 def _parameters(theirs: Function) -> Parameters:
@@ -103,6 +104,7 @@ def of_function(fallback: Function, theirs: Function) -> Any:
         _meshgrid if theirs is np.meshgrid else undispatched(routes.in_its_place(theirs)),
         functools.partial(_parameters, theirs),
         method=getattr(np.ndarray, name) if name in _SAME and theirs is getattr(np, name) else None,
+        entry=indexing.as_it_is if theirs is np.asarray else native.call,
         **({"measure": native.BROADCAST} if is_elementwise else _limit(name)),
         **_loops(name, theirs),
     )
@@ -126,7 +128,8 @@ def _replace_method(name: str, describe: Any, **options: Any) -> None:
     def of_any(x: Any, *arguments: Any, **keywords: Any) -> Any:
         return getattr(x, name)(*arguments, **keywords)
 
-    _replace(name, of_any, describe, method=getattr(np.ndarray, name), **options)
+    entry = _ENTRIES.get(name, native.call)
+    _replace(name, of_any, describe, method=getattr(np.ndarray, name), entry=entry, **options)
 
 
 def _launched(
@@ -197,8 +200,8 @@ def give_array_shortcuts() -> None:
         entry=indexing.set_item,
         is_method=True,
     )
-    index_directly()
     _replace("__array__", np.asarray, exactly(1), entry=indexing.show)
+    fill_slots()
     _replace(
         "__array_ufunc__", np.ufunc, exactly(0), entry=native.array_ufunc, measure=native.BROADCAST
     )
@@ -210,7 +213,8 @@ def give_array_shortcuts() -> None:
     for name in "T", "real", "imag":
         old = getattr(Array, name)
         getter, method = operator.attrgetter(name), np.ndarray.transpose if name == "T" else None
-        read = shortcut(old.fget, getter, exactly(1), limit=_NO_LIMIT, method=method)
+        entry = _ENTRIES.get(name, native.call)
+        read = shortcut(old.fget, getter, exactly(1), limit=_NO_LIMIT, method=method, entry=entry)
         setattr(Array, name, property(read, old.fset, doc=old.__doc__))
     rank = operator.attrgetter("tiling.ndim")
     array.from_storage = shortcut(array.from_storage, rank, exactly(3), entry=indexing.from_storage)
