@@ -46,6 +46,7 @@ from minirt.native.language.structs import Words
 from minirt.native.strided_native import StridedArray
 from minirt.native.threads import libc
 from minirt.native.threads.affinity_native import migrate_after_task
+from minirt.native.threads.clock_native import roughly_now
 from minirt.native.threads.fiber_native import ResumeHook, yield_fiber
 from minirt.native.threads.gate_native import enter_gate, leave_gate
 from minirt.native.threads.process_state_native import count_awake, set_context
@@ -184,12 +185,14 @@ def _call_entry(task: Task) -> int:
             task.waiter.gate_limit = plan.blas_gate_limit
     if start:
         resume_compute(task)
-    began = now()
+    # Reading the clock twice takes a third of a fiber's shortest task.
+    may_move = plan.local_count > 1 and task.waiter.fiber == 0
+    began = now() if may_move else roughly_now() if task.local_index == 0 else 0
     exit_code = plan.entry(task, task.arguments, task.exception)
-    took = now() - began
+    took = (now() if may_move else roughly_now() if began else 0) - began
     if task.local_index == 0 and took > plan.longest_run_ns and not is_aborted(task.launch):
         plan.longest_run_ns = took
-    if plan.local_count > 1:
+    if may_move:
         migrate_after_task(task.waiter, took)
     if plan.blas.address:
         task.stream.fiber.on_resume, task.stream.fiber.calls_blas = ResumeHook(0), False

@@ -226,7 +226,7 @@ class LaunchPlan(Struct):
     total: int
     """The address of the `Total` of its profiled launches."""
     longest_run_ns: int
-    """Of its first local task, in a launch that was not aborted. It orders nothing."""
+    """Roughly, of its first local task, in a launch that was not aborted. It orders nothing."""
     references: Atomic = new_line()
     """One for the `Launcher`, and one for each launch. The last is dropped with acquire-release."""
 
