@@ -478,9 +478,21 @@ def call(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int
     return result if result >= 0 else fall_back(shortcut, arguments, flags, keywords)
 
 
+@native
+def _are_arrays_or_numbers(world: World, values: Words, count: int) -> bool:
+    for index in range(count):
+        kind = kind_of(values[index])
+        if not (kind == world.array or kind == world.float_type or is_scalar_type(world, kind)):
+            return False
+    return True
+
+
 @UNIT.function
 def array_ufunc(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
-    """Its arguments are an array, a ufunc, the name of that one's method, and the inputs."""
+    """Its arguments are an array, a ufunc, the name of that one's method, and the inputs.
+
+    `state` is a dict of minirt's own for each ufunc, which has the shortcuts for larger work.
+    """
     count, result = flags & COUNT, DECLINED
     is_ufunc = count > 3 and kind_of(arguments[1]) == shortcut.function
     name = shortcut.world.call
@@ -493,6 +505,13 @@ def array_ufunc(shortcut: Shortcut, arguments: Words, flags: int, keywords: int)
                 quicker = cpython.PyDict_GetItem(shortcut.world.operators, function)
                 function = quicker if quicker else function
         result = _attempt(shortcut, function, inputs, count - 3, keywords, reads)
+        ours = cpython.PyDict_GetItem(shortcut.state, arguments[1]) if result < 0 else 0
+        if (
+            ours != 0
+            and keywords == 0
+            and _are_arrays_or_numbers(shortcut.world, inputs, count - 3)
+        ):
+            return cpython.PyObject_Vectorcall(ours, inputs, count - 3, 0)
     return result if result >= 0 else fall_back(shortcut, arguments, flags, keywords)
 
 

@@ -6,6 +6,7 @@ containers into those of `tree_nodes.py`, and `restore` turns them back.
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from types import NoneType
 from typing import Any
 
@@ -66,6 +67,8 @@ class TreeDef(tuple[_Container | None, ...]):
 
     def unflatten(self, values: Iterable[Any]) -> Tree:
         """The tree with `values` for its leaves."""
+        if (root := self[0]) and self.count(None) == root[1] == len(self) - 1:  # It is flat.
+            return _close(root, [*islice(values, root[1])])
         return _build(iter(self), iter(values))
 
 

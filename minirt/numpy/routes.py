@@ -6,7 +6,7 @@ import copy
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,13 +20,10 @@ from minirt.arrays.geometry import memory_order
 from minirt.arrays.readable import posing
 from minirt.arrays.transfer_guard import note_transfer
 from minirt.arrays.view import whole_type
-from minirt.core.caching import BoundedCache
-from minirt.numpy import views
+from minirt.numpy import call_steps, views
 from minirt.numpy.fallback import NotBuiltError, on_host
 from minirt.sharding.mesh import Mesh
-from minirt.tracing import deferred
-from minirt.tracing.call_keys import static_key
-from minirt.tracing.steps import Step, is_strict
+from minirt.tracing.steps import is_strict
 from minirt.tracing.tape_tree import AT_ONCE
 from minirt.tracing.trace import active
 
@@ -84,7 +81,6 @@ LEAST_LAUNCHED = 2**18
 _WORTH_COMPILING = 8_000_000
 """Such a function is launched on so many elements, once its calls have taken NumPy so long."""
 _time_taken = collections.Counter[str]()
-_NUMBERS_ARE_OPERANDS = name_set("clip where")
 OURS_ALONE = name_set(
     "array asanyarray asarray ascontiguousarray asfortranarray copy from_dlpack fromfunction"
 )
@@ -95,7 +91,6 @@ GIVE_BOOLS = name_set("allclose array_equal")
 """NumPy's give Python's."""
 _IN_PLACE = name_set("at copyto fill_diagonal place put put_along_axis putmask shuffle")
 _MOST_ITEMS = 16
-_HOLE = object()
 
 
 class Namesake(NamedTuple):
@@ -163,6 +158,20 @@ def call(
     ours: Function, theirs: Function, arguments: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
     """`ours(*arguments, **options)`, of which `theirs` is NumPy's namesake."""
+    result = call_steps.defer_as_before(ours, arguments, options)
+    if result is AT_ONCE:
+        result = _routed(ours, theirs, arguments, options)
+    if type(result) is Array and not result.is_scalar:
+        return result
+    name = describe(theirs).name
+    if type(result) is np.bool and name in GIVE_BOOLS:
+        return bool(result)
+    return as_array(result) if name in _MAKERS and not isinstance(result, tuple) else result
+
+
+def _routed(
+    ours: Function, theirs: Function, arguments: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
     name, keywords, _, least, _ = describe(theirs)
     is_common = len(arguments) + len(options) >= least and theirs is not ours
     if options and is_common:
@@ -185,11 +194,7 @@ def call(
     )
     if is_common and active.trace is None and name not in OURS_ALONE and not is_plain_ufunc:
         result = _without_launch(name, ours, theirs, arguments, options)
-    if result is NotImplemented:
-        result = ours(*arguments, **options)
-    if type(result) is np.bool and name in GIVE_BOOLS:
-        return bool(result)
-    return as_array(result) if name in _MAKERS and not isinstance(result, tuple) else result
+    return ours(*arguments, **options) if result is NotImplemented else result
 
 
 def as_array(x: Any) -> Any:
@@ -233,7 +238,7 @@ def _without_launch(
         elif not written and (
             name in COSTS or (name in _PRODUCTS and (not mesh or _beats_blas(arrays)))
         ):
-            result = _deferred(name, ours, theirs, arguments, options)
+            result = call_steps.defer(ours, theirs, COSTS.get(name, 1), arguments, options)
             if result is not AT_ONCE:
                 return result
         is_unstable = name == "argsort" and posing.is_on and options.get("kind") != "stable"
@@ -313,83 +318,3 @@ def _size_asked_for(name: str, given: Sequence[Any]) -> float:
         return math.prod(given[0])
     longest = max((abs(int(n)) for n in given[:3] if isinstance(n, int | np.integer)), default=0)
     return longest ** (2 if name in ("eye", "identity", "tri") else 1)
-
-
-_steps: BoundedCache[Any, Step] = BoundedCache(1024)
-
-
-def _deferred(
-    name: str,
-    ours: Function,
-    theirs: Function,
-    arguments: Sequence[Any],
-    options: Mapping[str, Any],
-) -> Any:
-    """Arrays and floats are the step's operands. All else is a part of the step."""
-    if (name == "where" and len(arguments) == 1) or options.get("copy") is False:
-        return AT_ONCE
-    given = (*arguments, *options.values())
-    chooses_order = options.get("optimize") or host.names_fortran_order(given)
-    if posing.is_on and auto.mesh is None and chooses_order:
-        return AT_ONCE
-    takes_integers = name in _NUMBERS_ARE_OPERANDS and all(map(_holds_int32, given))
-    numbers = (float, np.inexact, complex) + (int, np.number) * takes_integers
-    operands: list[Any] = []
-    if any(type(value) in (list, tuple) and len(value) > _MOST_ITEMS for value in given):
-        return AT_ONCE
-    frame, keywords = _hollowed(given, numbers, operands), tuple(options)
-    try:
-        key = ours, keywords, static_key(frame)
-    except TypeError:
-        return AT_ONCE
-    step = _steps.get(key) or _steps.lookup(key, lambda: _step(name, ours, theirs, frame, keywords))
-    return deferred.defer(step, operands)
-
-
-def _hollowed(value: Any, numbers: tuple[type, ...], operands: list[Any]) -> Any:
-    """`value` with a hole for each array and each of these `numbers`, which go to `operands`."""
-    if type(value) in (list, tuple):
-        return type(value)([_hollowed(item, numbers, operands) for item in value])
-    if (
-        type(value) is not Array
-        and type(value) is not np.ndarray
-        and not isinstance(value, numbers)
-    ):
-        return value
-    operands.append(value if type(value) is Array else deferred.as_operand(value))
-    return _HOLE
-
-
-def _holds_int32(value: Any) -> bool:
-    """If all operands do, no integer among them can overflow when the tape runs."""
-    if type(value) is int:
-        return abs(value) < 2**31
-    dtype = getattr(value, "dtype", None)
-    return not isinstance(dtype, np.dtype) or dtype.kind in "bfc" or dtype in (np.int32, np.int64)
-
-
-def _step(
-    name: str, ours: Function, theirs: Function, frame: Any, keywords: tuple[str, ...]
-) -> Step:
-    count = len(frame) - len(keywords)
-
-    def apply(function: Function, *operands: Any) -> Any:
-        given = _filled(frame, iter(operands))
-        return function(*given[:count], **dict(zip(keywords, given[count:], strict=True)))
-
-    is_elementwise = name in ("where", "astype") and all(
-        type(x) not in (list, tuple) for x in frame
-    )
-    return Step(
-        name,
-        functools.partial(apply, ours),
-        functools.partial(apply, theirs),
-        is_elementwise=is_elementwise,
-        cost=COSTS.get(name, 1),
-    )
-
-
-def _filled(frame: Any, operands: Iterator[Any]) -> Any:
-    if type(frame) in (list, tuple):
-        return type(frame)([_filled(item, operands) for item in frame])
-    return next(operands) if frame is _HOLE else frame

@@ -13,6 +13,7 @@ from minirt.arrays import shortcuts_native as native
 from minirt.arrays.array import Array
 from minirt.arrays.readable import posing
 from minirt.arrays.shortcuts import Loops, Parameters, exactly, fill_slots, shortcut
+from minirt.core.collector import for_ever
 from minirt.core.numpy_internals import undispatched
 from minirt.numpy import routes, views
 from minirt.numpy.routes import name_set
@@ -54,6 +55,8 @@ _SAME = name_set(
 )
 """NumPy's functions that only pass their arguments on to a method, which takes them a while."""
 _METHODS = _SAME | name_set("astype clip copy dot reshape searchsorted std swapaxes transpose var")
+ufunc_calls: dict[np.ufunc, Function] = {}
+"""For each of NumPy's ufuncs, minirt's."""
 _ENTRIES = dict.fromkeys(name_set("T ravel reshape transpose"), indexing.rearrange)
 
 
@@ -202,9 +205,8 @@ def give_array_shortcuts() -> None:
     )
     _replace("__array__", np.asarray, exactly(1), entry=indexing.show)
     fill_slots()
-    _replace(
-        "__array_ufunc__", np.ufunc, exactly(0), entry=native.array_ufunc, measure=native.BROADCAST
-    )
+    of_ufuncs: dict[str, Any] = {"measure": native.BROADCAST, "state": id(for_ever(ufunc_calls))}
+    _replace("__array_ufunc__", np.ufunc, exactly(0), entry=native.array_ufunc, **of_ufuncs)
     for name in _METHODS:
         describe = functools.partial(_parameters, getattr(np, name))
         _replace_method(name, describe, **_limit(name), **_loops(name, getattr(np, name)))

@@ -235,3 +235,4 @@ UFUNCS = {
     if isinstance(ufunc, np.ufunc) and ufunc.signature is None
 }
 """Under all of NumPy's spellings, which include the array API's."""
+small_work.ufunc_calls.update({getattr(np, name): each for name, each in UFUNCS.items()})

@@ -92,7 +92,8 @@ class Tape:
         try:
             deferral.pending.add(self)
             self.children = parent.children
-            while type(result := _record(self, step, step.writes, *operands)) is bytes:
+            record = _entered(recording_native.record_prepared)
+            while type(result := record(self, step, step.writes, *operands)) is bytes:
                 edge = parent.children.get(result) or parent.grow(
                     result, step, operands, self.bases
                 )
@@ -194,10 +195,9 @@ def recording(
     )
 
 
-def _record(*arguments: Any) -> Any:
-    global _record
-    _record = recording(lambda *_: AT_ONCE, None, 0, recording_native.record_prepared)
-    return _record(*arguments)
+@functools.cache
+def _entered(entry: NativeFunction[..., int]) -> Callable[..., Any]:
+    return recording(lambda *_: AT_ONCE, None, 0, entry)
 
 
 def _is_small(step: Step, operands: Sequence[Any]) -> bool:
@@ -218,6 +218,17 @@ def defer(step: Step, operands: Sequence[Any]) -> Any:
             x._based().block_lengths()  # It may wait, and a callback may need the lock.
     with lock:
         result = _local.tape.record(step, operands)
+    return _as_given(result)
+
+
+def defer_again(step: Step, operands: Sequence[Any]) -> Any:
+    """As `defer`, for a step that gives a result, and only if the tape has come this way before."""
+    if auto.mesh is not None:  # The tape may be a job's.
+        return AT_ONCE
+    return _as_given(_entered(recording_native.record_again)(step, *operands))
+
+
+def _as_given(result: Any) -> Any:
     if posing.is_on and type(result) is Array and result._owner is SCALAR:
         return result._read()
     return result

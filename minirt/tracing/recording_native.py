@@ -344,6 +344,14 @@ def record_operator(shortcut: Shortcut, arguments: Words, flags: int, keywords: 
     return fall_back(shortcut, arguments, flags, keywords) if result == _DECLINED else result
 
 
+@UNIT.function
+def record_again(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
+    """It takes a step that gives a result, and the operands."""
+    operands, count = Words(arguments.address + WORD), (flags & COUNT) - 1
+    result = _attempt(shortcut, arguments[0], operands, count, False)
+    return fall_back(shortcut, arguments, flags, keywords) if result == _DECLINED else result
+
+
 @native
 def _is_same_view(world: World, x: ArrayObject, y: ArrayObject) -> bool:
     if y.kind != world.array or y.base != x.base or y.data == world.none or y.owner == world.scalar:

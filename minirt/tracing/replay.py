@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minirt.arrays.array import Array, from_storage
+from minirt.arrays import array
+from minirt.arrays.array import Array
 from minirt.arrays.base import Base, suits_numpy
 from minirt.arrays.geometry import Geometry, Phantom
 from minirt.core import host_recording, interrupts
@@ -201,7 +202,7 @@ class Replay:
                     values[target] = result.__copy__()
             return [reshard(values[slot], self._partition(slot)) for slot in self._kept]
 
-        models = [from_storage(None, *self._types[slot]) for slot in self._inputs]  # type: ignore[arg-type]
+        models = [array.from_storage(None, *self._types[slot]) for slot in self._inputs]  # type: ignore[arg-type]
         operands = [*models, *numbers, *(starts[view][dim] for view, dim in varying)]
         donated = {index for index, slot in enumerate(self._inputs) if slot in self._written}
         name = " ".join(dict.fromkeys(call.step.name for call in self._calls))
@@ -233,7 +234,7 @@ class Replay:
             for slot in self._inputs:
                 base = bases[slot]
                 storage = base.surrender() if slot in self._written else base.live_storage()
-                operands.append(from_storage(storage, *self._types[slot]))
+                operands.append(array.from_storage(storage, *self._types[slot]))
             del storage  # A reference here would keep the launch from reusing the memory.
             results = fused.computation.launch([*operands, *numbers, *varying])
         except BaseException as error:

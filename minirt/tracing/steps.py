@@ -97,11 +97,13 @@ class Step:
     """Whether `theirs` has a ufunc's keywords."""
     cost: int = 1
     """NumPy's time for an element, in additions."""
+    is_flat: bool = False
+    """Of a function's step: whether no argument of the call is a list or a tuple."""
 
     @property
     def is_quick(self) -> bool:
         """Whether a shortcut records it."""
-        return self.takes_out or self.writes
+        return self.takes_out or self.writes or self.is_flat
 
 
 def _cost(ufunc: np.ufunc, constants: tuple[Any, ...]) -> int:

@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 import minirt as mrt
 import minirt.numpy as mnp
 from benchmarks import numpy_programs
-from minirt.tracing import deferred, replay, steps
+from minirt.tracing import deferred, replay, steps, tape_tree
 
 DATA = np.random.default_rng(0).random((400, 400))
 
@@ -50,6 +50,26 @@ def relax(u, count):
 def test_a_loop_is_one_program_with_numpys_bits(compiled):
     assert_array_equal(relax(mnp.asarray(DATA), 30), relax(DATA.copy(), 30))
     assert compiled == ["add multiply assign"]
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int16, np.int64])
+def test_a_call_that_comes_again_keeps_its_own_arguments(dtype, monkeypatch):
+    def churn(xp):
+        x, totals = xp.array((DATA * 100).astype(dtype)), []
+        for n in range(24):
+            y = xp.roll(x + 1, n % 3 - 1, axis=n % 2) - xp.roll(x, (1, n % 2), (0, 1))
+            y = xp.where(y > n, y, n % 2) + xp.clip(x, n / 8, 50.0).astype(dtype)
+            x = np.dtype(dtype).type(1) + y % 100
+            totals += [xp.max(x, axis=(None, 0)[n % 2]), xp.zeros_like(x[0, 0] + 1)]
+        return x, *totals
+
+    again, found = deferred.defer_again, []
+    monkeypatch.setattr(tape_tree, "_PATIENCE", 10**15)
+    monkeypatch.setattr(deferred, "defer_again", lambda *a: found.append(again(*a)) or found[-1])
+    for ours, theirs in zip(churn(mnp), churn(np), strict=True):
+        assert_array_equal(ours, theirs, strict=True)
+        assert ours.is_scalar == isinstance(theirs, np.generic)
+    assert any(type(each) is mrt.Array for each in found)
 
 
 def test_what_is_seen_once_is_not_compiled(compiled):
