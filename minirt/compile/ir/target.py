@@ -36,7 +36,7 @@ class Target:
 
     @property
     def has_masks(self) -> bool:
-        """Whether a load or a store can leave out lanes of any size, at no cost."""
+        """Whether a load or a store can leave out lanes of any size, in one instruction."""
         return self.has("avx512vl") and self.has("avx512bw")
 
     @property

@@ -33,6 +33,8 @@ MOST_INNER_ELEMENTS = 32
 _MOST_LANES = 32
 _LEAST_ELEMENTS_FOR_COPIES = 512
 _MOST_COPIED = 80
+_MOST_MASKED_ELEMENTS = 2**13
+"""Loads under a mask are not prefetched: from main memory, Zen 5 takes 3.5 times as long."""
 LEAST_ROWS_IN_PIECE = 128
 """Joining the pieces of a reduction across rows must be a small part of its work."""
 
@@ -175,7 +177,7 @@ class _Planner:
         strided = [a for a in moving if self._step(a, vector) not in (1, -1) and a not in turned]
         width = self._width(vector, is_dense=not strided)
         masks_tail = target().has_masks and all(a.array.dtype.itemsize >= 4 for a in strided)
-        is_unknown = vector.length.constant is None
+        is_short = passes_of(self._loops) <= _MOST_MASKED_ELEMENTS
         self._choose_calls()
         nbytes = sum(a.array.dtype.itemsize for a in moving)
         return LoopPlan(
@@ -186,7 +188,7 @@ class _Planner:
             self._reduced,
             width,
             masks_tail,
-            masks_tail and not strided and (is_unknown or self._work >= 2 * self._lanes),
+            masks_tail and not strided and is_short and self._work >= 2 * self._lanes,
             list(dict.fromkeys(b for b in self._bounds if b.stride(vector) != ZERO)),
             self._invariants(outer, vector),
             len(self._nodes),
