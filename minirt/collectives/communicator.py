@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from minirt.collectives import diagnostics
 from minirt.collectives.communicator_native import (
     GroupState,
     Member,
@@ -21,8 +20,10 @@ from minirt.collectives.completion_native import (
     mark_returned,
     mark_returned_again,
 )
-from minirt.collectives.diagnostics import Communicator
+from minirt.collectives.diagnostics import Diagnosis, bad_argument
 from minirt.collectives.groups.resolve import Group, describe_group_key, groups_of, outer_factors
+from minirt.collectives.ops import BAD_ARGUMENT
+from minirt.collectives.progress import Communicator, long_wait_of, look_at_tasks
 from minirt.collectives.transport.inbox_native import Inbox
 from minirt.devices.execution.launch_native import Launch, LaunchHook, LaunchPlan, TaskHook
 from minirt.devices.execution.loaded_program import Stall
@@ -164,13 +165,26 @@ class CommunicatorSet:
         return self._by_offset[offset]
 
     def explain(self, failure: Failure) -> Error:
-        return diagnostics.explain(failure, self.communicators(), self.device_ids)
+        """The error for a fault that a collective found."""
+        if failure.kind >= BAD_ARGUMENT:
+            return bad_argument(failure, self.device_ids)
+        launch, (own, peer) = Launch(failure.launch), failure.details.read(2)
+        before = (found for found in self.communicators() if launch.shared + found.offset <= own)
+        group = max(before, key=lambda found: found.offset)
+        positions = {member.address: at for at, member in group.members(launch).items()}
+        return self._diagnosis(launch).mismatch(group, positions[own], positions.get(peer))
 
     def stalls(self, launch: Launch) -> Iterator[Stall]:
         """The tasks that have been waiting for a while, and still have to.
 
         Raises the launch's error if one of them can be seen to wait in vain.
         """
-        everyone, ids = self.communicators(), self.device_ids
-        for communicator in everyone:
-            yield from diagnostics.GroupInLaunch(communicator, everyone, launch, ids).stalls()
+        members = (
+            each for group in self.communicators() for each in group.members(launch).values()
+        )
+        if any(map(long_wait_of, members)):  # Mostly none does, which is far quicker to see.
+            yield from self._diagnosis(launch).stalls()
+
+    def _diagnosis(self, launch: Launch) -> Diagnosis:
+        tasks = look_at_tasks(self.communicators(), launch, self.local_positions)
+        return Diagnosis(tasks, self.device_ids, spans=False)

@@ -1,7 +1,9 @@
 """Calls and disagreements in words, for error messages."""
 
 import dataclasses
+import functools
 from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
 
 from minirt.collectives.communicator_native import FREE_LENGTH, LOG_WORDS, Member
 from minirt.collectives.ops import ALL_REDUCE, ANY, COLLECTIVES, REDUCTIONS
@@ -9,26 +11,37 @@ from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.errors import CollectiveMismatchError, DeadlockError
 
 
-@dataclasses.dataclass(frozen=True)
-class LastCall:
-    """A member's latest collective in one group."""
+class LastCall(NamedTuple):
+    """A member's latest collective in one group. It may be making the next while this is read."""
 
+    published: int = 0
+    """Up to this call, the signature is complete."""
     number: int = 0
-    text: str = "no collective"
+    signature: int = 0
+    last_rendezvous: int = 0
     permutes: int = 0
     """How many of its calls so far were ppermutes."""
+    log: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, member: Member) -> "LastCall":
-        return cls(member.calls, _describe_log(member), member.permutes)
+        """The fields are read in order, so `last_rendezvous` is no older than the signature."""
+        call = member.published.value, member.calls, member.signature, member.last_rendezvous
+        log = member.log
+        return cls(*call, member.permutes, tuple(log.words.read(min(log.length, LOG_WORDS))))
+
+    @property
+    def text(self) -> str:
+        return _describe_log(self.log)
 
 
-def _describe_log(member: Member) -> str:
-    """The member may be rewriting its log, or may have had to cut it short."""
-    words = iter(member.log.words.read(min(member.log.length, LOG_WORDS)))
+@functools.lru_cache(maxsize=64)
+def _describe_log(log: tuple[int, ...]) -> str:
+    """The member may have been rewriting its log, or may have had to cut it short."""
+    words = iter(log)
     operation = next(words, None)
     if operation is None:
-        return LastCall.text
+        return "no collective"
     collective, settings = COLLECTIVES[operation], []
     for parameter, value in zip(collective.parameters, words, strict=False):
         if parameter == "op":
@@ -45,7 +58,7 @@ def _describe_log(member: Member) -> str:
         lengths = [length for _, length in zip(range(ndim), words, strict=False)]
         shape = ", ".join("any" if length == FREE_LENGTH else str(length) for length in lengths)
         operands.append(f"{KERNEL_DTYPES[dtype % len(KERNEL_DTYPES)]}[{shape}]")
-    cut_short = ["..."] * (member.log.length == LOG_WORDS)
+    cut_short = ["..."] * (len(log) == LOG_WORDS)
     return f"{collective.name}({', '.join(operands + cut_short + settings)})"
 
 
@@ -91,10 +104,6 @@ def early_return(returned: str, waiter: str, what: str, lags: Sequence[Lag]) -> 
         "a group must make the same calls: look for an early return, or a loop whose length "
         f"differs between devices.{_skipped_permute(lags)}"
     )
-
-
-def describe_call(call: LastCall, group: str) -> str:
-    return f"{call.text}, call {call.number} over {group}"
 
 
 def _partial_permute(group: str, sides: Sequence[tuple[str, LastCall]]) -> str:

@@ -1,215 +1,152 @@
-"""What a launch's communicators say about a fault, or about a wait that goes on."""
+"""What the tasks of a launch wait for, and why a collective has failed.
 
-import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+It serves both one process's look at its own tasks, and those that process 0 has been sent. Each
+conclusion holds however stale they are. A task waits for another only if that one, in its own wait,
+had not yet got to the call or sent the message; so its wait cannot end before the other's does.
+"""
 
-from minirt.collectives.communicator_native import (
-    EVERYONE,
-    MAILBOX_COUNT,
-    GroupState,
-    Member,
-    SharedHeader,
-)
-from minirt.collectives.completion_native import RETURNED
-from minirt.collectives.descriptions import (
-    Lag,
-    LastCall,
-    describe_call,
-    describe_receive,
-    disagreement,
-    early_return,
-    lag_in,
-    never_answered,
-)
-from minirt.collectives.groups.resolve import Group
-from minirt.collectives.ops import ANY, ARGUMENT_ERRORS, BAD_ARGUMENT, COLLECTIVES
-from minirt.collectives.transport.inbox_native import Inbox
+import collections
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from minirt.collectives import descriptions
+from minirt.collectives.ops import ARGUMENT_ERRORS, BAD_ARGUMENT, COLLECTIVES
+from minirt.collectives.progress import Communicator, TaskState, Wait
 from minirt.core.dtypes import KERNEL_DTYPES
-from minirt.devices.execution.launch_native import Launch
+from minirt.devices.execution.launch_native import process_of
 from minirt.devices.execution.loaded_program import Stall
 from minirt.devices.memory.storage_native import Failure
-from minirt.errors import CollectiveMismatchError, Error
-from minirt.native.language.structs import Atomic
-from minirt.native.threads.wait_native import peek
+from minirt.errors import Error
 
 
-@dataclasses.dataclass(frozen=True)
-class Communicator:
-    """One group of a loaded program."""
-
-    offset: int
-    """Of its `GroupState`, in a launch's shared memory."""
-    positions: Group
-    local_ranks: tuple[int, ...]
-    """The ranks of its members in this process."""
-    name: str
-
-    def members(self, launch: Launch) -> dict[int, Member]:
-        """The local ones, by rank."""
-        first = GroupState(launch.shared + self.offset).members
-        return {rank: first[index] for index, rank in enumerate(self.local_ranks)}
+def bad_argument(failure: Failure, ids: Sequence[int]) -> Error:
+    operation, *numbers = failure.details.read(4)
+    error = ARGUMENT_ERRORS[failure.kind - BAD_ARGUMENT]
+    text = error.text.format(
+        *numbers,
+        dtype=[KERNEL_DTYPES[number % len(KERNEL_DTYPES)] for number in numbers],
+        device=[ids[number % len(ids)] for number in numbers],
+    )
+    return error.kind(f"{COLLECTIVES[operation].name} on device {ids[failure.position]}: {text}.")
 
 
-def explain(failure: Failure, communicators: Sequence[Communicator], ids: Sequence[int]) -> Error:
-    """The error for a fault that a collective found."""
-    first, *numbers = failure.details.read(4)
-    if failure.kind >= BAD_ARGUMENT:
-        error = ARGUMENT_ERRORS[failure.kind - BAD_ARGUMENT]
-        text = error.text.format(
-            *numbers,
-            dtype=[KERNEL_DTYPES[number % len(KERNEL_DTYPES)] for number in numbers],
-            device=[ids[number % len(ids)] for number in numbers],
-        )
-        return error.kind(f"{COLLECTIVES[first].name} on device {ids[failure.position]}: {text}.")
-    launch = Launch(failure.launch)
-    before = (found for found in communicators if launch.shared + found.offset <= first)
-    group = GroupInLaunch(max(before, key=lambda found: found.offset), communicators, launch, ids)
-    return group.explain_mismatch(first, numbers[0])
+class Diagnosis:
+    """Of the known `tasks` of one launch, by position. Only if it `spans` do they lie apart."""
 
+    def __init__(self, tasks: Mapping[int, TaskState], ids: Sequence[int], spans: bool) -> None:
+        self._tasks, self._ids, self._spans = tasks, ids, spans
+        self._returned = {at for at, state in tasks.items() if state.has_returned}
+        self._groups = dict.fromkeys(group for state in tasks.values() for group in state.calls)
+        # What waiters have in common is found once, so a group costs its size and not the square.
+        self._senders: dict[tuple[Communicator, int | None], frozenset[int]] = {}
+        self._late: dict[tuple[Communicator, int], frozenset[int]] = {}
 
-def long_wait_of(member: Member) -> int | None:
-    """The number of the call that the member has waited long in, if it still has to."""
-    wait = member.long_wait
-    signal, call = wait.signal.value, wait.call
-    if not signal:
-        return None
-    if call > 0:
-        return call if peek(Atomic(signal)) < wait.target else None
-    # The signal is in a message, which may have been freed. The queue's tail tells as much.
-    task = member.task
-    inbox = Inbox(task.launch.shared + SharedHeader.SIZE)[task.local_index]
-    is_empty = (inbox.tail.value or inbox.first.address) == signal
-    return call if is_empty and (wait.signal.value, wait.call) == (signal, call) else None
-
-
-class GroupInLaunch:
-    """A look at one communicator, whose members may be running meanwhile."""
-
-    def __init__(
-        self,
-        communicator: Communicator,
-        communicators: Sequence[Communicator],
-        launch: Launch,
-        ids: Sequence[int],
-    ) -> None:
-        self._communicators, self._launch = communicators, launch
-        self._name, self._positions = communicator.name, communicator.positions
-        self._members = communicator.members(launch)
-        self._ids = ids
-        self._absent: dict[int, frozenset[int]] = {}
-        self._running: frozenset[int] | None = None
-
-    def _device(self, rank: int) -> str:
-        return str(self._ids[self._positions[rank]])
-
-    def _has_returned(self, rank: int) -> bool:
-        return rank in self._members and self._members[rank].published.value == RETURNED
-
-    def explain_mismatch(self, address: int, peer_address: int) -> Error:
-        """For the member that noticed, and for its peer, or 0 if some member has returned."""
-        ranks = {member.address: rank for rank, member in self._members.items()}
-        own, member = ranks[address], Member(address)
-        other = ranks[peer_address] if peer_address else self._first_to_return(member)
-        is_behind = self._members[other].calls < member.calls
-        if self._has_returned(other) and is_behind and not self._has_returned(own):
-            what = describe_call(LastCall.of(member), self._name)
-            return early_return(self._device(other), self._device(own), what, self._lags([other]))
-        return self._disagreement(own, other)
-
-    def _lags(self, ranks: Iterable[int]) -> list[Lag]:
-        """In any group, of the devices of those of these members that have returned."""
-        returned, lags = {self._device(rank) for rank in ranks if self._has_returned(rank)}, []
-        for group in self._communicators:
-            calls = {
-                str(self._ids[group.positions[rank]]): LastCall(each.calls, permutes=each.permutes)
-                for rank, each in group.members(self._launch).items()
-            }
-            lags += lag_in(group.name, calls, returned)
-        return lags
-
-    def _first_to_return(self, waiting: Member) -> int:
-        """Others may have returned since, by catching the abort."""
-        members = self._members
-        return min(
-            filter(self._has_returned, members),
-            key=lambda rank: (members[rank].last_rendezvous >= waiting.calls, members[rank].calls),
-        )
-
-    def _disagreement(self, *ranks: int) -> CollectiveMismatchError:
-        sides = [(self._device(rank), LastCall.of(self._members[rank])) for rank in sorted(ranks)]
-        return disagreement(self._name, sides)
+    def _name(self, position: int) -> str:
+        device_id = self._ids[position]
+        return f"{device_id} of process {process_of(device_id)}" if self._spans else str(device_id)
 
     def stalls(self) -> Iterator[Stall]:
-        texts: dict[int, str] = {}
-        for rank, member in self._members.items():
-            call = long_wait_of(member)
-            if call is None:
-                continue
-            signal = member.long_wait.signal.value
-            if call < 0:
-                blockers, text = self._possible_senders(member), describe_receive(member)
-            else:
-                blockers = self._blockers(rank, member, call)
-                if (signature := member.signature) not in texts:
-                    texts[signature] = LastCall.of(member).text
-                text = texts[signature]
-            position, source = self._positions[rank], member.long_wait.awaited
-            # Whoever was seen to have returned sent its messages before this second look.
-            if long_wait_of(member) != call:
-                continue
-            what = f"{text} over {self._name}"
-            if call < 0 and blockers <= {position}:
-                raise self._unanswered(rank, source, what)
-            if blockers:
-                since = member.long_wait.since
-                yield Stall(position, (signal, call), what, blockers, since, needs_all=call > 0)
+        """Raises the launch's error if a task can be seen to wait in vain."""
+        for position, state in self._tasks.items():
+            if wait := state.wait:
+                what = f"{wait.receive or state.call_in(wait.group).text} over {wait.group.name}"
+                if wait.receive:
+                    blockers = self._possible_senders(position, wait, what)
+                else:
+                    blockers = self._blockers(position, wait)
+                if blockers:
+                    yield Stall(position, wait, what, blockers, wait.since, not wait.receive)
 
-    def _unanswered(self, rank: int, source: int, what: str) -> Error:
-        if source == ANY:
-            return never_answered(self._device(rank), what, None, self._lags(self._members))
-        return never_answered(self._device(rank), what, self._device(source), self._lags([source]))
+    def _possible_senders(self, waiter: int, wait: Wait, what: str) -> frozenset[int]:
+        """Empty if the answer may be on its way from another process."""
+        others = wait.group.positions if wait.awaited is None else (wait.awaited,)
+        if any(sender in others for sender in self._in_transit.get(waiter, ())):
+            return frozenset()
+        if (key := (wait.group, wait.awaited)) not in self._senders:
+            self._senders[key] = frozenset(others) - self._returned
+        if self._senders[key] <= {waiter}:
+            sender = None if wait.awaited is None else self._name(wait.awaited)
+            raise descriptions.never_answered(self._name(waiter), what, sender, self._lags(others))
+        return self._senders[key]
 
-    def _possible_senders(self, member: Member) -> frozenset[int]:
-        source = member.long_wait.awaited
-        if source != ANY:
-            return frozenset(() if self._has_returned(source) else [self._positions[source]])
-        if self._running is None:
-            self._running = frozenset(
-                at for rank, at in enumerate(self._positions) if not self._has_returned(rank)
+    @functools.cached_property
+    def _in_transit(self) -> dict[int, list[int]]:
+        """For each task, the others whose messages it has yet to fetch."""
+        tasks, senders = self._tasks, collections.defaultdict(list)
+        for sender, state in tasks.items():
+            for at in filter(tasks.__contains__, state.traffic):
+                if state.traffic[at].sent > tasks[at].traffic_with(sender).fetched:
+                    senders[at].append(sender)
+        return senders
+
+    def _blockers(self, waiter: int, wait: Wait) -> frozenset[int]:
+        if not wait.is_for_all:
+            return self._absent(waiter, wait, () if wait.awaited is None else (wait.awaited,))
+        if (key := (wait.group, wait.call)) not in self._late or wait.is_disputed:
+            self._late[key] = self._absent(waiter, wait, wait.group.positions)
+        return self._late[key]
+
+    def _absent(self, waiter: int, wait: Wait, others: Sequence[int]) -> frozenset[int]:
+        """Those that are known not to have come, or else those that may yet end the wait."""
+        tasks = self._tasks
+        absent = frozenset(at for at in others if at in tasks and self._holds_up(waiter, wait, at))
+        return absent or frozenset(at for at in others if at not in tasks or tasks[at].is_running)
+
+    def _holds_up(self, waiter: int, wait: Wait, other: int) -> bool:
+        own, peer = self._tasks[waiter], self._tasks[other]
+        ours, theirs = own.call_in(wait.group), peer.call_in(wait.group)
+        if wait.is_disputed and other == wait.awaited:
+            has_come = False
+        elif wait.is_for_all:
+            has_come = theirs.last_rendezvous >= wait.call
+        elif self._spans and process_of(self._ids[other]) != process_of(self._ids[waiter]):
+            has_come = peer.traffic_with(waiter).phases >= own.traffic_with(other).phases
+        else:
+            has_come = False  # a wait within one process, seen not to be over
+        if has_come:
+            return False
+        # Nothing wakes a sleeper when its peer makes another kind of call, in another mailbox.
+        if min(theirs.published, theirs.number) >= wait.call and theirs.signature != ours.signature:
+            raise self._disagreement(wait.group, waiter, other)
+        if peer.has_returned:
+            raise self._early_return(wait.group, waiter, other)
+        return True
+
+    def mismatch(self, group: Communicator, own: int, other: int | None) -> Error:
+        """For the task that noticed it, and its peer, or None if some member has returned."""
+        calls = {at: self._tasks[at].call_in(group) for at in group.positions if at in self._tasks}
+        if other is None:  # Others may have returned since the first, by catching the abort.
+            other = min(
+                (at for at in calls if at in self._returned),
+                key=lambda at: (calls[at].last_rendezvous >= calls[own].number, calls[at].number),
             )
-        return self._running
+        is_behind = calls[other].number < calls[own].number
+        if other in self._returned and is_behind and own not in self._returned:
+            return self._early_return(group, own, other)
+        return self._disagreement(group, own, other)
 
-    def _blockers(self, rank: int, member: Member, call: int) -> frozenset[int]:
-        """Raises if the member waits for a peer that made another kind of call."""
-        # Not `member.mailbox`, which is the next call's if the wait has ended meanwhile.
-        awaited, mailbox = member.long_wait.awaited, _mailbox_of(member, call)
-        blockers: frozenset[int] = frozenset()
-        if mailbox is not None and member.last_rendezvous == call:
-            if call not in self._absent:
-                self._absent[call] = self._not_arrived(rank, mailbox, call)
-            blockers = self._absent[call]
-        if awaited == EVERYONE:
-            return blockers
-        if awaited in self._members:
-            # A call has the same mailbox on all members. Nothing wakes a sleeper when its peer
-            # fills another one, and in a large group that peer does not look at the sleeper.
-            used = {mailbox, _mailbox_of(self._members[awaited], call)}
-            if len(used - {None}) > 1:
-                raise self._disagreement(rank, awaited)
-        return blockers or frozenset([self._positions[awaited]])
+    def check_call_counts(self) -> None:
+        """If all have returned, one that a ppermute leaves out may have done so without it."""
+        for group in self._groups if len(self._returned) == len(self._ids) else ():
+            first, *others = group.positions
+            for other in others:
+                if len({self._tasks[at].call_in(group).number for at in (first, other)}) > 1:
+                    raise self._disagreement(group, first, other)
 
-    def _not_arrived(self, waiter: int, mailbox: int, call: int) -> frozenset[int]:
-        """If all local members have, it is not known here which of the others have not."""
-        members = self._members
-        # First, as a member fills its mailbox before it says that it has published.
-        passed = {rank for rank in members if call <= members[rank].published.value < RETURNED}
-        late = [rank for rank in members if peek(members[rank].mailboxes[mailbox].call) < call]
-        if others := passed.intersection(late):
-            raise self._disagreement(waiter, min(others))
-        remote = (rank for rank in range(len(self._positions)) if rank not in members)
-        return frozenset(self._positions[rank] for rank in late or remote)
+    def _disagreement(self, group: Communicator, *positions: int) -> Error:
+        sides = [(self._name(at), self._tasks[at].call_in(group)) for at in sorted(positions)]
+        return descriptions.disagreement(group.name, sides)
 
+    def _early_return(self, group: Communicator, waiter: int, other: int) -> Error:
+        call, lags = self._tasks[waiter].call_in(group), self._lags([other])
+        what = f"{call.text}, call {call.number} over {group.name}"
+        return descriptions.early_return(self._name(other), self._name(waiter), what, lags)
 
-def _mailbox_of(member: Member, call: int) -> int | None:
-    indices = range(MAILBOX_COUNT)
-    return next((index for index in indices if peek(member.mailboxes[index].call) == call), None)
+    def _lags(self, positions: Iterable[int]) -> list[descriptions.Lag]:
+        """In any group, of those of these tasks that have returned."""
+        returned, lags = {self._name(at) for at in self._returned.intersection(positions)}, []
+        for group in self._groups:
+            known = (at for at in group.positions if at in self._tasks)
+            calls = {self._name(at): self._tasks[at].call_in(group) for at in known}
+            lags += descriptions.lag_in(group.name, calls, returned)
+        return lags

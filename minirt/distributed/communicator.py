@@ -9,7 +9,8 @@ from typing import Any
 
 from minirt.collectives.communicator import CommunicatorSet, GroupLinks
 from minirt.collectives.communicator_native import NOBODY
-from minirt.collectives.diagnostics import Communicator
+from minirt.collectives.diagnostics import Diagnosis
+from minirt.collectives.progress import Communicator, Traffic, look_at_tasks
 from minirt.collectives.transport.spanning_native import SpanningAlgorithms
 from minirt.core.config import logger, slow_warning_seconds
 from minirt.devices.execution.launch_native import (
@@ -31,7 +32,7 @@ from minirt.distributed.algorithms import (
     pairwise_native,
     sendrecv_native,
 )
-from minirt.distributed.coordination.progress import Status, look_at_tasks
+from minirt.distributed.coordination.deadlock import Status
 from minirt.distributed.mpi import (
     epilogue_native,
     launch_order_native,
@@ -196,8 +197,14 @@ class SpanningCommunicators(CommunicatorSet):
         is_queued = numbering_native.read_numbers(launch, Words(numbers.buffer_info()[0]))
         return tuple(numbers) if is_queued else ()
 
+    def _traffic_of(self, position: int) -> dict[int, Traffic]:
+        endpoint = self._job.endpoints[self.local_indices[position]]
+        count = endpoint.neighbour_count  # first: a table is replaced before it is outgrown
+        table = map(endpoint.neighbours.__getitem__, range(count))
+        return {each.position: Traffic(each.sent, each.fetched, each.phases) for each in table}
+
     def stalls(self, launch: Launch) -> Iterator[Stall]:
-        endpoints = {at: self._job.endpoints[self.local_indices[at]] for at in self.local_positions}
+        tasks = look_at_tasks(self.communicators(), launch, self.local_positions, self._traffic_of)
         status = Status(
             self._job.process,
             tuple(self.others),
@@ -205,14 +212,14 @@ class SpanningCommunicators(CommunicatorSet):
             self._transport.digest,
             self._name,
             self.device_ids,
-            look_at_tasks(self.communicators(), launch, endpoints),
+            {at: state for at, state in tasks.items() if not state.is_running},
         )
         # A launch that has ended has emptied the endpoints, or passed them on to the next.
         if status != self._reported and not self._order(launch).has_ended:
             self._report(status)
             self._reported = status
         self._warn_of_a_late_process(self._order(launch))
-        return super().stalls(launch)
+        return Diagnosis(tasks, self.device_ids, spans=False).stalls()
 
     def _warn_of_a_late_process(self, order: LaunchOrder) -> None:
         """This is no collective, so no timeout applies: the process may have more work."""

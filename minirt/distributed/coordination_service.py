@@ -16,8 +16,8 @@ from minirt.devices.memory.failures import HostFailure
 from minirt.devices.memory.storage_native import release_failure
 from minirt.distributed.communicator import SpanningCommunicators
 from minirt.distributed.coordination import deadlock
+from minirt.distributed.coordination.deadlock import Status
 from minirt.distributed.coordination.messages import ControlChannel
-from minirt.distributed.coordination.progress import Status
 from minirt.distributed.mpi.launch_order_native import FailedLaunch
 from minirt.distributed.mpi.numbering_native import launches_with
 from minirt.distributed.mpi.state_native import Job

@@ -5,7 +5,7 @@ import pytest
 from support import wait_until
 
 import minirt as mrt
-from minirt.collectives import diagnostics
+from minirt.collectives import progress
 from minirt.collectives.communicator import CommunicatorSet
 from minirt.collectives.communicator_native import EVERYONE, Member, begin, log_word
 from minirt.collectives.groups.resolve import group_key
@@ -159,7 +159,7 @@ def two_paced_barriers(task: Task, arguments: Words, exception: Words) -> int:
 
 
 def test_a_member_may_begin_its_next_call_while_the_watchdog_looks(monkeypatch):
-    arena, long_wait_of = Arena(), diagnostics.long_wait_of
+    arena, long_wait_of = Arena(), progress.long_wait_of
     pace = Pace(arena.allocate(Pace.SIZE))
 
     def look_slowly(member):
@@ -171,7 +171,7 @@ def test_a_member_may_begin_its_next_call_while_the_watchdog_looks(monkeypatch):
             wait_until(lambda: member.mailbox != mailbox)
         return call
 
-    monkeypatch.setattr(diagnostics, "long_wait_of", look_slowly)
+    monkeypatch.setattr(progress, "long_wait_of", look_slowly)
     with mrt.Client(2) as client:
         try:
             launch_and_wait(client, 2, two_paced_barriers, (pace, arena))

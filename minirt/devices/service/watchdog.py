@@ -42,22 +42,18 @@ class Watch:
             self._next_look = now() + min(_PAUSE_PER_LOOK * (now() - start), _LONGEST_PAUSE)
 
     def _diagnose(self) -> Error | None:
-        stalls = self._look()
+        communicators = self._plan.spec.communicators
+        stalls = list(communicators.stalls(self.launch)) if communicators else []
         if not stalls:
             return None
         name, ids = self._plan.spec.name, self._plan.device_ids
-        if is_deadlock(stalls.values()):
-            # Tasks move on while we read. But one that is in the same wait, for the same
-            # tasks, in a second look was there all the time in between.
-            again = self._look()
-            lasting = [stall for position, stall in stalls.items() if again.get(position) == stall]
-            if is_deadlock(lasting):
-                return deadlock(name, lasting, ids)
-        waited = (now() - min(stall.since for stall in stalls.values())) / SECOND
+        if is_deadlock(stalls):
+            return deadlock(name, stalls, ids)
+        waited = (now() - min(stall.since for stall in stalls)) / SECOND
         if self._timeout is not None and waited >= self._timeout:
             return DeadlineExceededError(
                 f"A collective in kernel {name} passed collective_timeout={self._timeout} s."
-                f"{_describe(stalls.values(), ids)}\nBalance the work, or raise the timeout."
+                f"{_describe(stalls, ids)}\nBalance the work, or raise the timeout."
             )
         if not self._has_warned and waited >= slow_warning_seconds():
             self._has_warned = True
@@ -65,14 +61,9 @@ class Watch:
                 "Kernel %s has waited %.1f s in a collective, and goes on waiting.%s",
                 name,
                 waited,
-                _describe(stalls.values(), ids),
+                _describe(stalls, ids),
             )
         return None
-
-    def _look(self) -> dict[int, Stall]:
-        communicators = self._plan.spec.communicators
-        stalls = () if communicators is None else communicators.stalls(self.launch)
-        return {stall.position: stall for stall in stalls}
 
 
 def deadlock(kernel: str, stalls: Iterable[Stall], device_ids: Sequence[int]) -> DeadlockError:
