@@ -193,7 +193,7 @@ class Client:
             )
             storage = transfers.alias(self.scheduler, memory.device.id, source, is_mutable, on_done)
         else:
-            storage = transfers.copy_blocks(self.scheduler, (memory.device.id,), [source])
+            storage = transfers.copy_block(self.scheduler, memory.device.id, source)
             if on_done is not None:
                 on_done()
         return Buffer(storage, memory, source.dtype, source.ndim, source.shape)

@@ -1,12 +1,13 @@
 """Arrays made one block at a time, so that the whole is never in one place."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minirt.arrays.array import Array, from_storage
 from minirt.arrays.device_put import Place, as_sharding
+from minirt.arrays.filling import from_blocks
 from minirt.core.dtypes import AbstractValue, host_array, storage_dtype
 from minirt.core.validation import as_int64s, as_tuple
 from minirt.devices.buffer import Buffer
@@ -14,10 +15,9 @@ from minirt.devices.device import Device
 from minirt.devices.execution.arguments_native import pass_through
 from minirt.devices.execution.handles import JoinedStorage
 from minirt.devices.execution.loaded_program import ProgramSpec
-from minirt.devices.transfer import transfers
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.sharding.named_sharding import NamedSharding
-from minirt.sharding.partition import Sizes
+from minirt.sharding.partition import Block, Sizes
 
 
 def make_array_from_callback(
@@ -35,7 +35,8 @@ def make_array_from_callback(
     found = None if dtype is None else storage_dtype(dtype, "The array")
     indices, shapes = tiling.slices(lengths), tiling.shapes(lengths)
 
-    def fetch(position: int) -> np.ndarray:
+    def fetch(block: Block) -> np.ndarray:
+        position = tiling.local_holders[block]
         index = indices[position]
         data = host_array(data_callback(index), f"The callback's block for {index}")
         data = data if dtype is None else data.astype(found, copy=False)
@@ -46,26 +47,11 @@ def make_array_from_callback(
             )
         return data
 
-    first = {position: fetch(position) for position in tiling.local_positions[:1]}
+    first = {block: fetch(block) for block in [*tiling.local_holders][:1]}
     found = found or next((data.dtype for data in first.values()), None)
     if found is None:
         raise InvalidArgumentError("This process holds no block of the array. Pass its dtype.")
-
-    def blocks() -> Iterator[np.ndarray | int]:
-        for position, block in enumerate(tiling.blocks):
-            if not tiling.mesh.flat_devices[position].is_addressable:
-                yield np.broadcast_to(
-                    np.zeros((), found), shapes[position]
-                )  # only its shape is kept
-            elif tiling.local_holders[block] != position:
-                yield tiling.local_holders[block]
-            else:
-                yield first.pop(position) if position in first else fetch(position)
-
-    storage = transfers.copy_blocks(
-        sharding.mesh.client.scheduler, sharding.mesh.flat_ids, blocks()
-    )
-    return from_storage(storage, sharding.array_type(found, len(shape), "The shape"), lengths)
+    return from_blocks(sharding, lengths, found, lambda at: first.pop(at) if first else fetch(at))
 
 
 def make_array_from_single_device_arrays(

@@ -9,6 +9,7 @@ from minirt.arrays import host
 from minirt.arrays.array import Array, from_storage
 from minirt.arrays.auto_shard import sharding_for
 from minirt.arrays.device_put import Place, as_sharding
+from minirt.core.host_recording import recorded
 from minirt.devices.transfer import transfers
 from minirt.sharding.named_sharding import NamedSharding
 from minirt.sharding.partition import Block, Lengths
@@ -25,6 +26,7 @@ def sharding_of_new(shape: Sequence[int], device: Place) -> NamedSharding:
     return sharding_for(shape, mesh) or NamedSharding(mesh, PartitionSpec())
 
 
+@recorded("host to device", "transfer", lambda x, *_: {"bytes": x.nbytes})
 def filled(
     sharding: NamedSharding, lengths: Lengths, dtype: DTypeLike, fill: Callable[[Blocks], object]
 ) -> Array:
@@ -33,7 +35,10 @@ def filled(
     tiling, dtype = kind.tiling, np.dtype(dtype)
     shapes = tiling.shapes(lengths)
     storage = transfers.reserve_blocks(mesh.client.scheduler, mesh.flat_ids, shapes, dtype)
-    views = {at: storage.view(at, dtype, writable=True) for at in tiling.local_positions}
+    views = {
+        at: storage.view(at, dtype, writable=True, shape=shapes[at])
+        for at in tiling.local_positions
+    }
     try:
         fill({block: views[at] for block, at in tiling.local_holders.items()})
         for at, view in views.items():

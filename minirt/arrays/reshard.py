@@ -37,7 +37,7 @@ def reshard(
         if given:
             holder = target.mesh.flat_ids[(target.local_positions or [0])[0]]
             table = np.array(_edge_table(given), np.int64)
-            given_edges = transfers.copy_blocks(scheduler, (holder,), [table])
+            given_edges = transfers.copy_block(scheduler, holder, table)
         return launcher.launch([storage, given_edges])[0]
     # The target's devices come first, so that their results are the start of the table.
     ids = tuple(dict.fromkeys((*target.mesh.flat_ids, *source.mesh.flat_ids)))

@@ -101,7 +101,7 @@ class Buffer(DeviceValue):
                 scheduler, source, device_id, AbstractValue(self._dtype, self._ndim)
             )
         else:
-            storage = transfers.copy_blocks(scheduler, (device_id,), [self.to_numpy()])
+            storage = transfers.copy_block(scheduler, device_id, self.to_numpy())
         return Buffer(storage, memory, self._dtype, self._ndim, self.known_shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

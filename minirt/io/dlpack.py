@@ -32,5 +32,5 @@ def from_dlpack(x: object, device: Device | None = None, copy: bool | None = Non
     if is_dense and source.size and not copy:
         storage = transfers.alias(device.scheduler, device.id, source, False, None)
     else:
-        storage = transfers.copy_blocks(device.scheduler, (device.id,), [source])
+        storage = transfers.copy_block(device.scheduler, device.id, source)
     return from_storage(storage, kind)

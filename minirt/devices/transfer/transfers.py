@@ -66,6 +66,10 @@ def _copy_in(
         raise refuse_bytes(storage, first + filled, device_ids[filled])
 
 
+def _whole_box(shape: Sequence[int]) -> "array.array[int]":
+    return words([0, *[0] * len(shape), *shape])
+
+
 def scatter(
     scheduler: Scheduler, device_ids: tuple[int, ...], source: np.ndarray, boxes: "array.array[int]"
 ) -> ShardedStorage:
@@ -75,24 +79,9 @@ def scatter(
     return mark_ready(storage)
 
 
-def copy_blocks(
-    scheduler: Scheduler, device_ids: tuple[int, ...], blocks: Iterable[np.ndarray | int]
-) -> ShardedStorage:
-    """A snapshot of one array on each device. All have one dtype and rank.
-
-    An integer stands for the block at that earlier position.
-    """
-    storage, dtype = None, np.dtype(None)
-    for position, (device_id, block) in enumerate(zip(device_ids, blocks, strict=True)):
-        if isinstance(block, int):
-            assert storage is not None
-            block = storage.view(block, dtype)
-        elif storage is None:
-            dtype = block.dtype
-            storage = scheduler.new_storage(device_ids, AbstractValue(block.dtype, block.ndim))
-        _copy_in(storage, position, [device_id], block, words([0, *[0] * block.ndim, *block.shape]))
-    assert storage is not None
-    return mark_ready(storage)
+def copy_block(scheduler: Scheduler, device_id: int, source: np.ndarray) -> ShardedStorage:
+    """A snapshot of all of `source` on one device."""
+    return scatter(scheduler, (device_id,), source, _whole_box(source.shape))
 
 
 @recorded(
@@ -133,9 +122,9 @@ def reserve_blocks(
     storage = scheduler.new_storage(device_ids, AbstractValue(dtype, len(shapes[0])))
     for position, (device_id, shape) in enumerate(zip(device_ids, shapes, strict=True)):
         nbytes, lengths = math.prod(shape) * dtype.itemsize, words(shape)
-        if storage[position].memory_stats.is_remote:
+        if not scheduler.is_local(device_id):
             nothing = np.broadcast_to(np.zeros((), dtype), shape)
-            _copy_in(storage, position, [device_id], nothing, words([0, *[0] * len(shape), *shape]))
+            _copy_in(storage, position, [device_id], nothing, _whole_box(shape))
         elif nbytes > NO_LIMIT or not transfers_native.reserve(
             storage[position], pointer_to(lengths)
         ):
