@@ -1,8 +1,9 @@
 """Python values that pass between the hosts of a job's processes, in order with their launches."""
 
+import contextlib
 import pickle
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -47,14 +48,22 @@ def gather_bytes(
     return found
 
 
-def run_and_gather(
-    client: Client, purpose: str, step: Callable[[], _Result], among: Sequence[int] = ()
-) -> list[_Result]:
-    """Each process's result of its `step`, in process order. If one of them failed, all raise."""
-    if is_alone(client):
-        return [step()]
+@contextlib.contextmanager
+def together(client: Client, purpose: str, mesh: Mesh | None = None) -> Iterator[list[Any]]:
+    """A block that all processes run, or those of `mesh`. If it fails in one of them, all raise.
+
+    Each may put reports in the list, which afterwards has those of all, in process order. A process
+    outside `mesh` runs the block alone.
+    """
+    reports: list[Any] = []
+    is_apart = mesh and (len(mesh.processes) == 1 or client.process_index not in mesh.processes)
+    if is_apart or is_alone(client):
+        yield reports
+        return
+    among = mesh.flat_ids if mesh else ()
     try:
-        outcome = pickle.dumps((None, step()))
+        yield reports
+        outcome = pickle.dumps((None, reports))
     except Exception as error:
         gather_bytes(client.scheduler, pickle.dumps((pack_error(error), None)), purpose, among)
         raise
@@ -64,19 +73,19 @@ def run_and_gather(
             failure = unpack_error(packed)
             failure.add_note(f"This happened in process {process}{' of the mesh' * bool(among)}.")
             raise failure
-    return [result for _, result in outcomes]
+    reports[:] = [report for _, own in outcomes for report in own]
 
 
-def run_on_mesh(mesh: Mesh, purpose: str, step: Callable[[], _Result]) -> list[_Result]:
-    """As `run_and_gather`, among the mesh's processes. Any other runs its `step` alone."""
-    if len(mesh.processes) == 1 or mesh.client.process_index not in mesh.processes:
-        return [step()]
-    return run_and_gather(mesh.client, purpose, step, mesh.flat_ids)
+def run_and_gather(client: Client, purpose: str, step: Callable[[], _Result]) -> list[_Result]:
+    """Each process's result of its `step`, in process order."""
+    with together(client, purpose) as results:
+        results.append(step())
+    return results
 
 
-def run_in_one(
-    client: Client, purpose: str, step: Callable[[], _Result], process: int = 0
-) -> _Result:
-    """What `step` gives in one process. The others wait for it, and raise if it does."""
-    is_own = client.process_index == process
-    return run_and_gather(client, purpose, lambda: [step()] if is_own else [])[process][0]
+def run_in_one(client: Client, purpose: str, step: Callable[[], _Result]) -> _Result:
+    """What `step` gives in process 0. The others wait for it, and raise if it does."""
+    with together(client, purpose) as results:
+        if client.process_index == 0:
+            results.append(step())
+    return results[0]

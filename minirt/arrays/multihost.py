@@ -6,17 +6,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minirt.arrays.array import Array
-from minirt.arrays.assembly import make_array_from_callback
 from minirt.arrays.device_put import Place, as_sharding, snapshot
-from minirt.arrays.filling import Blocks, own_blocks
-from minirt.arrays.host_exchange import is_alone, run_and_gather
+from minirt.arrays.filling import from_blocks, own_blocks
+from minirt.arrays.host_exchange import is_alone, run_and_gather, together
 from minirt.client import default_client
 from minirt.core.dtypes import host_array
 from minirt.core.stores import with_stores_read
 from minirt.core.tree_util import Tree, tree_map
 from minirt.core.validation import as_int64s
 from minirt.errors import InvalidArgumentError
-from minirt.sharding.partition import Lengths, Tiling, edges, split_evenly
+from minirt.sharding.partition import Lengths, Tiling, block_slices, split_evenly
 
 _Part = tuple[np.dtype, list[dict[int, int]]]
 """A process's data: its dtype and, for each dimension, the lengths of the blocks that it has."""
@@ -44,12 +43,9 @@ def _gathered(x: object, tiled: bool) -> np.ndarray:
     tiling, client = x.array_type.tiling, x.sharding.mesh.client
     if is_alone(client):
         return snapshot(x)
-
-    def own_share() -> tuple[np.ndarray | None, Blocks]:
-        """The whole array if this process has all its devices, and otherwise its blocks."""
-        return (snapshot(x), {}) if x.is_fully_addressable else (None, own_blocks(x))
-
-    reports = run_and_gather(client, "process_allgather", own_share)
+    with together(client, "process_allgather") as reports:
+        # The whole array if this process has all its devices, and otherwise its blocks.
+        reports.append((snapshot(x), {}) if x.is_fully_addressable else (None, own_blocks(x)))
     wholes = [whole for whole, _ in reports if whole is not None]
     if len(wholes) == len(reports):
         return _joined(wholes, tiled)
@@ -78,23 +74,16 @@ def make_array_from_process_local_data(
     blocks. Where `local_data` is as long as `global_shape` says, it is the whole dimension instead.
     """
     named = as_sharding(sharding)
-    found: list[tuple[np.ndarray, Tiling]] = []
-
-    def describe() -> _Part:
+    with together(named.mesh.client, "make_array_from_process_local_data") as reports:
         data = host_array(local_data, "local_data")
         tiling = named.tiling(data.ndim, "local_data")
-        found.append((data, tiling))
         shape = None if global_shape is None else as_int64s(global_shape, "global_shape", 0)
         if shape is not None and len(shape) != data.ndim:
             raise InvalidArgumentError(
                 f"local_data has shape {data.shape}, but global_shape is {shape}. Give one rank."
             )
-        return data.dtype, [
-            _own_lengths(tiling, dim, data.shape, shape) for dim in range(data.ndim)
-        ]
-
-    reports = run_and_gather(named.mesh.client, "make_array_from_process_local_data", describe)
-    [(data, tiling)] = found
+        own = [_own_lengths(tiling, dim, data.shape, shape) for dim in range(data.ndim)]
+        reports.append((data.dtype, own))
     lengths = _agreed_lengths(tiling, reports)
     shape = tuple(map(sum, lengths))
     if global_shape is not None and shape != tuple(global_shape):
@@ -102,28 +91,10 @@ def make_array_from_process_local_data(
             f"The processes' parts make an array of shape {shape}, but global_shape is "
             f"{tuple(global_shape)}. Make them equal, or leave it out."
         )
-    _, own_lengths = reports[named.mesh.client.process_index]
-    # For each dimension: how far a block's start in the whole lies beyond its start in the part.
-    shifts = [
-        {
-            starts[index]: starts[index] - start
-            for index, start in zip(own, edges(list(own.values())), strict=False)
-        }
-        for starts, own in zip(map(edges, lengths), own_lengths, strict=True)
-    ]
-
-    def block_at(index: tuple[slice, ...]) -> np.ndarray:
-        return data[
-            tuple(
-                span
-                if span.start is None
-                else slice(span.start - at[span.start], span.stop - at[span.start])
-                for span, at in zip(index, shifts, strict=True)
-            )
-        ]
-
-    return make_array_from_callback(
-        shape, sharding, block_at, reports[0][0], sizes=dict(enumerate(lengths))
+    # For each dimension: where each of this process's blocks lies in its part.
+    spans = [dict(zip(along, block_slices([*along.values()]), strict=True)) for along in own]
+    return from_blocks(
+        named, lengths, data.dtype, lambda at: data[*map(dict.__getitem__, spans, at)]
     )
 
 

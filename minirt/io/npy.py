@@ -23,7 +23,7 @@ from minirt.arrays.assembly import make_array_from_callback
 from minirt.arrays.device_put import Place, as_sharding
 from minirt.arrays.filling import own_blocks
 from minirt.arrays.geometry import dense_strides
-from minirt.arrays.host_exchange import is_alone, run_and_gather, run_in_one
+from minirt.arrays.host_exchange import is_alone, run_and_gather, together
 from minirt.client import default_client
 from minirt.core.drafts import Draft
 from minirt.core.dtypes import host_array, storage_dtype
@@ -44,54 +44,49 @@ def save(path: str | os.PathLike[str], array: Array | ArrayLike) -> None:
     Each process writes its own blocks. An old file is replaced only once the new one is whole.
     """
     client = array.sharding.mesh.client if isinstance(array, Array) else default_client()
-    values: list[Array | np.ndarray] = []
-    drafts: list[Draft] = []
-
-    def describe() -> _Description | None:
+    is_first = client.process_index == 0
+    with together(client, "save") as descriptions:
         checked_path(path, "save(path, array)")
-        values.append(value := _savable(array))
+        value = _savable(array)
         is_elsewhere = isinstance(value, Array) and not value.array_type.tiling.local_positions
-        return None if is_elsewhere else (value.shape, value.dtype)
-
-    def begin() -> tuple[str, int]:
-        target = _replaceable(path)
-        with _blamed_on(path):
-            drafts.append(cleanup.enter_context(Draft(target, is_shared=not is_alone(client))))
-            file = drafts[0].file
-            header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-            if os.path.exists(target):
-                shutil.copymode(target, drafts[0].path)
-            npy_format.write_array_header_1_0(file, header)
-            file.truncate(file.tell() + math.prod(shape) * dtype.itemsize)
-            os.fsync(file.fileno())
-            return drafts[0].path, file.tell()
-
-    def write() -> None:
-        with _blamed_on(path), open(draft_path, "r+b", buffering=0) as file:
-            for piece in _own_pieces(values[0], client.process_index == 0):
-                _write_piece(file, data_offset, shape, piece)
-            os.fsync(file.fileno())
-
-    def finish() -> None:
-        with _blamed_on(path):
-            drafts[0].commit()
-
-    descriptions = run_and_gather(client, "save", describe)
+        descriptions.append(None if is_elsewhere else (value.shape, value.dtype))
     shape, dtype = _agreed(descriptions, "save")
     if not is_alone(client):
-        checksums = run_and_gather(client, "save", lambda: _checksum_if_own(values[0]))
+        checksums = run_and_gather(client, "save", lambda: _checksum_if_own(value))
         if len(set(checksums) - {None}) > 1:
             raise InvalidArgumentError(
                 "Each process gave save an array of its own, and they differ. Join them with "
                 "make_array_from_process_local_data, or save process_allgather of them."
             )
     with contextlib.ExitStack() as cleanup:
-        draft_path, data_offset = run_in_one(client, "save", begin)
+        with together(client, "save") as begun, _blamed_on(path):
+            if is_first:
+                target = _replaceable(path)
+                draft = cleanup.enter_context(Draft(target, is_shared=not is_alone(client)))
+                if os.path.exists(target):
+                    shutil.copymode(target, draft.path)
+                begun.append((draft.path, _write_header(draft.file, shape, dtype)))
+        draft_path, data_offset = begun[0]
         # In turns: NFS caches whole pages, so two machines that write to one would undo each other.
-        for process, description in enumerate(descriptions):
-            if description:
-                run_in_one(client, "save", write, process)
-        run_in_one(client, "save", finish)
+        for process in (at for at, description in enumerate(descriptions) if description):
+            with together(client, "save"), _blamed_on(path):
+                if process == client.process_index:
+                    with open(draft_path, "r+b", buffering=0) as file:
+                        for piece in _own_pieces(value, is_first):
+                            _write_piece(file, data_offset, shape, piece)
+                        os.fsync(file.fileno())
+        with together(client, "save"), _blamed_on(path):
+            if is_first:
+                draft.commit()
+
+
+def _write_header(file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """Give the file its whole length. Returns where the data starts."""
+    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    npy_format.write_array_header_1_0(file, header)
+    file.truncate(file.tell() + math.prod(shape) * dtype.itemsize)
+    os.fsync(file.fileno())
+    return file.tell()
 
 
 def _checksum_if_own(value: Array | np.ndarray) -> int | None:
@@ -128,19 +123,15 @@ def load(
     path: str | os.PathLike[str], sharding: Place = None, *, sizes: Sizes | None = None
 ) -> Array:
     """The array in a `.npy` file, cut as by `device_put`. Each process reads its own blocks."""
-    named, found = as_sharding(sharding), []
-
-    def read() -> _Description | None:
+    named = as_sharding(sharding)
+    with together(named.mesh.client, "load") as descriptions:
         name = checked_path(path, "load(path, sharding)")
         source = mapped(name)
         dtype = storage_dtype(source.dtype, f"The array in {name!r}")
-        found.append(
-            make_array_from_callback(source.shape, named, source.__getitem__, dtype, sizes=sizes)
-        )
-        return source.shape, dtype
-
-    _agreed(run_and_gather(named.mesh.client, "load", read), "load")
-    return found[0]
+        made = make_array_from_callback(source.shape, named, source.__getitem__, dtype, sizes=sizes)
+        descriptions.append((source.shape, dtype))
+    _agreed(descriptions, "load")
+    return made
 
 
 def _agreed(descriptions: list[_Description | None], verb: str) -> _Description:

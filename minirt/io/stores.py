@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from minirt.arrays.array import Array
 from minirt.arrays.device_put import Place, as_sharding, place
 from minirt.arrays.filling import Blocks, filled, own_blocks, sharding_of_new
-from minirt.arrays.host_exchange import run_and_gather, run_on_mesh
+from minirt.arrays.host_exchange import together
 from minirt.client import default_client
 from minirt.core.cores import usable_cores
 from minirt.core.dtypes import host_array, storage_dtype
@@ -93,23 +93,17 @@ def _fill(source: Store, lengths: Lengths, blocks: Blocks, missing: MissingValue
 
 def read(source: Store, dtype: DTypeLike | None, device: Place) -> Array:
     """Each process reads the parts that its devices hold. If one fails, all raise."""
-    shape, found = tuple(map(int, source.shape)), list[Array]()
+    shape = tuple(map(int, source.shape))
     sharding = sharding_of_new(shape, device)
     lengths = sharding.tiling(len(shape), "The source").block_lengths(shape)
-
-    def step() -> None:
+    with together(sharding.mesh.client, "reading a store", sharding.mesh):
         own = np.dtype(source.dtype)
         # netCDF unpacks values into another dtype.
         if hasattr(source, "chunking") and (shape or _is_packed(source)):
             own = sliced(source, (slice(0, 0),) * len(shape)).dtype
         wanted = storage_dtype(own if dtype is None else dtype, "The source")
         missing = MissingValues(source, own)
-        found.append(
-            filled(sharding, lengths, wanted, lambda x: _fill(source, lengths, x, missing))
-        )
-
-    run_on_mesh(sharding.mesh, "reading a store", step)
-    return found[0]
+        return filled(sharding, lengths, wanted, lambda x: _fill(source, lengths, x, missing))
 
 
 def store(x: ArrayLike, target: Store | None) -> None:
@@ -122,18 +116,9 @@ def store(x: ArrayLike, target: Store | None) -> None:
     parts. They may give None, and must for HDF5 and netCDF, whose files allow only one writer.
     """
     client = x.sharding.mesh.client if isinstance(x, Array) else default_client()
-    values: Any = None
-
-    def describe() -> tuple[list[int], bool] | None:
-        nonlocal values
-        values = x.block_until_ready() if isinstance(x, Array) else _on_host(x, target)
-        if target is None:
-            return None
-        _check_target(values, target)
-        takes_many = hasattr(target, "chunks") and package_of(type(target)) not in _HDF5
-        return slabs.chunks_of(target), takes_many and not hasattr(target, "chunking")
-
-    reports = run_and_gather(client, "store", describe)
+    with together(client, "store") as reports:
+        values: Any = x.block_until_ready() if isinstance(x, Array) else _on_host(x, target)
+        reports.append(None if target is None else _described(values, target))
     if not any(reports):
         raise ArgumentTypeError("store needs a target in at least one process, but got None.")
     writer, (chunks, takes_many) = next((at, found) for at, found in enumerate(reports) if found)
@@ -146,7 +131,10 @@ def store(x: ArrayLike, target: Store | None) -> None:
             for dim, chunk in enumerate(chunks)
         }
         values = place(values, values.sharding, "x", sizes)
-        run_and_gather(client, "store", lambda: _write_own_blocks(values, target, chunks))
+        bounds = [*map(edges, values.block_lengths())]
+        with together(client, "store"):
+            for block, own in own_blocks(values).items():
+                _write_block(target, slabs.box_of(block, bounds), own, chunks)
         return
     failure: Exception | None = None
     whole = tuple(slice(0, n) for n in values.shape)
@@ -164,14 +152,11 @@ def store(x: ArrayLike, target: Store | None) -> None:
 
     parts = slabs.split(whole, chunks, values.itemsize)
     slabs.for_each(parts, lambda slab: partial(write_slab, slab), values.itemsize, "Writing")
-
-    def finish() -> None:
+    with together(client, "store"):
         if failure:
             raise failure
         if client.process_index == writer and isinstance(target, np.memmap):
             target.flush()
-
-    run_and_gather(client, "store", finish)
 
 
 def _on_host(x: Any, target: object) -> np.ndarray:
@@ -181,7 +166,8 @@ def _on_host(x: Any, target: object) -> np.ndarray:
     return values.copy() if overlaps else values
 
 
-def _check_target(x: Array | np.ndarray, target: Any) -> None:
+def _described(x: Array | np.ndarray, target: Any) -> tuple[list[int], bool]:
+    """Check the target. Returns its chunks, and whether several processes may write to it."""
     if not all(hasattr(target, name) for name in ("shape", "dtype", "__setitem__")):
         raise ArgumentTypeError(
             f"store(x, target) writes into an open array, such as an h5py dataset or a Zarr array, "
@@ -200,6 +186,8 @@ def _check_target(x: Array | np.ndarray, target: Any) -> None:
         raise ArgumentTypeError(
             f"The target's {theirs} cannot hold the {own} of x. Convert x first, with astype."
         )
+    takes_many = hasattr(target, "chunks") and package_of(type(target)) not in _HDF5
+    return slabs.chunks_of(target), takes_many and not hasattr(target, "chunking")
 
 
 def _is_packed(target: Any) -> bool:
@@ -236,12 +224,6 @@ def _write(target: Any, slab: Box, values: np.ndarray) -> None:
             f"x has values that the target's {dtype} cannot hold. Use a wider one."
         )
     target[slab] = converted
-
-
-def _write_own_blocks(x: Array, target: Any, chunks: list[int]) -> None:
-    bounds = [*map(edges, x.block_lengths())]
-    for block, values in own_blocks(x).items():
-        _write_block(target, slabs.box_of(block, bounds), values, chunks)
 
 
 def _write_block(target: Any, box: Box, values: np.ndarray, chunks: list[int]) -> None:

@@ -12,7 +12,7 @@ from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.arrays.device_put import place
 from minirt.arrays.filling import from_blocks, local_blocks, sharding_of_new
-from minirt.arrays.host_exchange import run_on_mesh
+from minirt.arrays.host_exchange import together
 from minirt.core.dtypes import host_array
 from minirt.core.stores import is_store
 from minirt.core.validation import as_int64s
@@ -79,15 +79,14 @@ def map_overlap(
             *(slice(d, n - d) for d, n in zip(depths, values.shape, strict=True))
         ]
 
-    def step() -> set[np.dtype]:
+    with together(x.sharding.mesh.client, "map_overlap", x.sharding.mesh) as dtypes:
         blocks = local_blocks(bordered)
         held = [block for block in blocks if all(map(tuple.__getitem__, lengths, block))]
         with ThreadPoolExecutor() as threads:
             list(threads.map(apply, held, map(blocks.__getitem__, held)))
-        return {result.dtype for result in results.values()}
-
-    dtypes = set().union(*run_on_mesh(x.sharding.mesh, "map_overlap", step)) or {x.dtype}
-    return from_blocks(x.sharding, lengths, np.result_type(*dtypes), lambda at: results.pop(at, 0))
+        dtypes += {result.dtype for result in results.values()}
+    dtype = np.result_type(*dtypes or [x.dtype])
+    return from_blocks(x.sharding, lengths, dtype, lambda at: results.pop(at, 0))
 
 
 def _depths(depth: int | Sequence[int] | Mapping[int, int], ndim: int) -> tuple[int, ...]:

@@ -150,12 +150,7 @@ class Tiling:
 
     def slices(self, lengths: Lengths) -> list[tuple[slice, ...]]:
         """Each position's index into the whole array. As in JAX, a whole dimension is `:`."""
-        parts = [
-            [slice(*pair) for pair in itertools.pairwise(edges(along))]
-            if len(along) > 1
-            else [slice(None)]
-            for along in lengths
-        ]
+        parts = [block_slices(along) if len(along) > 1 else [slice(None)] for along in lengths]
         return [tuple(map(list.__getitem__, parts, block)) for block in self.blocks]
 
     @functools.cached_property
@@ -253,6 +248,10 @@ def _shared(lengths: Lengths) -> Lengths:
 def edges(lengths: Sequence[int]) -> list[int]:
     """Where each block starts, and then where the last one ends."""
     return [0, *itertools.accumulate(lengths)]
+
+
+def block_slices(lengths: Sequence[int]) -> list[slice]:
+    return [*itertools.starmap(slice, itertools.pairwise(edges(lengths)))]
 
 
 def gather(

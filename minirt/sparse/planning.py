@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import DTypeLike
 from minirt.arrays.array import Array
 from minirt.arrays.device_put import Place, place
 from minirt.arrays.filling import from_blocks, local_blocks, sharding_of_new
-from minirt.arrays.host_exchange import run_and_gather
+from minirt.arrays.host_exchange import together
 from minirt.arrays.multihost import process_allgather
 from minirt.core.dtypes import host_array, storage_dtype
 from minirt.core.stores import is_store
@@ -107,15 +106,13 @@ def _split(matrix: scipy.sparse.csr_array, rows: Mapping[int, int]) -> dict[int,
 def from_whole(matrix: scipy.sparse.csr_array, sharding: NamedSharding) -> Planned:
     [rows] = sharding.tiling(1, "The rows").block_lengths(matrix.shape[:1])
     own = _split(matrix, dict(enumerate(rows)))
-    return _plan(own, rows, matrix.shape[1], matrix.dtype, sharding, lambda step: [step()])
+    return _plan(own, rows, matrix.shape[1], matrix.dtype, sharding, is_whole=True)
 
 
 def from_local_rows(given: object, shape: Sequence[int], sharding: NamedSharding) -> Planned:
     tiling, (height, width) = sharding.tiling(1, "The rows"), shape
-    numbers, own = sorted(number for (number,) in tiling.local_holders), dict[int, _Block]()
-    gather = functools.partial(run_and_gather, sharding.mesh.client, "from_local_rows")
-
-    def describe() -> tuple[np.dtype, dict[int, int]]:
+    client, numbers = sharding.mesh.client, sorted(number for (number,) in tiling.local_holders)
+    with together(client, "from_local_rows") as described:
         is_compressed = isinstance(given, tuple) and len(given) == 3
         matrix = checked(given, (len(given[2]) - 1, width) if is_compressed else None)  # type: ignore[index]
         if matrix.shape[1] != width or (matrix.shape[0] and not numbers):
@@ -124,10 +121,9 @@ def from_local_rows(given: object, shape: Sequence[int], sharding: NamedSharding
                 f"block(s) of a matrix of shape {tuple(shape)}. Give its rows, with all columns."
             )
         lengths = dict(zip(numbers, split_evenly(matrix.shape[0], [len(numbers)]), strict=True))
-        own.update(_split(matrix, lengths))
-        return matrix.dtype, lengths
-
-    dtypes, reports = zip(*gather(describe), strict=True)
+        own = _split(matrix, lengths)
+        described.append((matrix.dtype, lengths))
+    dtypes, reports = zip(*described, strict=True)
     pairs = sorted({pair for report in reports for pair in report.items()})
     rows = tuple(length for _, length in pairs)
     if sum(rows) != height or len(rows) != tiling.counts[0]:
@@ -136,7 +132,7 @@ def from_local_rows(given: object, shape: Sequence[int], sharding: NamedSharding
             f"make a matrix of shape {tuple(shape)} under {sharding.spec}. Each must give the rows "
             "of its own devices."
         )
-    return _plan(own, rows, width, np.result_type(*dtypes), sharding, gather)
+    return _plan(own, rows, width, np.result_type(*dtypes), sharding)
 
 
 def from_unplanned(
@@ -144,23 +140,27 @@ def from_unplanned(
 ) -> Planned:
     """The inverse of `blocks.unplanned`, on the mesh where these now lie. All processes call it."""
     sharding = lengths.sharding
-    gather = functools.partial(run_and_gather, sharding.mesh.client, "planning a sparse matrix")
 
     def local(x: Array) -> dict[int, np.ndarray]:
         return {n: values for (n,), values in local_blocks(x).items()}
 
     offsets = {n: np.cumulative_sum(x, include_initial=True) for n, x in local(lengths).items()}
-    totals = _merged(gather(lambda: {n: int(x[-1]) for n, x in offsets.items()}))
+    totals = _of_each_block(sharding, offsets, lambda n: int(offsets[n][-1]))
     data, columns = (place(x, sharding, "The entries", {0: totals}) for x in (data, columns))
     values, places = local(data), local(columns)
     own = {n: _Block(values[n], places[n], offsets[n]) for n in offsets}
     own = {n: block.summed(width) for n, block in own.items()} if sums_duplicates else own
-    return _plan(own, lengths.block_sizes(0), width, data.dtype, sharding, gather)
+    return _plan(own, lengths.block_sizes(0), width, data.dtype, sharding)
 
 
-def _merged(reports: Sequence[Mapping[int, Any]]) -> list[Any]:
-    joined = {number: item for report in reports for number, item in report.items()}
-    return [joined[number] for number in range(len(joined))]
+def _of_each_block(
+    sharding: NamedSharding, own: Iterable[int], fact: Callable[[int], Any]
+) -> list[Any]:
+    """All processes find `fact` for their `own` blocks, and learn it for the others."""
+    with together(sharding.mesh.client, "planning a sparse matrix") as facts:
+        facts += ((number, fact(number)) for number in own)
+    by_number = dict(facts)
+    return [by_number[number] for number in range(len(by_number))]
 
 
 def _plan(
@@ -169,9 +169,9 @@ def _plan(
     width: int,
     dtype: np.dtype,
     sharding: NamedSharding,
-    gather: Callable[[Callable[[], object]], list[Any]],
+    is_whole: bool = False,
 ) -> Planned:
-    """`own` has at least this process's blocks, and `gather` shares what is known of the others."""
+    """`own` has this process's blocks. If it `is_whole` it has all, and nothing is exchanged."""
     tiling, members = sharding.tiling(1, "The rows"), len(rows)
     columns = rows if width == sum(rows) else tiling.block_lengths([width])[0]
     starts = np.array(edges(columns))
@@ -185,7 +185,7 @@ def _plan(
         needed = np.bincount(owners[n], minlength=members)
         return len(own[n].data), len(outside[n]), own[n].has_duplicates(width), needed
 
-    reports = _merged(gather(lambda: {n: summary(n) for n in own}))
+    reports = map(summary, own) if is_whole else _of_each_block(sharding, own, summary)
     entries, at_ghosts, repeats, table = zip(*reports, strict=True)
     needs = np.array(table)  # how many elements the row's block needs from the column's
     gathers = bool(needs.sum() > _NEARLY_ALL * width * (members - 1))

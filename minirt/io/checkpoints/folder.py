@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from minirt.arrays.array import Array
 from minirt.arrays.filling import own_blocks
-from minirt.arrays.host_exchange import is_alone, run_and_gather, run_in_one
+from minirt.arrays.host_exchange import is_alone, run_in_one, together
 from minirt.client import default_client
 from minirt.core.drafts import Draft, sync_folder
 from minirt.core.interrupts import Held
@@ -29,8 +29,15 @@ from minirt.sparse import csr_array
 _PREFIX = re.compile(r"[0-9a-f]{16}")
 
 
+def _described(value: manifest.Stored) -> tuple[object, blocks.ArrayRecord | None]:
+    """The array's devices and, if this process has any of them, its record."""
+    if not isinstance(value, Array):
+        return None, blocks.record_of(value)
+    is_here = value.block_until_ready().array_type.tiling.local_positions
+    return value.sharding.mesh.flat_ids, blocks.record_of(value) if is_here else None
+
+
 def _agreed_records(reports: list[list[tuple[object, blocks.ArrayRecord | None]]]) -> list[object]:
-    """Each process gives each array's devices and, if it has any of them, its record."""
     records: list[object] = []
     counts = {len(report) for report in reports}
     for column in zip(*reports, strict=False):
@@ -62,46 +69,31 @@ def save_checkpoint(path: str | os.PathLike[str], tree: Tree) -> None:
         problem = error  # raised below, where all processes learn of it
     meshes = (value.sharding.mesh for value in arrays if isinstance(value, Array))
     client = next((mesh.client for mesh in meshes), None) or default_client()
-
-    def describe() -> list[tuple[object, blocks.ArrayRecord | None]]:
+    with together(client, "save_checkpoint") as reports:
         if problem:
             raise problem
-        found: list[tuple[object, blocks.ArrayRecord | None]] = []
-        for value in arrays:
-            if isinstance(value, Array):
-                is_here = bool(value.block_until_ready().array_type.tiling.local_positions)
-                found.append(
-                    (value.sharding.mesh.flat_ids, blocks.record_of(value) if is_here else None)
-                )
-            else:
-                found.append((None, blocks.record_of(value)))
-        return found
-
-    def write() -> dict[str, int]:
-        checksums = {}
-        for number, value in enumerate(arrays):
-            for block, values in own_blocks(value, client.process_index == 0).items():
-                name = blocks.file_name(prefix, number, block)
-                checksums[name] = blocks.write(os.path.join(folder, name), values)
-        sync_folder(folder)
-        return checksums
+        reports.append([*map(_described, arrays)])
+    records = _agreed_records(reports)
 
     def commit() -> None:
         content = {"format": manifest.FORMAT, "version": manifest.VERSION, "files": prefix}
-        content |= {"tree": node, "arrays": records, "checksums": checksums}
+        content |= {"tree": node, "arrays": records, "checksums": dict(checksums)}
         with Draft(os.path.join(os.path.abspath(folder), manifest.NAME), is_shared=False) as draft:
             with open(draft.path, "w") as file:
                 json.dump(manifest.with_checksum(content), file)
             draft.commit()
         turn.close()
 
-    records = _agreed_records(run_and_gather(client, "save_checkpoint", describe))
     with contextlib.ExitStack() as turn:
         saving = sharing.saving(folder, is_alone=is_alone(client))
         prefix = run_in_one(client, "save_checkpoint", lambda: turn.enter_context(saving))
         with Held():  # A handler that saved to this folder would wait for this turn for good.
-            written = run_and_gather(client, "save_checkpoint", write)
-            checksums = {name: checksum for own in written for name, checksum in own.items()}
+            with together(client, "save_checkpoint") as checksums:
+                for number, value in enumerate(arrays):
+                    for block, own in own_blocks(value, client.process_index == 0).items():
+                        name = blocks.file_name(prefix, number, block)
+                        checksums.append((name, blocks.write(os.path.join(folder, name), own)))
+                sync_folder(folder)
             run_in_one(client, "save_checkpoint", commit)
 
 
@@ -137,32 +129,25 @@ def load_checkpoint(path: str | os.PathLike[str], *, mesh: Mesh | None = None) -
         raise ArgumentTypeError(f"mesh is {mesh!r}. Give a Mesh, or None for the current one.")
     mesh = mesh or get_mesh()
     client = mesh.client if mesh else default_client()
-    contents: list[dict[str, manifest.Json]] = []
-    found: list[Callable[[], Tree]] = []
-
-    def open_manifest() -> tuple[str, str]:
-        folder = checked_path(path, "load_checkpoint(path)")
-        contents.append(held.enter_context(sharing.loading(folder)))
-        return folder, str(contents[-1].get("files"))
-
-    def read() -> None:
-        if len(set(versions)) > len(dict(versions)):
-            raise InvalidArgumentError(
-                f"The processes find different checkpoints in {os.fspath(path)!r}. Put it on a "
-                "file system that they share, or give each machine the same copy."
-            )
-        found.append(_read(os.fspath(path), contents[-1], mesh))
-
     # A save may come between two processes, or on a file system without locks, between two files.
     failure, tried = None, None
     while True:
         with contextlib.ExitStack() as held:
-            versions = run_and_gather(client, "load_checkpoint", open_manifest)
+            with together(client, "load_checkpoint") as versions:
+                folder = checked_path(path, "load_checkpoint(path)")
+                content = held.enter_context(sharing.loading(folder))
+                versions.append((folder, str(content.get("files"))))
             if failure and versions == tried:
                 raise failure
             try:
-                run_and_gather(client, "load_checkpoint", read)
+                with together(client, "load_checkpoint"):
+                    if len(set(versions)) > len(dict(versions)):
+                        raise InvalidArgumentError(
+                            f"The processes find different checkpoints in {folder!r}. Put it on a "
+                            "file system that they share, or give each machine the same copy."
+                        )
+                    make_tree = _read(folder, content, mesh)
                 break
             except InvalidArgumentError as error:
                 failure, tried = error, versions
-    return found[-1]()
+    return make_tree()
