@@ -5,7 +5,7 @@ every block's box. Each then packs what it has of the others' boxes, and one rag
 that, in which devices that have nothing for each other exchange nothing.
 """
 
-from minirt.arrays.reshard_native import BlockGrid, target_edge
+from minirt.arrays.reshard_native import BlockGrid, BlockPart, Box, find_target_box, view_overlap
 from minirt.collectives.calls import all_gather, ragged_all_to_all
 from minirt.devices.execution.arguments_native import result_storage
 from minirt.devices.execution.launch_native import Task, allocate_scratch, out_of_memory
@@ -16,7 +16,6 @@ from minirt.native.language.structs import WORD, Struct, Words, inline
 from minirt.native.operand_native import Operand
 from minirt.native.strided_native import (
     SAME_DTYPE,
-    SHAPE_BYTES,
     StridedArray,
     copy_box,
     element_count,
@@ -38,13 +37,6 @@ class SpanningGeometry(BlockGrid):
     """By position: the copy of the source that it is part of, and that it receives from."""
 
 
-class _Box(Struct):
-    """A part of the whole array."""
-
-    starts: Words = inline(SHAPE_BYTES)
-    lengths: Words = inline(SHAPE_BYTES)
-
-
 class _VectorRoom(Struct):
     """For the shape and strides of a view with one dimension."""
 
@@ -59,9 +51,9 @@ class _Reshard(Struct):
     target: StridedArray
     edges: Words
     """Where each source block starts, and the last ends, by dimension."""
-    held: _Box = inline()
-    wanted: _Box = inline()
-    other: _Box = inline()
+    held: Box = inline()
+    wanted: Box = inline()
+    other: Box = inline()
     operands: Operand = inline(2 * Operand.SIZE)
     vectors: _VectorRoom = inline(4 * _VectorRoom.SIZE)
 
@@ -104,7 +96,7 @@ def _find_edges(reshard: _Reshard) -> bool:
 
 
 @native
-def _find_source_box(reshard: _Reshard, position: int, box: _Box) -> None:
+def _find_source_box(reshard: _Reshard, position: int, box: Box) -> None:
     geometry, edges = reshard.geometry, reshard.edges
     for dim in range(reshard.source.ndim):
         along = geometry.dimensions[dim]
@@ -114,33 +106,9 @@ def _find_source_box(reshard: _Reshard, position: int, box: _Box) -> None:
 
 
 @native
-def _find_target_box(reshard: _Reshard, position: int, box: _Box) -> None:
-    geometry = reshard.geometry
-    for dim in range(reshard.source.ndim):
-        along = geometry.dimensions[dim]
-        length, block = (
-            reshard.edges[along.source_edges + along.source_count],
-            along.blocks[position],
-        )
-        box.starts[dim] = target_edge(along, geometry.given_edges, length, block)
-        box.lengths[dim] = (
-            target_edge(along, geometry.given_edges, length, block + 1) - box.starts[dim]
-        )
-
-
-@native
-def _view_overlap(view: StridedArray, block: StridedArray, box: _Box, other: _Box) -> bool:
-    """Make `view`, which has room for a shape, what the block of `box` has of `other`, if any."""
-    view.data, view.strides = block.data, block.strides
-    view.ndim, view.itemsize = block.ndim, block.itemsize
-    for dim in range(block.ndim):
-        start = max(box.starts[dim], other.starts[dim])
-        stop = min(box.starts[dim] + box.lengths[dim], other.starts[dim] + other.lengths[dim])
-        if stop <= start:
-            return False
-        view.shape[dim] = stop - start
-        view.data += (start - box.starts[dim]) * block.strides[dim]
-    return True
+def _find_target_box(reshard: _Reshard, position: int, box: Box) -> None:
+    geometry, ndim = reshard.geometry, reshard.source.ndim
+    find_target_box(box, geometry, reshard.edges, geometry.given_edges, ndim, position)
 
 
 @native
@@ -153,36 +121,29 @@ def _sends_to(geometry: SpanningGeometry, sender: int, receiver: int) -> bool:
 
 
 @native
-def _view_outgoing(reshard: _Reshard, receiver: int, view: StridedArray) -> bool:
+def _view_outgoing(reshard: _Reshard, receiver: int, view: BlockPart) -> bool:
     """Make `view` what this device has for the receiver. False if that is nothing."""
     geometry, source = reshard.geometry, reshard.source
     if not _sends_to(geometry, reshard.task.position, receiver):
         return False
     _find_target_box(reshard, receiver, reshard.other)
-    return _view_overlap(view, source, reshard.held, reshard.other)
+    return view_overlap(view, source, reshard.held.starts, reshard.other)
 
 
 @native
-def _view_incoming(reshard: _Reshard, sender: int, view: StridedArray) -> bool:
+def _view_incoming(reshard: _Reshard, sender: int, view: BlockPart) -> bool:
     """Make `view` the part of the result that the sender fills. False if that is nothing."""
     if not _sends_to(reshard.geometry, sender, reshard.task.position):
         return False
     _find_source_box(reshard, sender, reshard.other)
-    return _view_overlap(view, reshard.target, reshard.wanted, reshard.other)
-
-
-@native
-def _new_view(view: StridedArray, shape: Words) -> StridedArray:
-    view.shape = shape
-    return view
+    return view_overlap(view, reshard.target, reshard.wanted.starts, reshard.other)
 
 
 @native
 def _exchange(reshard: _Reshard) -> bool:
     task, itemsize = reshard.task, reshard.source.itemsize
     size, own = task.launch.plan.size, task.position
-    part = _new_view(StridedArray(stack(StridedArray.SIZE)), Words(stack(SHAPE_BYTES)))
-    place = _new_view(StridedArray(stack(StridedArray.SIZE)), Words(stack(SHAPE_BYTES)))
+    part, place = BlockPart(stack(BlockPart.SIZE)), BlockPart(stack(BlockPart.SIZE))
     counts, sent, received = Words(allocate_scratch(task, 2 * WORD * size)), 0, 0
     if counts.address == 0:
         return False
@@ -230,7 +191,7 @@ def reshard_across_processes(task: Task, arguments: Words, exception_slot: Words
     if task.position < geometry.target_size:
         _find_target_box(reshard, task.position, reshard.wanted)
     else:
-        zero_bytes(reshard.wanted.address, _Box.SIZE)
+        zero_bytes(reshard.wanted.address, Box.SIZE)
     nbytes = set_shape(target, reshard.wanted.lengths)
     if reserve_data(target, nbytes):
         _exchange(reshard)

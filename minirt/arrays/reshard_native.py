@@ -17,7 +17,7 @@ from minirt.devices.memory.allocator_native import OWNED, Allocation
 from minirt.devices.memory.storage_native import Storage, reserve_data, set_shape, share_allocation
 from minirt.native.language.functions import exported, native
 from minirt.native.language.intrinsics import compare_exchange_acq_rel, stack
-from minirt.native.language.structs import WORD, Arena, Struct, Words
+from minirt.native.language.structs import WORD, Arena, Struct, Words, inline
 from minirt.native.strided_native import (
     SAME_DTYPE,
     SHAPE_BYTES,
@@ -64,6 +64,19 @@ class BlockGrid(Struct):
     """The source position that holds each block, in row-major order."""
 
 
+class Box(Struct):
+    """A part of the whole array."""
+
+    starts: Words = inline(SHAPE_BYTES)
+    lengths: Words = inline(SHAPE_BYTES)
+
+
+class BlockPart(StridedArray):
+    """A view of a part of a block, with room for its shape."""
+
+    lengths: Words = inline(SHAPE_BYTES)
+
+
 @native
 def _geometry(task: Task) -> BlockGrid:
     return BlockGrid(task.launch.plan.program_data)
@@ -99,10 +112,36 @@ def _source_edges(task: Task, ndim: int) -> Words:
 
 
 @native
-def target_edge(along: Dimension, given_edges: Words, length: int, block: int) -> int:
+def _target_edge(along: Dimension, given_edges: Words, length: int, block: int) -> int:
     if along.first_edge == _EVEN:
         return nested_cut_start(along.factors, along.target_count, length, block)
     return given_edges[along.first_edge + block]
+
+
+@native
+def find_target_box(
+    box: Box, geometry: BlockGrid, edges: Words, given_edges: Words, ndim: int, position: int
+) -> None:
+    for dim in range(ndim):
+        along = geometry.dimensions[dim]
+        length, block = edges[along.source_edges + along.source_count], along.blocks[position]
+        box.starts[dim] = _target_edge(along, given_edges, length, block)
+        box.lengths[dim] = _target_edge(along, given_edges, length, block + 1) - box.starts[dim]
+
+
+@native
+def view_overlap(view: BlockPart, block: StridedArray, starts: Words, other: Box) -> bool:
+    """Make `view` what the block that lies at `starts` has of `other`. False if that is nothing."""
+    view.data, view.shape, view.strides = block.data, view.lengths, block.strides
+    view.ndim, view.itemsize = block.ndim, block.itemsize
+    for dim in range(block.ndim):
+        start = max(starts[dim], other.starts[dim])
+        stop = min(starts[dim] + block.shape[dim], other.starts[dim] + other.lengths[dim])
+        if stop <= start:
+            return False
+        view.shape[dim] = stop - start
+        view.data += (start - starts[dim]) * block.strides[dim]
+    return True
 
 
 @native
@@ -120,22 +159,14 @@ def _block_at(edges: Words, along: Dimension, index: int) -> int:
 
 @native
 def _copy_overlap(
-    task: Task, target: Storage, starts: Words, nbytes: int, source: Storage, corner: Words
+    task: Task, target: Storage, wanted: Box, nbytes: int, source: Storage, corner: Words
 ) -> bool:
     """Copy what `source`, which starts at `corner`, has of the target's box."""
-    overlap = StridedArray(stack(StridedArray.SIZE))
-    overlap.shape = Words(stack(SHAPE_BYTES))
-    overlap.data, overlap.strides = source.data, source.strides
-    overlap.ndim, overlap.itemsize = source.ndim, source.itemsize
-    offset = 0
+    overlap, offset = BlockPart(stack(BlockPart.SIZE)), 0
+    if not view_overlap(overlap, source, corner, wanted):
+        return True
     for dim in range(source.ndim):
-        start = max(starts[dim], corner[dim])
-        stop = min(starts[dim] + target.shape[dim], corner[dim] + source.shape[dim])
-        if stop <= start:
-            return True
-        overlap.shape[dim] = stop - start
-        overlap.data += (start - corner[dim]) * source.strides[dim]
-        offset += (start - starts[dim]) * target.strides[dim]
+        offset += max(corner[dim] - wanted.starts[dim], 0) * target.strides[dim]
     overlap_bytes = byte_count(overlap.shape, source.ndim, source.itemsize)
     if task.launch.recording:
         record_fetch(task, source, overlap_bytes)
@@ -150,9 +181,9 @@ def _copy_overlap(
 
 
 @native
-def _fill(task: Task, target: Storage, starts: Words, nbytes: int, edges: Words) -> bool:
+def _fill(task: Task, target: Storage, wanted: Box, nbytes: int, edges: Words) -> bool:
     """Visit the source blocks that a box with some elements overlaps. False if memory ran out."""
-    dimensions, ndim = _geometry(task).dimensions, target.ndim
+    dimensions, ndim, starts = _geometry(task).dimensions, target.ndim, wanted.starts
     first, last = Words(stack(SHAPE_BYTES)), Words(stack(SHAPE_BYTES))
     index, corner = Words(stack(SHAPE_BYTES)), Words(stack(SHAPE_BYTES))
     for dim in range(ndim):
@@ -163,7 +194,7 @@ def _fill(task: Task, target: Storage, starts: Words, nbytes: int, edges: Words)
         for dim in range(ndim):
             block += index[dim] * dimensions[dim].source_stride
             corner[dim] = edges[dimensions[dim].source_edges + index[dim]]
-        if not _copy_overlap(task, target, starts, nbytes, _source_block(task, block), corner):
+        if not _copy_overlap(task, target, wanted, nbytes, _source_block(task, block), corner):
             return False
         dim = ndim - 1
         while dim >= 0 and index[dim] == last[dim]:
@@ -180,15 +211,10 @@ def _reshard(task: Task, arguments: Words, exception: Words) -> int:
     edges = _source_edges(task, target.ndim)
     if edges.address == 0:
         return 0
-    starts, lengths = Words(stack(SHAPE_BYTES)), Words(stack(SHAPE_BYTES))
-    given_edges = Words(StridedArray(arguments[1]).data)
-    for dim in range(target.ndim):
-        along = _geometry(task).dimensions[dim]
-        length, block = edges[along.source_edges + along.source_count], along.blocks[task.position]
-        starts[dim] = target_edge(along, given_edges, length, block)
-        lengths[dim] = target_edge(along, given_edges, length, block + 1) - starts[dim]
-    nbytes = set_shape(target, lengths)
-    if not (_fill(task, target, starts, nbytes, edges) if nbytes else reserve_data(target, 0)):
+    wanted, given_edges = Box(stack(Box.SIZE)), Words(StridedArray(arguments[1]).data)
+    find_target_box(wanted, _geometry(task), edges, given_edges, target.ndim, task.position)
+    nbytes = set_shape(target, wanted.lengths)
+    if not (_fill(task, target, wanted, nbytes, edges) if nbytes else reserve_data(target, 0)):
         out_of_memory(task, nbytes)
     return 0
 
