@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from minirt.collectives.groups.resolve import groups_along
 from minirt.core.validation import as_int64, as_int64s
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.native.strided_native import cut_start
@@ -295,10 +296,7 @@ def group_size(mesh: Mesh, axes: Iterable[str]) -> int:
 
 def device_groups(mesh: Mesh, axes: Axes) -> tuple[tuple[int, ...], ...]:
     """The positions that differ only along `axes`, each group in the order of its blocks."""
-    names = mesh.axis_names
-    order = [*(name for name in names if name not in axes), *axes]
-    rows = np.arange(mesh.size).reshape(mesh.axis_sizes).transpose([*map(names.index, order)])
-    return tuple(map(tuple, rows.reshape(-1, group_size(mesh, axes)).tolist()))
+    return groups_along(axes, mesh.shape)
 
 
 def member_index(mesh: Mesh, axes: Axes) -> Integers:

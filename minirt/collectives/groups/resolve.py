@@ -5,12 +5,9 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 
-from minirt.collectives.groups import (
-    AbstractMesh,
-    GroupList,
-    MeshAxesReplicaGroups,
-    parse_replica_groups,
-)
+import numpy as np
+
+from minirt.collectives.groups import GroupList, parse_replica_groups
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 
 Group = tuple[int, ...]
@@ -66,7 +63,7 @@ def groups_of(text: str, axes: Mapping[str, int]) -> list[Group]:
         _check_names(names, axes)
         if key.get("in_mesh_order"):
             names = [name for name in axes if name in names]
-        groups = groups_along(names, axes)
+        groups = list(groups_along(names, axes))
     if "within" in key:
         what = f"axis_index_groups={key['within']}"
         groups = [
@@ -88,14 +85,12 @@ def outer_factors(text: str, axes: Mapping[str, int]) -> list[int]:
     return [axes[name] for name in key.get("axes", axes) if axes[name] > 1][:-1]
 
 
-def groups_along(names: Sequence[str], axes: Mapping[str, int]) -> list[Group]:
-    """Groups whose members differ only along `names`, ordered with the first name slowest."""
-    if not axes:  # one device, whereas an AbstractMesh without axes has none
-        return [(0,)]
-    numbered = {name: f"axis{index}" for index, name in enumerate(axes)}  # any text may be a name
-    mesh = AbstractMesh(tuple(axes.values()), tuple(numbered.values()))
-    groups = MeshAxesReplicaGroups(mesh, [numbered[name] for name in names]).groups()
-    return list(map(tuple, groups))
+def groups_along(names: Sequence[str], axes: Mapping[str, int]) -> tuple[Group, ...]:
+    """The positions that differ only along `names`, each group with the first name slowest."""
+    order = [*(name for name in axes if name not in names), *names]
+    grid = np.arange(math.prod(axes.values())).reshape([*axes.values()])
+    rows = grid.transpose([*map([*axes].index, order)])
+    return tuple(map(tuple, rows.reshape(-1, math.prod(axes[name] for name in names)).tolist()))
 
 
 def _check_names(names: Sequence[str], axes: Mapping[str, int]) -> None:
