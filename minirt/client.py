@@ -24,7 +24,7 @@ from minirt.devices.device import PLATFORM, Device, Memory, memory_of
 from minirt.devices.execution.launch_native import MAX_DEVICES, MAX_DEVICES_ALONE
 from minirt.devices.kv_store import KeyValueStore
 from minirt.devices.layout import Layout, ShapeSpec, check_is_row_major
-from minirt.devices.options import OptionType, validate_options
+from minirt.devices.options import validate_options
 from minirt.devices.placement.assignment import DeviceAssignment
 from minirt.devices.scheduler import Scheduler
 from minirt.devices.service.exit_and_fork import DEFAULT_GRACE_SECONDS
@@ -36,11 +36,11 @@ from minirt.errors import ArgumentTypeError, InvalidArgumentError
 
 _LATEST_INTERNED = 512
 _OPTION_TYPES = {
-    "num_devices": OptionType.INT64,
-    "max_inflight_computations": OptionType.INT64,
-    "asynchronous": OptionType.BOOL,
-    "memory_limit": OptionType.INT64,
-    "collective_timeout": OptionType.FLOAT,
+    "num_devices": "int64",
+    "max_inflight_computations": "int64",
+    "asynchronous": "bool",
+    "memory_limit": "int64",
+    "collective_timeout": "float",
 }
 
 

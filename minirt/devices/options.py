@@ -1,7 +1,6 @@
 """PJRT's named values, and the check of a client's options against the types it expects."""
 
 import difflib
-import enum
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,36 +11,19 @@ from minirt.errors import ArgumentTypeError, InvalidArgumentError
 
 OptionValue = str | int | tuple[int, ...] | float | bool
 
-
-class OptionType(enum.IntEnum):
-    """The types of PJRT's named values, with the same numbers."""
-
-    STRING = 0
-    INT64 = 1
-    INT64_LIST = 2
-    FLOAT = 3
-    BOOL = 4
-
-
-# The first match counts: a Python bool is also an int. Python's own class comes first.
-_PYTHON_TYPES: dict[OptionType, tuple[type, ...]] = {
-    OptionType.BOOL: (bool, np.bool_),
-    OptionType.STRING: (str,),
-    OptionType.INT64: (int, np.integer),
-    OptionType.FLOAT: (float, np.floating),
-    OptionType.INT64_LIST: (list, tuple, range, np.ndarray),
-}
-_EXAMPLES = {
-    OptionType.STRING: "'text'",
-    OptionType.INT64: "4",
-    OptionType.INT64_LIST: "[0, 1]",
-    OptionType.FLOAT: "4.0",
-    OptionType.BOOL: "True",
+# PJRT's types, each with the classes that have it and an example. The first match counts, as a
+# Python bool is also an int. Python's own class comes first.
+_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
+    "bool": ((bool, np.bool_), "True"),
+    "string": ((str,), "'text'"),
+    "int64": ((int, np.integer), "4"),
+    "float": ((float, np.floating), "4.0"),
+    "int64_list": ((list, tuple, range, np.ndarray), "[0, 1]"),
 }
 
 
 def validate_options(
-    options: Mapping[str, Any] | Iterable[tuple[str, Any]], expected_types: Mapping[str, OptionType]
+    options: Mapping[str, Any] | Iterable[tuple[str, Any]], expected_types: Mapping[str, str]
 ) -> dict[str, OptionValue]:
     """`options` as a dict of plain Python values, if each has a known name and its exact type.
 
@@ -72,8 +54,8 @@ def plain_values(named_values: Mapping[str, Any]) -> dict[str, OptionValue]:
     return checked
 
 
-def _type_of(value: Any) -> OptionType | None:
-    return next((kind for kind, types in _PYTHON_TYPES.items() if isinstance(value, types)), None)
+def _type_of(value: Any) -> str | None:
+    return next((kind for kind, (types, _) in _TYPES.items() if isinstance(value, types)), None)
 
 
 def _as_dict(options: Any) -> dict[str, Any]:
@@ -88,14 +70,15 @@ def _as_dict(options: Any) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _checked_value(name: str, value: Any, expected: OptionType) -> OptionValue:
+def _checked_value(name: str, value: Any, expected: str) -> OptionValue:
+    types, example = _TYPES[expected]
     if _type_of(value) != expected:
         raise ArgumentTypeError(
-            f"Option {name!r} has type {expected.name.lower()}, but got {describe(value)}. "
-            f"Options are not converted: give a value such as {_EXAMPLES[expected]}."
+            f"Option {name!r} has type {expected}, but got {describe(value)}. "
+            f"Options are not converted: give a value such as {example}."
         )
-    if expected == OptionType.INT64:
+    if expected == "int64":
         return as_int64(value, f"options[{name!r}]")
-    if expected == OptionType.INT64_LIST:
+    if expected == "int64_list":
         return as_int64s(value, f"options[{name!r}]")
-    return _PYTHON_TYPES[expected][0](value)
+    return types[0](value)

@@ -4,22 +4,22 @@ import numpy as np
 import pytest
 from xla_vectors import each_case
 
-from minirt.devices.options import OptionType, validate_options
+from minirt.devices.options import validate_options
 from minirt.errors import ArgumentTypeError, Error, InvalidArgumentError, StatusCode
 
 # For each type, a plain value and NumPy's spelling of it.
 VALUES = {
-    OptionType.STRING: ("fast", np.str_("fast")),
-    OptionType.INT64: (1, np.uint8(1)),
-    OptionType.INT64_LIST: ((1, 2), np.array([1, 2])),
-    OptionType.FLOAT: (1.0, np.float32(1)),
-    OptionType.BOOL: (True, np.True_),
+    "string": ("fast", np.str_("fast")),
+    "int64": (1, np.uint8(1)),
+    "int64_list": ((1, 2), np.array([1, 2])),
+    "float": (1.0, np.float32(1)),
+    "bool": (True, np.True_),
 }
 
 
 @each_case("create_options")
 def test_matches_xla(case):
-    expected = {name: OptionType[kind.upper()] for name, kind in case["expected_types"].items()}
+    expected = case["expected_types"]
     if case["valid"]:
         assert validate_options(case["options"], expected) == case["options"]
         return
@@ -28,7 +28,7 @@ def test_matches_xla(case):
     assert info.value.code == StatusCode.INVALID_ARGUMENT
 
 
-@pytest.mark.parametrize("kind", OptionType)
+@pytest.mark.parametrize("kind", VALUES)
 def test_values_come_back_as_plain_python(kind):
     plain = VALUES[kind][0]
     for value in VALUES[kind]:
@@ -38,18 +38,18 @@ def test_values_come_back_as_plain_python(kind):
 
 
 def test_nothing_is_coerced():
-    for given, expected in itertools.permutations(OptionType, 2):
+    for given, expected in itertools.permutations(VALUES, 2):
         for value in [*VALUES[given], None]:
-            with pytest.raises(ArgumentTypeError, match=f"'a' has type {expected.name.lower()},"):
+            with pytest.raises(ArgumentTypeError, match=f"'a' has type {expected},"):
                 validate_options({"a": value}, {"a": expected})
 
 
 def test_the_last_value_of_a_name_wins():
-    assert validate_options([("a", "one"), ("a", 2)], {"a": OptionType.INT64}) == {"a": 2}
+    assert validate_options([("a", "one"), ("a", 2)], {"a": "int64"}) == {"a": 2}
 
 
 def test_mistakes_are_explained():
-    expected = {"num_devices": OptionType.INT64, "ids": OptionType.INT64_LIST}
+    expected = {"num_devices": "int64", "ids": "int64_list"}
     with pytest.raises(InvalidArgumentError, match="Did you mean 'num_devices'"):
         validate_options({"num_device": 2}, expected)
     with pytest.raises(InvalidArgumentError, match=r"2\*\*63"):
