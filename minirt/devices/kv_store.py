@@ -46,34 +46,25 @@ class KeyValueStore:
 
         A timeout raises an error with code NOT_FOUND that is a `KeyError` and a `TimeoutError`.
         """
-        key_bytes = as_bytes(key, "key")
-        deadline = time.monotonic() + as_seconds(timeout)
-        with self._changed:
-            while key_bytes not in self._values:
-                remaining = deadline - time.monotonic()
-                if remaining <= 0:
-                    raise timed_out(key, timeout)
-                self._changed.wait(min(remaining, SIGNAL_CHECK_SECONDS))
-            return self._values[key_bytes]
+        if (value := self._find(as_bytes(key, "key"), _as_seconds(timeout))) is None:
+            raise KeyTimeoutError(
+                f"The key {key!r} was not set within the timeout of {timeout} s. Check that its "
+                "writer is running, or wait longer."
+            )
+        return value
 
     def try_get(self, key: str | bytes) -> bytes:
         """The value of `key`. Raises `NotFoundError` at once if it is not set."""
-        key_bytes = as_bytes(key, "key")
+        if (value := self._find(as_bytes(key, "key"), 0)) is None:
+            raise NotFoundError(f"The key {key!r} is not set. Use get() to wait for it.")
+        return value
+
+    def _find(self, key: bytes, seconds: float) -> bytes | None:
+        deadline = time.monotonic() + seconds
         with self._changed:
-            if key_bytes not in self._values:
-                raise missing(key)
-            return self._values[key_bytes]
-
-
-def timed_out(key: object, timeout: float | None) -> KeyTimeoutError:
-    return KeyTimeoutError(
-        f"The key {key!r} was not set within the timeout of {timeout} s. Check that its writer is "
-        "running, or wait longer."
-    )
-
-
-def missing(key: object) -> NotFoundError:
-    return NotFoundError(f"The key {key!r} is not set. Use get() to wait for it.")
+            while key not in self._values and (left := deadline - time.monotonic()) > 0:
+                self._changed.wait(min(left, SIGNAL_CHECK_SECONDS))
+            return self._values.get(key)
 
 
 def as_bytes(data: object, what: str) -> bytes:
@@ -89,7 +80,7 @@ def as_bytes(data: object, what: str) -> bytes:
         ) from None
 
 
-def as_seconds(timeout: object) -> float:
+def _as_seconds(timeout: object) -> float:
     if timeout is None:
         return math.inf
     if not isinstance(timeout, numbers.Real):

@@ -7,14 +7,7 @@ import queue
 import time
 from collections.abc import Callable
 
-from minirt.devices.kv_store import (
-    SIGNAL_CHECK_SECONDS,
-    KeyValueStore,
-    as_bytes,
-    as_seconds,
-    missing,
-    timed_out,
-)
+from minirt.devices.kv_store import SIGNAL_CHECK_SECONDS, KeyValueStore, as_bytes
 from minirt.distributed.coordination.messages import ControlChannel
 from minirt.errors import NotFoundError
 
@@ -36,20 +29,11 @@ class SharedStore(KeyValueStore):
     def set(self, key: str | bytes, value: str | bytes) -> None:
         self._ask("set", as_bytes(key, "key"), as_bytes(value, "value"))
 
-    def get(self, key: str | bytes, timeout: float | None = None) -> bytes:
-        name, seconds = as_bytes(key, "key"), as_seconds(timeout)
-        value = self._ask("get", name, True, patience=seconds)
-        value = self._ask("get", name, False) if value is None else value
-        if value is not None:
-            return value
-        if seconds < math.inf:
-            raise timed_out(key, timeout)
-        raise NotFoundError(f"The key {key!r} is not set, and all other processes have ended.")
-
-    def try_get(self, key: str | bytes) -> bytes:
-        value = self._ask("get", as_bytes(key, "key"), False)
-        if value is None:
-            raise missing(key)
+    def _find(self, key: bytes, seconds: float) -> bytes | None:
+        value = self._ask("get", key, True, patience=seconds) if seconds > 0 else None
+        value = self._ask("get", key, False) if value is None else value
+        if value is None and seconds == math.inf:
+            raise NotFoundError(f"The key {key!r} is not set, and all other processes have ended.")
         return value
 
     def _ask(
