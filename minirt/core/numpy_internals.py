@@ -53,6 +53,12 @@ _LOOP_SIGNATURES = {
 _HEADER, _word_at = object.__basicsize__, ctypes.c_ssize_t.from_address
 
 _Table = ctypes.POINTER(ctypes.c_void_p)
+capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_content = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class _CallInfo(ctypes.Structure):
@@ -66,15 +72,8 @@ class _CallInfo(ctypes.Structure):
     )
 
 
-def _capsule_name(capsule: object) -> bytes | None:
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
-    name: bytes | None = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-    return name
-
-
 def capsule_pointer(capsule: object) -> int:
-    content = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return int(content(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, _capsule_name(capsule)))
+    return int(_capsule_content(capsule, capsule_name(capsule)))
 
 
 def _loop_capsule(ufunc: np.ufunc, dtypes: Sequence[np.dtype]) -> object:
@@ -129,7 +128,7 @@ def _first_difference() -> str | None:
     double = np.dtype(np.float64)
     if not all(sort_function(double, kind) for kind in _SORTS):
         return "its dtypes have no sorts"
-    if (name := _capsule_name(_loop_capsule(np.add, [double] * 3))) != _CALL_INFO:
+    if (name := capsule_name(_loop_capsule(np.add, [double] * 3))) != _CALL_INFO:
         return f"it describes a ufunc's loop as {name!r}"
     if inspect.signature(np.sum).parameters["initial"].default is not NO_VALUE:
         return "it has no `_NoValue`"

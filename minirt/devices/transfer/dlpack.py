@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from minirt.core.numpy_internals import capsule_name, capsule_pointer
 from minirt.devices.execution.handles import array_at
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 
@@ -28,19 +29,12 @@ class _Tensor(ctypes.Structure):
 # Where the DLTensor lies behind each kind of capsule.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
 
 def _tensor_in(capsule: Any) -> _Tensor | None:
-    name = _capsule_name(capsule)
+    name = capsule_name(capsule)
     if name not in _TENSOR_OFFSETS:
         return None
-    return _Tensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
+    return _Tensor.from_address(capsule_pointer(capsule) + _TENSOR_OFFSETS[name])
 
 
 def export_dlpack(view: np.ndarray, options: dict[str, Any]) -> Any:
