@@ -48,7 +48,7 @@ def conjugate(x: Tracer) -> Tracer:
 @public("z")
 def angle(z: Tracer, deg: bool = False) -> Tracer:
     """The phase of each complex number, in radians, or with `deg` in degrees."""
-    radians = tr.elementwise(np.arctan2, imag(z), real(z))
+    radians = tr.elementwise(np.arctan2, imag(z) if z.dtype.kind == "c" else 0, real(z))
     return radians * (180 / np.pi) if deg else radians
 
 

@@ -36,7 +36,7 @@ def reshape(
 ) -> Tracer:
     """The same elements in another shape, of which one length may be -1. Elements move between
     devices only if the blocks do not line up."""
-    choice("order", order, "CFAK")
+    choice("order", "C" if order is None else order, "CFAK")
     wanted = lengths = integers(shape)
     known = math.prod(n for n in lengths if n >= 0)
     if sum(n < 0 for n in lengths) == 1 and known:

@@ -51,8 +51,9 @@ def _reshaped(x: np.ndarray, shape: Any, order: Any = "C", *, copy: bool | None 
 
 
 def _ravelled(x: np.ndarray, order: Any = "C") -> Any:
-    is_dense = x.flags.c_contiguous if order in ("C", None) else x.flags.forc
-    return x.ravel(order) if (x.flags.f_contiguous if order == "F" else is_dense) else None
+    flags = x.flags
+    is_dense = {"C": flags.c_contiguous, "F": flags.f_contiguous, "A": flags.forc, "K": flags.forc}
+    return x.ravel(order) if is_dense.get(order or "C") else None
 
 
 _SOMETIMES: dict[str, Callable[..., Any]] = {

@@ -215,3 +215,32 @@ def test_what_numpy_refuses_is_refused(case, error, message, mesh):
         eval(case, {"xp": np}, {name: x.copy() for name, x in VALUES.items()})
     with pytest.raises(error, match=message):
         np.asarray(eval(case, {"xp": mnp}, {name: uneven(x, mesh) for name, x in VALUES.items()}))
+
+
+@pytest.mark.parametrize("order", [*"cfakA", None])
+def test_an_order_may_be_in_lower_case(order, mesh):
+    def flattened(x):
+        views = x, x.T, x.T[::2]
+        shaped = [] if order == "k" else [y.reshape(2, -1, order=order) for y in views]
+        return *(y.ravel(order) for y in views), *(y.flatten(order) for y in views), *shaped
+
+    a = np.arange(24.0).reshape(6, 4)
+    for function in flattened, mrt.jit(flattened):
+        for found, expected in zip(function(mrt.device_put(a, P("x"))), flattened(a), strict=True):
+            np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (np.angle, bool),
+        (np.angle, np.int8),
+        (np.fft.irfft, np.float16),
+        (np.fft.hfft, np.float16),
+        (np.fft.irfft2, np.float16),
+    ],
+)
+def test_narrow_dtypes_give_numpys_dtype(function, dtype, mesh):
+    a = (np.arange(24).reshape(6, 4) % 3).astype(dtype)
+    found, expected = np.asarray(function(mrt.device_put(a, P("x")))), function(a)
+    np.testing.assert_allclose(found, expected, atol=1e-2, strict=True)

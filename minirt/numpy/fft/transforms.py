@@ -140,11 +140,13 @@ def _transform_all(
         if n < 1:
             raise InvalidArgumentError(f"A transform needs at least 1 point, but has {n}.")
         steps.append((own, dim, n))
+    stays_half = x.dtype == np.float16 and kind == "IRFFT" and len(steps) == 1  # as in NumPy
     x = widened(x)
     for step in steps if kind == "IRFFT" else reversed(steps):
         x = _transform(x, *step)
     exponent = {"ortho": 0.5, "forward": 1.0}.get(norm or "", 0) * (1 if is_inverse else -1)
     x = x * math.prod(n for *_, n in steps) ** exponent if exponent else x
+    x = tr.convert(x, np.float16) if stays_half else x
     is_alike = x.shape == partition.shape
     return tr.reshard(
         x, partition if is_alike else tr.Partition.even(partition.mesh, partition.axes, x.shape)
