@@ -13,7 +13,6 @@ from minirt.compile import ir
 from minirt.compile.ir.blas_windows import Window
 from minirt.sharding.partition import member_index
 from minirt.tracing import Partition, Tracer
-from minirt.tracing.rules.blocks import flatten_block
 from minirt.tracing.trace import current_trace
 
 _WIDEST = 128
@@ -51,49 +50,20 @@ class Panels:
         counts = np.bincount(owners)
         self.n, self.width, self.me = trace.integer(n), trace.integer(width), trace.integer(me)
         self.count, self.own_columns = trace.integer(-(-n // width)), trace.integer(counts[me])
-        self._most_columns = trace.integer(counts[0])
+        self._order = np.argsort(owners, kind="stable")
+        """The columns, by their owners."""
         self._by_rows = Partition.even(mesh, (self.axes, ()), model.shape)
-
-    def _scaled(self, x: ir.Value, name: str, n: ir.Length) -> ir.Value:
-        return self.b.elementwise(name, x, self.b.size_value(n))
-
-    def _column(self, local: ir.Value, member: ir.Value) -> ir.Value:
-        """Which column of the matrix a member's column is."""
-        b, rounds = self.b, self._scaled(local, "divide", self.width)
-        panels = b.elementwise("add", self._scaled(rounds, "multiply", self.members - 1), member)
-        return b.elementwise("add", local, self._scaled(panels, "multiply", self.width))
+        self._by_owners = Partition(mesh, (self.axes, ()), (tuple(counts.tolist()), (n,)))
 
     def deal(self, x: Tracer) -> ir.Value:
-        """This device's columns. Each has as many as the first, so some end with unused ones."""
-        b, block = self.b, tr.reshard(x, self._by_rows).value
-        shape, height = (self.members, self._most_columns), block.shape[0]
-        columns = self._column(b.iota(ir.INDEX, shape, 1), b.iota(ir.INDEX, shape, 0))
-        pieces = b.transpose(b.take(block, columns, 1), (1, 0, 2))
-        rows = b.reshape(pieces, (b.size_mul(self.members, height), self._most_columns))
-        counts = b.broadcast_in_dim(b.size_value(height), [self.members], ())
-        return b.transpose(b.ragged_all_to_all(rows, counts, self.groups, self.n), (1, 0))
+        """This device's columns."""
+        columns = tr.take(tr.reshard(x, self._by_rows).T, self._order, 0, "clip")
+        return tr.reshard(columns, self._by_owners).value
 
     def collect(self, columns: ir.Value) -> Tracer:
         """The inverse of `deal`, sharded by rows."""
-        b, height = self.b, self.trace.block_length(self._by_rows, 0)
-        counts, total = (
-            self.trace.vector(self._by_rows.lengths[0]),
-            b.size_mul(self.members, height),
-        )
-        rows = b.ragged_all_to_all(b.transpose(columns, (1, 0)), counts, self.groups, total)
-        column = b.iota(ir.INDEX, [self.n])
-        panel = self._scaled(column, "divide", self.width)
-        owner = self._scaled(panel, "remainder", self.members)
-        earlier = self._scaled(self._scaled(panel, "divide", self.members), "multiply", self.width)
-        local = b.elementwise("add", earlier, self._scaled(column, "remainder", self.width))
-        piece = self._scaled(owner, "multiply", b.size_mul(height, self._most_columns))
-        shape = height, self.n
-        places = b.elementwise(
-            "add",
-            b.broadcast_in_dim(b.elementwise("add", piece, local), shape, [1]),
-            self._scaled(b.iota(ir.INDEX, shape, 0), "multiply", self._most_columns),
-        )
-        return Tracer(b.take(flatten_block(b, rows), places, 0), self._by_rows)
+        rows = tr.reshard(Tracer(columns, self._by_owners).T, self._by_rows)
+        return tr.take(rows, np.argsort(self._order), 1, "clip")
 
     def panel(self, k: ir.Length) -> Panel:
         b, members = self.b, self.members
