@@ -25,7 +25,7 @@ from minirt.numpy.arguments import (
     one_axis,
 )
 from minirt.numpy.conversion import asarray
-from minirt.numpy.dispatch import in_fortran_order, public
+from minirt.numpy.dispatch import in_fortran_order, public, public_as
 from minirt.numpy.fallback import NotBuiltError
 from minirt.tracing import Tracer
 
@@ -143,74 +143,33 @@ def full_like(
     return _full_like(x, _checked(fill_value, dtype), dtype, shape)
 
 
-def _dtype_like(x: Operand, dtype: DType) -> np.dtype[Any]:
-    """One that devices can hold, as nothing else is sure to be filled with the number 0."""
-    dtype = (x if isinstance(x, Array) else np.asarray(x)).dtype if dtype is None else dtype
-    return storage_dtype(dtype, "The array")
+def _constants(name: str, number: int, doc: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """`name` and `name_like`. Only a dtype that devices can hold is sure to take the number."""
+
+    def new(
+        shape: ShapeLike, dtype: DType = None, order: str = "C", *, device: Place = None
+    ) -> Array:
+        return full(shape, number, storage_dtype(dtype, "The array"), device=device)
+
+    def like(
+        x: Operand,
+        /,
+        dtype: DType = None,
+        order: str = "K",
+        *,
+        shape: ShapeLike | None = None,
+        device: Place = None,
+    ) -> Array:
+        dtype = (x if isinstance(x, Array) else np.asarray(x)).dtype if dtype is None else dtype
+        return full_like(x, number, storage_dtype(dtype, "The array"), shape=shape, device=device)
+
+    doc_of_like = f"`{name}` with the shape, dtype and sharding of `x`."
+    return public_as(name, doc, new), public_as(f"{name}_like", doc_of_like, like)
 
 
-@public()
-def zeros(
-    shape: ShapeLike, dtype: DType = None, order: str = "C", *, device: Place = None
-) -> Array:
-    """An array of zeros. Each device fills its own block."""
-    return full(shape, 0, storage_dtype(dtype, "The array"), device=device)
-
-
-@public()
-def ones(shape: ShapeLike, dtype: DType = None, order: str = "C", *, device: Place = None) -> Array:
-    """An array of ones. Each device fills its own block."""
-    return full(shape, 1, np.dtype(dtype), device=device)
-
-
-@public()
-def zeros_like(
-    x: Operand,
-    /,
-    dtype: DType = None,
-    order: str = "K",
-    *,
-    shape: ShapeLike | None = None,
-    device: Place = None,
-) -> Array:
-    """Zeros with the shape, dtype and sharding of `x`."""
-    return full_like(x, 0, _dtype_like(x, dtype), shape=shape, device=device)
-
-
-@public()
-def ones_like(
-    x: Operand,
-    /,
-    dtype: DType = None,
-    order: str = "K",
-    *,
-    shape: ShapeLike | None = None,
-    device: Place = None,
-) -> Array:
-    """Ones with the shape, dtype and sharding of `x`."""
-    return full_like(x, 1, dtype, shape=shape, device=device)
-
-
-@public()
-def empty(
-    shape: ShapeLike, dtype: DType = None, order: str = "C", *, device: Place = None
-) -> Array:
-    """An array whose elements are yet to be assigned."""
-    return zeros(shape, storage_dtype(dtype, "The array"), device=device)
-
-
-@public()
-def empty_like(
-    x: Operand,
-    /,
-    dtype: DType = None,
-    order: str = "K",
-    *,
-    shape: ShapeLike | None = None,
-    device: Place = None,
-) -> Array:
-    """`empty` with the shape, dtype and sharding of `x`."""
-    return zeros_like(x, _dtype_like(x, dtype), shape=shape, device=device)
+zeros, zeros_like = _constants("zeros", 0, "An array of zeros. Each device fills its own block.")
+ones, ones_like = _constants("ones", 1, "An array of ones. Each device fills its own block.")
+empty, empty_like = _constants("empty", 0, "An array whose elements are yet to be assigned.")
 
 
 @tr.operation()

@@ -84,6 +84,13 @@ def public(*operands: str) -> Callable[[Function], Function]:
     return publish
 
 
+def public_as(name: str, doc: str, function: Function, *operands: str) -> Function:
+    """Publish one of a family of functions that are made from one definition."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return public(*operands)(function)
+
+
 def _with_plain_order(arguments: Arguments, options: Options) -> tuple[Arguments, dict[str, Any]]:
     """NumPy takes an order in either case, and "A" goes by strides, which a rule does not see."""
     x, *rest = arguments

@@ -22,7 +22,7 @@ from minirt.numpy.arguments import (
     some_axes,
     widened,
 )
-from minirt.numpy.dispatch import public
+from minirt.numpy.dispatch import public, public_as
 from minirt.numpy.shapes import along, with_rank
 from minirt.tracing import Tracer
 
@@ -37,12 +37,11 @@ Function = Callable[..., Any]
 
 
 def _named(name: str, summary: str, function: Function, *operands: str) -> Function:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = (
+    doc = (
         f"{summary}{', passing over NaNs' * name.startswith('nan')}. Along a sharded axis, devices "
         "exchange one partial result for each line."
     )
-    return public("x", *operands)(function)
+    return public_as(name, doc, function, "x", *operands)
 
 
 _WORDS = {"sum": "sum", "prod": "product", "min": "least element", "max": "greatest element"}

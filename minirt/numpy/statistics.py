@@ -25,7 +25,7 @@ from minirt.numpy.arguments import (
 )
 from minirt.numpy.conversion import asarray
 from minirt.numpy.creation import linspace
-from minirt.numpy.dispatch import public
+from minirt.numpy.dispatch import public, public_as
 from minirt.numpy.elementwise import clip, conjugate
 from minirt.numpy.fallback import NotBuiltError
 from minirt.numpy.joining import concatenate
@@ -116,9 +116,8 @@ def _median(skips_nan: bool) -> Callable[..., Any]:
         middle = tr.where(ranked.count % 2 == 1, low, (low + high) / 2)
         return tr.reshape(tr.convert(middle, inexact(a).dtype), ranked.shape)
 
-    median.__name__ = median.__qualname__ = "nan" * skips_nan + "median"
-    median.__doc__ = f"The middle value along `axis`{_HOW[skips_nan]}"
-    return public("a")(median)
+    doc = f"The middle value along `axis`{_HOW[skips_nan]}"
+    return public_as("nan" * skips_nan + "median", doc, median, "a")
 
 
 median, nanmedian = _median(False), _median(True)
@@ -170,9 +169,8 @@ def _quantile(name: str, whole: int, skips_nan: bool) -> Callable[..., Any]:
         found = tr.convert(found, tr.result_type(a, q)) if is_end and keeps_integers else found
         return tr.reshape(found, q.shape + ranked.shape)
 
-    quantile.__name__ = quantile.__qualname__ = "nan" * skips_nan + name
-    quantile.__doc__ = f"The value at `q`, from 0 for the least to {whole}{_HOW[skips_nan]}"
-    return public("a", "q")(quantile)
+    doc = f"The value at `q`, from 0 for the least to {whole}{_HOW[skips_nan]}"
+    return public_as("nan" * skips_nan + name, doc, quantile, "a", "q")
 
 
 quantile, nanquantile = _quantile("quantile", 1, False), _quantile("quantile", 1, True)

@@ -27,7 +27,7 @@ from minirt.numpy.arguments import (
     some_axes,
     widened,
 )
-from minirt.numpy.dispatch import public
+from minirt.numpy.dispatch import public, public_as
 from minirt.numpy.elementwise import conjugate
 from minirt.numpy.shapes import moveaxis, ravel, roll
 from minirt.tracing import Tracer
@@ -161,15 +161,6 @@ _SUMMARIES = {
 }
 
 
-def _exported(kind: str, suffix: str, axes: str, function: Callable[..., Tracer]) -> Any:
-    function.__name__ = function.__qualname__ = kind.lower() + suffix
-    function.__doc__ = (
-        f"{_SUMMARIES[kind]} along {axes}. A sharded axis trades its sharding with another and "
-        "back, and a sharded vector is folded into a matrix for that."
-    )
-    return public("x")(function)
-
-
 def _family(kind: str) -> list[Callable[..., Any]]:
     def of_one(
         x: Tracer, /, n: int | None = None, axis: int = -1, norm: str | None = None, out: Out = None
@@ -186,10 +177,14 @@ def _family(kind: str) -> list[Callable[..., Any]]:
     ) -> Tracer:
         return _transform_all(x, kind, s, axes, norm)
 
+    how = (
+        "A sharded axis trades its sharding with another and back, and a sharded vector is folded "
+        "into a matrix for that."
+    )
+    members = ("", "one axis", of_one), ("2", "two axes", of_two), ("n", "any axes", of_any)
     return [
-        _exported(kind, "", "one axis", of_one),
-        _exported(kind, "2", "two axes", of_two),
-        _exported(kind, "n", "any axes", of_any),
+        public_as(kind.lower() + suffix, f"{_SUMMARIES[kind]} along {axes}. {how}", function, "x")
+        for suffix, axes, function in members
     ]
 
 
