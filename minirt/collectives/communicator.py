@@ -1,10 +1,10 @@
 """The communicators of a loaded program: where each group's state lies in a launch."""
 
 import ctypes
-import dataclasses
 import reprlib
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -44,14 +44,6 @@ _ENTRY = np.dtype(
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class GroupLinks:
-    """The parts of a `RankEntry` that a group has because of where its members run."""
-
-    group_id: int
-    span: int = 0
-
-
 class CommunicatorSet:
     """Keys that mean the same group share its communicator, however each spells it.
 
@@ -75,7 +67,8 @@ class CommunicatorSet:
         self.arena = Arena()
         self._groups = [groups_of(key, axes) for key in group_keys]  # this checks the keys
         self._communicators: dict[Group, Communicator] = {}
-        self._shared_fields: dict[Group, tuple[GroupLinks, int]] = {}
+        self._group_fields: dict[Group, dict[str, Any]] = {}
+        """Those of the members' `RankEntry`s that are the same for every key."""
         self._by_offset: dict[int, Communicator] = {}
         self._key_indices: dict[str, int] = {}
         self._table = RankTable(0)
@@ -114,22 +107,9 @@ class CommunicatorSet:
             if group not in self._communicators:
                 ranks = tuple(rank for rank, position in enumerate(group) if position in local)
                 self._add_group(key, group, ranks)
-            communicator = self._communicators[group]
-            links, positions = self._shared_fields[group]
-            ranks = communicator.local_ranks
-            fields = {
-                "group_offset": communicator.offset,
-                "rank": ranks,
-                "size": len(group),
-                "local_rank": np.arange(len(ranks)),
-                "local_count": len(ranks),
-                "span": links.span,
-                "factors": factors,
-                "positions": positions,
-                "group_id": links.group_id,
-            }
+            ranks = self._communicators[group].local_ranks
             rows = np.array([self.local_indices[group[rank]] for rank in ranks])
-            for name, value in fields.items():
+            for name, value in (self._group_fields[group] | {"factors": factors}).items():
                 self._entries[name][index, rows] = value
         self._key_indices[key] = index
         self._table.key_count.value = index + 1
@@ -139,11 +119,19 @@ class CommunicatorSet:
         name = f"{describe_group_key(key)} (devices {devices})"
         communicator = Communicator(self._used_bytes, group, local_ranks, name)
         self._used_bytes += _GROUP_BYTES + len(local_ranks) * Member.SIZE
-        self._shared_fields[group] = self.links_of(communicator), self.arena.words(group).address
+        self._group_fields[group] = self.fields_of(communicator)
         self._communicators[group] = self._by_offset[communicator.offset] = communicator
 
-    def links_of(self, communicator: Communicator) -> GroupLinks:
-        return GroupLinks(communicator.offset)
+    def fields_of(self, communicator: Communicator) -> dict[str, Any]:
+        return {
+            "group_offset": communicator.offset,
+            "group_id": communicator.offset,
+            "size": len(communicator.positions),
+            "positions": self.arena.words(communicator.positions).address,
+            "rank": communicator.local_ranks,
+            "local_rank": np.arange(len(communicator.local_ranks)),
+            "local_count": len(communicator.local_ranks),
+        }
 
     def index_of(self, key: str, launch: Launch) -> int:
         """The key's index in a running launch, whose program gets the key if it lacks it."""

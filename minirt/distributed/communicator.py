@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from minirt.collectives.communicator import CommunicatorSet, GroupLinks
+from minirt.collectives.communicator import CommunicatorSet
 from minirt.collectives.communicator_native import NOBODY
 from minirt.collectives.diagnostics import Diagnosis
 from minirt.collectives.progress import Communicator, Traffic, look_at_tasks
@@ -168,10 +168,11 @@ class SpanningCommunicators(CommunicatorSet):
         transport.order_offset = plan.shared_bytes
         plan.shared_bytes += round_up(LaunchOrder.SIZE + WORD * words, CACHE_LINE)
 
-    def links_of(self, communicator: Communicator) -> GroupLinks:
+    def fields_of(self, communicator: Communicator) -> dict[str, Any]:
+        fields = super().fields_of(communicator)
         positions, arena = communicator.positions, self.arena
         if len(communicator.local_ranks) == len(positions):
-            return super().links_of(communicator)
+            return fields
         ranks = _by_process(self._owners[position] for position in positions)
         indices = {process: index for index, process in enumerate(ranks)}
         processes = [indices[self._owners[position]] for position in positions]
@@ -185,7 +186,7 @@ class SpanningCommunicators(CommunicatorSet):
         self._fill_roster(group.roster, ranks)
         # An interpreted kernel's processes may come upon their groups in different orders, so this
         # cannot be a count. It is odd, which the id of a group within one process never is.
-        return GroupLinks(_digest(positions) | 1, group.address)
+        return fields | {"group_id": _digest(positions) | 1, "span": group.address}
 
     def _order(self, launch: Launch) -> LaunchOrder:
         return LaunchOrder(launch.shared + self._transport.order_offset)
