@@ -1,4 +1,4 @@
-"""all_reduce. Whatever the size, the members are reduced left to right."""
+"""all_reduce and exclusive_scan. Whatever the size, the members are reduced left to right."""
 
 from minirt.collectives.algorithms.reducing_native import (
     TILE_BYTES,
@@ -7,14 +7,17 @@ from minirt.collectives.algorithms.reducing_native import (
     part_start,
     reduce_bare,
     reduce_elementwise,
+    reduce_in_tiles,
     reduce_into,
     reduce_messages,
 )
 from minirt.collectives.communicator_native import EVERYONE, Member
-from minirt.collectives.ops import ALL_REDUCE
+from minirt.collectives.ops import ALL_REDUCE, EXCLUSIVE_SCAN
 from minirt.collectives.recording_native import end_call
+from minirt.collectives.transport.limits import EAGER_LIMIT
 from minirt.collectives.transport.packing_native import (
     IN_PLACE,
+    PLAIN,
     message_bytes,
     pack_bare,
     part_of,
@@ -77,7 +80,8 @@ def _everyone_reduces(member: Member, operands: Operand, count: int, total: int)
 
 
 @native
-def _last_reduces(member: Member, operands: Operand, count: int, total: int) -> bool:
+def _last_reduces(member: Member, operands: Operand, count: int, total: int, is_scan: bool) -> bool:
+    """It writes the result after its own message, or for a scan each member's after theirs."""
     body = pack_bare(member, operands, count, total, total)
     outcome = arrive(member) if body else FAILED
     if outcome == FAILED:
@@ -87,11 +91,17 @@ def _last_reduces(member: Member, operands: Operand, count: int, total: int) -> 
         if sources.address == 0:
             return leave(member, False, EVERYONE)
         for rank in range(member.size):
-            sources[rank] = mailbox_of(member, rank).body
-        reduce_bare(operands, count, body + total, sources, member.size)
-        member.group.result = body + total
+            own = mailbox_of(member, rank).body
+            if is_scan:  # from the previous member's result and operand: O(size) in all
+                reduce_bare(operands, count, own + total, sources, min(rank, 2))
+                sources[0], sources[1] = own + total if rank else own, own
+            else:
+                sources[rank] = own
+        if not is_scan:
+            reduce_bare(operands, count, body + total, sources, member.size)
+            member.group.result = body + total
         release(member)
-    unpack_bare(operands, count, member.group.result)
+    unpack_bare(operands, count, body + total if is_scan else member.group.result)
     end_call(member)
     return True
 
@@ -123,7 +133,7 @@ def _all_reduce(member: Member, operands: Operand, count: int, axis: int) -> boo
         if total * member.size <= EVERYONE_REDUCES_LIMIT:
             return _everyone_reduces(member, operands, count, total)
     elif total <= max(LAST_REDUCES_LIMIT, CACHE_LINE * member.size):
-        return _last_reduces(member, operands, count, total)
+        return _last_reduces(member, operands, count, total, False)
     member.is_zero_copy = 1  # peers write to the receive buffers, wherever those are
     return reduce_messages(Reducer.of(_reduce_own_part), member, operands, count, IN_PLACE, 0)
 
@@ -131,3 +141,23 @@ def _all_reduce(member: Member, operands: Operand, count: int, axis: int) -> boo
 @exported
 def all_reduce(operands: Operand, count: int, key_index: int, op: int) -> bool:
     return reduce_elementwise(Algorithm.of(_all_reduce), ALL_REDUCE, operands, count, key_index, op)
+
+
+@native
+def _reduce_earlier(member: Member, operand: Operand, sources: Words, part: int, axis: int) -> None:
+    reduce_in_tiles(operand, operand.receive_buffer, sources, member.rank, 0, result_bytes(operand))
+
+
+@native
+def _scan(member: Member, operands: Operand, count: int, axis: int) -> bool:
+    if member.span.address:
+        return spanning(member).exclusive_scan(member, operands, count)
+    total = total_bytes(operands, count)
+    if member.size > SMALL_GROUP and total <= EAGER_LIMIT:
+        return _last_reduces(member, operands, count, total, True)
+    return reduce_messages(Reducer.of(_reduce_earlier), member, operands, count, PLAIN, 0)
+
+
+@exported
+def exclusive_scan(operands: Operand, count: int, key_index: int, op: int) -> bool:
+    return reduce_elementwise(Algorithm.of(_scan), EXCLUSIVE_SCAN, operands, count, key_index, op)
