@@ -27,6 +27,7 @@ from minirt.tracing.eager import stacked
 from minirt.tracing.steps import COPY, STACK
 from minirt.tracing.tape_tree import AT_ONCE
 from minirt.tracing.trace import for_rank
+from minirt.transforms.control_flow import constrained
 
 __all__ = ["asarray"]
 
@@ -64,7 +65,8 @@ def asarray(
         if copy is False:
             raise _needs_copy("Changing the dtype")
         result, copy = _converted(result, x.dtype if dtype is None else dtype), None
-    if device is not None and (moved := _moved(result, device)) is not result:
+    moved = result if device is None else constrained(result, for_rank(device, result.ndim))
+    if moved is not result:
         if copy is False:
             raise _needs_copy("Changing the sharding")
         result, copy = moved, None
@@ -138,17 +140,6 @@ def _from_host(given: Any, dtype: Any, device: Place) -> Array:
     if device is None:
         return host.from_host(x, host.default_mesh(), copy=type(given) not in (list, tuple, range))
     return place(x, as_sharding(for_rank(device, x.ndim)), "x")
-
-
-def _moved(x: Any, device: Any) -> Any:
-    """An array that already has this sharding keeps its block lengths."""
-    if isinstance(x, Tracer):
-        partition = tr.partition_for(x.shape, device)
-        return x if partition.axes == x.partition.axes else tr.reshard(x, partition)
-    sharding = as_sharding(for_rank(device, x.ndim))
-    if sharding.tiling(x.ndim, "x") is x.array_type.tiling:
-        return x
-    return place(x, sharding, "x")
 
 
 @tr.operation("x")

@@ -8,8 +8,7 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.tracing import Partition, Tracer
-from minirt.tracing.rules.gather_scatter import take_in_bounds
-from minirt.tracing.trace import current_trace
+from minirt.tracing.rules.gather_scatter import take_in_bounds, with_row
 from minirt.transforms.control_flow import fori_loop, while_loop
 
 
@@ -83,13 +82,6 @@ def _get(x: Any, index: Any) -> Any:
     return take_in_bounds(x, tr.lift(index), 0)
 
 
-def _set(x: Any, index: Any, row: Any) -> Any:
-    """`x` with `row` at an index that is known to be in bounds, of a dimension that is whole."""
-    b, row = current_trace().builder, tr.convert(row, x.dtype).value
-    starts: list[Any] = [tr.lift(index).value, *[0] * row.ndim]
-    return Tracer(b.update_slice(x.value, b.reshape(row, (1, *row.shape)), starts), x.partition)
-
-
 def _rotation(f: Any, g: Any) -> tuple[Any, Any, Any]:
     """The cosine and sine that turn `(f, g)` into `(r, 0)`, and `r`, for a real `g`."""
     length = np.hypot(abs(f), g)
@@ -144,12 +136,12 @@ class Gmres:
         def project(k: Any, pair: tuple[Any, Any]) -> tuple[Any, Any]:
             (w, column), v = pair, _get(s.basis, k)
             share = _dot(v, w)
-            return w - share * v, _set(column, k, share)
+            return w - share * v, with_row(column, k, share)
 
         def rotate(k: Any, column: Any) -> Any:
             cos, sin = _get(s.cosines, k), _get(s.sines, k)
             f, g = _get(column, k), _get(column, k + 1)
-            return _set(_set(column, k, cos * f + sin * g), k + 1, cos * g - sin.conj() * f)
+            return with_row(with_row(column, k, cos * f + sin * g), k + 1, cos * g - sin.conj() * f)
 
         j, w = s.steps, system.precondition(system.multiply(_get(s.basis, s.steps)))
         before = norm(w)
@@ -162,12 +154,12 @@ class Gmres:
         rest = -sin.conj() * side
         return _Arnoldi(
             j + 1,
-            _set(s.basis, j + 1, w * tr.where(is_exact, 0, 1 / after)),
-            _set(s.triangle, j, _set(column, j, corner)),
-            _set(s.cosines, j, cos),
-            _set(s.sines, j, sin),
-            _set(_set(s.sides, j, cos * side), j + 1, rest),
-            _set(s.history, j, abs(rest) / system.size),
+            with_row(s.basis, j + 1, w * tr.where(is_exact, 0, 1 / after)),
+            with_row(s.triangle, j, with_row(column, j, corner)),
+            with_row(s.cosines, j, cos),
+            with_row(s.sines, j, sin),
+            with_row(with_row(s.sides, j, cos * side), j + 1, rest),
+            with_row(s.history, j, abs(rest) / system.size),
             is_exact,
         )
 
@@ -179,11 +171,11 @@ class Gmres:
         stack = Partition.of_dims(v.partition.mesh, [*zeros.partition.dims, *v.partition.dims])
         first = _Arnoldi(
             np.int64(0),
-            _set(tr.full(stack, 0, v.dtype), 0, v * (1 / length)),
+            with_row(tr.full(stack, 0, v.dtype), 0, v * (1 / length)),
             self._zeros(system, v.dtype, 2),
             self._zeros(system, length.dtype),
             zeros,
-            _set(zeros, 0, length),
+            with_row(zeros, 0, length),
             cycle.history,
             np.False_,
         )

@@ -22,9 +22,9 @@ from minirt.tracing.computation import Computation, trace_function
 from minirt.tracing.eager import fresh, stack
 from minirt.tracing.promotion import result_type
 from minirt.tracing.rules.elementwise import convert, elementwise, full
-from minirt.tracing.rules.gather_scatter import take_in_bounds
+from minirt.tracing.rules.gather_scatter import take_in_bounds, with_row
 from minirt.tracing.rules.resharding import reshard
-from minirt.tracing.rules.shapes import expand_dims, reshape
+from minirt.tracing.rules.shapes import reshape
 from minirt.tracing.trace import Tracer, current_trace, is_tracing, lift, partition_for
 
 
@@ -227,7 +227,6 @@ def _traced_scan(
     reverse: bool,
 ) -> tuple[Any, Any]:
     trace = current_trace()
-    b = trace.builder
     outputs: list[Tracer] = []
     nesting: Tree = None
 
@@ -245,15 +244,9 @@ def _traced_scan(
 
     def step_and_store(index: Tracer, state: tuple[Any, list[Tracer]]) -> tuple[Any, list[Tracer]]:
         index = elementwise(np.subtract, count - 1, index) if reverse else index
-        carry, stacks = step(index, state[0]), []
-        for rows, y in zip(state[1], outputs, strict=True):
-            row = expand_dims(
-                reshard(convert(y, rows.dtype), rows.partition.select(range(1, rows.ndim))), [0]
-            )
-            starts = [index.value, *[0] * y.ndim]
-            block = b.update_slice(rows.value, row.value, starts) if count else rows.value
-            stacks.append(Tracer(block, rows.partition))
-        return carry, stacks
+        carry = step(index, state[0])
+        pairs = zip(state[1], outputs, strict=True)
+        return carry, [with_row(rows, index, y) if count else rows for rows, y in pairs]
 
     # A first trace, which is thrown away, finds the types of the outputs.
     _region([], lambda: (fori_loop(0, count, step, init), ())[1])
@@ -268,11 +261,12 @@ def _traced_scan(
 def with_sharding_constraint(x: Any, shardings: Any) -> Any:
     """`x`, sharded evenly in these places. An array that is so sharded keeps its block lengths."""
     mismatch = "The shardings are not nested as the arrays are. Give one for each, or one for all."
-    placed = map_with_prefix(_constrained, x, shardings, lambda _: False, mismatch)
+    placed = map_with_prefix(constrained, x, shardings, lambda _: False, mismatch)
     return fresh(unflatten(x, leaves(placed)))
 
 
-def _constrained(x: Any, where: Any) -> Any:
+def constrained(x: Any, where: Any) -> Any:
+    """`x` itself if it is so sharded already."""
     if where is None:
         return x
     if is_tracing():

@@ -62,6 +62,10 @@ def reduce_block(b: ir.Builder, block: ir.Value, axes: Sequence[int], op: str) -
     return b.reduce([block], [init], axes, combiner(op, block.dtype))[0]
 
 
+def count_block(b: ir.Builder, mask: ir.Value) -> ir.Value:
+    return reduce_block(b, b.convert(mask, ir.INDEX), [0], "sum")
+
+
 def slice_block(
     b: ir.Builder, block: ir.Value, dim: int, start: ir.Length, size: ir.Length, step: ir.Length = 1
 ) -> ir.Value:
@@ -105,7 +109,7 @@ def owners(trace: Trace, indices: ir.Value, edges: Integers) -> ir.Value:
     shape = len(inner), *indices.shape
     bounds = b.broadcast_in_dim(trace.vector(inner), shape, [0])
     is_past = b.compare("GE", b.broadcast_in_dim(indices, shape, [1]), bounds)
-    return reduce_block(b, b.convert(is_past, ir.INDEX), [0], "sum")
+    return count_block(b, is_past)
 
 
 def exchange_rows(

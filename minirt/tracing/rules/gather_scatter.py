@@ -21,6 +21,7 @@ from minirt.tracing.rules.alignment import (
 from minirt.tracing.rules.blocks import (
     all_reduce,
     combiner,
+    count_block,
     exchange_rows,
     flatten_block,
     identity,
@@ -246,6 +247,14 @@ def scatter_in_bounds(x: Tracer, indices: Tracer, updates: Any, dim: int, op: st
     return Tracer(scatter_block(b, x.value, places, values, dim, op), partition)
 
 
+def with_row(x: Tracer, index: Any, row: Any) -> Tracer:
+    """`x` with `row` at an index that is known to be in bounds, of a dimension that is whole."""
+    b = current_trace().builder
+    block = reshard(convert(row, x.dtype), x.partition.select(range(1, x.ndim))).value
+    starts: list[ir.Length] = [lift(index).value, *[0] * block.ndim]
+    return Tracer(b.update_slice(x.value, b.reshape(block, (1, *block.shape)), starts), x.partition)
+
+
 def _sharding_of_updates(
     partition: Partition, dim: int, axes: Axes, lengths: tuple[int, ...], op: str
 ) -> tuple[Axes, tuple[int, ...]]:
@@ -268,7 +277,7 @@ def compact(x: Tracer, mask: Tracer, dim: int) -> Tracer:
         )
     b = current_trace().builder
     (x, mask), _ = align([x, convert(mask, ir.BOOL)], [range(x.ndim), [dim]])
-    count = reduce_block(b, b.convert(mask.value, ir.INDEX), [0], "sum")
+    count = count_block(b, mask.value)
     if x.is_iota and x.dtype == ir.INDEX:
         start = current_trace().scalar(x.partition.starts(0))
         block = pack_block(b, None, mask.value, count)
