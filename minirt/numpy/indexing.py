@@ -29,7 +29,6 @@ from minirt.tracing.diagnostics import data_dependent_shape_error
 from minirt.tracing.eager import launch, stacked
 from minirt.tracing.masked import Masked
 from minirt.tracing.rules.alignment import sharded_as
-from minirt.tracing.rules.gather_scatter import take_in_bounds
 from minirt.tracing.rules.indexing import (
     Advanced,
     Part,
@@ -52,13 +51,6 @@ _NO_INTEGERS = bool, np.bool, np.ndarray
 _check = tr.operation("x", "*arrays")(check_key)
 _get = tr.operation("x", "*arrays")(get_item)
 _set = tr.operation("x", "*arrays", "value")(set_item)
-
-
-@tr.operation("x", "*indices")
-def _element(x: Tracer, indices: list[Tracer]) -> Tracer:
-    for index in indices:
-        x = take_in_bounds(x, index, 0)
-    return x
 
 
 def _parse(key: Any) -> tuple[list[Part], list[Any]]:
@@ -255,8 +247,8 @@ def _element_of(x: Array, key: Any) -> Any:
         return _get(x, list(key), [])
     index = [int(n) for n in np.unravel_index(place.offset // data.itemsize, root.shape)]
     base = x._based()
-    if spans_processes(base.array_type):
-        return _element(x._whole(), index)  # As operands, so that a loop needs only one trace.
+    if spans_processes(base.array_type):  # As operands, so that a loop needs only one trace.
+        return _get(x._whole(), [Advanced()] * len(index), index)
     return _scalar(base.read_box(base.ready_storage(), [range(n, n + 1) for n in index]).flat[0], x)
 
 

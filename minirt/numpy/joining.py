@@ -46,9 +46,6 @@ def concatenate(
     if not all(x.ndim for x in arrays):
         raise InvalidArgumentError("0-d arrays have no axis to be joined along. Use stack.")
     axis = one_axis(axis, arrays[0].ndim)
-    if len({(x.ndim, *x.shape[:axis], *x.shape[axis + 1 :]) for x in arrays}) > 1:
-        shapes = [x.shape for x in arrays]
-        raise InvalidArgumentError(f"To be joined, {shapes} may differ only along axis {axis}.")
     for x in arrays:
         if not (x.weak or np.can_cast(x.dtype, dtype, casting) or ir.is_bfloat16(x.dtype)):
             raise ArgumentTypeError(f"{x.dtype} to {dtype} is no {casting!r} cast. Use astype.")

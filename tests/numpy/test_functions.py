@@ -196,7 +196,7 @@ def test_writing_in_place(mesh):
         ("a.reshape(5, -1)", ValueError, "cannot be reshaped"),
         ("a.sum(2)", np.exceptions.AxisError, "out of bounds"),
         ("a @ a", ValueError, "cannot be multiplied"),
-        ("xp.concatenate([a, t])", ValueError, "may differ only"),
+        ("xp.concatenate([a, t])", ValueError, "cannot be joined"),
         ("xp.add(k, 0.5, out=k)", TypeError, "cannot hold"),
         ("xp.einsum('ij,jk', a, a)", ValueError, "shape"),
         ("xp.take(v, [11])", IndexError, "bounds"),

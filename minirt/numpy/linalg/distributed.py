@@ -12,6 +12,7 @@ from minirt.compile import ir
 from minirt.compile.ir.blas_windows import Window, call
 from minirt.numpy.linalg.lapack import doubled
 from minirt.numpy.linalg.panels import Panel, Panels
+from minirt.numpy.selection import tril
 from minirt.tracing import Partition, Tracer
 from minirt.tracing.rules.blocks import counted_loop, flatten_block
 
@@ -52,8 +53,7 @@ def cholesky(x: Tracer) -> Tracer:
         return [*counted_loop(b, p.done, d.panel(b.size_sub(d.count, 1)).done, update, a)]
 
     factor = d.collect(*counted_loop(b, 0, d.count, step, d.deal(doubled(x))))
-    row, column = (tr.iota(factor.partition, dim) for dim in (0, 1))
-    return tr.reshard(tr.where(row >= column, factor, 0), x.partition)
+    return tr.reshard(tril(factor), x.partition)
 
 
 def _substitute(

@@ -44,8 +44,4 @@ def multi_dot(arrays: Sequence[Operand]) -> Array:
 @public()
 def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Array:
     """The cross product of vectors of three along `axis`, which is gathered."""
-    if (np.shape(x1)[axis], np.shape(x2)[axis]) != (3, 3):
-        raise InvalidArgumentError(
-            f"cross needs vectors of 3, not {np.shape(x1)} and {np.shape(x2)}."
-        )
     return products.cross(x1, x2, axis=axis)
