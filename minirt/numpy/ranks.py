@@ -11,9 +11,9 @@ import numpy as np
 from minirt import tracing as tr
 from minirt.arrays.array import Array
 from minirt.compile import ir
-from minirt.numpy.sample_sort import piece_lengths, precedes
+from minirt.numpy.sample_sort import of_each_member, precedes, shares
 from minirt.tracing import Tracer
-from minirt.tracing.rules.blocks import all_reduce, pack_block, reduce_block
+from minirt.tracing.rules.blocks import all_reduce, count_block, pack_block
 
 _LEAST = 2**15
 """A shorter vector is sorted."""
@@ -43,18 +43,13 @@ class _Split:
         )
         below, above = (
             b.elementwise(
-                "and", mask, b.compare("LE", self.total(self.count(mask)), b.size_value(most))
+                "and", mask, b.compare("LE", self.total(count_block(b, mask)), b.size_value(most))
             )
             for mask, most in zip((below, above), room, strict=True)
         )
         self.masks = below, b.elementwise("not", b.elementwise("or", below, above)), above
-        self.counts = [self.count(mask) for mask in self.masks]
+        self.counts = [count_block(b, mask) for mask in self.masks]
         self.totals = [self.total(count) for count in self.counts]
-
-    def count(self, mask: ir.Value) -> ir.Value:
-        return reduce_block(
-            self._trace.builder, self._trace.builder.convert(mask, ir.INDEX), [0], "sum"
-        )
 
     def total(self, count: ir.Value) -> ir.Value:
         return all_reduce(self._trace, count, self._axes, "sum")
@@ -97,16 +92,10 @@ def partitioned(x: Tracer, ranks: Tracer, *others: Tracer) -> tuple[Tracer, ...]
             )
             return low, b.size_sub(high, low)
 
-        def gathered(count: ir.Length) -> ir.Value:
-            return b.all_gather(b.reshape(b.size_value(count), [1]), 0, group)
-
         def handed_over(rows: ir.Value, lacking: ir.Length) -> ir.Value:
             """The devices' surplus `rows`, in order, go to those that lack so many."""
-            count, me = rows.shape[0], trace.integer(partition.block_index(0))
-            before = reduce_block(b, b.slice(gathered(count), [0], [me]), [0], "sum")
-            (ends,) = b.cumulative([gathered(lacking)], 0, "add")
-            edges = b.elementwise("subtract", b.slice(ends, [0], [len(group[0]) - 1]), before)
-            sent = piece_lengths(b, b.clamp(b.size_value(0), edges, b.size_value(count)), count)
+            (ends,) = b.cumulative([of_each_member(b, lacking, group)], 0, "add")
+            sent = shares(trace, partition, rows.shape[0], b.slice(ends, [0], [len(group[0]) - 1]))
             return b.ragged_all_to_all(rows, sent, group, lacking)
 
         below, between, _ = found.counts

@@ -68,10 +68,22 @@ def _bisect(
     return b.while_loop(is_open, step, [zeros, b.size_value(b.size_add(n, 1))])[0]
 
 
-def piece_lengths(b: ir.Builder, cuts: ir.Value, n: ir.Length) -> ir.Value:
+def _piece_lengths(b: ir.Builder, cuts: ir.Value, n: ir.Length) -> ir.Value:
     """The lengths of the pieces when `n` rows are split at `cuts`."""
     starts = b.pad(cuts, b.size_value(0), [1], [0])
     return b.elementwise("subtract", b.pad(cuts, b.size_value(n), [0], [1]), starts)
+
+
+def of_each_member(b: ir.Builder, count: ir.Length, group: ir.Groups) -> ir.Value:
+    return b.all_gather(b.reshape(b.size_value(count), [1]), 0, group)
+
+
+def shares(trace: tr.Trace, partition: tr.Partition, held: ir.Length, cuts: ir.Value) -> ir.Value:
+    """How many of its `held` rows this device gives each member, if all rows are cut at `cuts`."""
+    b, me = trace.builder, trace.integer(partition.block_index(0))
+    all_held = of_each_member(b, held, trace.group(partition.axes[0]))
+    own = b.elementwise("subtract", cuts, reduce_block(b, b.slice(all_held, [0], [me]), [0], "sum"))
+    return _piece_lengths(b, b.clamp(b.size_value(0), own, b.size_value(held)), held)
 
 
 class _Seams:
@@ -93,8 +105,7 @@ class _Seams:
         self._tail = b.size_sub(
             n, b.size_max(b.size_min(reduce_block(b, later, [0], "min"), n), self._head)
         )
-        own = b.reshape(b.size_value(b.size_add(self._head, self._tail)), [1])
-        self._counts = b.all_gather(own, 0, self._group)
+        self._counts = of_each_member(b, b.size_add(self._head, self._tail), self._group)
         self.total = reduce_block(b, self._counts, [0], "sum")
 
     def mended(self, blocks: Sequence[ir.Value]) -> list[ir.Value]:
@@ -156,7 +167,7 @@ def sort_vectors(key: Tracer, *others: Tracer, stable: bool, first: int = 0) -> 
         chosen = trace.vector(np.arange(1, members) * total_samples // members)
         splitters, places = (b.take(x, chosen, 0) for x in b.sort(samples, 0))
         low, high = (_bisect(b, blocks[0], n, splitters, side) for side in ("left", "right"))
-        counts = piece_lengths(b, b.clamp(low, b.elementwise("subtract", places, start), high), n)
+        counts = _piece_lengths(b, b.clamp(low, b.elementwise("subtract", places, start), high), n)
 
         keys, _ = tr.exchange_rows(trace, blocks[0], counts, axes)
         held = keys.shape[0]
@@ -166,12 +177,7 @@ def sort_vectors(key: Tracer, *others: Tracer, stable: bool, first: int = 0) -> 
         else:
             merged = b.sort(runs, 0, stable=stable)
 
-        all_held = b.all_gather(b.reshape(b.size_value(held), [1]), 0, group)
-        (stops,) = b.cumulative([all_held], 0, "add")
-        before = b.size_sub(b.element(stops, trace.integer(partition.block_index(0))), held)
-        edges = trace.vector(np.cumsum(lengths)[:-1])
-        edges = b.elementwise("subtract", edges, b.size_value(before))
-        counts = piece_lengths(b, b.clamp(b.size_value(0), edges, b.size_value(held)), held)
+        counts = shares(trace, partition, held, trace.vector(np.cumsum(lengths)[:-1]))
         return tuple(b.ragged_all_to_all(x, counts, group, n) for x in merged[first:])
 
     partitions = (partition,) * (1 + len(others))
