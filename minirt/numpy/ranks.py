@@ -14,6 +14,7 @@ from minirt.compile import ir
 from minirt.numpy.sample_sort import of_each_member, precedes, shares
 from minirt.tracing import Tracer
 from minirt.tracing.rules.blocks import all_reduce, count_block, pack_block
+from minirt.tracing.trace import current_trace
 
 _LEAST = 2**15
 """A shorter vector is sorted."""
@@ -65,66 +66,59 @@ class _Split:
 
 def of_ranks(x: Tracer, ranks: Tracer) -> Tracer:
     """`sort(x)[ranks]`, replicated, for two ranks that rise and are close together."""
-    ranks = tr.replicate(ranks)
-
-    def piece(trace: tr.Trace, block: ir.Value, wanted: ir.Value) -> ir.Value:
-        b, found = trace.builder, _Split(trace, x, ranks)
-        (middle,) = found.sorted_middle(pack_block(b, block, found.masks[1], found.counts[1]))
-        return b.take(middle, b.elementwise("subtract", wanted, found.totals[0]), 0)
-
-    return tr.per_device(piece, [x, ranks], [x.partition, ranks.partition], ranks.partition)
+    trace, ranks = current_trace(), tr.replicate(ranks)
+    b, found = trace.builder, _Split(trace, x, ranks)
+    (middle,) = found.sorted_middle(pack_block(b, x.value, found.masks[1], found.counts[1]))
+    places = b.elementwise("subtract", ranks.value, found.totals[0])
+    return Tracer(b.take(middle, places, 0), ranks.partition)
 
 
 def partitioned(x: Tracer, ranks: Tracer, *others: Tracer) -> tuple[Tracer, ...]:
     """`x` and `others`, reordered so that `x` is sorted from one rank to the other."""
-    partition, (axes,) = x.partition, x.partition.axes
+    trace, partition, (axes,) = current_trace(), x.partition, x.partition.axes
+    blocks = [tr.reshard(y, partition).value for y in (x, *others)]
+    b, found, group = trace.builder, _Split(trace, x, ranks), trace.group(axes)
+    (n,), first = trace.block_shape(partition), trace.integer(partition.starts(0))
+    starts: list[ir.Length] = [0, found.totals[0], b.size_add(found.totals[0], found.totals[1])]
 
-    def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
-        b, found, group = trace.builder, _Split(trace, x, ranks), trace.group(axes)
-        (n,), first = trace.block_shape(partition), trace.integer(partition.starts(0))
-        starts: list[ir.Length] = [0, found.totals[0], b.size_add(found.totals[0], found.totals[1])]
+    def own(part: int) -> tuple[ir.Length, ir.Length]:
+        """The start, within that part, and the length of what this device is to hold of it."""
+        low, high = (
+            b.size_min(b.size_max(b.size_sub(edge, starts[part]), 0), found.totals[part])
+            for edge in (first, b.size_add(first, n))
+        )
+        return low, b.size_sub(high, low)
 
-        def own(part: int) -> tuple[ir.Length, ir.Length]:
-            """The start, within that part, and the length of what this device is to hold of it."""
-            low, high = (
-                b.size_min(b.size_max(b.size_sub(edge, starts[part]), 0), found.totals[part])
-                for edge in (first, b.size_add(first, n))
+    def handed_over(rows: ir.Value, lacking: ir.Length) -> ir.Value:
+        """The devices' surplus `rows`, in order, go to those that lack so many."""
+        (ends,) = b.cumulative([of_each_member(b, lacking, group)], 0, "add")
+        sent = shares(trace, partition, rows.shape[0], b.slice(ends, [0], [len(group[0]) - 1]))
+        return b.ragged_all_to_all(rows, sent, group, lacking)
+
+    below, between, _ = found.counts
+    if others:
+        pairs = [*zip(found.masks, found.counts, strict=True)]
+        parts = ([pack_block(b, block, *pair) for pair in pairs] for block in blocks)
+        arranged = [b.reshape(b.concatenate(each, 0), [n]) for each in parts]
+    else:
+        from minirt.compile.library.sort import select  # The compiler is slow to import.
+
+        edges = [b.reshape(b.size_value(k), [1]) for k in (below, b.size_add(below, between))]
+        arranged = [select(b, blocks[0], b.concatenate(edges, 0))]
+    # What lies at the right end of its block already stays there. Only the rest is replaced.
+    wanted = own(0)[1], own(2)[1]
+    kept = [b.size_min(*pair) for pair in zip(found.counts[::2], wanted, strict=True)]
+    surplus_starts = kept[0], b.size_add(below, between)
+    middles = found.sorted_middle(*(b.slice(y, [below], [between]) for y in arranged))
+
+    def completed(y: ir.Value, middle: ir.Value) -> ir.Value:
+        low, high = (
+            handed_over(b.slice(y, [start], [b.size_sub(held, stay)]), b.size_sub(goal, stay))
+            for start, held, goal, stay in zip(
+                surplus_starts, found.counts[::2], wanted, kept, strict=True
             )
-            return low, b.size_sub(high, low)
+        )
+        new = b.concatenate([low, b.slice(middle, [own(1)[0]], [own(1)[1]]), high], 0)
+        return b.update_slice(y, new, [kept[0]])
 
-        def handed_over(rows: ir.Value, lacking: ir.Length) -> ir.Value:
-            """The devices' surplus `rows`, in order, go to those that lack so many."""
-            (ends,) = b.cumulative([of_each_member(b, lacking, group)], 0, "add")
-            sent = shares(trace, partition, rows.shape[0], b.slice(ends, [0], [len(group[0]) - 1]))
-            return b.ragged_all_to_all(rows, sent, group, lacking)
-
-        below, between, _ = found.counts
-        if others:
-            pairs = [*zip(found.masks, found.counts, strict=True)]
-            parts = ([pack_block(b, block, *pair) for pair in pairs] for block in blocks)
-            arranged = [b.reshape(b.concatenate(each, 0), [n]) for each in parts]
-        else:
-            from minirt.compile.library.sort import select  # The compiler is slow to import.
-
-            edges = [b.reshape(b.size_value(k), [1]) for k in (below, b.size_add(below, between))]
-            arranged = [select(b, blocks[0], b.concatenate(edges, 0))]
-        # What lies at the right end of its block already stays there. Only the rest is replaced.
-        wanted = own(0)[1], own(2)[1]
-        kept = [b.size_min(*pair) for pair in zip(found.counts[::2], wanted, strict=True)]
-        surplus_starts = kept[0], b.size_add(below, between)
-        middles = found.sorted_middle(*(b.slice(y, [below], [between]) for y in arranged))
-
-        def completed(y: ir.Value, middle: ir.Value) -> ir.Value:
-            low, high = (
-                handed_over(b.slice(y, [start], [b.size_sub(held, stay)]), b.size_sub(goal, stay))
-                for start, held, goal, stay in zip(
-                    surplus_starts, found.counts[::2], wanted, kept, strict=True
-                )
-            )
-            new = b.concatenate([low, b.slice(middle, [own(1)[0]], [own(1)[1]]), high], 0)
-            return b.update_slice(y, new, [kept[0]])
-
-        return tuple(map(completed, arranged, middles))
-
-    partitions = (partition,) * (1 + len(others))
-    return tr.per_device(piece, [x, *others], partitions, partitions)
+    return tuple(Tracer(y, partition) for y in map(completed, arranged, middles))

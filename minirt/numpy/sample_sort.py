@@ -7,8 +7,9 @@ import numpy as np
 from minirt import tracing as tr
 from minirt.compile import ir
 from minirt.tracing import Tracer
-from minirt.tracing.rules.blocks import counted_loop, reduce_block
+from minirt.tracing.rules.blocks import all_reduce, counted_loop, reduce_block
 from minirt.tracing.rules.windows import MANY_BLOCKS
+from minirt.tracing.trace import current_trace
 
 _SAMPLES = 128
 """For each device. No device receives more than its share plus the whole over this number."""
@@ -139,23 +140,16 @@ def sort_vectors(key: Tracer, *others: Tracer, stable: bool, first: int = 0) -> 
     total_samples = sum(-(-n // stride) for n in lengths)
     if members > MANY_BLOCKS and total_samples > _SAMPLES_FOR_AN_ELEMENT * key.size / members:
         return tuple(tr.reshard(x, partition) for x in _bitonic_sort([key, *others])[first:])
+    trace, blocks = current_trace(), [tr.reshard(x, partition).value for x in (key, *others)]
+    b = trace.builder
+    if is_argsort:  # The sort finds positions within the block anyway.
+        keys, order = b.sort([blocks[0], b.iota(np.int64, blocks[0].shape)], 0, stable=stable)
+        blocks = [keys, b.elementwise("add", order, trace.scalar(partition.starts(0)))]
+    else:
+        blocks = [*b.sort(blocks, 0, stable=stable)]
 
-    def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
-        b = trace.builder
-        if is_argsort:  # The sort finds positions within the block anyway.
-            keys, order = b.sort([blocks[0], b.iota(np.int64, blocks[0].shape)], 0, stable=stable)
-            blocks = keys, b.elementwise("add", order, trace.scalar(partition.starts(0)))
-        else:
-            blocks = b.sort(blocks, 0, stable=stable)
-        if min(lengths) < _LEAST_TO_MEND:
-            return exchanged(trace, blocks)
-        seams = _Seams(trace, partition, blocks[0])
-        is_few = b.compare("LE", seams.total, trace.scalar(min(lengths) // 8))
-        ways = [lambda: exchanged(trace, blocks), lambda: seams.mended(blocks)[first:]]
-        return b.case(b.convert(is_few, np.int32), ways)
-
-    def exchanged(trace: tr.Trace, blocks: Sequence[ir.Value]) -> tuple[ir.Value, ...]:
-        b, group, (n,) = trace.builder, trace.group(axes), trace.block_shape(partition)
+    def exchanged() -> tuple[ir.Value, ...]:
+        group, (n,) = trace.group(axes), trace.block_shape(partition)
         # A sample carries its position, which decides between equal keys: they are shared out too.
         start = trace.scalar(partition.starts(0))
         places = b.elementwise("add", b.iota(np.int64, [n]), start)
@@ -180,8 +174,14 @@ def sort_vectors(key: Tracer, *others: Tracer, stable: bool, first: int = 0) -> 
         counts = shares(trace, partition, held, trace.vector(np.cumsum(lengths)[:-1]))
         return tuple(b.ragged_all_to_all(x, counts, group, n) for x in merged[first:])
 
-    partitions = (partition,) * (1 + len(others))
-    return tr.per_device(piece, [key, *others], partitions, partitions[first:])
+    if min(lengths) < _LEAST_TO_MEND:
+        results = exchanged()
+    else:
+        seams = _Seams(trace, partition, blocks[0])
+        is_few = b.compare("LE", seams.total, trace.scalar(min(lengths) // 8))
+        ways = [exchanged, lambda: seams.mended(blocks)[first:]]
+        results = b.case(b.convert(is_few, np.int32), ways)
+    return tuple(Tracer(x, partition) for x in results)
 
 
 def _bitonic_sort(operands: Sequence[Tracer]) -> tuple[Tracer, ...]:
@@ -197,37 +197,33 @@ def _bitonic_sort(operands: Sequence[Tracer]) -> tuple[Tracer, ...]:
     packed = partition.with_lengths(0, lengths)
     levels = range((-(-size // width) - 1).bit_length())
     masks = [mask for k in levels for mask in (2 ** (k + 1) - 1, *2 ** np.arange(k)[::-1])]
+    trace, blocks = current_trace(), [tr.reshard(x, packed).value for x in operands]
+    b, group, (n,) = trace.builder, trace.group(axes), trace.block_shape(packed)
+    me, all_masks = trace.scalar(packed.block_index(0)), b.constant(np.array(masks, np.int64))
 
-    def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
-        b, group, (n,) = trace.builder, trace.group(axes), trace.block_shape(packed)
-        me, all_masks = trace.scalar(packed.block_index(0)), b.constant(np.array(masks, np.int64))
+    def is_before(x: ir.Value, y: ir.Value, *rest: ir.Value) -> ir.Value:
+        is_tied = b.elementwise("not", precedes(b, y, x))
+        is_earlier = b.elementwise("and", is_tied, b.compare("LT", rest[-2], rest[-1]))
+        return b.elementwise("or", precedes(b, x, y), is_earlier)
 
-        def is_before(x: ir.Value, y: ir.Value, *rest: ir.Value) -> ir.Value:
-            is_tied = b.elementwise("not", precedes(b, y, x))
-            is_earlier = b.elementwise("and", is_tied, b.compare("LT", rest[-2], rest[-1]))
-            return b.elementwise("or", precedes(b, x, y), is_earlier)
+    def merge_split(round: ir.Value, *blocks: ir.Value) -> list[ir.Value]:
+        partner = b.elementwise("xor", me, b.element(all_masks, round))
+        left = b.size_sub(trace.integer(size), b.size_mul(partner, trace.integer(width)))
+        theirs = b.size_mul(b.size_min(b.size_max(left, 0), width), b.size_min(n, 1))
+        sends, receives = (
+            b.slice(_row(b, partner, length), [0, 0], [b.size_min(theirs, 1), 2])
+            for length in (n, theirs)
+        )
+        both = [
+            b.concatenate([x, b.exchange(x, sends, receives, group, (theirs,))], 0) for x in blocks
+        ]
+        start = b.select(b.compare("LT", partner, me), b.size_value(theirs), b.size_value(0))
+        return [b.slice(x, [start], [n]) for x in b.merge(both, 0, is_before, 2)]
 
-        def merge_split(round: ir.Value, *blocks: ir.Value) -> list[ir.Value]:
-            partner = b.elementwise("xor", me, b.element(all_masks, round))
-            left = b.size_sub(trace.integer(size), b.size_mul(partner, trace.integer(width)))
-            theirs = b.size_mul(b.size_min(b.size_max(left, 0), width), b.size_min(n, 1))
-            sends, receives = (
-                b.slice(_row(b, partner, length), [0, 0], [b.size_min(theirs, 1), 2])
-                for length in (n, theirs)
-            )
-            both = [
-                b.concatenate([x, b.exchange(x, sends, receives, group, (theirs,))], 0)
-                for x in blocks
-            ]
-            start = b.select(b.compare("LT", partner, me), b.size_value(theirs), b.size_value(0))
-            return [b.slice(x, [start], [n]) for x in b.merge(both, 0, is_before, 2)]
-
-        places = b.elementwise("add", b.iota(np.int64, [n]), trace.scalar(packed.starts(0)))
-        ordered = b.sort([*blocks, places], 0, stable=True)
-        return counted_loop(b, 0, len(masks), merge_split, *ordered)[:-1]
-
-    partitions = (packed,) * len(operands)
-    return tr.per_device(piece, operands, partitions, partitions)
+    places = b.elementwise("add", b.iota(np.int64, [n]), trace.scalar(packed.starts(0)))
+    ordered = b.sort([*blocks, places], 0, stable=True)
+    *results, _ = counted_loop(b, 0, len(masks), merge_split, *ordered)
+    return tuple(Tracer(x, packed) for x in results)
 
 
 def _row(b: ir.Builder, *numbers: ir.Length) -> ir.Value:
@@ -238,31 +234,19 @@ def search_vector(ordered: Tracer, wanted: Tracer, side: str) -> Tracer:
     """`searchsorted`, sharded as `wanted` is. A position is the sum of those in the blocks."""
     if ordered.size * len(ordered.partition.lengths[0]) <= wanted.size:
         ordered = tr.replicate(ordered)  # It is no larger than a block of `wanted`.
-    partition, (axes,), (lengths,) = (
-        ordered.partition,
-        ordered.partition.axes,
-        ordered.partition.lengths,
-    )
-    shares_devices = any(name in axes for names in wanted.partition.axes for name in names)
+    trace, block, values = current_trace(), ordered.value, wanted.value
+    b, (n,), [(axes, lengths)] = trace.builder, block.shape, ordered.partition.dims
+    if len(lengths) == 1 or wanted.partition.used_axes.isdisjoint(axes):
+        found = _bisect(b, block, n, values, side)
+        return Tracer(all_reduce(trace, found, axes, "sum"), wanted.partition)
+    # The members seek different values, so each block visits each member.
+    pairs = [(ring[i - 1], ring[i]) for ring in trace.group(axes) for i in range(len(ring))]
+    spare = b.size_sub(trace.integer(max(lengths)), n)
 
-    def in_place(trace: tr.Trace, block: ir.Value, values: ir.Value) -> ir.Value:
-        b = trace.builder
-        found = _bisect(b, block, block.shape[0], values, side)
-        return b.all_reduce([found], trace.group(axes), "add")[0] if len(lengths) > 1 else found
+    def visit(_: ir.Value, found: ir.Value, *visitor: ir.Value) -> list[ir.Value]:
+        found = b.elementwise("add", found, _bisect(b, visitor[0], visitor[1], values, side))
+        return [found, *(b.collective_permute(x, pairs) for x in visitor)]
 
-    def round_a_ring(trace: tr.Trace, block: ir.Value, values: ir.Value) -> ir.Value:
-        """The members seek different values, so each block visits each member."""
-        b, n = trace.builder, block.shape[0]
-        pairs = [(ring[i - 1], ring[i]) for ring in trace.group(axes) for i in range(len(ring))]
-        spare = b.size_sub(trace.integer(max(lengths)), n)
-
-        def visit(_: ir.Value, found: ir.Value, *visitor: ir.Value) -> list[ir.Value]:
-            found = b.elementwise("add", found, _bisect(b, visitor[0], visitor[1], values, side))
-            return [found, *(b.collective_permute(x, pairs) for x in visitor)]
-
-        zeros = b.full(values.shape, 0, np.int64)
-        visitor = b.pad(block, b.constant(0, block.dtype), [0], [spare]), b.size_value(n)
-        return counted_loop(b, 0, len(lengths), visit, zeros, *visitor)[0]
-
-    piece = round_a_ring if shares_devices and len(lengths) > 1 else in_place
-    return tr.per_device(piece, [ordered, wanted], [partition, wanted.partition], wanted.partition)
+    zeros = b.full(values.shape, 0, np.int64)
+    visitor = b.pad(block, b.constant(0, block.dtype), [0], [spare]), b.size_value(n)
+    return Tracer(counted_loop(b, 0, len(lengths), visit, zeros, *visitor)[0], wanted.partition)

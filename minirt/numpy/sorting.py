@@ -9,7 +9,6 @@ import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
-from minirt.compile import ir
 from minirt.core.numpy_internals import unique_results
 from minirt.errors import InvalidArgumentError
 from minirt.numpy.arguments import Operand, ShapeLike, choice, integers, one_axis
@@ -22,6 +21,7 @@ from minirt.numpy.reductions import cumsum
 from minirt.numpy.sample_sort import search_vector, sort_vectors
 from minirt.numpy.shapes import along, moveaxis, ravel, reshape
 from minirt.tracing import Tracer
+from minirt.tracing.trace import current_trace
 
 __all__ = [
     "argpartition", "argsort", "digitize", "intersect1d", "isin", "lexsort", "partition",
@@ -45,14 +45,10 @@ def sort_together(
             *(tr.reshape(x, (x.size,)) for x in operands), stable=stable, first=first
         )
         return tuple(tr.reshard(tr.reshape(x, key.shape), key.partition) for x in results)
-
-    def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
-        return trace.builder.sort(blocks, axis, stable=stable)
-
     lines = tr.unshard_axis(key, axis)
-    partitions = (lines.partition,) * len(operands)
-    results = tr.per_device(piece, [lines, *operands[1:]], partitions, partitions)
-    return tuple(tr.reshard(x, key.partition) for x in results[first:])
+    blocks = [tr.reshard(x, lines.partition).value for x in (lines, *operands[1:])]
+    ordered = current_trace().builder.sort(blocks, axis, stable=stable)
+    return tuple(tr.reshard(Tracer(x, lines.partition), key.partition) for x in ordered[first:])
 
 
 @tr.operation("x", "ranks")
@@ -63,12 +59,7 @@ def select_ranks(x: Tracer, ranks: Tracer, axis: int) -> Tracer:
     if not x.size or (x.partition.is_sharded(axis) and x.size == x.shape[axis]):
         return sort_together([x], axis, False)[0]
     lines, ranks = moveaxis(tr.unshard_axis(x, axis), axis, -1), tr.replicate(ranks)
-    parted = tr.per_device(
-        lambda trace, *blocks: select(trace.builder, *blocks),
-        [lines, ranks],
-        [lines.partition, ranks.partition],
-        lines.partition,
-    )
+    parted = Tracer(select(current_trace().builder, lines.value, ranks.value), lines.partition)
     return tr.reshard(moveaxis(parted, -1, axis), x.partition)
 
 

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minirt import tracing as tr
-from minirt.compile import ir
 from minirt.errors import ArgumentTypeError, InvalidArgumentError
 from minirt.numpy.arguments import (
     Axes,
@@ -31,6 +30,7 @@ from minirt.numpy.dispatch import public, public_as
 from minirt.numpy.elementwise import conjugate
 from minirt.numpy.shapes import moveaxis, ravel, roll
 from minirt.tracing import Tracer
+from minirt.tracing.trace import current_trace
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift",
@@ -66,14 +66,10 @@ def _root_of_unity(power: Tracer, n: int, dtype: np.dtype[Any]) -> Tracer:
 
 def _transform_lines(x: Tracer, kind: str, axis: int, n: int) -> Tracer:
     """Each device transforms whole lines."""
-    x = moveaxis(tr.unshard_axis(x, axis), axis, -1)
-
-    def piece(trace: tr.Trace, block: ir.Value) -> ir.Value:
-        is_real = kind == "IRFFT"
-        return trace.builder.fft(block, kind, [trace.integer(n) if is_real else block.shape[-1]])
-
+    x, trace = moveaxis(tr.unshard_axis(x, axis), axis, -1), current_trace()
+    length = trace.integer(n) if kind == "IRFFT" else x.value.shape[-1]
     partition = x.partition.whole(x.ndim - 1, n // 2 + 1 if kind == "RFFT" else n)
-    return moveaxis(tr.per_device(piece, [x], [x.partition], partition), -1, axis)
+    return moveaxis(Tracer(trace.builder.fft(x.value, kind, [length]), partition), -1, axis)
 
 
 def _four_step(x: Tracer, rows: int) -> Tracer:
