@@ -110,12 +110,6 @@ def convert_block(b: ir.Builder, block: ir.Value, dtype: ir.DType) -> ir.Value:
     return b.convert(whole, dtype)
 
 
-def bitcast(x: Any, dtype: DTypeLike) -> Tracer:
-    """The same bits, as a dtype of the same width."""
-    x = lift(x)
-    return Tracer(current_trace().builder.bitcast_convert(x.value, dtype), x.partition)
-
-
 def real(x: Any) -> Tracer:
     x = lift(x)
     if x.dtype.kind != "c":

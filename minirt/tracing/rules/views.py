@@ -13,7 +13,6 @@ from minirt.errors import UnimplementedError
 from minirt.sharding.partition import Partition
 from minirt.tracing.rules.alignment import sharded_as
 from minirt.tracing.rules.elementwise import (
-    bitcast,
     convert,
     elementwise,
     full,
@@ -241,11 +240,10 @@ def _as_dtype(x: Tracer, dtype: np.dtype[Any]) -> Tracer:
         return _as_dtype(convert(x, np.uint8), dtype)
     if dtype.kind == "b":
         return convert(_as_dtype(x, np.dtype(np.uint8)), dtype)
-    if x.dtype.itemsize == dtype.itemsize:
-        return bitcast(x, dtype)
     b = current_trace().builder
     if pieces := x.dtype.itemsize // dtype.itemsize:
-        partition = Partition.of_dims(x.partition.mesh, [*x.partition.dims, ((), (pieces,))])
+        added = [((), (pieces,))] if pieces > 1 else []
+        partition = Partition.of_dims(x.partition.mesh, [*x.partition.dims, *added])
         return Tracer(b.bitcast_convert(x.value, dtype), partition)
     pieces = dtype.itemsize // x.dtype.itemsize
     x = replicate(reshape(x, (x.size // pieces, pieces)), [1])
