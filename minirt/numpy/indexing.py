@@ -97,7 +97,7 @@ def _for_update(x: Array, key: Any, value: Any) -> tuple[list[Part], list[Any]]:
     return parts, arrays if is_direct else _without_masks(arrays)
 
 
-def _updated(x: Array, key: Any, value: Any, op: str) -> Any:
+def updated(x: Array, key: Any, value: Any, op: str) -> Any:
     if isinstance(value, Masked) and op == "set" and _is_one_mask((parsed := _parse(key))[1]):
         return set_masked(tr.lift(x), parsed[0], tr.lift(parsed[1][0]), value)
     value = stacked(value)
@@ -116,19 +116,19 @@ class _Selected:
         return self._x[self._key]
 
     def set(self, values: Any) -> Any:
-        return _updated(self._x, self._key, values, "set")
+        return updated(self._x, self._key, values, "set")
 
     def add(self, values: Any) -> Array:
-        return _updated(self._x, self._key, values, "add")
+        return updated(self._x, self._key, values, "sum")
 
     def multiply(self, values: Any) -> Array:
-        return _updated(self._x, self._key, values, "multiply")
+        return updated(self._x, self._key, values, "prod")
 
     def min(self, values: Any) -> Array:
-        return _updated(self._x, self._key, values, "min")
+        return updated(self._x, self._key, values, "min")
 
     def max(self, values: Any) -> Array:
-        return _updated(self._x, self._key, values, "max")
+        return updated(self._x, self._key, values, "max")
 
 
 class At:
@@ -336,7 +336,7 @@ def put(x: Array, key: Any, value: Any) -> None:
             or not is_same_view(_part(x, basic), value)
         ):
             if basic is None or type(x) is not TracedView:
-                x.assign(_updated(x, key, value, "set"))
+                x.assign(updated(x, key, value, "set"))
             else:
                 _part(x, basic).assign(tr.lift(_assignable(value, x.dtype)))
         return

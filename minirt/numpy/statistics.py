@@ -183,7 +183,7 @@ def _tally(bins: Tracer, weights: Tracer | None, length: int) -> Tracer:
         raise InvalidArgumentError(f"weights has shape {weights.shape}, and needs {bins.shape}.")
     dtype = np.int64 if weights is None else np.result_type(weights.dtype, np.float64)
     zeros = tr.full(tr.Partition.replicated(bins.partition.mesh, (length,)), 0, dtype)
-    return tr.scatter(zeros, bins, 1 if weights is None else weights, 0, "add", "drop")
+    return tr.scatter(zeros, bins, 1 if weights is None else weights, 0, "sum", "drop")
 
 
 @tr.operation("x", "weights")

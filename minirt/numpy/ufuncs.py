@@ -17,6 +17,7 @@ from minirt.numpy import dispatch, reductions, small_work
 from minirt.numpy.arguments import Axes, DType, Operand, Out, check_cast, one_axis, some_axes, store
 from minirt.numpy.conversion import asarray
 from minirt.numpy.fallback import NotBuiltError
+from minirt.numpy.indexing import updated
 from minirt.numpy.ufunc_summaries import SUMMARIES
 from minirt.tracing import Tracer
 from minirt.tracing.rules.indexing import UPDATES
@@ -32,8 +33,8 @@ _REDUCTIONS: dict[np.ufunc, dispatch.Function] = {
     np.logical_or: reductions.any,
 }
 _BITWISE = {np.bitwise_and: "and", np.bitwise_or: "or", np.bitwise_xor: "xor"}
-_SCANS = {np.add: "sum", np.multiply: "prod", np.minimum: "min", np.maximum: "max"}
-_UPDATES: dict[np.ufunc, str] = {ufunc: op for op, ufunc in UPDATES.items()}
+_OPS: dict[np.ufunc, str] = {ufunc: op for op, ufunc in UPDATES.items()}
+"""Those for which `accumulate` and `at` are built."""
 
 
 @tr.operation("*operands")
@@ -184,9 +185,9 @@ class Ufunc:
         self, array: Operand, axis: int = 0, dtype: DType = None, out: Out = None
     ) -> Array:
         """The running `reduce`. It runs on the devices for sums, products and extremes."""
-        if self._ufunc not in _SCANS:
+        if self._ufunc not in _OPS:
             raise NotBuiltError("this ufunc")
-        return store(out, _scan(array, _SCANS[self._ufunc], axis, dtype))
+        return store(out, _scan(array, _OPS[self._ufunc], axis, dtype))
 
     @_or_in_numpy
     def reduceat(
@@ -204,15 +205,15 @@ class Ufunc:
     def at(self, a: Array, indices: Operand, b: Operand = None, /) -> None:
         """Update `a[indices]` in place, once for each time that an index occurs. It runs on the
         devices for sums, differences, products and extremes."""
-        is_built = self._ufunc in (*_UPDATES, np.subtract) and isinstance(a, Array)
+        is_built = self._ufunc in (*_OPS, np.subtract) and isinstance(a, Array)
         if is_built and not isinstance(b, Array | int | float | complex):
             b = np.asarray(with_stores_read(b))
         if not is_built or (a.dtype.kind in "biu" and tr.result_type(a, b).kind != a.dtype.kind):
             raise NotBuiltError("this ufunc or these dtypes")
         if self._ufunc is np.subtract:
-            a.assign(a.at[indices].add(-asarray(b, a.dtype)))
+            a.assign(updated(a, indices, -asarray(b, a.dtype), "sum"))
         else:
-            a.assign(getattr(a.at[indices], _UPDATES[self._ufunc])(b))
+            a.assign(updated(a, indices, b, _OPS[self._ufunc]))
 
 
 @functools.cache

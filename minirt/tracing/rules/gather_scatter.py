@@ -40,7 +40,6 @@ from minirt.tracing.trace import Trace, Tracer, current_trace, lift
 
 _FEW = 1024
 """Up to this many indices, if they select at most a block's worth, give a replicated result."""
-_SCATTER_OPS = {"set": "set", "add": "sum", "multiply": "prod", "min": "min", "max": "max"}
 
 
 def checked_indices(indices: Any, length: int, axis: int, mode: str = "raise") -> Tracer:
@@ -216,7 +215,7 @@ def scatter_in_bounds(x: Tracer, indices: Tracer, updates: Any, dim: int, op: st
         return reshard(
             scatter_in_bounds(replicate(x, [dim]), indices, updates, dim, op), x.partition
         )
-    trace, op, updates = current_trace(), _SCATTER_OPS[op], convert(updates, x.dtype)
+    trace, updates = current_trace(), convert(updates, x.dtype)
     shape = (*x.shape[:dim], *indices.shape, *x.shape[dim + 1 :])
     check_broadcasts(updates.shape, shape)
     updates = reshape(broadcast_to(updates, shape), replaced(x.shape, dim, indices.size))

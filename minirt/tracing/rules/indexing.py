@@ -25,7 +25,7 @@ from minirt.tracing.rules.shapes import broadcast_to, expand_dims, reshape, sque
 from minirt.tracing.rules.slicing import slice_ranges, unmoved, update_ranges
 from minirt.tracing.trace import Tracer
 
-UPDATES = {"add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum}
+UPDATES = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
 class Advanced(NamedTuple):
