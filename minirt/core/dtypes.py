@@ -41,15 +41,13 @@ def storage_dtype(dtype: Any, what: str) -> np.dtype[Any]:
         dtype = np.dtype(dtype)
     except TypeError:
         raise ArgumentTypeError(f"{what} has {dtype!r} for a dtype. Use {_SUPPORTED}.") from None
-    if dtype.name == "bfloat16":
-        return dtype
     found = _CANONICAL.get(dtype if dtype.isnative else dtype.newbyteorder())
-    if found is None:
+    if found is None and dtype.name != "bfloat16":  # `name` is slow
         raise NotStorableError(
             f"{what} has dtype {dtype}, which devices cannot hold. Convert it to {_SUPPORTED}, "
             "with astype."
         )
-    return found
+    return dtype if found is None else found
 
 
 def is_storable(dtype: np.dtype[Any]) -> bool:
