@@ -22,7 +22,7 @@ from minirt.numpy import routes
 from minirt.numpy.arguments import DType, Operand, Place
 from minirt.numpy.dispatch import public
 from minirt.tracing import Tracer
-from minirt.tracing.deferred import defer
+from minirt.tracing.deferred import defer, defer_again
 from minirt.tracing.eager import stacked
 from minirt.tracing.steps import COPY, STACK
 from minirt.tracing.tape_tree import AT_ONCE
@@ -118,7 +118,9 @@ def copy_of(x: Array) -> Array:
     """The same values and sharding. A large copy may wait on the tape, and never be made."""
     if tr.is_tracing():
         return copying.copy(tr.lift(x))
-    result: Any = defer(COPY, (x,)) if x.ndim and x.known_lengths else AT_ONCE
+    result: Any = AT_ONCE
+    if x.ndim and (result := defer_again(COPY, (x,))) is AT_ONCE and x.known_lengths:
+        result = defer(COPY, (x,))
     return twin_of(x) if result is AT_ONCE else result
 
 

@@ -45,7 +45,7 @@ from minirt.tracing.trace import active
 from minirt.tracing.views import IndexedView, TracedView, captured_error, is_same_view, overwrite
 
 _BASIC = frozenset({int, slice, NoneType, EllipsisType})
-_SPARSE = 50
+_LONG_RUN, _SAMPLES, _SAMPLE = 100, 256, 128
 _NO_INTEGERS = bool, np.bool, np.ndarray
 
 _check = tr.operation("x", "*arrays")(check_key)
@@ -259,12 +259,14 @@ def _scalar(value: np.generic, beside: Array) -> Any:
     return from_scalar(value, beside._mesh()) if result._base is None else result
 
 
-def _selects_many(key: Any, mesh: Mesh) -> bool:
-    """Whether it is a mask for which a launch is the quicker. NumPy skips over long gaps."""
+def _is_mottled(key: Any, mesh: Mesh) -> bool:
+    """Whether it is a mask for which a launch is the quicker. NumPy takes long runs at once."""
     if type(key) is not Array or key.dtype != bool or key.size < LEAST_LAUNCHED:
         return False
-    is_dense = np.count_nonzero(key._read()) * _SPARSE > key.size
-    return bool(is_dense) and is_worth_a_launch("compress", (), [key], mesh)
+    flat = key._read().reshape(-1)[key.size % _SAMPLES :]
+    sample = flat.reshape(_SAMPLES, -1)[:, :_SAMPLE]
+    has_short_runs = np.count_nonzero(sample[:, 1:] != sample[:, :-1]) * _LONG_RUN > sample.size
+    return bool(has_short_runs) and is_worth_a_launch("compress", (), [key], mesh)
 
 
 def get(x: Array, key: Any) -> Any:
@@ -276,7 +278,7 @@ def get(x: Array, key: Any) -> Any:
         if x._base is not None and not x._base.has_value():
             x.live_storage()
         return _element_of(x, basic) if _is_element(x, basic) else _part(x, basic)
-    if (mesh := host.mesh_for_numpy(host.arrays_in((x, key)))) and not _selects_many(key, mesh):
+    if (mesh := host.mesh_for_numpy(host.arrays_in((x, key)))) and not _is_mottled(key, mesh):
         return host.call(operator.getitem, (x, key), {}, mesh)
     parts, arrays = _parse(key)
     return _get(x, parts, arrays if _is_one_mask(arrays) else _without_masks(arrays))

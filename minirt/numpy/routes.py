@@ -180,9 +180,6 @@ def _routed(
     if is_as_it_lies and arguments and isinstance(x := arguments[0], Array):
         order = memory_order(x._layout()[0])
         arguments, options = [x.transpose(order) if order else x], {}
-    names_any_order = name == "reshape" and "A" in (*arguments[2:], options.get("order"))
-    if names_any_order and arguments and isinstance(x := arguments[0], Array) and x.flags.fnc:
-        arguments, options = arguments[:2], {**options, "order": "F"}  # A rule sees no strides.
     gives_view = is_common and name in views.NAMES
     if gives_view and (view := views.call(ours, theirs, arguments, options)) is not None:
         return view

@@ -22,6 +22,7 @@ import numpy as np
 from minirt.arrays.array import Array
 from minirt.arrays.auto_shard import auto
 from minirt.arrays.base import SMALL, lock
+from minirt.arrays.host import SCALAR_TYPES
 from minirt.arrays.host_exchange import gather_bytes
 from minirt.arrays.readable import posing
 from minirt.arrays.shortcuts import exactly, shortcut
@@ -41,7 +42,7 @@ from minirt.tracing.steps import Step, applying, at_once, is_strict, lenient, sp
 from minirt.tracing.tape_tree import AT_ONCE, CUT, Branch, is_shared, tree_of, work_of
 from minirt.tracing.trace import active
 
-_NUMBERS = frozenset({float, int, complex, bool})
+_NUMBERS = SCALAR_TYPES | {float, int, complex, bool}
 
 
 class Tape:

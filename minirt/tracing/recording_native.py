@@ -10,6 +10,8 @@ from minirt.arrays.objects_native import (
     WRITEABLE,
     ArrayObject,
     BaseObject,
+    DType,
+    Number,
     NumPyArray,
     Object,
     Sequence,
@@ -36,6 +38,7 @@ _WHOLE, _VIEW, _NEW, _NUMBER, _INTEGER, _CONSTANT = -1, -2, -3, -4, -5, -6
 """What follows in a key."""
 _FEW_WORDS = 4 * WORD
 _LAST_INTEGER_DTYPE = 10
+_HALF_MAX = 65504.0
 
 
 class TapeObject(Object):
@@ -368,9 +371,28 @@ def _is_same_view(world: World, x: ArrayObject, y: ArrayObject) -> bool:
     return is_same and is_at_same and ours.flags & WRITEABLE != 0
 
 
+@native
+def _assignable(world: World, value: int, dtype: DType) -> int:
+    """A reference to the operand that `indexing.put` would make of it. 0 if that might warn."""
+    kind = kind_of(value)
+    if kind == world.array or kind == dtype.scalar_type:
+        return held(value)
+    is_real = kind == world.float_type or kind == world.float64
+    number = Number(value).value if is_real else 0.0
+    is_inexact = dtype.number > _LAST_INTEGER_DTYPE
+    if kind == world.int_type:
+        number = float(cpython.PyLong_AsLongLong(value))
+    fits = (kind == world.int_type or (is_real and is_inexact)) and -_HALF_MAX < number < _HALF_MAX
+    made = 0
+    if fits and cpython.PyErr_Occurred() == 0:
+        made = cpython.PyObject_CallOneArg(dtype.scalar_type, value)
+    cpython.PyErr_Clear()
+    return made
+
+
 @UNIT.function
 def record_assignment(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
-    """`x[key] = value` for a key of slices. A number must be one that converts without an error."""
+    """`x[key] = value` for a key of slices."""
     world, x = shortcut.world, ArrayObject(arguments[0])
     is_plain = keywords == 0 and flags & COUNT == 3 and x.kind == world.array
     if not (
@@ -380,27 +402,21 @@ def record_assignment(shortcut: Shortcut, arguments: Words, flags: int, keywords
         and world.job.value != world.true
     ):
         return fall_back(shortcut, arguments, flags, keywords)
-    integers, kind = integers_in(world, arguments[1]), kind_of(arguments[2])
-    is_inexact = NumPyArray(x.data).dtype.number > _LAST_INTEGER_DTYPE
-    is_safe = (
-        kind == world.array or kind == world.int_type or (kind == world.float_type and is_inexact)
-    )
-    if (
-        integers < 0
-        or integers == NumPyArray(x.data).ndim
-        or not is_safe
-        or world.traces.length != 0
-    ):
+    integers = integers_in(world, arguments[1])
+    if integers < 0 or integers == NumPyArray(x.data).ndim or world.traces.length != 0:
+        return fall_back(shortcut, arguments, flags, keywords)
+    if (value := _assignable(world, arguments[2], NumPyArray(x.data).dtype)) == 0:
         return fall_back(shortcut, arguments, flags, keywords)
     root, operands = held(x.root), Words(stack(_FEW_WORDS))
     part = cpython.PyObject_GetItem(x.data, arguments[1])
-    operands[0], operands[1] = new_view(world, x, part, root) if part else 0, arguments[2]
+    operands[0], operands[1] = new_view(world, x, part, root) if part else 0, value
     cpython.Py_DecRef(root)
     if operands[0] == 0:
-        return 0
-    if _is_same_view(world, ArrayObject(operands[0]), ArrayObject(operands[1])):
+        result = 0
+    elif _is_same_view(world, ArrayObject(operands[0]), ArrayObject(value)):
         result = held(world.none)
     else:
         result = _attempt(shortcut, shortcut.function, operands, 2, True)
     cpython.Py_DecRef(operands[0])
+    cpython.Py_DecRef(value)
     return fall_back(shortcut, arguments, flags, keywords) if result == _DECLINED else result

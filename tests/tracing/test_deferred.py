@@ -72,6 +72,26 @@ def test_a_call_that_comes_again_keeps_its_own_arguments(dtype, monkeypatch):
     assert any(type(each) is mrt.Array for each in found)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.complex128, np.int8, np.uint8, bool])
+def test_a_number_that_a_loop_assigns_is_converted_as_in_numpy(dtype, monkeypatch):
+    def fill(xp):
+        x, errors = xp.zeros(DATA.shape, dtype), []
+        for n, value in enumerate([0, 1, 0.1, np.float64(2.7), -1, 300, np.nan, 2**70, True] * 4):
+            x[1:] = xp.maximum(x[:-1], x[1:])
+            try:
+                x[n::36] = value
+            except (OverflowError, ValueError) as error:
+                errors.append((n, type(error)))
+            x[:] = xp.roll(x, 1, 0)
+        return x, errors
+
+    monkeypatch.setattr(tape_tree, "_PATIENCE", 10**15)
+    with np.errstate(all="ignore"):
+        (ours, our_errors), (theirs, their_errors) = fill(mnp), fill(np)
+    assert_array_equal(ours, theirs, strict=True)
+    assert our_errors == their_errors
+
+
 def test_what_is_seen_once_is_not_compiled(compiled):
     x = mnp.asarray(DATA)
     for n in range(300, 400, 10):
