@@ -1,11 +1,14 @@
 """Runs functions of the array IR as compiled code, and compares them with the interpreter."""
 
+import queue
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 import minirt as mrt
 from minirt.compile import ir
 from minirt.compile.executables.executable import Executable
-from minirt.compile.ir.interpreter import interpret_all
+from minirt.compile.ir.interpreter import interpret
 from minirt.compile.lowering.compiler import compile_function
 
 
@@ -30,6 +33,25 @@ def run_all(client, function, arguments, donate=()):
 
 def run(client, function, *arguments, donate=()):
     return run_all(client, function, [arguments], donate)[0]
+
+
+def interpret_all(function, arguments):
+    """Every device's results by the interpreter, each on a thread of its own."""
+    count = len(arguments)
+    mail = {(i, j): queue.SimpleQueue() for i in range(count) for j in range(count)}
+
+    def device(position):
+        def exchange(op, groups, operands):
+            (group,) = (group for group in groups if position in group)
+            for member in group:
+                mail[position, member].put(operands)
+            return [mail[member, position].get(timeout=60) for member in group]
+
+        own = arguments[position]
+        return interpret(function, own, position=position, device_count=count, exchange=exchange)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(device, range(count)))
 
 
 def build(body, *arguments, dynamic=False):

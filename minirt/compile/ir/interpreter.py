@@ -1,12 +1,12 @@
-"""Runs a function's operations in order: on one device, or on all of them in lock given.
+"""Runs a function's operations in order, for one device.
 
-A device is a generator that pauses at each collective. The interpreter also checks the promises
-about lengths that compiled code takes on trust, and raises `InternalError` for a broken one.
+The interpreter also checks the promises about lengths that compiled code takes on trust, and raises
+`InternalError` for a broken one.
 """
 
 import functools
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +17,7 @@ from minirt.compile.ir.operations import COLLECTIVES, OPERATIONS
 from minirt.compile.ir.semantics import collectives, elementwise
 from minirt.compile.ir.semantics.instances import Array, Instance
 from minirt.compile.ir.values import Function, Groups, Op, Region, Type, Value
-from minirt.errors import DeadlockError, InternalError, UnimplementedError
+from minirt.errors import InternalError, UnimplementedError
 
 Exchange: TypeAlias = Callable[[Op, Groups, Sequence[Array]], Sequence[Sequence[Array]]]
 """Given a collective, its groups and this device's operands: those of each member of this device's
@@ -26,16 +26,6 @@ group, in the group's order. The members' shapes may differ."""
 Call: TypeAlias = Callable[[Op, Sequence[Array], Sequence[Type], int], Sequence[Array]]
 """Runs a `custom_call`, `call_kernel`, `send` or `recv`, given its operands, the types of its
 results and the device's position."""
-
-
-class _Rendezvous(NamedTuple):
-    op: Op
-    groups: Groups
-    group: tuple[int, ...]
-    operands: Sequence[Array]
-
-
-_Run: TypeAlias = Generator[_Rendezvous, Any, list[Array]]
 
 
 def interpret(
@@ -48,63 +38,28 @@ def interpret(
     call: Call | None = None,
 ) -> list[Array]:
     """One device's results. They may share memory with the arguments, and may be read-only."""
-    run = _Device(position, device_count, call).run_function(function, arguments)
+    device = _Device(position, device_count, exchange, call)
+    arrays = [np.asarray(x) for x in arguments]
     with np.errstate(all="ignore"):
-        state = _resume(run, None)
-        while isinstance(state, _Rendezvous):
-            state = _resume(run, exchange(state.op, state.groups, state.operands))
-    return state
-
-
-def interpret_all(
-    function: Function, arguments: Sequence[Sequence[ArrayLike]], *, call: Call | None = None
-) -> list[list[Array]]:
-    """Every device's results, given every device's arguments. It all runs in this thread."""
-    runs = [
-        _Device(position, len(arguments), call).run_function(function, own)
-        for position, own in enumerate(arguments)
-    ]
-    with np.errstate(all="ignore"):
-        states = [_resume(run, None) for run in runs]
-        while waiting := {i: s for i, s in enumerate(states) if isinstance(s, _Rendezvous)}:
-            ready = [
-                position
-                for position, state in waiting.items()
-                if all(each in waiting and waiting[each].op is state.op for each in state.group)
-            ]
-            if not ready:
-                names = {position: state.op.name for position, state in waiting.items()}
-                raise DeadlockError(f"Devices wait in collectives that cannot finish: {names}.")
-            for position in ready:
-                members = [waiting[each].operands for each in waiting[position].group]
-                states[position] = _resume(runs[position], members)
-    return [state for state in states if isinstance(state, list)]
-
-
-def _resume(run: _Run, reply: object) -> _Rendezvous | list[Array]:
-    try:
-        return run.send(reply)
-    except StopIteration as end:
-        return end.value
+        results = device.run(function, arrays)
+    device.check_types("The function's parameters", function.parameters, arrays)
+    return results
 
 
 class _Device:
-    def __init__(self, position: int, device_count: int, call: Call | None) -> None:
-        self._position, self._device_count, self._call = position, device_count, call
+    def __init__(
+        self, position: int, device_count: int, exchange: Exchange, call: Call | None
+    ) -> None:
+        self._position, self._device_count = position, device_count
+        self._exchange, self._call = exchange, call
         self._values: dict[Value, Array] = {}
-
-    def run_function(self, function: Function, arguments: Sequence[ArrayLike]) -> _Run:
-        arrays = [np.asarray(x) for x in arguments]
-        results = yield from self._run(function, arrays)
-        self._check_types("The function's parameters", function.parameters, arrays)
-        return results
 
     def _numbers(self, item: Any) -> Any:
         if isinstance(item, Value):
             return int(self._values[item])
         return tuple(map(self._numbers, item)) if type(item) is tuple else item
 
-    def _check_types(self, what: str, values: Sequence[Value], arrays: Sequence[Array]) -> None:
+    def check_types(self, what: str, values: Sequence[Value], arrays: Sequence[Array]) -> None:
         declared = [(x.dtype, self._numbers(x.shape)) for x in values]
         found = [(x.dtype, x.shape) for x in arrays]
         if declared != found:
@@ -112,25 +67,23 @@ class _Device:
                 f"{what} are declared as {declared}, but are {found} on device {self._position}."
             )
 
-    def _run(self, region: Region, arguments: Sequence[Array]) -> _Run:
+    def run(self, region: Region, arguments: Sequence[Array]) -> list[Array]:
         values = self._values
         values.update(zip(region.parameters, arguments, strict=True))
         for op in region.ops:
-            results = yield from self._run_op(op, [values[x] for x in op.operands])
-            self._check_types(f"The results of {op.name}", op.results, results)
+            results = self._run_op(op, [values[x] for x in op.operands])
+            self.check_types(f"The results of {op.name}", op.results, results)
             values.update(zip(op.results, results, strict=True))
         return [values[x] for x in region.results]
 
-    def _run_op(self, op: Op, operands: list[Array]) -> _Run:
+    def _run_op(self, op: Op, operands: list[Array]) -> list[Array]:
         if op.name == "while":
-            while (yield from self._run(op.regions[0], operands))[0]:
-                operands = yield from self._run(op.regions[1], operands)
+            while self.run(op.regions[0], operands)[0]:
+                operands = self.run(op.regions[1], operands)
             return operands
         if op.name == "case":
             index = int(operands[0])
-            return (
-                yield from self._run(op.regions[index if 0 <= index < len(op.regions) else -1], [])
-            )
+            return self.run(op.regions[index if 0 <= index < len(op.regions) else -1], [])
         written = op
         if wide := widened_op(op):
             op = wide
@@ -143,7 +96,7 @@ class _Device:
         if op.name in COLLECTIVES:
             groups = collectives.groups_of(op, self._device_count)
             group = next(group for group in groups if self._position in group)
-            members = yield _Rendezvous(written, groups, group, operands)
+            members = self._exchange(written, groups, operands)
             given.members = dict(zip(group, members, strict=True))
         results = self._results(given)
         arrays = map(np.asarray, results if isinstance(results, list | tuple) else [results])
@@ -180,9 +133,7 @@ class _Device:
             return [np.broadcast_to(values[x], shape) for x in body.results]
         results = [np.empty(shape, x.dtype) for x in body.results]
         for index in np.ndindex(*shape):
-            scalars = _resume(self._run(body, [np.asarray(x[index]) for x in arrays]), None)
-            if isinstance(scalars, _Rendezvous):
-                raise InternalError(f"A body of scalars holds the collective {scalars.op.name}.")
+            scalars = self.run(body, [np.asarray(x[index]) for x in arrays])
             for result, scalar in zip(results, scalars, strict=True):
                 result[index] = scalar
         return results

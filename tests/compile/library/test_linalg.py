@@ -7,7 +7,7 @@ import pytest
 from ir_running import assert_same, build, run
 
 from minirt.compile import ir
-from minirt.compile.ir.interpreter import interpret_all
+from minirt.compile.ir.interpreter import interpret
 from minirt.compile.library import lapack
 from minirt.compile.library.registry import interpret_custom_call
 from minirt.core.numpy_internals import LINALG_LOOPS
@@ -42,7 +42,7 @@ def test_numpys_loops_on_tiny_matrices(client):
         a, rhs = RNG.permuted(definite(count, n), axis=0)[:, ::-1], RNG.normal(size=(count, n, r))
         spd = definite(count, n)
         a[1, :, -1], spd[2, -1, -1], a[3, 0, 0] = 0, -1, np.nan
-        expected = interpret_all(function, [[a, rhs, spd]])[0]
+        expected = interpret(function, [a, rhs, spd])
         found = run(client, function, a, rhs, spd)
         assert np.isnan(found[0][[1, 3]]).all()
         assert np.isnan(found[2][3])
@@ -67,7 +67,7 @@ def test_factorisations_and_triangular_solves(client, dtype, count, n, r):
     rhs = RNG.standard_normal((count, n, r)).astype(dtype)
     arguments = [spd, spd[:, ::-1], rhs.mT, rhs, rhs.mT]
     function = build(everything, *arguments)
-    expected = interpret_all(function, [arguments], call=interpret_custom_call)[0]
+    expected = interpret(function, arguments, call=interpret_custom_call)
     lower, upper, *rest = run(client, function, *arguments)
     assert_same([np.tril(lower), np.triu(upper), *rest], expected, 1e3 * np.finfo(dtype).eps)
 

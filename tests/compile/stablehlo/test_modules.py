@@ -5,9 +5,9 @@ import io
 import jax
 import numpy as np
 import pytest
+from ir_running import interpret_all
 
 import minirt as mrt
-from minirt.compile.ir.interpreter import interpret_all
 from minirt.compile.stablehlo import parse_module, read_module, temporary_module
 
 CHANNEL = "channel_handle = #stablehlo.channel_handle<handle = 1, type = 0>"
