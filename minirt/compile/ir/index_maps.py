@@ -1,5 +1,6 @@
 """Where an element of a view lies in its operand."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
@@ -70,48 +71,39 @@ def reshaped(op: Op, index: Index) -> Index:
 
 
 class Windows(NamedTuple):
-    """How the dimensions of a gather's result, or of a scatter's updates, lie in the operand."""
+    """How the dimensions of a gather's result, or of a scatter's updates, lie in the operand.
+    These are the attributes of both operations, and StableHLO's dimension numbers for both."""
 
-    axes: dict[int, int]
-    """For each dimension within a window, the operand's axis."""
-    batching: dict[int, int]
-    """Likewise, for each dimension that the operand shares with the indices."""
+    dims: tuple[int, ...]
+    """The dimensions within a window. The others are those of the indices."""
     dropped_axes: tuple[int, ...]
-    """Those along which a window has one element, and no dimension."""
+    """The operand's axes along which a window has one element, and no dimension."""
     indexed_axes: tuple[int, ...]
     vector_dim: int
+    """The axis of the indices that goes through `indexed_axes`. It may be one past their last."""
+    batching_axes: tuple[int, ...] = ()
+    batching_dims: tuple[int, ...] = ()
+    """For each of the operand's `batching_axes`, the axis of the indices that goes with it."""
 
     @staticmethod
-    def of(op: Op) -> "Windows":
-        dims, dropped, indexed, own, paired = (op.attrs[name] for name in WINDOW_NAMES[op.name])
-        part, vector_dim = (
-            op.results[0] if op.name == "gather" else op.operands[-1],
-            op.attrs["index_vector_dim"],
-        )
-        spanned = [axis for axis in range(op.operands[0].ndim) if axis not in (*dropped, *own)]
-        batch = [dim for dim in range(part.ndim) if dim not in dims]
-        batching = {batch[k - (k > vector_dim)]: axis for k, axis in zip(paired, own, strict=True)}
-        return Windows(
-            dict(zip(dims, spanned, strict=True)), batching, dropped, indexed, vector_dim
-        )
+    def of(axes: Iterable[Iterable[int]], dim: int, batching: Iterable[Iterable[int]]) -> "Windows":
+        """From any sequences for the fields before `vector_dim`, and for those after it."""
+        dims, dropped, indexed, own, paired = (tuple(map(int, each)) for each in (*axes, *batching))
+        return Windows(dims, dropped, indexed, dim, own, paired)
 
+    @property
+    def axes(self) -> dict[int, int]:
+        """For each dimension within a window, the operand's axis."""
+        spanned = (a for a in itertools.count() if a not in self.dropped_axes + self.batching_axes)
+        return dict(zip(self.dims, spanned, strict=False))
 
-WINDOW_NAMES = {
-    "gather": (
-        "offset_dims",
-        "collapsed_slice_dims",
-        "start_index_map",
-        "operand_batching_dims",
-        "start_indices_batching_dims",
-    ),
-    "scatter": (
-        "update_window_dims",
-        "inserted_window_dims",
-        "scatter_dims_to_operand_dims",
-        "input_batching_dims",
-        "scatter_indices_batching_dims",
-    ),
-}
+    @property
+    def batching(self) -> dict[int, int]:
+        """Likewise, for each dimension that the operand shares with the indices."""
+        rank = len(self.dims) + max(self.batching_dims, default=0) + 1
+        batch = [dim for dim in range(rank) if dim not in self.dims]
+        pairs = zip(self.batching_dims, self.batching_axes, strict=True)
+        return {batch[k - (k > self.vector_dim)]: axis for k, axis in pairs}
 
 
 def kept_axes(op: Op, operand: int) -> int:
@@ -133,11 +125,11 @@ def kept_axes(op: Op, operand: int) -> int:
             case "concatenate":
                 moves = axis == attrs["axis"]
             case "gather" if operand == 0:
-                windows = Windows.of(op)
+                windows = Windows(**attrs)
                 moves = axis in windows.indexed_axes
                 moves |= (windows.axes | windows.batching).get(axis) != axis
             case "gather":
-                moves = axis in (*attrs["offset_dims"], attrs["index_vector_dim"])
+                moves = axis in (*attrs["dims"], attrs["vector_dim"])
             case "windows":
                 moves = axis == attrs["axis"]
             case _:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minirt.compile.ir.array_builder import ArrayBuilder, common_shape
+from minirt.compile.ir.index_maps import Windows
 from minirt.compile.ir.scopes import Body, as_shape
 from minirt.compile.ir.values import Length, Region, Shape, Type, Value
 
@@ -113,52 +114,15 @@ class StructuredBuilder(ArrayBuilder):
         types = [Type(source.dtype, x.shape)]
         return self.emit("select_and_scatter", [x, source, init], types, attrs, regions)[0]
 
-    def gather(
-        self,
-        x: Value,
-        indices: Value,
-        *,
-        offset_dims: Axes,
-        collapsed_slice_dims: Axes,
-        start_index_map: Axes,
-        index_vector_dim: int,
-        slice_sizes: Iterable[Length],
-        operand_batching_dims: Axes = (),
-        start_indices_batching_dims: Axes = (),
-    ) -> Value:
-        """StableHLO's gather: each start is moved so that its slice fits."""
-        sizes = as_shape(slice_sizes)
-        dropped = {*collapsed_slice_dims, *operand_batching_dims}
-        offsets = [n for axis, n in enumerate(sizes) if axis not in dropped]
-        batch = [n for axis, n in enumerate(indices.shape) if axis != index_vector_dim]
-        rank = len(offsets) + len(batch)
-        shape = tuple((offsets if axis in offset_dims else batch).pop(0) for axis in range(rank))
-        return self._one(
-            "gather",
-            [x, indices],
-            x.dtype,
-            shape,
-            offset_dims=_ints(offset_dims),
-            collapsed_slice_dims=_ints(collapsed_slice_dims),
-            start_index_map=_ints(start_index_map),
-            index_vector_dim=index_vector_dim,
-            slice_sizes=sizes,
-            operand_batching_dims=_ints(operand_batching_dims),
-            start_indices_batching_dims=_ints(start_indices_batching_dims),
-        )
+    def gather(self, x: Value, indices: Value, shape: Iterable[Length], windows: Windows) -> Value:
+        """StableHLO's gather, given its result's shape. Each start is moved so that it fits."""
+        return self._one("gather", [x, indices], x.dtype, as_shape(shape), **windows._asdict())
 
     def take(self, x: Value, indices: Value, axis: int) -> Value:
         """`np.take(x, indices, axis, mode="clip")`, as a gather."""
-        rank = x.ndim - 1 + indices.ndim
-        return self.gather(
-            x,
-            indices,
-            offset_dims=[*range(axis), *range(axis + indices.ndim, rank)],
-            collapsed_slice_dims=[axis],
-            start_index_map=[axis],
-            index_vector_dim=indices.ndim,
-            slice_sizes=(*x.shape[:axis], 1, *x.shape[axis + 1 :]),
-        )
+        shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+        dims = (*range(axis), *range(axis + indices.ndim, len(shape)))
+        return self.gather(x, indices, shape, Windows(dims, (axis,), (axis,), indices.ndim))
 
     def scatter(
         self,
@@ -176,14 +140,9 @@ class StructuredBuilder(ArrayBuilder):
     ) -> tuple[Value, ...]:
         """StableHLO's scatter, with `body(old, update)`. Updates apply in their row-major order,
         and a window that does not fit is skipped."""
-        attrs = {
-            "update_window_dims": _ints(update_window_dims),
-            "inserted_window_dims": _ints(inserted_window_dims),
-            "scatter_dims_to_operand_dims": _ints(scatter_dims_to_operand_dims),
-            "index_vector_dim": index_vector_dim,
-            "input_batching_dims": _ints(input_batching_dims),
-            "scatter_indices_batching_dims": _ints(scatter_indices_batching_dims),
-        }
+        axes = update_window_dims, inserted_window_dims, scatter_dims_to_operand_dims
+        batching = input_batching_dims, scatter_indices_batching_dims
+        attrs = Windows.of(axes, index_vector_dim, batching)._asdict()
         types = [x.type for x in operands]
         region = self._combiner(operands, body)
         return self.emit("scatter", [*operands, indices, *updates], types, attrs, [region])

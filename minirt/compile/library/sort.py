@@ -12,6 +12,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
+from minirt.compile.ir.index_maps import Windows
 from minirt.compile.library import sort_native
 from minirt.compile.library.loops import call_routine, lanes_for, record, shared_rows, vector_loop
 from minirt.compile.library.merge import merge_sort
@@ -66,18 +67,8 @@ def _counts_along(x: ir.Value, axis: int) -> bool:
 
 
 def take_in_rows(b: ir.Builder, x: ir.Value, order: ir.Value) -> ir.Value:
-    last = x.ndim - 1
-    return b.gather(
-        x,
-        order,
-        offset_dims=(),
-        collapsed_slice_dims=[last],
-        start_index_map=[last],
-        index_vector_dim=x.ndim,
-        slice_sizes=(1,) * x.ndim,
-        operand_batching_dims=range(last),
-        start_indices_batching_dims=range(last),
-    )
+    last, rows = (x.ndim - 1,), tuple(range(x.ndim - 1))
+    return b.gather(x, order, order.shape, Windows((), last, last, x.ndim, rows, rows))
 
 
 def _order(b: ir.Builder, digits: Sequence[ir.Value]) -> ir.Value:

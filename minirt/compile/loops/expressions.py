@@ -154,7 +154,7 @@ class Expressions:
                 return self._concatenated(op, index)
             case "gather":
                 (x, indices), zero = op.operands, Iota(op.result.dtype, ZERO)
-                windows = Windows.of(op)
+                windows = Windows(**op.attrs)
                 sizes = [Polynomial.of(x.shape[axis]) - 1 for axis in windows.dropped_axes]
                 return choice(sizes, self.in_window(x, indices, op.result, windows, index), zero)
             case "pad":

@@ -63,7 +63,7 @@ class _Scatter:
 
     def __init__(self, e: Emitter, op: ir.Op, fused: Collection[ir.Value]) -> None:
         self._e, self._builder = e, e.builder
-        (indices, *updates), windows = op.operands[len(op.results) :], Windows.of(op)
+        (indices, *updates), windows = op.operands[len(op.results) :], Windows(**op.attrs)
         counters, index = counters_for(updates[0].shape)
         expressions = Expressions(fused)
         self._place = expressions.in_window(op.results[0], indices, updates[0], windows, index)

@@ -193,9 +193,9 @@ def _repeats(op: ir.Op, operand: int) -> bool:
     if op.name == "broadcast_in_dim":
         return len(long_axes(op.result)) > len(long_axes(op.operands[0]))
     if op.name == "gather":
-        return any(op.result.shape[dim] != 1 for dim in op.attrs["offset_dims"])
+        return any(op.result.shape[dim] != 1 for dim in op.attrs["dims"])
     if (op.name, operand) == ("scatter", len(op.results)):
-        return any(op.operands[-1].shape[dim] != 1 for dim in op.attrs["update_window_dims"])
+        return any(op.operands[-1].shape[dim] != 1 for dim in op.attrs["dims"])
     return op.name == "windows"
 
 

@@ -160,9 +160,9 @@ def _scatter(b: ir.Builder, op: ir.Op) -> _Replacement:
     """JAX writes `x.at[1:-1].add(y)` as a scatter of one window, at a constant place."""
     (x, indices, update, *more), (body,) = op.operands, op.regions
     name, is_assignment = ir.binary_name(body), body.results == (body.parameters[-1],)
-    if more or len(op.attrs["update_window_dims"]) < update.ndim or not (name or is_assignment):
+    if more or len(op.attrs["dims"]) < update.ndim or not (name or is_assignment):
         return None
-    windows, index = Windows.of(op), _known(indices)
+    windows, index = Windows(**op.attrs), _known(indices)
     if index is None or not all(isinstance(n, int) for n in (*x.shape, *update.shape)):
         return None
     given = dict(zip(windows.indexed_axes, index.reshape(-1).tolist(), strict=True))

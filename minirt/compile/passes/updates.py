@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from minirt.compile import ir
 from minirt.compile.ir.costs import static_size
-from minirt.compile.ir.index_maps import WINDOW_NAMES, Windows
+from minirt.compile.ir.index_maps import Windows
 from minirt.compile.passes.code_motion import control_regions
 
 _FURTHEST_SEARCH = 200
@@ -58,24 +58,20 @@ def _is_crowded(scatter: ir.Op) -> bool:
 def _add_scattered(b: ir.Builder, op: ir.Op, total: ir.Value) -> ir.Value:
     """Updates that meet are summed first: one by one, a large total could round them all away.
     Meanwhile the elements that they reach are set aside, and the sums take their places."""
-    (_, indices, updates), windows = op.operands, Windows.of(op)
+    (_, indices, updates), windows = op.operands, Windows(**op.attrs)
 
     def scatter(x: ir.Value, new: ir.Value, body: ir.Region) -> ir.Value:
         return b.emit("scatter", [x, indices, new], [x.type], op.attrs, [body])[0]
-
-    def gather(x: ir.Value) -> ir.Value:
-        spans = {axis: updates.shape[dim] for dim, axis in windows.axes.items()}
-        attrs = {new: op.attrs[old] for new, old in zip(*WINDOW_NAMES.values(), strict=True)}
-        sizes = [spans.get(axis, 1) for axis in range(x.ndim)]
-        return b.gather(x, indices, index_vector_dim=windows.vector_dim, slice_sizes=sizes, **attrs)
 
     counts = (n for d, n in enumerate(updates.shape) if d not in windows.axes | windows.batching)
     if ir.kind(total.dtype) in "biu" or all(n == 1 for n in counts):
         return scatter(total, updates, op.regions[0])
     replace = b.region([ir.Type(total.dtype)] * 2, lambda _, new: new, isolated=True)
-    old, cleared = gather(total), scatter(total, b.full(updates.shape, 0, total.dtype), replace)
+    old = b.gather(total, indices, updates.shape, windows)
+    cleared = scatter(total, b.full(updates.shape, 0, total.dtype), replace)
     sums = scatter(cleared, updates, op.regions[0])
-    return scatter(sums, b.elementwise("add", old, gather(sums)), replace)
+    new = b.elementwise("add", old, b.gather(sums, indices, updates.shape, windows))
+    return scatter(sums, new, replace)
 
 
 _Addition = Callable[[ir.Value], ir.Value]

@@ -6,6 +6,7 @@ import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
 from minirt.compile import ir
+from minirt.compile.ir.index_maps import Windows
 from minirt.compile.library.top_k import top_k
 from minirt.compile.stablehlo.hlo_ops import HloOp, Rule
 
@@ -40,19 +41,10 @@ def _select_and_scatter(hlo: HloOp) -> ir.Value:
 
 
 def _gather(hlo: HloOp) -> ir.Value:
-    numbers = stablehlo.GatherDimensionNumbers(hlo["dimension_numbers"])
-    x, indices = hlo.operands
-    return hlo.b.gather(
-        x,
-        indices,
-        offset_dims=numbers.offset_dims,
-        collapsed_slice_dims=numbers.collapsed_slice_dims,
-        start_index_map=numbers.start_index_map,
-        index_vector_dim=numbers.index_vector_dim,
-        slice_sizes=hlo["slice_sizes"],
-        operand_batching_dims=numbers.operand_batching_dims,
-        start_indices_batching_dims=numbers.start_indices_batching_dims,
-    )
+    n, (x, indices) = stablehlo.GatherDimensionNumbers(hlo["dimension_numbers"]), hlo.operands
+    axes = n.offset_dims, n.collapsed_slice_dims, n.start_index_map
+    batching = n.operand_batching_dims, n.start_indices_batching_dims
+    return hlo.b.gather(x, indices, hlo.shape, Windows.of(axes, n.index_vector_dim, batching))
 
 
 def _scatter(hlo: HloOp) -> Sequence[ir.Value]:

@@ -11,6 +11,7 @@ from ir_running import assert_matches_interpreter
 
 import minirt as mrt
 from minirt.compile import ir, passes
+from minirt.compile.ir.index_maps import Windows
 from minirt.compile.ir.target import target
 from minirt.compile.library import registry
 from minirt.compile.loops import plan, scatters
@@ -238,11 +239,11 @@ class Generator:
 
     def gather(self, x, shape):
         indices, part, sizes, axes = self.windows(shape)
-        names = "offset_dims collapsed_slice_dims start_index_map index_vector_dim "
-        names += "operand_batching_dims start_indices_batching_dims"
+        windows = Windows.of(axes[:3], axes[3], axes[4:])
         sizes = [1 if n == 1 else self.length(n) for n in sizes]
-        named = dict(zip(names.split(), axes, strict=True))
-        return self.b.gather(x, indices, slice_sizes=sizes, **named), part
+        lengths, spans = iter(indices.shape), windows.axes
+        result = [sizes[spans[dim]] if dim in spans else next(lengths) for dim in range(len(part))]
+        return self.b.gather(x, indices, result, windows), part
 
     def scatter(self, x, shape, body=None):
         indices, part, _, axes = self.windows(shape)

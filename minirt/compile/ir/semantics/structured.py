@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from minirt.compile.ir.index_maps import Windows
 from minirt.compile.ir.semantics.elementwise import widened
 from minirt.compile.ir.semantics.instances import Array, Body, Instance
 from minirt.compile.ir.semantics.movement import pad
@@ -121,60 +122,38 @@ def select_and_scatter(given: Instance) -> Array:
 
 
 def _starts_and_offsets(
-    rank: int,
-    indices: Array,
-    shape: Sequence[int],
-    window_dims: Sequence[int],
-    dropped_dims: Sequence[int],
-    index_map: Sequence[int],
-    vector_dim: int,
-    batching_dims: Sequence[int],
-    indices_batching_dims: Sequence[int],
-) -> Iterator[tuple[Array | int, Array | int]]:
+    given: Instance, indices: Array, shape: Sequence[int]
+) -> list[tuple[Array | int, Array | int]]:
     """For each axis of a gather's or scatter's operand: where the windows start, and the offsets
     within them. Both broadcast to `shape`, that of the result or of the updates."""
     if indices.dtype == np.uint64:
         indices = np.minimum(indices, 2**62)
     indices = np.asarray(indices, np.int64)
-    vectors = indices[None] if vector_dim == indices.ndim else np.moveaxis(indices, vector_dim, 0)
-    grid = np.indices(shape, sparse=True)
-    batch_grid = [line for axis, line in enumerate(grid) if axis not in window_dims]
-    offsets = (grid[axis] for axis in window_dims)
-    for axis in range(rank):
-        start: Array | int = 0
-        if axis in index_map:
-            start = np.expand_dims(vectors[index_map.index(axis)], tuple(window_dims))
-        elif axis in batching_dims:
-            paired = indices_batching_dims[batching_dims.index(axis)]
-            start = batch_grid[paired - (paired > vector_dim)]
-        yield start, 0 if axis in dropped_dims or axis in batching_dims else next(offsets)
+    windows, grid = Windows(**given.attrs), np.indices(shape, sparse=True)
+    dim = windows.vector_dim
+    vectors = indices[None] if dim == indices.ndim else np.moveaxis(indices, dim, 0)
+    pairs = zip(windows.indexed_axes, vectors, strict=True)
+    starts = {axis: np.expand_dims(start, windows.dims) for axis, start in pairs}
+    starts |= {axis: grid[dim] for dim, axis in windows.batching.items()}
+    offsets = {axis: grid[dim] for dim, axis in windows.axes.items()}
+    return [(starts.get(axis, 0), offsets.get(axis, 0)) for axis in range(given.operands[0].ndim)]
 
 
 def gather(given: Instance) -> Array:
-    (x, indices), (shape,), attrs = given.operands, given.shapes, given.attrs
+    (x, indices), (shape,) = given.operands, given.shapes
     if 0 in shape or not x.size:
         return np.zeros(shape, x.dtype)
-    names = ("offset_dims", "collapsed_slice_dims", "start_index_map", "index_vector_dim")
-    batching = attrs["operand_batching_dims"], attrs["start_indices_batching_dims"]
-    dims = (*(attrs[name] for name in names), *batching)
-    parts = _starts_and_offsets(x.ndim, indices, shape, *dims)
-    index = [
-        np.clip(start, 0, n - max(size, 1)) + offset
-        for (start, offset), n, size in zip(parts, x.shape, attrs["slice_sizes"], strict=True)
-    ]
+    parts = zip(_starts_and_offsets(given, indices, shape), x.shape, strict=True)
+    index = [np.clip(start, 0, n - np.size(offset)) + offset for (start, offset), n in parts]
     return np.broadcast_to(x[tuple(index)], shape)
 
 
 def scatter(given: Instance) -> list[Array]:
-    count, attrs = len(given.shapes), given.attrs
+    count = len(given.shapes)
     operands, (indices, *updates) = given.operands[:count], given.operands[count:]
     shape, whole = updates[0].shape, operands[0].shape
-    names = ("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims")
-    batching = attrs["input_batching_dims"], attrs["scatter_indices_batching_dims"]
-    dims = (*(attrs[name] for name in names), attrs["index_vector_dim"], *batching)
     places, fits = np.zeros(shape, np.int64), np.ones(shape, bool)
-    parts = _starts_and_offsets(len(whole), indices, shape, *dims)
-    for (start, offset), n in zip(parts, whole, strict=True):
+    for (start, offset), n in zip(_starts_and_offsets(given, indices, shape), whole, strict=True):
         fits &= (start >= 0) & (start <= n - np.size(offset))
         places = np.asarray(places * n + start + offset)
     results = [x.flatten() for x in operands]
