@@ -118,17 +118,20 @@ def normal(b: ir.Builder, key: Key, index: ir.Value, dtype: ir.DType) -> ir.Valu
     return b.convert(apply(b, "multiply", total, u), dtype)
 
 
-def _high_product(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
-    """The upper 64 bits of `x * y`."""
+def high_product(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """The upper half of the full product of two integers, from the products of their halves."""
+    half = ir.bit_width(x.dtype) // 2
+    shift = "shift_right_arithmetic" if ir.kind(x.dtype) == "i" else "shift_right_logical"
 
     def halves(z: ir.Value) -> tuple[ir.Value, ir.Value]:
-        return apply(b, "shift_right_logical", z, 32), apply(b, "and", z, 2**32 - 1)
+        return apply(b, shift, z, half), apply(b, "and", z, 2**half - 1)
 
     def multiply_add(p: ir.Value, q: ir.Value, *added: ir.Value) -> ir.Value:
         return apply(b, "add", apply(b, "multiply", p, q), *added)
 
     (x1, x0), (y1, y0) = halves(x), halves(y)
-    carry, middle = halves(multiply_add(x1, y0, halves(multiply_add(x0, y0))[0]))
+    lowest = apply(b, "shift_right_logical", multiply_add(x0, y0), half)
+    carry, middle = halves(multiply_add(x1, y0, lowest))
     return multiply_add(x1, y1, carry, halves(multiply_add(x0, y1, middle))[0])
 
 
@@ -143,7 +146,7 @@ def randint(
     upper = bits(b, key, index, unsigned)
     lower = bits(b, key, b.elementwise("not", index), unsigned)
     fraction = apply(b, "multiply", upper, span)
-    carry = b.compare("LT", apply(b, "add", fraction, _high_product(b, lower, span)), fraction)
-    offset = apply(b, "add", _high_product(b, upper, span), b.convert(carry, unsigned))
+    carry = b.compare("LT", apply(b, "add", fraction, high_product(b, lower, span)), fraction)
+    offset = apply(b, "add", high_product(b, upper, span), b.convert(carry, unsigned))
     offset = b.select(b.compare("EQ", span, b.constant(0, unsigned)), upper, offset)
     return b.convert(apply(b, "add", first, offset), dtype)

@@ -7,6 +7,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from minirt.compile import ir
 from minirt.compile.passes.updates import number_in
+from minirt.compile.random.generators import high_product
 from minirt.compile.stablehlo import complex_numbers
 from minirt.compile.stablehlo.attributes import constant_of
 from minirt.compile.stablehlo.hlo_ops import HloOp, Rule
@@ -82,25 +83,6 @@ def _exp2(hlo: HloOp) -> ir.Value:
     return b.elementwise("power", b.full(x.shape, 2, x.dtype), x)
 
 
-def _multiply_high(hlo: HloOp) -> ir.Value:
-    """The upper half of the full product, from the products of the operands' halves."""
-    b, dtype = hlo.b, hlo.dtype
-    op, half = b.elementwise, ir.bit_width(dtype) // 2
-    shift = "shift_right_arithmetic" if ir.kind(dtype) == "i" else "shift_right_logical"
-
-    def high(x: ir.Value, shift: str = shift) -> ir.Value:
-        return op(shift, x, b.constant(half, dtype))
-
-    def low(x: ir.Value) -> ir.Value:
-        return op("and", x, b.constant((1 << half) - 1, dtype))
-
-    x, y = hlo.operands
-    carry = high(op("multiply", low(x), low(y)), "shift_right_logical")
-    first = op("add", op("multiply", high(x), low(y)), carry)
-    second = op("add", op("multiply", low(x), high(y)), low(first))
-    return op("add", op("add", op("multiply", high(x), high(y)), high(first)), high(second))
-
-
 def _compare(hlo: HloOp) -> ir.Value:
     direction = stablehlo.ComparisonDirectionAttr(hlo["comparison_direction"]).value
     order = hlo.get("compare_type")
@@ -160,7 +142,7 @@ RULES: dict[str, Rule] = {
     "mhlo.cosh": _borrowed("cosh"),
     "mhlo.erf": _arithmetic("erf"),
     "chlo.erf": _arithmetic("erf"),
-    "mhlo.mulhi": _multiply_high,
+    "mhlo.mulhi": lambda hlo: high_product(hlo.b, *hlo.operands),
     "constant": _constant,
     "sdy.constant": _constant,
     "compare": _compare,
