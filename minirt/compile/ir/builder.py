@@ -108,13 +108,10 @@ class Builder(StructuredBuilder):
         shape = _with_length(x.shape, axis, length)
         return self._one("all_gather", [x], x.dtype, shape, axis=axis, groups=groups)
 
-    def reduce_scatter(
-        self, x: Value, axis: int, groups: GroupsLike, body: Combiner, length: Length | None = None
-    ) -> Value:
-        """This member's block of the fold. If `axis` does not divide evenly it is cut as
-        `block_range` cuts it, and `length` must be given as that of this block."""
+    def reduce_scatter(self, x: Value, axis: int, groups: GroupsLike, body: Combiner) -> Value:
+        """This member's block of the fold, which is cut evenly along `axis`."""
         groups = _groups(groups)
-        length = self.size_div(x.shape[axis], len(groups[0])) if length is None else length
+        length = self.size_div(x.shape[axis], len(groups[0]))
         types = [Type(x.dtype, _with_length(x.shape, axis, length))]
         attrs = {"axis": axis, "groups": groups}
         return self.emit("reduce_scatter", [x], types, attrs, [self._combiner([x], body)])[0]

@@ -37,21 +37,20 @@ def analyze(
     function: ir.Function,
     donate: Collection[int] = (),
     arguments: Sequence[np.ndarray | tuple[int, ...]] | None = None,
-    position: int = 0,
 ) -> Analysis:
-    """If lengths are not constants, give one device's `position` and `arguments`: for each its
+    """If lengths are not constants, give the first device's `arguments`: for each its
     shape or, if lengths are computed from it, its value. A length that is still unknown is 1."""
     function, _ = lift_constants(function)
     function = rewrite(function, lambda b, op: None)
     remove_dead_code(function)
-    size = _sizes(function, arguments, position)
+    size = _sizes(function, arguments)
     flops = [0.0, 0.0]
     for op in _array_ops(function):
         is_function = op.name in ir.ELEMENTWISE and costs.is_transcendental(op)
         flops[is_function] += ir.OPERATIONS[op.name].flops(op, size)
 
     plan = passes.plan(passes.optimize(function, registry.expand), donate)
-    size = _sizes(plan.function, arguments, position)
+    size = _sizes(plan.function, arguments)
     slots, parameters = plan.buffers.slots, plan.function.parameters
     returned = {move.slot: move.value for move in plan.buffers.moves[plan.block]}
     donated = {slots[x] for x in parameters if x in slots}
@@ -74,7 +73,7 @@ def _array_ops(region: ir.Region) -> Iterable[ir.Op]:
 
 
 def _sizes(
-    function: ir.Function, arguments: Sequence[np.ndarray | tuple[int, ...]] | None, position: int
+    function: ir.Function, arguments: Sequence[np.ndarray | tuple[int, ...]] | None
 ) -> costs.Size:
     """Runs the operations on a few integers that lengths can come from."""
     given = dict(zip(function.parameters, arguments or (), strict=False))
@@ -87,7 +86,7 @@ def _sizes(
             lengths = [n for x in op.inputs() for n in x.shape if isinstance(n, ir.Value)]
             inputs = list(dict.fromkeys([*op.inputs(), *lengths]))
             alone = ir.Function(inputs, [op], op.results)
-            (known[op.result],) = interpret(alone, [known[x] for x in inputs], position=position)
+            (known[op.result],) = interpret(alone, [known[x] for x in inputs])
     return lambda shape: math.prod(n if isinstance(n, int) else int(known.get(n, 1)) for n in shape)
 
 

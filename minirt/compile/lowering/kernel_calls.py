@@ -23,19 +23,14 @@ from minirt.native.strided_native import StridedArray
 class KernelCall:
     """What `Builder.call_kernel` takes.
 
-    The kernel's collectives see the launch's own axes, or else `axes`: a row-major grid whose
-    devices have these `positions` in the launch.
+    The kernel's collectives see the launch's own axes, or else `axes`: a row-major grid of its
+    devices.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        axes: Mapping[str, int] | None = None,
-        positions: Sequence[int] | None = None,
-    ) -> None:
+    def __init__(self, program: Program, axes: Mapping[str, int] | None = None) -> None:
         self.program = program
         self.group_keys = tuple(
-            key if axes is None else _explicit(key, axes, positions) for key in program.group_keys
+            key if axes is None else _explicit(key, axes) for key in program.group_keys
         )
         facts = repr((program.name, self.group_keys)).encode()
         self.digest = hashlib.sha256(facts + program.machine_code()).hexdigest()
@@ -47,9 +42,8 @@ class KernelCall:
         return hash(self.digest)
 
 
-def _explicit(key: str, axes: Mapping[str, int], positions: Sequence[int] | None) -> str:
-    groups = [[positions[i] if positions else i for i in group] for group in groups_of(key, axes)]
-    return group_key(ReplicaGroups(groups), None, False)
+def _explicit(key: str, axes: Mapping[str, int]) -> str:
+    return group_key(ReplicaGroups(groups_of(key, axes)), None, False)
 
 
 def kernels_in(function: ir.Function) -> list[KernelCall]:

@@ -71,10 +71,6 @@ class Stage:
                     pending.append(x.op)
         return list(ops)
 
-    def locations(self, fused: Collection[ir.Value]) -> list[str]:
-        """The lines of the user's code whose work it does."""
-        return list(dict.fromkeys(op.location for op in self.all_ops(fused) if op.location))
-
     @property
     def shape(self) -> ir.Shape:
         """The elements that a nest visits."""

@@ -39,7 +39,7 @@ def test_locations_reach_the_steps_but_not_the_key():
     assert ir.digest(build(body, X)) == ir.digest(plain)
     plan = passes.plan(passes.optimize(build(body, X), lambda b, op: None))
     (step,) = plan.block.stages
-    assert sorted(step.locations(plan.fusion.fused)) == ["model.py:1", "model.py:2"]
+    assert {op.location for op in step.all_ops(plan.fusion.fused)} == {"model.py:1", "model.py:2"}
 
 
 def test_a_large_constant_is_not_in_the_code(client, monkeypatch):

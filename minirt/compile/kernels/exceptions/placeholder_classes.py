@@ -4,7 +4,6 @@ numba puts each `raise` into the object file as a pickle, which names its class 
 """
 
 import importlib
-import io
 import operator
 import pickle
 from collections.abc import Iterator
@@ -57,8 +56,3 @@ class Unpickler(pickle.Unpickler):
             if (module, name) not in _placeholders:
                 raise
             return _placeholders[module, name]
-
-
-def loads(data: bytes) -> Any:
-    """`pickle.loads`, with placeholders for the classes that cannot be imported."""
-    return Unpickler(io.BytesIO(data)).load()
