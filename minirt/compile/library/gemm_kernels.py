@@ -11,7 +11,7 @@ from minirt.compile import ir
 from minirt.compile.ir.target import target
 from minirt.compile.library.loops import multiply_add, vector_loop
 from minirt.compile.llvm import conversions, registers, vectors
-from minirt.compile.llvm.emitter import Evaluator
+from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.registers import I8, I16, I64, POINTER, VOID
 from minirt.compile.llvm.shared_code import shared_function
@@ -41,12 +41,8 @@ def _vector_type(dtype: ir.DType) -> llvm.VectorType:
     return llvm.VectorType(registers.register_type(dtype), target().lanes(dtype.itemsize))
 
 
-def _sum(e: Evaluator, dtype: ir.DType, x: llvm.Value, y: llvm.Value) -> llvm.Value:
-    return e.builder.fadd(x, y) if dtype.kind == "f" else e.builder.add(x, y)
-
-
 @shared_function(VOID, I64, I64, I64, POINTER, I64, *[POINTER] * 5, I64, I64)
-def multiply_panel(e: Evaluator, dtype_name: str, width: str, packed: str, rows: str) -> None:
+def multiply_panel(e: Emitter, dtype_name: str, width: str, packed: str, rows: str) -> None:
     """For tiles of `width` vectors. `packed` is a key of `DOT_PRODUCTS`, or empty. `rows` is the
     one height of a tile, or empty for products with any number of rows."""
     tiles, builder = _Tiles(e, np.dtype(dtype_name), int(width), packed), e.builder
@@ -70,7 +66,7 @@ def multiply_panel(e: Evaluator, dtype_name: str, width: str, packed: str, rows:
 
 
 class _Tiles:
-    def __init__(self, e: Evaluator, dtype: ir.DType, width: int, packed: str) -> None:
+    def __init__(self, e: Emitter, dtype: ir.DType, width: int, packed: str) -> None:
         self._e, self._dtype, self._width, self._packed = e, dtype, width, packed
         self._kind, self._bytes = _vector_type(dtype), target().vector_bytes
         self.m, self._columns, self._depth, self._a, self._a_row, *rest = e.builder.function.args
@@ -139,7 +135,7 @@ class _Tiles:
                 row = self._row_of_c(e.add(first, r))
                 old = builder.select(self._adds, row, self._zeros)
                 for v, x in enumerate(own):
-                    total = _sum(e, self._dtype, self._load(old, v), x)
+                    total = e.elementwise("add", self._dtype, self._load(old, v), x)
                     vectors.store(e, total, e.offset(row, v * self._bytes))
             builder.branch(then)
         for index, x in enumerate(x for own in tile for x in own):
@@ -158,12 +154,12 @@ class _Tiles:
                 place = e.at(self._row_of_c(e.add(first, r)), j, self._dtype)
                 with e.builder.if_then(self._adds):
                     old = vectors.load(e, place, self._kind, mask)
-                    total.set(_sum(e, self._dtype, old, total.get()))
+                    total.set(e.elementwise("add", self._dtype, old, total.get()))
                 vectors.store(e, total.get(), place, mask)
 
 
 @shared_function(VOID, POINTER, POINTER, I64, I64, I64, POINTER, I64)
-def pack_panel(e: Evaluator, dtype_name: str, given_name: str, order: str) -> None:
+def pack_panel(e: Emitter, dtype_name: str, given_name: str, order: str) -> None:
     """Converts on the way. `order` says whether B's "rows" or its "columns" are contiguous."""
     b, b_rows, b_column, depth, columns, panel, strip = e.builder.function.args
     dtype, given = np.dtype(dtype_name), np.dtype(given_name)
@@ -198,10 +194,10 @@ def pack_panel(e: Evaluator, dtype_name: str, given_name: str, order: str) -> No
 
 
 @shared_function(VOID, POINTER, POINTER, I64)
-def add_row(e: Evaluator, dtype_name: str) -> None:
+def add_row(e: Emitter, dtype_name: str) -> None:
     (total, part, count), dtype = e.builder.function.args, np.dtype(dtype_name)
     kind = _vector_type(dtype)
     with e.loop(count, 0, kind.count) as j:
         for mask in vectors.masks(e, e.subtract(count, j), kind.count):
             x, y = (vectors.load(e, e.at(row, j, dtype), kind, mask) for row in (total, part))
-            vectors.store(e, _sum(e, dtype, x, y), e.at(total, j, dtype), mask)
+            vectors.store(e, e.elementwise("add", dtype, x, y), e.at(total, j, dtype), mask)

@@ -32,12 +32,27 @@ Cause: TypeAlias = Check | int | Callable[[Words, str], Callable[[], BaseExcepti
 """A check, the number of a kernel that raised, or what makes the error from details and place."""
 
 
-class Evaluator(Instructions):
-    """Computes elementwise operations and scalar regions in registers."""
+class Emitter(Instructions):
+    """Writes a function. One that runs in a launch returns 0 unless that has failed."""
+
+    task: llvm.Value
+    error_slot: llvm.Value
 
     def __init__(self, function: llvm.Function) -> None:
         super().__init__(function)
         self.scalars: dict[ir.Value, Register] = {}
+        self.pointers: dict[ir.Value, llvm.Value] = {}
+        """The dense, row-major memory of each array that has any."""
+        self.causes: list[Cause] = []
+        self.slots: list[llvm.Value] = []
+        self.scratch_slots: list[llvm.Value] = []
+        self.worker: llvm.Value | None = None
+        """Inside a chunk of a parallel loop, which has no task: who runs it."""
+        self.exits = 0
+        """How many ways to return early have been written so far."""
+        self.workspaces = 0
+        """How often a worker's scratch memory has been asked for so far."""
+        self._aborted: dict[llvm.Function, llvm.Block] = {}
 
     def elementwise(
         self, name: str, dtype: ir.DType, *operands: Register, **attrs: object
@@ -53,28 +68,6 @@ class Evaluator(Instructions):
         """Inline a region of scalars. If an argument is a vector, so are all results."""
         width = max(map(registers.width_of, arguments))
         return bodies.Inliner(self, self.scalars, width).inline(body, arguments)
-
-
-class Emitter(Evaluator):
-    """Writes a function that runs in a launch, and returns 0 unless that has failed."""
-
-    task: llvm.Value
-    error_slot: llvm.Value
-
-    def __init__(self, function: llvm.Function) -> None:
-        super().__init__(function)
-        self.pointers: dict[ir.Value, llvm.Value] = {}
-        """The dense, row-major memory of each array that has any."""
-        self.causes: list[Cause] = []
-        self.slots: list[llvm.Value] = []
-        self.scratch_slots: list[llvm.Value] = []
-        self.worker: llvm.Value | None = None
-        """Inside a chunk of a parallel loop, which has no task: who runs it."""
-        self.exits = 0
-        """How many ways to return early have been written so far."""
-        self.workspaces = 0
-        """How often a worker's scratch memory has been asked for so far."""
-        self._aborted: dict[llvm.Function, llvm.Block] = {}
 
     def length(self, n: ir.Length) -> llvm.Value:
         return I64(n) if isinstance(n, int) else self.scalars[n]

@@ -12,7 +12,7 @@ from minirt.compile import ir
 from minirt.compile.ir import costs
 from minirt.compile.ir.target import target
 from minirt.compile.llvm import conversions, registers
-from minirt.compile.llvm.emitter import Evaluator
+from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.registers import I64, Register
 from minirt.compile.llvm.shared_code import shared_function
 
@@ -24,7 +24,7 @@ def is_callable(op: ir.Op) -> bool:
     return is_real and op.name != "rsqrt" and costs.is_transcendental(op)
 
 
-def compute(e: Evaluator, op: ir.Op, operands: Sequence[Register]) -> Register:
+def compute(e: Emitter, op: ir.Op, operands: Sequence[Register]) -> Register:
     """As `e.compute`. Each call takes one register of every operand."""
     if not is_callable(op):
         return e.compute(op, operands)
@@ -49,7 +49,7 @@ def compute(e: Evaluator, op: ir.Op, operands: Sequence[Register]) -> Register:
 
 
 @shared_function(_REGISTER, _REGISTER, _REGISTER)
-def _function(e: Evaluator, name: str, dtype_name: str, count: str) -> None:
+def _function(e: Emitter, name: str, dtype_name: str, count: str) -> None:
     dtype, builder = np.dtype(dtype_name), e.builder
     kind = llvm.VectorType(registers.register_type(dtype), target().lanes(dtype.itemsize))
     operands = [builder.bitcast(x, kind) for x in builder.function.args[: int(count)]]

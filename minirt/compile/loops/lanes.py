@@ -70,7 +70,14 @@ class Point:
 
     def number(self, polynomial: Polynomial) -> Number:
         """The polynomial's value in the first lane."""
-        return _evaluate(self._builder, polynomial, self._values)
+        e, constant, terms = self._emitter, 0, list[Number]()
+        for atoms, factor in polynomial.terms.items():
+            term = functools.reduce(e.multiply, (self._values[atom] for atom in atoms), factor)
+            if isinstance(term, int):
+                constant += term
+            else:
+                terms.append(term)
+        return functools.reduce(e.add, [*terms, constant])
 
     def offset(self, x: ir.Value, index: ir.Shape) -> Number:
         """Of one element of a dense array."""
@@ -249,26 +256,3 @@ class Point:
 def index_type(array: ir.Value) -> llvm.Type:
     """A register holds twice as many 32-bit indices."""
     return I32 if static_size(array.shape) <= _LARGEST_I32 else I64
-
-
-def _evaluate(
-    builder: llvm.IRBuilder, polynomial: Polynomial, values: Mapping[Hashable, Number]
-) -> Number:
-    constant, total = 0, None
-    for term, factor in polynomial.terms.items():
-        variables = []
-        for value in (values[atom] for atom in term):
-            if isinstance(value, int):
-                factor *= value
-            else:
-                variables.append(value)
-        if not variables or not factor:
-            constant += factor
-            continue
-        product = variables.pop() if factor == 1 else as_i64(factor)
-        for variable in variables:
-            product = builder.mul(product, variable)
-        total = product if total is None else builder.add(total, product)
-    if total is None:
-        return constant
-    return builder.add(total, as_i64(constant)) if constant else total

@@ -11,7 +11,7 @@ from minirt.collectives.communicator_native import NOBODY
 from minirt.collectives.groups import ReplicaGroups
 from minirt.collectives.groups.resolve import group_key
 from minirt.compile import ir
-from minirt.compile.llvm.emitter import Emitter, Evaluator
+from minirt.compile.llvm.emitter import Emitter
 from minirt.compile.llvm.instructions import Number, as_i64
 from minirt.compile.llvm.registers import I8, I64, POINTER
 from minirt.compile.passes.code_motion import builtin_reduction
@@ -176,7 +176,7 @@ def _combine_records(module: llvm.Module, body: ir.Region) -> llvm.Function:
     """`combine(left, right, count)`, which folds records with an element of each operand."""
     kind = llvm.FunctionType(I64, [POINTER, POINTER, I64])
     function = llvm.Function(module, kind, module.get_unique_name("combine"))
-    code, (left, right, count) = Evaluator(function), function.args
+    code, (left, right, count) = Emitter(function), function.args
     dtypes = [x.dtype for x in body.results]
     offsets, size = reduce_ops_native.record_layout([dtype.itemsize for dtype in dtypes])
     with code.loop(count) as index:
