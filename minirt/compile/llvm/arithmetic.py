@@ -26,6 +26,7 @@ from minirt.compile.llvm.registers import (
     splat,
     width_of,
 )
+from minirt.compile.llvm.vector_math.reals import Real
 from minirt.errors import InternalError
 
 _PREDICATES = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
@@ -53,15 +54,6 @@ _FLOAT_INTRINSICS = {
     "round_nearest_afz": "round",
     "sqrt": "sqrt",
     "fma": "fma",
-}
-_C_NAMES = {
-    "exponential": "exp",
-    "exponential_minus_one": "expm1",
-    "log_plus_one": "log1p",
-    "sine": "sin",
-    "cosine": "cos",
-    "power": "pow",
-    "remainder": "fmod",
 }
 
 
@@ -209,11 +201,10 @@ def _float(builder: llvm.IRBuilder, name: str, *x: llvm.Value) -> llvm.Value:
             return x[0]
         case "imag":
             return filled(kind, 0)
-    name = _C_NAMES.get(name, name)
     if name not in vector_math.NEED_FMA or target().has("fma") or target().has("neon"):
-        return vector_math.FUNCTIONS[name](builder, *x)
+        return vector_math.FUNCTIONS[name](*(Real(builder, y) for y in x)).value
     element = element_of(kind)
-    symbol = name + "f" * (element == FLOAT)
+    symbol = vector_math.NEED_FMA[name] + "f" * (element == FLOAT)
     function = declare(builder.module, symbol, element, [element] * len(x))
     columns = zip(*(lanes_of(builder, operand) for operand in x), strict=True)
     return pack_lanes(builder, [builder.call(function, column) for column in columns])

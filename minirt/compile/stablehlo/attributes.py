@@ -14,33 +14,17 @@ from minirt.errors import CompileError
 TOKEN = ir.Type(ir.BOOL, (0,))
 """A token carries nothing: the IR keeps operations with effects in the program's order."""
 
-_SMALL = [
-    "4e2m1fn",
-    "6e2m3fn",
-    "6e3m2fn",
-    "8e3m4",
-    "8e4m3",
-    "8e4m3fn",
-    "8e4m3fnuz",
-    "8e4m3b11fnuz",
-    "8e5m2",
-    "8e5m2fnuz",
-    "8e5m3fnu",
-    "8e8m0fnu",
-]
 _DTYPES: dict[str, ir.DType] = {
     "i1": ir.BOOL,
     "bf16": np.dtype(ml_dtypes.bfloat16),
-    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"ui{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (2, 4, 8, 16, 32, 64)},
+    **{f"ui{bits}": np.dtype(f"uint{bits}") for bits in (2, 4, 8, 16, 32, 64)},
     **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"complex<f{bits}>": np.dtype(f"complex{2 * bits}") for bits in (32, 64)},
-    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (2, 4)},
-    **{f"ui{bits}": np.dtype(f"uint{bits}") for bits in (2, 4)},
     **{
-        f"f{name[0]}{name[1:].upper()}": np.dtype(known)
-        for name in _SMALL
-        if (known := getattr(ml_dtypes, f"float{name[0]}_{name[1:]}", None))
+        name.replace("_", "").upper().replace("FLOAT", "f"): np.dtype(name)
+        for name in dir(ml_dtypes)
+        if name.startswith("float")
     },
 }
 _LITERAL = re.compile(r"dense<([^>]*)>")

@@ -9,10 +9,11 @@ import pytest
 import scipy.special
 from llvmlite import ir
 
-from minirt.compile.llvm.vector_math import FUNCTIONS, MAX_ULPS
+from minirt.compile.llvm.vector_math import FUNCTIONS
+from minirt.compile.llvm.vector_math.reals import Real
 
 LANES = 8
-BINARY = ("atan2", "pow", "hypot", "fmod")
+BINARY = ("atan2", "power", "hypot", "remainder")
 
 
 def long_erf(x):
@@ -26,24 +27,44 @@ def long_erf(x):
 
 
 EXACT = {
-    "exp": np.exp,
-    "expm1": np.expm1,
+    "exponential": np.exp,
+    "exponential_minus_one": np.expm1,
     "log": np.log,
-    "log1p": np.log1p,
+    "log_plus_one": np.log1p,
     "tanh": np.tanh,
-    "sin": np.sin,
-    "cos": np.cos,
+    "sine": np.sin,
+    "cosine": np.cos,
     "tan": np.tan,
     "asin": np.arcsin,
     "acos": np.arccos,
     "cbrt": np.cbrt,
     "atan2": np.arctan2,
-    "pow": np.power,
+    "power": np.power,
     "hypot": np.hypot,
-    "fmod": np.fmod,
+    "remainder": np.fmod,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "erf": lambda x: long_erf(x) if x.dtype == np.longdouble else scipy.special.erf(x),
 }
+MAX_ULPS = {
+    "exponential": 1.5,
+    "exponential_minus_one": 2.5,
+    "log": 1,
+    "log_plus_one": 1,
+    "tanh": 3,
+    "logistic": 3,
+    "erf": 2,
+    "sine": 3,
+    "cosine": 3,
+    "tan": 4,
+    "asin": 3,
+    "acos": 3,
+    "atan2": 2.5,
+    "power": 1,
+    "cbrt": 1,
+    "hypot": 1.5,
+    "remainder": 0,
+}
+"""The largest error of each function, in units of the last place of its result."""
 
 
 @functools.cache
@@ -62,7 +83,7 @@ def compiled(name, dtype, features):
     x = builder.load(address, typ=vector, align=1)
     others = builder.gep(address, [function.args[1]], source_etype=element)
     operands = [x, builder.load(others, typ=vector, align=1)] if name in BINARY else [x]
-    builder.store(FUNCTIONS[name](builder, *operands), address, align=1)
+    builder.store(FUNCTIONS[name](*(Real(builder, y) for y in operands)).value, address, align=1)
     following = builder.add(index, word(LANES))
     index.add_incoming(word(0), start)
     index.add_incoming(following, builder.block)
@@ -116,10 +137,10 @@ def test_results_that_are_floats_are_exact(dtype):
 
     n = np.arange(1.0, 201)
     for exponent in (1, 2, 3):
-        assert (apply("pow", n, exponent) == n * n ** (exponent - 1)).all()
-    assert (apply("pow", n * n, 0.5) == n).all()
-    assert (apply("pow", 2, n - 100) == np.ldexp(1.0, n.astype(int) - 100)).all()
-    assert (apply("pow", 10, np.arange(8)) == 10 ** np.arange(8)).all()
+        assert (apply("power", n, exponent) == n * n ** (exponent - 1)).all()
+    assert (apply("power", n * n, 0.5) == n).all()
+    assert (apply("power", 2, n - 100) == np.ldexp(1.0, n.astype(int) - 100)).all()
+    assert (apply("power", 10, np.arange(8)) == 10 ** np.arange(8)).all()
     assert (apply("cbrt", n * n * n) == n).all()
     assert (apply("hypot", 3 * n, 4 * n) == 5 * n).all()
     assert (apply("atan2", n, n) == dtype(np.pi / 4)).all()
