@@ -9,6 +9,7 @@ import minirt as mrt
 from minirt.compile import ir
 from minirt.compile.executables.executable import Executable
 from minirt.compile.ir.interpreter import interpret
+from minirt.compile.library.windows import Geometry, reduce_window
 from minirt.compile.lowering.compiler import compile_function
 
 
@@ -62,6 +63,12 @@ def build(body, *arguments, dynamic=False):
         b, *(b.parameter(x.dtype, [None] * x.ndim if dynamic else x.shape) for x in arrays)
     )
     return b.finish([results] if isinstance(results, ir.Value) else results)
+
+
+def window_sums(b, x, window, strides=None, padding=None):
+    ones = (1,) * x.ndim
+    geometry = Geometry(window, strides or ones, padding or [(0, 0)] * x.ndim, ones, ones)
+    return reduce_window(b, [x], [b.constant(0, x.dtype)], "add", geometry)[0]
 
 
 def assert_same(actual, expected, rtol=0.0, context=""):

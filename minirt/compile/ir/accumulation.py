@@ -14,15 +14,7 @@ from minirt.compile.ir.elementwise import ARITHMETIC
 from minirt.compile.ir.values import Op, Region, Value, binary_name
 
 ACCUMULATING = frozenset(
-    [
-        "reduce",
-        "cumulative",
-        "reduce_window",
-        "select_and_scatter",
-        "scatter",
-        "all_reduce",
-        "reduce_scatter",
-    ]
+    ["reduce", "cumulative", "select_and_scatter", "scatter", "all_reduce", "reduce_scatter"]
 )
 _AT_ANY_WIDTH = frozenset({*ARITHMETIC, "compare", "select", "constant"})
 

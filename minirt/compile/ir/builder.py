@@ -96,7 +96,7 @@ class Builder(StructuredBuilder):
         """Fold the members' elements from left to right. As in `reduce`, the body takes an element
         of every operand at once; it may capture nothing."""
         types = [x.type for x in operands]
-        region = self._combiner(operands, body)
+        region = self.combiner(operands, body)
         return self.emit("all_reduce", operands, types, {"groups": _groups(groups)}, [region])
 
     def all_gather(
@@ -114,7 +114,7 @@ class Builder(StructuredBuilder):
         length = self.size_div(x.shape[axis], len(groups[0]))
         types = [Type(x.dtype, _with_length(x.shape, axis, length))]
         attrs = {"axis": axis, "groups": groups}
-        return self.emit("reduce_scatter", [x], types, attrs, [self._combiner([x], body)])[0]
+        return self.emit("reduce_scatter", [x], types, attrs, [self.combiner([x], body)])[0]
 
     def all_to_all(self, x: Value, split_axis: int, concat_axis: int, groups: GroupsLike) -> Value:
         """Send equal pieces of `split_axis` to the members, and join along `concat_axis`."""

@@ -105,10 +105,9 @@ def combining(op: Op) -> None:
     _returns(op.regions[-1], [Type(x.dtype) for x in op.results])
     count = len(op.results)
     _same_shape(*(x.shape for x in op.operands[:count]))
-    if op.name in ("reduce", "reduce_window"):
+    if op.name == "reduce":
         inits = [x.type for x in op.operands[count:]]
         require(inits == [Type(x.dtype) for x in op.results], "the inits do not match")
-    if op.name == "reduce":
         _axes(op.attrs["axes"], op.operands[0].ndim)
     if op.name == "cumulative":
         _axes([op.attrs["axis"]], op.operands[0].ndim)

@@ -77,8 +77,7 @@ def scatter(op: Op, size: Size) -> float:
 
 
 def window(op: Op, size: Size) -> float:
-    windows = op.results[0] if op.name == "reduce_window" else op.operands[1]
-    return size(windows.shape) * math.prod(op.attrs["window"]) * _body(op)
+    return size(op.operands[1].shape) * math.prod(op.attrs["window"]) * _body(op)
 
 
 def sort(op: Op, size: Size) -> float:

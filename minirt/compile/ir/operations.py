@@ -91,7 +91,6 @@ OPERATIONS: dict[str, Operation] = {
     "reinterpret": _routine(checks.unconstrained, movement.reinterpret, costs.nothing),
     "reduce": _routine(checks.combining, structured.reduce, costs.fold),
     "cumulative": _routine(checks.combining, structured.cumulative, costs.fold),
-    "reduce_window": _routine(checks.combining, structured.reduce_window, costs.window),
     "select_and_scatter": _routine(checks.combining, structured.select_and_scatter, costs.window),
     "dot_general": _routine(checks.dot, structured.dot_general, costs.product),
     "convolution": _routine(checks.convolution, structured.convolution, costs.convolution),

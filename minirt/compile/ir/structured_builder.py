@@ -26,21 +26,27 @@ def _pairs(padding: Padding | None, rank: int) -> tuple[tuple[int, ...], ...]:
 
 
 class StructuredBuilder(ArrayBuilder):
-    def _combiner(self, operands: Sequence[Value], body: Combiner) -> Region:
+    def combiner(self, operands: Sequence[Value], body: Combiner) -> Region:
         build = (lambda x, y: self.elementwise(body, x, y)) if isinstance(body, str) else body
         return self.region([Type(x.dtype) for x in operands] * 2, build, isolated=True)
 
     def reduce(
-        self, operands: Sequence[Value], inits: Sequence[Value], axes: Axes, body: Combiner
+        self,
+        operands: Sequence[Value],
+        inits: Sequence[Value],
+        axes: Axes,
+        body: Combiner,
+        in_order: bool = False,
     ) -> tuple[Value, ...]:
-        """Fold `axes` away, in any order and using the scalars `inits` any number of times.
-        A pass may add the attribute `in_order`, for a body that is only associative."""
+        """Fold `axes` away, using the scalars `inits` any number of times. Elements come in any
+        order, unless the body is only associative and asks for them `in_order`."""
         axes = _ints(sorted(axes))
         lengths = common_shape(x.shape for x in operands)
         shape = tuple(n for axis, n in enumerate(lengths) if axis not in axes)
         types = [Type(x.dtype, shape) for x in operands]
-        region = self._combiner(operands, body)
-        return self.emit("reduce", [*operands, *inits], types, {"axes": axes}, [region])
+        region = self.combiner(operands, body)
+        attrs = {"axes": axes} | ({"in_order": True} if in_order else {})
+        return self.emit("reduce", [*operands, *inits], types, attrs, [region])
 
     def cumulative(
         self,
@@ -54,10 +60,10 @@ class StructuredBuilder(ArrayBuilder):
         """The inclusive scan: each element is `body(previous result, element)`. Unless it
         `widens`, floats are rounded to their own dtype at each step, as in NumPy."""
         attrs = {"axis": axis, "reverse": reverse} | ({} if widens else {"widens": False})
-        region = self._combiner(operands, body)
+        region = self.combiner(operands, body)
         return self.emit("cumulative", operands, [x.type for x in operands], attrs, [region])
 
-    def _window_count(
+    def window_count(
         self, n: Length, window: Length, stride: int, padding: Axes, base: int, dilation: int
     ) -> Length:
         def dilated(length: Length, factor: int) -> Length:
@@ -69,30 +75,6 @@ class StructuredBuilder(ArrayBuilder):
             return 0
         room = self.size_add(self.size_sub(padded, dilated(window, dilation)), stride)
         return self.size_div(self.size_max(room, 0), stride)
-
-    def reduce_window(
-        self,
-        operands: Sequence[Value],
-        inits: Sequence[Value],
-        body: Combiner,
-        window: Axes,
-        strides: Axes | None = None,
-        padding: Padding | None = None,
-        base_dilations: Axes | None = None,
-        window_dilations: Axes | None = None,
-    ) -> tuple[Value, ...]:
-        ones = (1,) * len(window)
-        attrs = {
-            "window": _ints(window),
-            "strides": _ints(strides, ones),
-            "padding": _pairs(padding, len(window)),
-            "base_dilations": _ints(base_dilations, ones),
-            "window_dilations": _ints(window_dilations, ones),
-        }
-        shape = tuple(map(self._window_count, operands[0].shape, *attrs.values()))
-        types = [Type(x.dtype, shape) for x in operands]
-        region = self._combiner(operands, body)
-        return self.emit("reduce_window", [*operands, *inits], types, attrs, [region])
 
     def select_and_scatter(
         self,
@@ -110,7 +92,7 @@ class StructuredBuilder(ArrayBuilder):
             "strides": _ints(strides, (1,) * x.ndim),
             "padding": _pairs(padding, x.ndim),
         }
-        regions = [self._combiner([x], select), self._combiner([source], scatter)]
+        regions = [self.combiner([x], select), self.combiner([source], scatter)]
         types = [Type(source.dtype, x.shape)]
         return self.emit("select_and_scatter", [x, source, init], types, attrs, regions)[0]
 
@@ -144,7 +126,7 @@ class StructuredBuilder(ArrayBuilder):
         batching = input_batching_dims, scatter_indices_batching_dims
         attrs = Windows.of(axes, index_vector_dim, batching)._asdict()
         types = [x.type for x in operands]
-        region = self._combiner(operands, body)
+        region = self.combiner(operands, body)
         return self.emit("scatter", [*operands, indices, *updates], types, attrs, [region])
 
     def sort(
@@ -212,7 +194,7 @@ class StructuredBuilder(ArrayBuilder):
             "input_dilations": _ints(input_dilations, ones),
             "kernel_dilations": _ints(kernel_dilations, ones),
         }
-        space = map(self._window_count, x.shape[1:-1], kernel.shape[:-2], *window.values())
+        space = map(self.window_count, x.shape[1:-1], kernel.shape[:-2], *window.values())
         shape = (self.size_div(x.shape[0], batch_groups), *space, kernel.shape[-1])
         groups = {"feature_groups": feature_groups, "batch_groups": batch_groups}
         return self._one("convolution", [x, kernel], x.dtype, shape, **window, **groups)

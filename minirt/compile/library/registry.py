@@ -37,7 +37,6 @@ _EXPANSIONS: dict[str, Callable[[ir.Builder, ir.Op], Sequence[ir.Value] | None]]
     "convolution": convolution.expand,
     "dot_general": products.expand,
     "fft": fft.expand,
-    "reduce_window": windows.expand_reduce_window,
     "sort": sort.expand,
 }
 

@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.library import accumulators
+from minirt.compile.ir.structured_builder import Axes, Combiner, Padding
 from minirt.compile.library.loops import (
     lanes_for,
     nest,
@@ -54,32 +56,64 @@ def sliding(
     return b.slice(x, (0,) * x.ndim, (*counts, *window), (*strides, *dilations))
 
 
-def _as_scan(op: ir.Op) -> tuple[int, bool] | None:
+class Geometry(NamedTuple):
+    """StableHLO's attributes of a `reduce_window`, with an item for each axis."""
+
+    window: Axes
+    strides: Axes
+    padding: Padding
+    base_dilations: Axes
+    window_dilations: Axes
+
+
+def reduce_window(
+    b: ir.Builder,
+    operands: Sequence[ir.Value],
+    inits: Sequence[ir.Value],
+    body: Combiner,
+    g: Geometry,
+) -> Sequence[ir.Value]:
+    if scan := _as_scan(operands[0].shape, g):
+        return b.cumulative(operands, scan[0], body, reverse=scan[1])
+    name, dtype = ir.binary_name(b.combiner(operands, body)), operands[0].dtype
+    if name in ("add", "multiply") and ir.is_narrow_float(dtype):  # Each result is rounded once.
+        x, init = (b.convert(each, np.float32) for each in (*operands, *inits))
+        return [b.convert(reduce_window(b, [x], [init], name, g)[0], dtype)]
+    shape = tuple(map(b.window_count, operands[0].shape, *g))
+    pairs = zip(operands, inits, strict=True)
+    arrays = [padded(b, x, init, g.padding, g.base_dilations) for x, init in pairs]
+    if name and (result := _long_window(b, arrays[0], inits[0], name, g, shape)):
+        return [result]
+    views = [sliding(b, x, shape, (*g.window,), g.strides, g.window_dilations) for x in arrays]
+    # Any other body may break ties by position, as JAX's do.
+    return b.reduce(views, inits, range(len(shape), 2 * len(shape)), body, in_order=name is None)
+
+
+def _as_scan(shape: ir.Shape, g: Geometry) -> tuple[int, bool] | None:
     """The axis, and whether it runs backwards, if the windows are all prefixes or all suffixes of
     one axis. JAX writes `cumsum` and its relatives that way."""
-    attrs, shape = op.attrs, op.operands[0].shape
-    steps = (*attrs["strides"], *attrs["base_dilations"], *attrs["window_dilations"])
-    axes = [i for i, n in enumerate(attrs["window"]) if n != 1 or attrs["padding"][i] != (0, 0)]
-    if len(axes) != 1 or set(steps) != {1}:
+    axes = [i for i, n in enumerate(g.window) if n != 1 or g.padding[i] != (0, 0)]
+    if len(axes) != 1 or {*g.strides, *g.base_dilations, *g.window_dilations} != {1}:
         return None
     (axis,) = axes
-    n, padding = attrs["window"][axis], attrs["padding"][axis]
+    n, padding = g.window[axis], g.padding[axis]
     if n != shape[axis] or padding not in ((n - 1, 0), (0, n - 1)):
         return None
     return axis, padding[0] == 0
 
 
-def _long_window(b: ir.Builder, op: ir.Op, x: ir.Value, init: ir.Value) -> ir.Value | None:
+def _long_window(
+    b: ir.Builder, x: ir.Value, init: ir.Value, name: str, g: Geometry, shape: ir.Shape
+) -> ir.Value | None:
     """A long window along one axis, in linear time (van Herk, 1992). With the axis cut into
     blocks as long as the window, a window is a suffix of one block and a prefix of the next.
     XLA's partitioner writes a `cumsum` along a sharded axis as such a window."""
-    name, window = ir.binary_name(op.regions[0]), op.attrs["window"]
-    axes = [axis for axis, n in enumerate(window) if n != 1]
-    steps = {*op.attrs["strides"], *op.attrs["window_dilations"]}
-    if name is None or len(axes) != 1 or steps != {1} or window[axes[0]] < _LONG_WINDOW:
+    axes = [axis for axis, n in enumerate(g.window) if n != 1]
+    steps = {*g.strides, *g.window_dilations}
+    if len(axes) != 1 or steps != {1} or g.window[axes[0]] < _LONG_WINDOW:
         return None
     (axis,), zeros = axes, (0,) * x.ndim
-    n, width = x.shape[axis], window[axis]
+    n, width = x.shape[axis], g.window[axis]
     count = b.size_add(b.size_div(n, width), 1)
     length = b.size_mul(count, width)
 
@@ -92,35 +126,10 @@ def _long_window(b: ir.Builder, op: ir.Op, x: ir.Value, init: ir.Value) -> ir.Va
     (suffixes,) = b.cumulative([blocks], axis + 1, name, reverse=True)
     (prefixes,) = b.cumulative([shifted], axis + 1, name)
     parts = (
-        b.slice(b.reshape(scan, filled.shape), along(zeros, start), op.result.shape)
+        b.slice(b.reshape(scan, filled.shape), along(zeros, start), shape)
         for scan, start in ((suffixes, 0), (prefixes, width))
     )
     return b.elementwise(name, *parts)
-
-
-def expand_reduce_window(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value]:
-    if scan := _as_scan(op):
-        attrs, types = {"axis": scan[0], "reverse": scan[1]}, [x.type for x in op.results]
-        return b.emit("cumulative", op.operands[: len(types)], types, attrs, op.regions)
-    return accumulators.expand(b, op, _unpadded_window) or _unpadded_window(b, op)
-
-
-def _unpadded_window(b: ir.Builder, op: ir.Op) -> Sequence[ir.Value]:
-    count, attrs = len(op.results), op.attrs
-    operands, inits = op.operands[:count], op.operands[count:]
-    types = [x.type for x in op.results]
-    arrays = [
-        padded(b, x, init, attrs["padding"], attrs["base_dilations"])
-        for x, init in zip(operands, inits, strict=True)
-    ]
-    if count == 1 and (result := _long_window(b, op, arrays[0], inits[0])):
-        return [result]
-    shape, geometry = types[0].shape, [attrs[k] for k in ("window", "strides", "window_dilations")]
-    views = [sliding(b, x, shape, *geometry) for x in arrays]
-    folded: dict[str, object] = {"axes": tuple(range(len(shape), 2 * len(shape)))}
-    if ir.binary_name(op.regions[0]) is None:  # It may break ties by position, as JAX's do.
-        folded["in_order"] = True
-    return b.emit("reduce", [*views, *inits], types, folded, op.regions)
 
 
 def _splat(e: Emitter, scalar: ir.Value, width: int) -> Register:

@@ -7,6 +7,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from minirt.compile import ir
 from minirt.compile.ir.index_maps import Windows
+from minirt.compile.library import windows
 from minirt.compile.library.top_k import top_k
 from minirt.compile.stablehlo.hlo_ops import HloOp, Rule
 
@@ -20,24 +21,23 @@ def _reduce(hlo: HloOp) -> Sequence[ir.Value]:
     return hlo.b.reduce(*_operands_and_inits(hlo), hlo["dimensions"], hlo.body())
 
 
+def _geometry(hlo: HloOp) -> windows.Geometry:
+    rank = hlo.operands[0].ndim
+    names = "window_dimensions", "window_strides", "base_dilations", "window_dilations"
+    window, strides, *dilations = (hlo.get(name, (1,) * rank) for name in names)
+    padding = [(int(low), int(high)) for low, high in hlo.get("padding", [(0, 0)] * rank)]
+    return windows.Geometry(window, strides, padding, *dilations)
+
+
 def _reduce_window(hlo: HloOp) -> Sequence[ir.Value]:
-    optional = map(hlo.get, ("window_strides", "padding", "base_dilations", "window_dilations"))
-    window = hlo["window_dimensions"]
-    return hlo.b.reduce_window(*_operands_and_inits(hlo), hlo.body(), window, *optional)
+    return windows.reduce_window(hlo.b, *_operands_and_inits(hlo), hlo.body(), _geometry(hlo))
 
 
 def _select_and_scatter(hlo: HloOp) -> ir.Value:
-    x, source, init = hlo.operands
-    return hlo.b.select_and_scatter(
-        x,
-        hlo.b.convert(source, hlo.dtype),
-        hlo.b.convert(init, hlo.dtype),
-        hlo.body(0),
-        hlo.body(1),
-        hlo.get("window_dimensions", (1,) * x.ndim),
-        hlo.get("window_strides"),
-        hlo.get("padding"),
-    )
+    b, (x, *rest), g = hlo.b, hlo.operands, _geometry(hlo)
+    source, init = (b.convert(each, hlo.dtype) for each in rest)
+    select, scatter = hlo.body(0), hlo.body(1)
+    return b.select_and_scatter(x, source, init, select, scatter, g.window, g.strides, g.padding)
 
 
 def _gather(hlo: HloOp) -> ir.Value:

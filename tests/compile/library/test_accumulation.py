@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from ir_running import assert_matches_interpreter, build, run
+from ir_running import assert_matches_interpreter, build, run, window_sums
 from jax_worker import DEVICES, on_minirt
 
 import minirt as mrt
@@ -126,11 +126,11 @@ def test_accumulations_of_minirt_numpy(dtype, devices):
 
 def test_the_interpreter_accumulates_alike(client):
     def accumulate(b, x):
-        zero, step = b.constant(0, x.dtype), b.element(x, 0, 0)
+        step = b.element(x, 0, 0)
         return [
             *b.cumulative([x], 0, lambda p, q: b.elementwise("add", p, step), reverse=True),
             *b.cumulative([x], 1, "add"),
-            *b.reduce_window([x], [zero], "add", (600, 2), (7, 1)),
+            window_sums(b, x, (600, 2), (7, 1)),
             *b.all_reduce([x], [range(3)], "add"),
         ]
 

@@ -1,7 +1,7 @@
 """No routine's bits depend on how many threads share it."""
 
 import numpy as np
-from ir_running import assert_same, build, run
+from ir_running import assert_same, build, run, window_sums
 
 import minirt as mrt
 from minirt.compile.library import lapack
@@ -11,7 +11,7 @@ from minirt.compile.library.top_k import top_k
 def routines(b, x, tall, images, kernel, stack):
     zero, line = b.constant(0, x.dtype), b.reshape(x, (1, 2**18))
     z = b.elementwise("complex", x, x)
-    pooled = b.reduce_window([images], [zero], "add", (1, 3, 3, 1), (1, 2, 2, 1))[0]
+    pooled = window_sums(b, images, (1, 3, 3, 1), (1, 2, 2, 1))
     return [
         b.dot_general(x, x, ([1], [0])),
         b.dot_general(z, z, ([1], [0])),

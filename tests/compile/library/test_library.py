@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.signal
 import scipy.special
-from ir_running import assert_matches_interpreter, assert_same, build, run
+from ir_running import assert_matches_interpreter, assert_same, build, run, window_sums
 
 import minirt as mrt
 from minirt.compile import ir
@@ -192,7 +192,7 @@ def test_gather_clamps_and_scatter_skips(client, axis):
 @pytest.mark.parametrize("width", [3, 130])
 def test_moving_sums(client, width):
     def moving(b, x):
-        return b.reduce_window([x], [b.constant(0.0)], "add", (1, width, 1), None, padding)
+        return window_sums(b, x, (1, width, 1), None, padding)
 
     padding = (0, 0), (width - 1, 0), (0, 0)
     function = build(moving, np.zeros((1, 1, 1)), dynamic=True)

@@ -82,18 +82,6 @@ def _taps(
         )
 
 
-def reduce_window(given: Instance) -> list[Array]:
-    (operands, inits), attrs, shape = _halves(given.operands), given.attrs, given.shapes[0]
-    padded = [
-        _padded(x, init, attrs["padding"], attrs["base_dilations"])
-        for x, init in zip(operands, inits, strict=True)
-    ]
-    totals = [np.full(shape, init) for init in inits]
-    for tap in _taps(attrs["window"], attrs["strides"], attrs["window_dilations"], shape):
-        totals = given.bodies[0](*totals, *(x[tap] for x in padded))
-    return totals
-
-
 def _apply_in_order(
     body: Body, targets: list[Array], places: Array, updates: Sequence[Array]
 ) -> None:
