@@ -194,28 +194,3 @@ def emit(e: Emitter, op: ir.Op) -> None:
         _factor(e, op, s)
     elif s.count * s.rows * s.columns:
         _solve(e, op, s)
-
-
-def interpret(
-    op: ir.Op, operands: Sequence[np.ndarray], types: Sequence[ir.Type]
-) -> list[np.ndarray]:
-    from scipy.linalg import blas, lapack
-
-    routine, modes = op.attrs["config"]["routine"], op.attrs["config"]["modes"]
-    results = [np.zeros(cast(tuple[int, ...], shape), dtype) for dtype, shape in types]
-    library = blas if routine == "trsm" else lapack
-    function = getattr(library, _PREFIXES[results[0].dtype.name] + routine)
-    for index in np.ndindex(results[0].shape[:-2]) if results[0].size else ():
-        a, *others = (x[index] for x in operands)
-        if routine == "potrf":
-            found = function(a, lower=modes == "L")
-        elif routine == "getrf":
-            factors, pivots, info = function(a)
-            found = factors, pivots + 1, info
-        else:
-            side, uplo, trans, diag = modes
-            options = side == "R", uplo == "L", "NTC".index(trans), diag == "U"
-            found = [function(1, a, *others, *options)]
-        for result, part in zip(results, found, strict=True):
-            result[index] = part
-    return results

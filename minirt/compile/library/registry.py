@@ -1,6 +1,5 @@
 """The library as the code generator and interpret mode see it."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
@@ -75,15 +74,11 @@ _CUSTOM_CALLS: dict[str, Callable[[Emitter, ir.Op], None]] = {
 
 _MEANINGS: dict[str, Callable[..., Sequence[np.ndarray]]] = {
     "blas_windows": lapack.interpret_on_windows,
-    "entropy": lambda *_: [np.frombuffer(os.urandom(8), np.uint64).reshape(())],
-    "ffi": ffi.interpret,
-    "lapack": lapack.interpret,
     "pack": lambda _, operands, types: packing.interpret(operands),
     "select": lambda _, operands, types: [np.sort(operands[0])],
-    "smallest": top_k.interpret,
     **dict.fromkeys(("sparse_product", "sparse_transposed_product"), sparse.interpret),
 }
-"""In NumPy, for the targets that a program has before it is expanded."""
+"""In NumPy, for the targets that traces use. Only those are interpreted, never JAX's programs."""
 
 
 def _find(table: Mapping[str, _T], op: ir.Op) -> _T:

@@ -1,6 +1,5 @@
 """The few extreme elements of each row, without sorting the row."""
 
-from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
@@ -76,9 +75,3 @@ def emit(e: Emitter, op: ir.Op) -> None:
                 lanes.set(builder.and_(left, builder.sub(left, I64(1))))
         chosen = registers.shuffle(builder, positions.get(), range(k))
         e.store(chosen, e.pointer(result), e.multiply(r, k), _POSITION)
-
-
-def interpret(
-    op: ir.Op, operands: Sequence[np.ndarray], types: Sequence[ir.Type]
-) -> list[np.ndarray]:
-    return [np.argsort(operands[0], stable=True)[..., : types[0].shape[-1]].astype(_POSITION)]

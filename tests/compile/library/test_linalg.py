@@ -4,12 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
+import scipy.linalg
 from ir_running import assert_same, build, run
 
 from minirt.compile import ir
 from minirt.compile.ir.interpreter import interpret
 from minirt.compile.library import lapack
-from minirt.compile.library.registry import interpret_custom_call
 from minirt.core.numpy_internals import LINALG_LOOPS
 
 RNG = np.random.default_rng(4)
@@ -54,8 +54,9 @@ def test_numpys_loops_on_tiny_matrices(client):
     [("f4", 21, 5, 3), ("f8", 9, 16, 16), ("f8", 1, 120, 333), ("c8", 3, 6, 2), ("f8", 40, 30, 1)],
 )
 def test_factorisations_and_triangular_solves(client, dtype, count, n, r):
+    modes = ["".join(letters) for letters in itertools.product("LR", "LU", "NC", "NU")]
+
     def everything(b, spd, a, wide, rhs, rhs_on_left):
-        modes = map("".join, itertools.product("LR", "LU", "NC", "NU"))
         solved = [
             lapack.solve_triangular(b, mode, spd, rhs if mode[0] == "L" else rhs_on_left)
             for mode in modes
@@ -66,9 +67,17 @@ def test_factorisations_and_triangular_solves(client, dtype, count, n, r):
     spd = definite(count, n, dtype)
     rhs = RNG.standard_normal((count, n, r)).astype(dtype)
     arguments = [spd, spd[:, ::-1], rhs.mT, rhs, rhs.mT]
-    function = build(everything, *arguments)
-    expected = interpret(function, arguments, call=interpret_custom_call)
-    lower, upper, *rest = run(client, function, *arguments)
+    lower, upper, *rest = run(client, build(everything, *arguments), *arguments)
+    factor, getrf = np.linalg.cholesky(spd), scipy.linalg.get_lapack_funcs("getrf", [spd])
+    expected = [factor, factor.conj().mT]
+    for stack in arguments[1:3]:
+        factors, pivots, info = zip(*map(getrf, stack), strict=True)
+        expected += np.array(factors), np.int32(pivots) + 1, np.int32(info)
+    expected.append(np.zeros(count, np.int32))
+    for side, uplo, trans, diag in modes:
+        a = np.tril(spd) if uplo == "L" else np.triu(spd)
+        a = np.where(np.eye(n) * (diag == "U"), 1, a.conj().mT if trans == "C" else a)
+        expected.append(np.linalg.solve(a, rhs) if side == "L" else np.linalg.solve(a.mT, rhs).mT)
     assert_same([np.tril(lower), np.triu(upper), *rest], expected, 1e3 * np.finfo(dtype).eps)
 
 

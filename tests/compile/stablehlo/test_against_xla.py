@@ -189,9 +189,14 @@ def sorts(x, i, y):
     z = lax.complex(i.astype(float), y)
     plain = jnp.sort(x), jnp.sort(y, 0), jnp.sort(i), jnp.sort(z), jnp.sort(i > 0)
     ordered = jnp.argsort(x), jnp.argsort(i, descending=True), lax.sort((i, x, y), num_keys=2)
-    tops = lax.top_k(y, 3), lax.top_k(i, 5), lax.approx_min_k(y.astype(np.float32), 2)
-    tops += (lax.approx_max_k(y.astype(np.float32), 3),)
-    return plain, jnp.signbit(plain[0]), ordered, tops, jnp.sort(y.astype(np.float16))
+    return plain, jnp.signbit(plain[0]), ordered, jnp.sort(y.astype(np.float16))
+
+
+@program(integers(4, 3, 40), normal(3, 40))
+def tops(i, y):
+    single = y.astype(np.float32)
+    approximate = lax.approx_min_k(single, 2), lax.approx_max_k(single, 3)
+    return lax.top_k(y, 3), lax.top_k(i, 5), approximate
 
 
 @program(normal(3, 7, 4, 5), normal(3, 9, 4, 5), normal(5, 21))
@@ -304,7 +309,11 @@ def check(found, expected):
             np.testing.assert_array_equal(x, y, err_msg=f"result {position}")
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+ONLY_COMPILED = ("tops", "sparse_and_tridiagonal", "factorisations")
+"""They call routines that only JAX's programs have, and so the interpreter never meets."""
+
+
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if not name.startswith(ONLY_COMPILED)])
 def test_interpreted(name):
     text, expected = lowered_and_expected(name)
     function = read_module(text)

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 from llvmlite import ir as llvm
@@ -28,7 +28,6 @@ _DATA_TYPES = """
 """.split()  # noqa: SIM905
 _ARRAY, _DICTIONARY, _SCALAR, _STRING = range(1, 5)
 _ALIGNMENT = 16
-_T = TypeVar("_T")
 
 Attributes: TypeAlias = tuple[tuple[bytes, "bytes | np.generic | np.ndarray | Attributes"], ...]
 """Sorted by name."""
@@ -157,16 +156,12 @@ def add_call(
     return b.emit("custom_update", [*starts, *others], types, attrs)
 
 
-def _as_given(call: Call, operands: Sequence[_T], results: Sequence[_T]) -> list[_T]:
-    """The handler's operands, from the operation's. An aliased one is its result."""
-    aliased = {operand: results[result] for result, operand in call.aliases}
-    others = iter(operands[len(results) if aliased else 0 :])
-    return [aliased[at] if at in aliased else next(others) for at in range(len(call.operands))]
-
-
 def emit(e: Emitter, op: ir.Op) -> None:
     call: Call = op.attrs["config"]["call"]
-    arrays = (*_as_given(call, op.operands, op.results), *op.results)
+    # An operand with an alias is given to the handler as its result.
+    aliased = {operand: op.results[result] for result, operand in call.aliases}
+    others = iter(op.operands[len(op.results) if aliased else 0 :])
+    arrays = [*(aliased.get(at) or next(others) for at in range(len(call.operands))), *op.results]
     pointers = [e.pointer(x) if x in op.results else _aligned(e, x) for x in arrays]
     site = e.address(targets.site_symbol(call.target, len(e.module.globals)))
     context = e.words([site, e.task, *call.device_grid, 0, 0])
@@ -236,10 +231,3 @@ def call_from_host(
         api_native.free_error(Error(error))
         raise make()
     return results
-
-
-def interpret(
-    op: ir.Op, operands: Sequence[np.ndarray], types: Sequence[ir.Type]
-) -> list[np.ndarray]:
-    call: Call = op.attrs["config"]["call"]
-    return call_from_host(call, _as_given(call, operands, operands[: len(types)]), types)
