@@ -1,7 +1,7 @@
 """Calls of the collectives and host channels. `collectives/calls.py` has the convention."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from llvmlite import ir as llvm
@@ -22,18 +22,7 @@ from minirt.native.operand_native import Operand
 from minirt.native.strided_native import StridedArray
 
 _ALL_DEVICES = group_key(None, None, False)
-_FUNCTIONS: dict[str, NativeFunction[..., bool]] = {
-    "all_reduce": calls.all_reduce,
-    "reduce_scatter": calls.psum_scatter,
-    "all_gather": calls.all_gather,
-    "all_to_all": calls.all_to_all,
-    "ragged_all_to_all": calls.ragged_all_to_all,
-    "exchange": calls.exchange,
-    "collective_permute": calls.ppermute_by_table,
-    "collective_broadcast": calls.pbroadcast,
-    "send": host_io_native.send,
-    "recv": host_io_native.recv,
-}
+_Function = NativeFunction[..., bool]
 
 
 def describe(emitter: Emitter, view: llvm.Value, x: ir.Value, data: llvm.Value) -> llvm.Value:
@@ -67,18 +56,33 @@ class RuntimeCalls:
     def __init__(self, emitter: Emitter, group_keys: list[str]) -> None:
         self._emitter = emitter
         self.group_keys = group_keys
-        self.emitters: dict[str, Callable[[ir.Op], None]] = {
-            "all_reduce": self._all_reduce,
-            "reduce_scatter": self._reduce_scatter,
-            "all_gather": lambda op: self._move(op, op.attrs["axis"], 1),
-            "all_to_all": self._all_to_all,
-            "ragged_all_to_all": self._ragged_all_to_all,
-            "exchange": self._exchange,
-            "collective_permute": self._permute,
-            "collective_broadcast": self._broadcast,
-            "send": self._host_transfer,
-            "recv": self._host_transfer,
-        }
+
+    def emit(self, op: ir.Op) -> None:
+        """A collective, `send` or `recv`."""
+        emitter, attrs = self._emitter, op.attrs
+        match op.name:
+            case "all_reduce":
+                number, functions = self._reduction(op)
+                self._move(calls.all_reduce, op, number, reduce_ops=functions)
+            case "reduce_scatter":
+                number, functions = self._reduction(op)
+                self._move(calls.psum_scatter, op, attrs["axis"], 1, number, reduce_ops=functions)
+            case "all_gather":
+                self._move(calls.all_gather, op, attrs["axis"], 1)
+            case "all_to_all":
+                self._move(calls.all_to_all, op, attrs["split_axis"], attrs["concat_axis"], 1)
+            case "collective_broadcast":
+                self._move(calls.pbroadcast, op, emitter.length(attrs["source"]))
+            case "collective_permute":
+                self._permute(op)
+            case "ragged_all_to_all":
+                self._ragged_all_to_all(op)
+            case "exchange":
+                self._exchange(op)
+            case _:
+                (x,) = (*op.operands, *op.results)
+                transfer = host_io_native.send if op.name == "send" else host_io_native.recv
+                self._call(transfer, [(x, x)], [attrs["channel"]])
 
     def _key_index(self, op: ir.Op) -> int:
         groups = op.attrs.get("groups")
@@ -93,7 +97,7 @@ class RuntimeCalls:
 
     def _call(
         self,
-        op: ir.Op,
+        function: _Function,
         pairs: Sequence[tuple[ir.Value, ir.Value]],
         words: Sequence[Number],
         reduce_ops: Sequence[Number] = (),
@@ -115,14 +119,14 @@ class RuntimeCalls:
                 reduce_op=reduce_ops[index] if reduce_ops else 0,
                 convert=0,
             )
-        status = emitter.call(
-            _FUNCTIONS[op.name].symbol, I64, [operands, *map(as_i64, (len(pairs), *words))]
-        )
+        status = emitter.call(function.symbol, I64, [operands, *map(as_i64, (len(pairs), *words))])
         emitter.abort_if(emitter.builder.icmp_unsigned("==", status, I64(0)))
 
-    def _move(self, op: ir.Op, *words: Number, reduce_ops: Sequence[Number] = ()) -> None:
+    def _move(
+        self, function: _Function, op: ir.Op, *words: Number, reduce_ops: Sequence[Number] = ()
+    ) -> None:
         pairs = list(zip(op.operands, op.results, strict=True))
-        self._call(op, pairs, [self._key_index(op), *words], reduce_ops)
+        self._call(function, pairs, [self._key_index(op), *words], reduce_ops)
 
     def _reduction(self, op: ir.Op) -> tuple[int, list[Number]]:
         """The runtime's number for the body, and the function for each operand."""
@@ -132,44 +136,27 @@ class RuntimeCalls:
         combine = self._emitter.address(_combine_records(self._emitter.module, op.regions[0]).name)
         return ops.CUSTOM, [combine] * len(op.operands)
 
-    def _all_reduce(self, op: ir.Op) -> None:
-        number, functions = self._reduction(op)
-        self._move(op, number, reduce_ops=functions)
-
-    def _reduce_scatter(self, op: ir.Op) -> None:
-        number, functions = self._reduction(op)
-        self._move(op, op.attrs["axis"], 1, number, reduce_ops=functions)
-
-    def _all_to_all(self, op: ir.Op) -> None:
-        self._move(op, op.attrs["split_axis"], op.attrs["concat_axis"], 1)
-
     def _ragged_all_to_all(self, op: ir.Op) -> None:
         emitter, (rows, counts) = self._emitter, op.operands
         received = ir.Value(counts.dtype, counts.shape)
         emitter.pointers[received] = emitter.scratch(emitter.nbytes(counts))
         words = [self._key_index(op), new_view(emitter, counts, emitter.pointer(counts))]
-        self._call(op, [(rows, op.result), (received, received)], words)
+        self._call(calls.ragged_all_to_all, [(rows, op.result), (received, received)], words)
 
     def _exchange(self, op: ir.Op) -> None:
         emitter, (x, *tables) = self._emitter, op.operands
         words: list[Number] = [self._key_index(op), op.attrs["split_axis"], op.attrs["concat_axis"]]
         for table in tables:
             words += [emitter.pointer(table), emitter.length(table.shape[0])]
-        self._call(op, [(x, op.result)], words)
+        self._call(calls.exchange, [(x, op.result)], words)
 
     def _permute(self, op: ir.Op) -> None:
         sources, targets = np.array(op.attrs["pairs"], np.int64).reshape(-1, 2).T
         partners = np.full((np.max([sources, targets], initial=-1) + 1, 2), NOBODY, np.int64)
         partners[targets, 0], partners[sources, 1] = sources, targets
         table = partners.tobytes()
-        self._move(op, self._emitter.data(table), len(partners), zlib.crc32(table))
-
-    def _broadcast(self, op: ir.Op) -> None:
-        self._move(op, self._emitter.length(op.attrs["source"]))
-
-    def _host_transfer(self, op: ir.Op) -> None:
-        (x,) = (*op.operands, *op.results)
-        self._call(op, [(x, x)], [op.attrs["channel"]])
+        words = self._emitter.data(table), len(partners), zlib.crc32(table)
+        self._move(calls.ppermute_by_table, op, *words)
 
 
 def _combine_records(module: llvm.Module, body: ir.Region) -> llvm.Function:

@@ -184,8 +184,8 @@ class Lowering:
             emitter.fail_if(
                 self._builder.not_(ok), op.attrs["error"], op.attrs["message"], *details
             )
-        elif op.name in self.runtime_calls.emitters:
-            self.runtime_calls.emitters[op.name](op)
+        elif op.name in (*ir.COLLECTIVES, "send", "recv"):
+            self.runtime_calls.emit(op)
         elif op.name in registry.EMITTERS:
             registry.EMITTERS[op.name](emitter, op)
         else:
