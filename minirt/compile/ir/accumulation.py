@@ -46,12 +46,12 @@ def widened_op(op: Op) -> Op | None:
 
 
 def _with_results(op: Op, like: tuple[Value, ...], wide: Callable[[DType], DType]) -> Op:
-    op.results = tuple(Value(wide(x.dtype), x.shape, op, i) for i, x in enumerate(like))
+    op.results = tuple(Value(wide(x.dtype), x.shape, op) for x in like)
     return op
 
 
 def _widened_body(body: Region, wide: Callable[[DType], DType]) -> Region:
-    new = {x: Value(wide(x.dtype), (), None, x.index) for x in body.parameters}
+    new = {x: Value(wide(x.dtype), ()) for x in body.parameters}
     region = Region(list(new.values()))
 
     def add(op: Op, like: Value) -> None:

@@ -54,7 +54,7 @@ class ScopedBuilder:
 
     def parameter(self, dtype: DTypeLike, shape: Iterable[Length | None] = ()) -> Value:
         """The function's next argument. A length of None is read from the argument itself."""
-        value = Value(np.dtype(dtype), (), None, len(self._function.parameters))
+        value = Value(np.dtype(dtype), ())
         self._function.parameters.append(value)
         self._define([value], 0)
         value.shape = tuple(
@@ -75,7 +75,7 @@ class ScopedBuilder:
 
     def region(self, types: Iterable[Type], body: Body, *, isolated: bool = False) -> Region:
         """The region that `body` builds. An isolated one shares no operation with its parents."""
-        region = Region([Value(dtype, shape, None, i) for i, (dtype, shape) in enumerate(types)])
+        region = Region([Value(dtype, shape) for dtype, shape in types])
         self._define(region.parameters, len(self._scopes))
         self._scopes.append(_Scope(region, isolated))
         try:
@@ -98,12 +98,7 @@ class ScopedBuilder:
         """Add an operation as it is given, to the innermost region or the one at `depth`."""
         op = Op(name, tuple(operands), attrs or {}, tuple(regions), location=self.location)
         op.has_effect = _has_effect(op)
-        op.results = tuple(
-            [
-                Value(np.dtype(dtype), as_shape(shape), op, i)
-                for i, (dtype, shape) in enumerate(types)
-            ]
-        )
+        op.results = tuple([Value(np.dtype(dtype), as_shape(shape), op) for dtype, shape in types])
         return self.append(op, depth)
 
     def append(self, op: Op, depth: int | None = None) -> tuple[Value, ...]:

@@ -21,15 +21,14 @@ class Type(NamedTuple):
 
 
 class Value:
-    """An array that is defined once: result `index` of `op`, or a parameter if `op` is None."""
+    """An array that is defined once: a result of `op`, or a parameter if `op` is None."""
 
-    __slots__ = ("dtype", "index", "op", "shape")
+    __slots__ = ("dtype", "op", "shape")
 
-    def __init__(self, dtype: DType, shape: Shape, op: Op | None = None, index: int = 0) -> None:
+    def __init__(self, dtype: DType, shape: Shape, op: Op | None = None) -> None:
         self.dtype = dtype
         self.shape = shape
         self.op = op
-        self.index = index
 
     @property
     def ndim(self) -> int:

@@ -3,6 +3,7 @@
 import errno
 import sys
 
+from minirt.native.cpython import PyErr_Clear
 from minirt.native.language.functions import exported, external, native
 from minirt.native.language.structs import I32, Function, Struct
 
@@ -41,10 +42,6 @@ def PyGILState_Ensure() -> I32: ...
 
 @external
 def PyGILState_Release(state: I32) -> None: ...
-
-
-@external
-def PyErr_Clear() -> None: ...
 
 
 @native

@@ -137,8 +137,8 @@ def _in_rounds(ops: list[ir.Op]) -> list[ir.Op]:
         else:
             leader = delayed[number].setdefault(partners, op)
             if leader is not op:
-                for index, result in enumerate(op.results, len(leader.results)):
-                    result.op, result.index = leader, index
+                for result in op.results:
+                    result.op = leader
                 leader.operands += op.operands
                 leader.results += op.results
             number += 1

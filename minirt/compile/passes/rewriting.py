@@ -89,9 +89,7 @@ class _Rewriter:
             }
         if old.regions:
             op.regions = tuple(self._region(r, old.name not in ir.CONTROL) for r in old.regions)
-        op.results = tuple(
-            [ir.Value(x.dtype, self._attribute(x.shape), op, k) for k, x in enumerate(old.results)]
-        )
+        op.results = tuple([ir.Value(x.dtype, self._attribute(x.shape), op) for x in old.results])
         self._builder.location = old.location
         replacement = self._rule(self._builder, op)
         if replacement is None:

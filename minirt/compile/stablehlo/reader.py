@@ -1,5 +1,6 @@
 """Walks a module from `main`, inlining calls, and applies a rule to each operation."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -56,21 +57,14 @@ def read_module(
         raise CompileError("The program's functions are recursive, or nest too deeply.") from None
 
 
+@dataclasses.dataclass
 class _Reader:
-    def __init__(
-        self,
-        builder: ir.Builder,
-        symbols: Mapping[str, mlir.Operation],
-        num_replicas: int,
-        num_partitions: int,
-        rules: Mapping[str, Rule],
-    ) -> None:
-        self.builder = builder
-        self.symbols = symbols
-        self.num_replicas = num_replicas
-        self.num_partitions = num_partitions
-        self._rules = rules
-        self._leaves: dict[mlir.Value, Sequence[ir.Value]] = {}
+    builder: ir.Builder
+    symbols: Mapping[str, mlir.Operation]
+    num_replicas: int
+    num_partitions: int
+    _rules: Mapping[str, Rule]
+    _leaves: dict[mlir.Value, Sequence[ir.Value]] = dataclasses.field(default_factory=dict)
 
     def inline(self, region: mlir.Region, *arguments: ir.Value) -> list[ir.Value]:
         block = region.blocks[0]

@@ -335,6 +335,6 @@ def test_a_random_program_matches_the_interpreter(many_workers, monkeypatch, see
     generator.grow(generator.integer(2, 9))
     results = [generator.pool[-1], generator.pick(generator.pool), generator.pick(generator.pool)]
     function = generator.b.finish(x for x, _ in results)
-    donate = [x.index for x in function.parameters if x.ndim and generator.integer(0, 1)]
+    donate = [i for i, x in enumerate(function.parameters) if x.ndim and generator.integer(0, 1)]
     ir.verify(passes.optimize(function, registry.expand))
     assert_matches_interpreter(many_workers, function, [generator.arguments], donate=donate)
