@@ -9,7 +9,8 @@ import minirt as mrt
 from minirt.compile import ir
 from minirt.compile.executables.executable import Executable
 from minirt.compile.ir.interpreter import interpret
-from minirt.compile.library.windows import Geometry, reduce_window
+from minirt.compile.ir.structured_builder import Geometry
+from minirt.compile.library.windows import reduce_window
 from minirt.compile.lowering.compiler import compile_function
 
 
@@ -65,10 +66,18 @@ def build(body, *arguments, dynamic=False):
     return b.finish([results] if isinstance(results, ir.Value) else results)
 
 
+def geometry(rank, strides=None, padding=None):
+    ones = (1,) * rank
+    return Geometry(strides or ones, padding or ((0, 0),) * rank, ones, ones)
+
+
 def window_sums(b, x, window, strides=None, padding=None):
-    ones = (1,) * x.ndim
-    geometry = Geometry(window, strides or ones, padding or [(0, 0)] * x.ndim, ones, ones)
-    return reduce_window(b, [x], [b.constant(0, x.dtype)], "add", geometry)[0]
+    g = geometry(x.ndim, strides, padding)
+    shape = tuple(
+        b.size_div(b.size_add(n, *edges, stride - width), stride)
+        for n, width, stride, edges in zip(x.shape, window, g.strides, g.padding, strict=True)
+    )
+    return reduce_window(b, [x], [b.constant(0, x.dtype)], "add", shape, window, g)[0]
 
 
 def assert_same(actual, expected, rtol=0.0, context=""):

@@ -28,7 +28,8 @@ class Operation:
     form: Form
     verify: Callable[[Op], None] = checks.unconstrained
     interpret: Rule | None = None
-    """None if only the interpreter itself, or its caller, has what that takes."""
+    """None if only the interpreter itself, or its caller, has what that takes, or if only JAX's
+    programs have the operation. Those are never interpreted."""
     index_map: Callable[[Op, Index], Index] | None = None
     flops: costs.Cost = costs.nothing
     nbytes: costs.Cost = costs.all_bytes
@@ -70,7 +71,7 @@ OPERATIONS: dict[str, Operation] = {
     "reverse": _view(checks.reverse, movement.reverse, index_maps.flipped),
     "windows": _view(checks.windows, movement.windows, index_maps.windowed),
     "slice": _view(checks.window, movement.take_slice, index_maps.sliced),
-    "pad": Operation(Form.PIECEWISE, checks.pad, movement.padded),
+    "pad": Operation(Form.PIECEWISE, checks.pad, movement.pad),
     "concatenate": Operation(Form.PIECEWISE, checks.concatenate, movement.concatenate),
     "update_slice": Operation(
         Form.PIECEWISE, checks.window, movement.update_slice, nbytes=costs.updated_bytes
@@ -91,9 +92,9 @@ OPERATIONS: dict[str, Operation] = {
     "reinterpret": _routine(checks.unconstrained, movement.reinterpret, costs.nothing),
     "reduce": _routine(checks.combining, structured.reduce, costs.fold),
     "cumulative": _routine(checks.combining, structured.cumulative, costs.fold),
-    "select_and_scatter": _routine(checks.combining, structured.select_and_scatter, costs.window),
+    "select_and_scatter": _routine(checks.combining, None, costs.window),
     "dot_general": _routine(checks.dot, structured.dot_general, costs.product),
-    "convolution": _routine(checks.convolution, structured.convolution, costs.convolution),
+    "convolution": _routine(checks.convolution, None, costs.convolution),
     "fft": _routine(checks.unconstrained, structured.fft, costs.fft),
     "ufunc": _routine(checks.unconstrained, structured.ufunc, costs.routine),
     "custom_call": _routine(checks.unconstrained, None, costs.routine),

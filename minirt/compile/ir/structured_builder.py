@@ -1,7 +1,7 @@
 """The builder's reductions, windows, indexing, sorting and products."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,15 +14,19 @@ from minirt.compile.ir.values import Length, Region, Shape, Type, Value
 Combiner: TypeAlias = Body | str
 """A function of scalars: all the left operands, then all the right. Or an elementwise name."""
 Axes: TypeAlias = Sequence[int]
-Padding: TypeAlias = Sequence[tuple[int, int]]
 
 
-def _ints(items: Iterable[int] | None, default: Axes = ()) -> tuple[int, ...]:
-    return tuple(map(int, default if items is None else items))
+class Geometry(NamedTuple):
+    """How a window slides over an array, with an item for each axis along which it does."""
+
+    strides: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    input_dilations: tuple[int, ...]
+    kernel_dilations: tuple[int, ...]
 
 
-def _pairs(padding: Padding | None, rank: int) -> tuple[tuple[int, ...], ...]:
-    return tuple(map(_ints, [(0, 0)] * rank if padding is None else padding))
+def _ints(items: Iterable[int]) -> tuple[int, ...]:
+    return tuple(map(int, items))
 
 
 class StructuredBuilder(ArrayBuilder):
@@ -63,19 +67,6 @@ class StructuredBuilder(ArrayBuilder):
         region = self.combiner(operands, body)
         return self.emit("cumulative", operands, [x.type for x in operands], attrs, [region])
 
-    def window_count(
-        self, n: Length, window: Length, stride: int, padding: Axes, base: int, dilation: int
-    ) -> Length:
-        def dilated(length: Length, factor: int) -> Length:
-            spread = self.size_add(self.size_mul(length, factor), 1 - factor)
-            return length if factor == 1 else self.size_max(spread, 0)
-
-        padded = self.size_add(dilated(n, base), *padding)
-        if padded == 0:
-            return 0
-        room = self.size_add(self.size_sub(padded, dilated(window, dilation)), stride)
-        return self.size_div(self.size_max(room, 0), stride)
-
     def select_and_scatter(
         self,
         x: Value,
@@ -84,14 +75,9 @@ class StructuredBuilder(ArrayBuilder):
         select: Body,
         scatter: Combiner,
         window: Axes,
-        strides: Axes | None = None,
-        padding: Padding | None = None,
+        geometry: Geometry,
     ) -> Value:
-        attrs = {
-            "window": _ints(window),
-            "strides": _ints(strides, (1,) * x.ndim),
-            "padding": _pairs(padding, x.ndim),
-        }
+        attrs = {"window": _ints(window), "strides": geometry.strides, "padding": geometry.padding}
         regions = [self.combiner([x], select), self.combiner([source], scatter)]
         types = [Type(source.dtype, x.shape)]
         return self.emit("select_and_scatter", [x, source, init], types, attrs, regions)[0]
@@ -174,30 +160,13 @@ class StructuredBuilder(ArrayBuilder):
         return self._one("dot_general", operands, dtype, tuple(shape), **attrs)
 
     def convolution(
-        self,
-        x: Value,
-        kernel: Value,
-        *,
-        strides: Axes | None = None,
-        padding: Padding | None = None,
-        input_dilations: Axes | None = None,
-        kernel_dilations: Axes | None = None,
-        feature_groups: int = 1,
-        batch_groups: int = 1,
+        self, x: Value, kernel: Value, shape: Shape, geometry: Geometry, groups: Axes = (1, 1)
     ) -> Value:
         """StableHLO's convolution in one layout: `x` and the result are (batch, *space, feature),
-        and `kernel` is (*space, input feature, output feature). Transpose to and from others."""
-        ones = (1,) * (x.ndim - 2)
-        window = {
-            "strides": _ints(strides, ones),
-            "padding": _pairs(padding, len(ones)),
-            "input_dilations": _ints(input_dilations, ones),
-            "kernel_dilations": _ints(kernel_dilations, ones),
-        }
-        space = map(self.window_count, x.shape[1:-1], kernel.shape[:-2], *window.values())
-        shape = (self.size_div(x.shape[0], batch_groups), *space, kernel.shape[-1])
-        groups = {"feature_groups": feature_groups, "batch_groups": batch_groups}
-        return self._one("convolution", [x, kernel], x.dtype, shape, **window, **groups)
+        and `kernel` is (*space, input feature, output feature). Transpose to and from others.
+        `shape` is the result's, and `groups` counts those of the features and of the batch."""
+        attrs = geometry._asdict() | {"feature_groups": groups[0], "batch_groups": groups[1]}
+        return self._one("convolution", [x, kernel], x.dtype, shape, **attrs)
 
     def fft(self, x: Value, kind: str, lengths: Iterable[Length]) -> Value:
         """FFT, IFFT, RFFT or IRFFT over the last axes. `lengths` are those of the full signal."""

@@ -3,13 +3,12 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir as llvm
 
 from minirt.compile import ir
-from minirt.compile.ir.structured_builder import Axes, Combiner, Padding
+from minirt.compile.ir.structured_builder import Axes, Combiner, Geometry
 from minirt.compile.library.loops import (
     lanes_for,
     nest,
@@ -56,64 +55,53 @@ def sliding(
     return b.slice(x, (0,) * x.ndim, (*counts, *window), (*strides, *dilations))
 
 
-class Geometry(NamedTuple):
-    """StableHLO's attributes of a `reduce_window`, with an item for each axis."""
-
-    window: Axes
-    strides: Axes
-    padding: Padding
-    base_dilations: Axes
-    window_dilations: Axes
-
-
 def reduce_window(
     b: ir.Builder,
     operands: Sequence[ir.Value],
     inits: Sequence[ir.Value],
     body: Combiner,
+    shape: ir.Shape,
+    window: Axes,
     g: Geometry,
 ) -> Sequence[ir.Value]:
-    if scan := _as_scan(operands[0].shape, g):
+    """StableHLO's, given the `shape` of its results."""
+    if scan := _as_scan(operands[0].shape, window, g):
         return b.cumulative(operands, scan[0], body, reverse=scan[1])
     name, dtype = ir.binary_name(b.combiner(operands, body)), operands[0].dtype
     if name in ("add", "multiply") and ir.is_narrow_float(dtype):  # Each result is rounded once.
         x, init = (b.convert(each, np.float32) for each in (*operands, *inits))
-        return [b.convert(reduce_window(b, [x], [init], name, g)[0], dtype)]
-    shape = tuple(map(b.window_count, operands[0].shape, *g))
+        return [b.convert(reduce_window(b, [x], [init], name, shape, window, g)[0], dtype)]
     pairs = zip(operands, inits, strict=True)
-    arrays = [padded(b, x, init, g.padding, g.base_dilations) for x, init in pairs]
-    if name and (result := _long_window(b, arrays[0], inits[0], name, g, shape)):
-        return [result]
-    views = [sliding(b, x, shape, (*g.window,), g.strides, g.window_dilations) for x in arrays]
+    arrays = [padded(b, x, init, g.padding, g.input_dilations) for x, init in pairs]
+    axes = [axis for axis, n in enumerate(window) if n != 1]
+    is_dense = {*g.strides, *g.kernel_dilations} == {1}
+    if name and is_dense and len(axes) == 1 and max(window) >= _LONG_WINDOW:
+        return [_long_window(b, arrays[0], inits[0], name, shape, axes[0], max(window))]
+    views = [sliding(b, x, shape, (*window,), g.strides, g.kernel_dilations) for x in arrays]
     # Any other body may break ties by position, as JAX's do.
     return b.reduce(views, inits, range(len(shape), 2 * len(shape)), body, in_order=name is None)
 
 
-def _as_scan(shape: ir.Shape, g: Geometry) -> tuple[int, bool] | None:
+def _as_scan(shape: ir.Shape, window: Axes, g: Geometry) -> tuple[int, bool] | None:
     """The axis, and whether it runs backwards, if the windows are all prefixes or all suffixes of
     one axis. JAX writes `cumsum` and its relatives that way."""
-    axes = [i for i, n in enumerate(g.window) if n != 1 or g.padding[i] != (0, 0)]
-    if len(axes) != 1 or {*g.strides, *g.base_dilations, *g.window_dilations} != {1}:
+    axes = [i for i, n in enumerate(window) if n != 1 or g.padding[i] != (0, 0)]
+    if len(axes) != 1 or {*g.strides, *g.input_dilations, *g.kernel_dilations} != {1}:
         return None
     (axis,) = axes
-    n, padding = g.window[axis], g.padding[axis]
+    n, padding = window[axis], g.padding[axis]
     if n != shape[axis] or padding not in ((n - 1, 0), (0, n - 1)):
         return None
     return axis, padding[0] == 0
 
 
 def _long_window(
-    b: ir.Builder, x: ir.Value, init: ir.Value, name: str, g: Geometry, shape: ir.Shape
-) -> ir.Value | None:
+    b: ir.Builder, x: ir.Value, init: ir.Value, name: str, shape: ir.Shape, axis: int, width: int
+) -> ir.Value:
     """A long window along one axis, in linear time (van Herk, 1992). With the axis cut into
     blocks as long as the window, a window is a suffix of one block and a prefix of the next.
     XLA's partitioner writes a `cumsum` along a sharded axis as such a window."""
-    axes = [axis for axis, n in enumerate(g.window) if n != 1]
-    steps = {*g.strides, *g.window_dilations}
-    if len(axes) != 1 or steps != {1} or g.window[axes[0]] < _LONG_WINDOW:
-        return None
-    (axis,), zeros = axes, (0,) * x.ndim
-    n, width = x.shape[axis], g.window[axis]
+    n, zeros = x.shape[axis], (0,) * x.ndim
     count = b.size_add(b.size_div(n, width), 1)
     length = b.size_mul(count, width)
 
@@ -130,10 +118,6 @@ def _long_window(
         for scan, start in ((suffixes, 0), (prefixes, width))
     )
     return b.elementwise(name, *parts)
-
-
-def _splat(e: Emitter, scalar: ir.Value, width: int) -> Register:
-    return registers.splat(e.builder, e.scalars[scalar], width)
 
 
 def _places(
@@ -159,7 +143,8 @@ def emit_select_and_scatter(e: Emitter, op: ir.Op) -> None:
     select, scatter = op.regions
     with shared_rows(e, [e.product(y.shape)], 0.2) as (_, start, stop):
         for place, width in vector_loop(e, e.subtract(stop, start), lanes_for([y])):
-            e.store(_splat(e, init, width), e.pointer(y), e.add(start, place), y.dtype)
+            inits = registers.splat(builder, e.scalars[init], width)
+            e.store(inits, e.pointer(y), e.add(start, place), y.dtype)
     window, strides, padding = attrs["window"], attrs["strides"], attrs["padding"]
     shape = e.shape(x)
 

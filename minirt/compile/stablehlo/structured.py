@@ -7,6 +7,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from minirt.compile import ir
 from minirt.compile.ir.index_maps import Windows
+from minirt.compile.ir.structured_builder import Geometry
 from minirt.compile.library import windows
 from minirt.compile.library.top_k import top_k
 from minirt.compile.stablehlo.hlo_ops import HloOp, Rule
@@ -21,23 +22,26 @@ def _reduce(hlo: HloOp) -> Sequence[ir.Value]:
     return hlo.b.reduce(*_operands_and_inits(hlo), hlo["dimensions"], hlo.body())
 
 
-def _geometry(hlo: HloOp) -> windows.Geometry:
-    rank = hlo.operands[0].ndim
-    names = "window_dimensions", "window_strides", "base_dilations", "window_dilations"
-    window, strides, *dilations = (hlo.get(name, (1,) * rank) for name in names)
-    padding = [(int(low), int(high)) for low, high in hlo.get("padding", [(0, 0)] * rank)]
-    return windows.Geometry(window, strides, padding, *dilations)
+def _geometry(hlo: HloOp, rank: int, *dilations: str) -> Geometry:
+    strides, *steps = (hlo.get(name, (1,) * rank) for name in ("window_strides", *dilations))
+    padding = tuple((int(low), int(high)) for low, high in hlo.get("padding", [(0, 0)] * rank))
+    return Geometry(strides, padding, *steps)
+
+
+def _window(hlo: HloOp) -> tuple[tuple[int, ...], Geometry]:
+    window = hlo.get("window_dimensions", (1,) * hlo.operands[0].ndim)
+    return window, _geometry(hlo, len(window), "base_dilations", "window_dilations")
 
 
 def _reduce_window(hlo: HloOp) -> Sequence[ir.Value]:
-    return windows.reduce_window(hlo.b, *_operands_and_inits(hlo), hlo.body(), _geometry(hlo))
+    operands, inits = _operands_and_inits(hlo)
+    return windows.reduce_window(hlo.b, operands, inits, hlo.body(), hlo.shape, *_window(hlo))
 
 
 def _select_and_scatter(hlo: HloOp) -> ir.Value:
-    b, (x, *rest), g = hlo.b, hlo.operands, _geometry(hlo)
+    b, (x, *rest) = hlo.b, hlo.operands
     source, init = (b.convert(each, hlo.dtype) for each in rest)
-    select, scatter = hlo.body(0), hlo.body(1)
-    return b.select_and_scatter(x, source, init, select, scatter, g.window, g.strides, g.padding)
+    return b.select_and_scatter(x, source, init, hlo.body(0), hlo.body(1), *_window(hlo))
 
 
 def _gather(hlo: HloOp) -> ir.Value:
@@ -105,17 +109,14 @@ def _convolution(hlo: HloOp) -> ir.Value:
     x_axes = n.input_batch_dimension, *n.input_spatial_dimensions, n.input_feature_dimension
     features = n.kernel_input_feature_dimension, n.kernel_output_feature_dimension
     kernel = b.transpose(kernel, (*n.kernel_spatial_dimensions, *features))
+    axes = n.output_batch_dimension, *n.output_spatial_dimensions, n.output_feature_dimension
     result = b.convolution(
         b.transpose(x, x_axes),
         b.reverse(kernel, np.flatnonzero(hlo.get("window_reversal", ())).tolist()),
-        strides=hlo.get("window_strides"),
-        padding=hlo.get("padding"),
-        input_dilations=hlo.get("lhs_dilation"),
-        kernel_dilations=hlo.get("rhs_dilation"),
-        feature_groups=hlo["feature_group_count"],
-        batch_groups=hlo["batch_group_count"],
+        tuple(hlo.shape[axis] for axis in axes),
+        _geometry(hlo, x.ndim - 2, "lhs_dilation", "rhs_dilation"),
+        (hlo["feature_group_count"], hlo["batch_group_count"]),
     )
-    axes = n.output_batch_dimension, *n.output_spatial_dimensions, n.output_feature_dimension
     return b.convert(b.transpose(result, np.argsort(axes).tolist()), hlo.dtype)
 
 

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from ir_running import assert_matches_interpreter, build, run, window_sums
+from ir_running import assert_matches_interpreter, build, geometry, run, window_sums
 from jax_worker import DEVICES, on_minirt
 
 import minirt as mrt
@@ -140,9 +140,9 @@ def test_the_interpreter_accumulates_alike(client):
 
 def test_an_element_that_wins_many_windows_gets_all_their_gradients(client):
     def scatter(b, x, gradients):
-        zero, padding = b.constant(0, x.dtype), [(599, 599)]
+        zero, padded = b.constant(0, x.dtype), geometry(1, padding=((599, 599),))
         return b.select_and_scatter(
-            x, gradients, zero, lambda p, q: b.compare("GE", p, q), "add", [600], None, padding
+            x, gradients, zero, lambda p, q: b.compare("GE", p, q), "add", [600], padded
         )
 
     arguments = np.ones(1, ml_dtypes.bfloat16), np.ones(600, ml_dtypes.bfloat16)

@@ -1,7 +1,7 @@
 """No routine's bits depend on how many threads share it."""
 
 import numpy as np
-from ir_running import assert_same, build, run, window_sums
+from ir_running import assert_same, build, geometry, run, window_sums
 
 import minirt as mrt
 from minirt.compile.library import lapack
@@ -16,7 +16,7 @@ def routines(b, x, tall, images, kernel, stack):
         b.dot_general(x, x, ([1], [0])),
         b.dot_general(z, z, ([1], [0])),
         b.dot_general(tall, tall, ([0], [0])),
-        b.convolution(images, kernel),
+        b.convolution(images, kernel, (8, 31, 31, 32), geometry(2)),
         b.fft(x, "RFFT", x.shape),
         b.fft(line, "RFFT", line.shape[1:]),
         *b.cumulative([x], 1, "add"),
@@ -32,7 +32,7 @@ def routines(b, x, tall, images, kernel, stack):
             lambda p, q: b.compare("GE", p, q),
             "add",
             (1, 3, 3, 1),
-            (1, 2, 2, 1),
+            geometry(4, (1, 2, 2, 1)),
         ),
     ]
 

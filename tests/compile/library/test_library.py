@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.signal
 import scipy.special
-from ir_running import assert_matches_interpreter, assert_same, build, run, window_sums
+from ir_running import assert_matches_interpreter, assert_same, build, geometry, run, window_sums
 
 import minirt as mrt
 from minirt.compile import ir
@@ -206,7 +206,9 @@ def test_moving_sums(client, width):
 def test_convolution_of_any_lengths(client, features):
     def convolve(b, x, kernel):
         x = b.reshape(x, (*x.shape[:-1], features[0]))
-        return b.convolution(x, b.reshape(kernel, (*kernel.shape[:2], *features)))
+        space = (b.size_add(b.size_sub(x.shape[i + 1], kernel.shape[i]), 1) for i in range(2))
+        kernel = b.reshape(kernel, (*kernel.shape[:2], *features))
+        return b.convolution(x, kernel, (x.shape[0], *space, features[1]), geometry(2))
 
     function = build(convolve, *[np.zeros((1, 1, 1, 1))] * 2, dynamic=True)
     for space, window in [((9, 23), (2, 3)), ((12, 12), (10, 11))]:

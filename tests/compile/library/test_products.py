@@ -1,9 +1,13 @@
 """Products and convolutions at sizes that take each way of splitting and packing them."""
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from ir_running import assert_matches_interpreter, assert_same, build, run
+from ir_running import assert_same, build, run
+from jax import lax
+
+from minirt.compile.stablehlo import read_module
 
 RNG = np.random.default_rng(2)
 
@@ -49,40 +53,52 @@ def test_products_of_narrow_factors(client, left, right, wide, m, k, n):
     assert_same(run(client, build(products, x, y, y.mT), x, y, y.mT), [expected] * 2)
 
 
+def convolve(x, w, strides=None, padding="VALID", **options):
+    space = "XYZ"[: x.ndim - 2]
+    layout = f"N{space}C", f"{space}IO", f"N{space}C"
+    strides = strides or (1,) * len(space)
+    return lax.conv_general_dilated(x, w, strides, padding, dimension_numbers=layout, **options)
+
+
+def run_jax(client, function, *arguments):
+    return run(client, read_module(jax.jit(function).lower(*arguments).as_text()), *arguments)
+
+
 @pytest.mark.parametrize(
     ("image", "kernel", "options"),
     [
-        ((2, 9, 8, 5), (3, 4, 5, 7), {"input_dilations": (2, 3), "padding": ((2, 1), (-1, 5))}),
-        ((1, 20, 6), (2, 6, 1), {"input_dilations": (5,), "padding": ((7, 0),)}),
-        ((2, 7, 6, 3), (2, 3, 3, 1), {"input_dilations": (1, 2), "padding": ((0, 0), (2, 2))}),
-        ((3, 30, 41, 6), (3, 3, 6, 2), {"padding": ((1, -1), (1, 1)), "kernel_dilations": (1, 2)}),
+        ((2, 9, 8, 5), (3, 4, 5, 7), {"lhs_dilation": (2, 3), "padding": ((2, 1), (-1, 5))}),
+        ((1, 20, 6), (2, 6, 1), {"lhs_dilation": (5,), "padding": ((7, 0),)}),
+        ((2, 7, 6, 3), (2, 3, 3, 1), {"lhs_dilation": (1, 2), "padding": ((0, 0), (2, 2))}),
+        ((3, 30, 41, 6), (3, 3, 6, 2), {"padding": ((1, -1), (1, 1)), "rhs_dilation": (1, 2)}),
         ((2, 11, 9, 37), (3, 2, 37, 2), {"padding": ((1, -1), (0, 2)), "strides": (2, 1)}),
-        ((3, 50, 64), (4, 64, 1), {"kernel_dilations": (3,)}),
+        ((3, 50, 64), (4, 64, 1), {"rhs_dilation": (3,)}),
         ((5, 40), (40, 2), {}),
         ((1, 5, 6, 7, 1), (2, 2, 3, 1, 1), {}),
         ((1, 9000, 1), (300, 1, 1), {}),
         ((20, 12, 12, 9), (10, 10, 9, 1), {"padding": ((1, 1), (0, 0)), "strides": (1, 2)}),
-        ((19, 12, 12, 4), (5, 5, 4, 19), {"batch_groups": 19, "kernel_dilations": (2, 2)}),
-        ((4, 40, 40, 70), (3, 3, 1, 70), {"feature_groups": 70, "strides": (2, 1)}),
-        ((4, 20, 20, 32), (3, 3, 16, 48), {"feature_groups": 2}),
+        ((19, 12, 12, 4), (5, 5, 4, 19), {"batch_group_count": 19, "rhs_dilation": (2, 2)}),
+        ((4, 40, 40, 70), (3, 3, 1, 70), {"feature_group_count": 70, "strides": (2, 1)}),
+        ((4, 20, 20, 32), (3, 3, 16, 48), {"feature_group_count": 2}),
     ],
 )
 def test_convolutions_in_any_layout(client, image, kernel, options):
     last = len(image) - 1
     x_order, kernel_order = (last, *range(1, last), 0), (last - 1, *range(last - 1), last)
 
-    def convolutions(b, x, w, xt, wt):
-        xt, wt = b.transpose(xt, np.argsort(x_order)), b.transpose(wt, np.argsort(kernel_order))
-        return b.convolution(x, w, **options), b.convolution(xt, wt, **options)
+    def convolutions(x, w, xt, wt):
+        xt, wt = xt.transpose(np.argsort(x_order)), wt.transpose(np.argsort(kernel_order))
+        return convolve(x, w, **options), convolve(xt, wt, **options)
 
     x, w = sample(image), sample(kernel)
     arguments = [x, w, x.transpose(x_order), w.transpose(kernel_order)]
-    assert_matches_interpreter(client, build(convolutions, *arguments), [arguments])
+    expected = np.asarray(convolve(x, w, **options))
+    assert_same(run_jax(client, convolutions, *arguments), [expected] * 2)
 
 
 def test_a_nan_reaches_only_its_own_windows_of_a_transposed_convolution(client):
     x, w = sample((1, 9, 9, 2)), sample((3, 3, 2, 5))
     x[0, 4, 4, 0] = np.nan
-    options = {"input_dilations": (2, 2), "padding": ((2, 2), (2, 2))}
-    (y,) = run(client, build(lambda b, x, w: b.convolution(x, w, **options), x, w), x, w)
+    options = {"lhs_dilation": (2, 2), "padding": ((2, 2), (2, 2))}
+    (y,) = run_jax(client, lambda x, w: convolve(x, w, **options), x, w)
     assert np.isnan(y).sum() == 3 * 3 * 5

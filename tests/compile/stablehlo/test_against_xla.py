@@ -309,7 +309,7 @@ def check(found, expected):
             np.testing.assert_array_equal(x, y, err_msg=f"result {position}")
 
 
-ONLY_COMPILED = ("tops", "sparse_and_tridiagonal", "factorisations")
+ONLY_COMPILED = ("tops", "windows", "convolutions", "sparse_and_tridiagonal", "factorisations")
 """They call routines that only JAX's programs have, and so the interpreter never meets."""
 
 

@@ -89,6 +89,7 @@ def test_random_geometry(client, draw, seed):
     expected = jax.tree.leaves(lowered.compile()(arguments))
     buffers = [client.buffer_from_host(x, client.devices()[0]) for x in flat]
     compiled = client.compile_stablehlo(lowered.as_text()).execute([buffers]).outputs[0]
-    for found in (compiled, interpret(read_module(lowered.as_text()), flat)):
+    interpreted = [interpret(read_module(lowered.as_text()), flat)] if draw is indexing else []
+    for found in (compiled, *interpreted):
         for x, y in zip(found, expected, strict=True):
             np.testing.assert_array_equal(np.asarray(x), y, strict=True)

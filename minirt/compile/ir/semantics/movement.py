@@ -54,11 +54,10 @@ def update_slice(given: Instance) -> Array:
     return result
 
 
-def pad(
-    x: Array, value: Array, low: Sequence[int], high: Sequence[int], interior: Sequence[int]
-) -> Array:
+def pad(given: Instance) -> Array:
+    (x, value), widths = given.operands, (given.attrs[name] for name in ("low", "high", "interior"))
     shape, targets, sources = [], [], []
-    for n, before, after, between in zip(x.shape, low, high, interior, strict=True):
+    for n, before, after, between in zip(x.shape, *widths, strict=True):
         length = max(n + max(n - 1, 0) * between + before + after, 0)
         places = before + np.arange(n) * (between + 1)
         kept = np.flatnonzero((places >= 0) & (places < length))
@@ -68,10 +67,6 @@ def pad(
     result = np.full(shape, value, x.dtype)
     result[np.ix_(*targets)] = x[np.ix_(*sources)]
     return result
-
-
-def padded(given: Instance) -> Array:
-    return pad(given.operands[0], given.operands[1], **given.attrs)
 
 
 def constant(given: Instance) -> Array:

@@ -1,15 +1,14 @@
-"""Reductions, windows, indexing, sorting and products."""
+"""Reductions, indexing, sorting and products."""
 
 import math
 import pkgutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from minirt.compile.ir.index_maps import Windows
 from minirt.compile.ir.semantics.elementwise import widened
 from minirt.compile.ir.semantics.instances import Array, Body, Instance
-from minirt.compile.ir.semantics.movement import pad
 from minirt.compile.ir.values import binary_name
 
 _FOLDS = {
@@ -64,24 +63,6 @@ def cumulative(given: Instance) -> list[Array]:
     return results
 
 
-def _padded(
-    x: Array, value: Array, padding: Sequence[Sequence[int]], dilations: Sequence[int]
-) -> Array:
-    low, high = ([pair[side] for pair in padding] for side in (0, 1))
-    return pad(x, value, low, high, [dilation - 1 for dilation in dilations])
-
-
-def _taps(
-    window: Sequence[int], strides: Sequence[int], dilations: Sequence[int], counts: Sequence[int]
-) -> Iterator[tuple[slice, ...]]:
-    """For each position within a window, the slices that take it from every window."""
-    for position in np.ndindex(*window):
-        yield tuple(
-            slice(i * dilation, i * dilation + count * stride, stride)
-            for i, stride, dilation, count in zip(position, strides, dilations, counts, strict=True)
-        )
-
-
 def _apply_in_order(
     body: Body, targets: list[Array], places: Array, updates: Sequence[Array]
 ) -> None:
@@ -94,19 +75,6 @@ def _apply_in_order(
         values = body(*(x[where] for x in targets), *(x[chosen] for x in updates))
         for x, value in zip(targets, values, strict=True):
             x[where] = value
-
-
-def select_and_scatter(given: Instance) -> Array:
-    (x, source, init), (select, add), attrs = given.operands, given.bodies, given.attrs
-    ones, flat = (1,) * x.ndim, x.reshape(-1)
-    places = _padded(np.arange(x.size).reshape(x.shape), np.array(-1), attrs["padding"], ones)
-    chosen = np.full(source.shape, -1)
-    for tap in _taps(attrs["window"], attrs["strides"], ones, source.shape) if x.size else ():
-        (keeps,) = select(flat[chosen], flat[places[tap]])
-        chosen = np.where((places[tap] >= 0) & ((chosen < 0) | ~keeps), places[tap], chosen)
-    result = np.full(x.size, init)
-    _apply_in_order(add, [result], chosen[chosen >= 0], [source[chosen >= 0]])
-    return result.reshape(x.shape)
 
 
 def _starts_and_offsets(
@@ -197,23 +165,6 @@ def dot_general(given: Instance) -> Array:
     left, right = stacks
     given.require(left.shape[::2] == right.shape[:2], "the paired lengths agree")
     return (left @ right).astype(given.op.result.dtype).reshape(given.shapes[0])
-
-
-def convolution(given: Instance) -> Array:
-    (x, kernel), (shape,), attrs = map(widened, given.operands), given.shapes, given.attrs
-    padding = ((0, 0), *attrs["padding"], (0, 0))
-    x = _padded(x, np.zeros((), x.dtype), padding, (1, *attrs["input_dilations"], 1))
-    if attrs["batch_groups"] > 1:
-        inputs = np.split(x, attrs["batch_groups"], 0)
-    else:
-        inputs = np.split(x, attrs["feature_groups"], -1)
-    window, result = kernel.shape[:-2], np.zeros(shape, x.dtype)
-    taps = _taps(window, attrs["strides"], attrs["kernel_dilations"], shape[1:-1])
-    for position, tap in zip(np.ndindex(*window), taps, strict=True):
-        weights = np.split(kernel[position], len(inputs), -1)
-        products = [part[:, *tap] @ matrix for part, matrix in zip(inputs, weights, strict=True)]
-        result += np.concatenate(products, -1)
-    return result.astype(given.op.result.dtype)
 
 
 def fft(given: Instance) -> Array:
