@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from minirt.compile.ir.accumulation import widened_op
 from minirt.compile.ir.elementwise import ELEMENTWISE
-from minirt.compile.ir.operations import COLLECTIVES, OPERATIONS
+from minirt.compile.ir.operations import COLLECTIVES, OPERATIONS, PIECEWISE, VIEWS
 from minirt.compile.ir.semantics import collectives, elementwise
 from minirt.compile.ir.semantics.instances import Array, Instance
 from minirt.compile.ir.values import Function, Groups, Op, Region, Type, Value
@@ -44,6 +44,29 @@ def interpret(
         results = device.run(function, arrays)
     device.check_types("The function's parameters", function.parameters, arrays)
     return results
+
+
+def known_value(x: Value, known: dict[Value, Array], depth: int = 6) -> Array | None:
+    """A few elements that follow, in so many steps, from constants and from the `known` values, to
+    which it adds. A known scalar may be a vector of cases, for elementwise operations."""
+    op, is_small = x.op, all(isinstance(n, int) and n <= 8 for n in x.shape)
+    if x in known or op is None or depth < 0 or not is_small:
+        return known.get(x)
+    if op.name == "constant":
+        return op.attrs["value"]
+    if op.name not in ELEMENTWISE and op.name not in VIEWS and op.name not in PIECEWISE:
+        return None
+    found: dict[Value, Array] = {}
+    for y in (*op.inputs(), *(n for z in op.operands for n in z.shape if isinstance(n, Value))):
+        if (array := known_value(y, known, depth - 1)) is None:
+            return None
+        found[y] = array
+    if op.name in ELEMENTWISE:
+        with np.errstate(all="ignore"):
+            known[x] = elementwise.evaluate(op, [found[y] for y in op.operands])
+    elif all(array.ndim == y.ndim for y, array in found.items()):
+        (known[x],) = interpret(Function(list(found), [op], op.results), list(found.values()))
+    return known.get(x)
 
 
 class _Device:

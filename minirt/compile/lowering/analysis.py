@@ -8,7 +8,7 @@ import numpy as np
 
 from minirt.compile import ir, passes
 from minirt.compile.ir import costs
-from minirt.compile.ir.interpreter import interpret
+from minirt.compile.ir.interpreter import known_value
 from minirt.compile.library import registry
 from minirt.compile.passes.buffers import Slot
 from minirt.compile.passes.code_motion import remove_dead_code
@@ -82,19 +82,11 @@ def _sizes(
         if op.name == "dimension" and (item := given.get(op.operands[0])) is not None:
             shape = item if isinstance(item, tuple) else item.shape
             known[op.result] = np.array(shape[op.attrs["axis"]])
-        elif _may_give_lengths(op) and all(x in known for x in op.inputs()):
-            lengths = [n for x in op.inputs() for n in x.shape if isinstance(n, ir.Value)]
-            inputs = list(dict.fromkeys([*op.inputs(), *lengths]))
-            alone = ir.Function(inputs, [op], op.results)
-            (known[op.result],) = interpret(alone, [known[x] for x in inputs])
+        elif op.name in ("constant", "partition_id"):
+            known[op.result] = op.attrs.get("value", np.array(0))
+        elif op.results and op.results[0].dtype.kind in "biu":
+            known_value(op.results[0], known, depth=0)
     return lambda shape: math.prod(n if isinstance(n, int) else int(known.get(n, 1)) for n in shape)
-
-
-def _may_give_lengths(op: ir.Op) -> bool:
-    if op.name in ("constant", "partition_id"):
-        return True
-    is_plain = op.name in ir.ELEMENTWISE or op.name in ("slice", "reshape")
-    return is_plain and op.result.dtype.kind in "biu" and set(op.result.shape) <= {1}
 
 
 def _traffic(stage: Stage, fused: Collection[ir.Value], size: costs.Size) -> float:

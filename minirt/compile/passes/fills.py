@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from minirt.compile import ir
-from minirt.compile.ir.semantics import elementwise
+from minirt.compile.ir.interpreter import known_value
 from minirt.compile.passes.code_motion import control_regions, users_of
 from minirt.compile.passes.simplify import made_by
 from minirt.compile.passes.unrolling import counter_of
@@ -53,24 +53,7 @@ def _replaces_all_rows(loop: ir.Op, index: int, users: dict[ir.Value, set[ir.Op 
     counted, start = counter_of(loop), update.attrs["starts"][0]
     if counted is None or counted.passes > _MOST_PASSES or not isinstance(start, ir.Value):
         return False
-    rows = _values(start, {counted.counter: np.arange(counted.passes, dtype=counted.counter.dtype)})
-    return rows is not None and len(np.unique(rows)) == shape[0]
-
-
-def _values(x: ir.Value, known: dict[ir.Value, np.ndarray], depth: int = 0) -> np.ndarray | None:
-    """Of an integer that follows from the `known` ones alone."""
-    op = x.op
-    if x in known or op is None or depth > 16 or x.dtype.kind not in "biu":
-        return known.get(x)
-    if op.name == "constant":
-        return op.attrs["value"]
-    if op.name not in ir.ELEMENTWISE:
-        return None
-    operands = []
-    for operand in op.operands:
-        if (found := _values(operand, known, depth + 1)) is None:
-            return None
-        operands.append(found)
-    with np.errstate(all="ignore"):
-        known[x] = elementwise.evaluate(op, operands)
-    return known[x]
+    known = {counted.counter: np.arange(counted.passes, dtype=counted.counter.dtype)}
+    rows = known_value(start, known, depth=16)
+    is_exact = all(x.dtype.kind in "biu" for x in known)  # Compiled code may round otherwise.
+    return rows is not None and is_exact and len(np.unique(rows)) == shape[0]

@@ -4,14 +4,11 @@ that sums and products of arrays may be taken in another order or with more prec
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from minirt.compile import ir
 from minirt.compile.ir import costs
 from minirt.compile.ir.constants import is_uniform
 from minirt.compile.ir.index_maps import Windows
-from minirt.compile.ir.interpreter import interpret
-from minirt.compile.ir.semantics import elementwise
+from minirt.compile.ir.interpreter import known_value
 from minirt.compile.ir.target import target
 from minirt.compile.passes import updates
 
@@ -38,17 +35,14 @@ def made_by(x: ir.Value, name: str) -> ir.Op | None:
 
 def _fold(b: ir.Builder, op: ir.Op) -> _Replacement:
     """Arithmetic on constant integers, which may turn out to be lengths. LLVM folds the rest."""
-    makers = [made_by(x, "constant") for x in op.operands]
-    if op.result.ndim or makers[0] is None:
+    first = made_by(op.operands[0], "constant")
+    if op.result.ndim or first is None:
         return None
     if op.name == "select":
-        return [op.operands[1 if makers[0].attrs["value"] else 2]]
-    numbers = [maker.attrs["value"] for maker in makers if maker is not None]
+        return [op.operands[1 if first.attrs["value"] else 2]]
     is_exact = op.operands[0].dtype.kind in "iu" and op.result.dtype.kind in "biu"
-    if len(numbers) < len(makers) or not is_exact:
-        return None
-    with np.errstate(all="ignore"):
-        return [b.constant(elementwise.evaluate(op, numbers))]
+    number = known_value(op.result, {}, depth=1) if is_exact else None
+    return None if number is None else [b.constant(number)]
 
 
 def _before_broadcast(b: ir.Builder, op: ir.Op) -> _Replacement:
@@ -97,7 +91,7 @@ def _rearranged(b: ir.Builder, op: ir.Op) -> _Replacement:
     (x,) = op.operands
     if (inner := made_by(x, "broadcast_in_dim")) and inner.operands[0].ndim == 0:
         return [b.broadcast_in_dim(inner.operands[0], op.result.shape, ())]
-    if op.result.ndim == 0 and (known := _known(x)) is not None:
+    if op.result.ndim == 0 and (known := known_value(x, {})) is not None:
         return [b.constant(known.reshape(()))]
     if op.name == "reshape":
         inner = made_by(x, "reshape")
@@ -138,31 +132,13 @@ def _pad_new_axes(b: ir.Builder, op: ir.Op) -> ir.Value:
     return b.slice(spread, (0,) * x.ndim, op.result.shape)
 
 
-def _known(x: ir.Value, depth: int = 0) -> np.ndarray | None:
-    """The elements of a few constants that have been put together."""
-    op = x.op
-    if op is None or depth > 6 or not all(isinstance(n, int) and n <= 8 for n in x.shape):
-        return None
-    if op.name == "constant":
-        return op.attrs["value"]
-    if ir.OPERATIONS[op.name].form not in (ir.Form.ELEMENTWISE, ir.Form.VIEW, ir.Form.PIECEWISE):
-        return None
-    inputs = list(dict.fromkeys(op.inputs()))
-    found = [array for y in inputs if (array := _known(y, depth + 1)) is not None]
-    return (
-        interpret(ir.Function(inputs, [op], op.results), found)[0]
-        if len(found) == len(inputs)
-        else None
-    )
-
-
 def _scatter(b: ir.Builder, op: ir.Op) -> _Replacement:
     """JAX writes `x.at[1:-1].add(y)` as a scatter of one window, at a constant place."""
     (x, indices, update, *more), (body,) = op.operands, op.regions
     name, is_assignment = ir.binary_name(body), body.results == (body.parameters[-1],)
     if more or len(op.attrs["dims"]) < update.ndim or not (name or is_assignment):
         return None
-    windows, index = Windows(**op.attrs), _known(indices)
+    windows, index = Windows(**op.attrs), known_value(indices, {})
     if index is None or not all(isinstance(n, int) for n in (*x.shape, *update.shape)):
         return None
     given = dict(zip(windows.indexed_axes, index.reshape(-1).tolist(), strict=True))
