@@ -8,15 +8,15 @@ from minirt.compile import ir
 from minirt.compile.ir import costs
 from minirt.compile.ir.target import target
 from minirt.compile.library.loops import lanes_for, offset_of, vector_loop
-from minirt.compile.llvm import parallel
+from minirt.compile.llvm import parallel, registers
 from minirt.compile.llvm.conversions import convert
 from minirt.compile.llvm.emitter import Emitter
-from minirt.compile.llvm.instructions import Variable
 from minirt.compile.llvm.numbers import Number
 from minirt.compile.llvm.registers import I64, Register
 
 _STRIP = target().l1_bytes // 64
-"""So many columns are scanned together. Their totals stay in the first-level cache."""
+"""So many columns are scanned together. Their totals stay in the first-level cache, or with a few
+columns in registers."""
 
 
 class _Accumulator:
@@ -55,34 +55,29 @@ def emit(e: Emitter, op: ir.Op) -> None:
         along = builder.sub(builder.sub(n, I64(1)), step) if op.attrs["reverse"] else step
         return offset_of(e, [index, along], [plane, inner])
 
-    def scan_line(index: llvm.Value) -> None:
-        first = accumulator.load(op.operands, row(index, I64(0)), 1)
-        accumulator.store(first, op.results, row(index, I64(0)))
-        variables = [Variable(e, x) for x in first]
-        with e.loop(n, 1) as step:
-            terms = accumulator.load(op.operands, at := row(index, step), 1)
-            totals = accumulator.combine([variable.get() for variable in variables], terms)
-            accumulator.store(totals, op.results, at)
-            for variable, total in zip(variables, totals, strict=True):
-                variable.set(total)
-
     def scan_strip(index: llvm.Value, start: llvm.Value) -> None:
         count = inner if isinstance(inner, int) and inner <= _STRIP else None
         columns = count or e.minimum(e.subtract(inner, start), _STRIP)
-        memory = [
-            (e.shared_stack(f"totals {i}", _STRIP * dtype.itemsize), dtype)
-            for i, dtype in enumerate(accumulator.dtypes)
-        ]
+
+        def cells(i: int) -> list[tuple[llvm.Value, ir.DType]]:
+            """For the real and any imaginary parts of a total, which are slow to interleave."""
+            part = registers.part_dtype(dtype := accumulator.dtypes[i])
+            nbytes, parts = (count or _STRIP) * part.itemsize, dtype.itemsize // part.itemsize
+            return [(e.shared_stack(f"totals {i} {k}", nbytes), part) for k in range(parts)]
 
         def advance(step: llvm.Value, is_first: bool) -> None:
             corner = e.add(row(index, step), start)
             for column, width in vector_loop(e, columns, lanes_for(op.results)):
                 totals = accumulator.load(op.operands, at := e.add(corner, column), width)
                 if not is_first:
-                    before = [e.load(cells, column, dtype, width) for cells, dtype in memory]
+                    before = [
+                        registers.from_parts(e.load(c, column, part, width) for c, part in cells(i))
+                        for i in range(len(totals))
+                    ]
                     totals = accumulator.combine(before, totals)
-                for total, (cells, dtype) in zip(totals, memory, strict=True):
-                    e.store(total, cells, column, dtype)
+                for i, total in enumerate(totals):
+                    for x, (cell, part) in zip(registers.parts(total), cells(i), strict=True):
+                        e.store(x, cell, column, part)
                 accumulator.store(totals, op.results, at)
 
         advance(I64(0), True)
@@ -91,13 +86,8 @@ def emit(e: Emitter, op: ir.Op) -> None:
 
     steps = 2 * sum(map(costs.instructions, accumulator.arithmetic))
     with builder.if_then(builder.icmp_signed("!=", e.size(op.results[0]), I64(0))):
-        if isinstance(inner, int) and inner == 1:
-            cycles = e.multiply(n, steps)
-            with parallel.ranges(e, outer, cycles) as (first, last), e.loop(last, first) as index:
-                scan_line(index)
-            return
         count = e.multiply(outer, strips)
-        cycles = e.divide(e.multiply(n, e.multiply(e.minimum(inner, _STRIP), steps)), 4)
+        cycles = e.multiply(e.multiply(n, steps), e.ceil_divide(e.minimum(inner, _STRIP), 4))
         with parallel.ranges(e, count, cycles) as (first, last), e.loop(last, first) as item:
             index, strip = e.unravel(item, [outer, strips])
             scan_strip(index, e.multiply(strip, _STRIP))
