@@ -149,9 +149,8 @@ class Builder(StructuredBuilder):
     def collective_permute(self, x: Value, pairs: GroupsLike, shape: Shape | None = None) -> Value:
         """Send `x` along (source, target) pairs of positions in the launch. A device that is no
         target gets zeros. If the devices' shapes may differ, give the `shape` that arrives."""
-        attrs = {"pairs": _groups(pairs), "ragged": shape is not None}
         shape = x.shape if shape is None else as_shape(shape)
-        return self._one("collective_permute", [x], x.dtype, shape, **attrs)
+        return self._one("collective_permute", [x], x.dtype, shape, pairs=_groups(pairs))
 
     def collective_broadcast(self, x: Value, groups: GroupsLike, source: Length = 0) -> Value:
         """The `x` of the group's member number `source`."""

@@ -22,12 +22,9 @@ _FOLDS = {
 }
 
 
-def _halves(items: list[Array]) -> tuple[list[Array], list[Array]]:
-    return items[: len(items) // 2], items[len(items) // 2 :]
-
-
 def reduce(given: Instance) -> list[Array]:
-    (operands, inits), axes = _halves(given.operands), given.attrs["axes"]
+    half, axes = len(given.shapes), given.attrs["axes"]
+    operands, inits = given.operands[:half], given.operands[half:]
     if fold := _FOLDS.get(binary_name(given.op.regions[0]) or ""):
         x, init = widened(operands[0]), widened(inits[0])
         return [np.asarray(fold.reduce(x, axes, x.dtype, initial=init[()]), inits[0].dtype)]

@@ -119,7 +119,7 @@ def _unroll_loop(function_ir: ir.FunctionIR, loop: Loop, start: ir.Expr, count: 
         moved = {label: header if label == loop.header else next(labels) for label in clone}
         targets = moved | {loop.header: headers[min(trip + 1, count)]}
         for label, block in clone.items():
-            block.body[-1] = _retargeted(block.terminator, targets)
+            _retarget(block.terminator, targets)
             for inner in block.find_exprs("getiter"):
                 if field(inner, "loop_name"):
                     inner.loop_name = f"{inner.loop_name}/{trip}"
@@ -151,10 +151,7 @@ def _enter(header: ir.Block, items: ir.Var, trip: int | None) -> None:
     header.body[-1] = ir.Jump(branch.falsebr if trip is None else branch.truebr, branch.loc)
 
 
-def _retargeted(terminator: ir.Stmt, labels: Mapping[int, int]) -> ir.Stmt:
+def _retarget(terminator: ir.Stmt, labels: Mapping[int, int]) -> None:
     for name in ("target", "truebr", "falsebr"):
-        if isinstance(terminator, ir.Jump | ir.Branch) and hasattr(terminator, name):
-            setattr(
-                terminator, name, labels.get(getattr(terminator, name), getattr(terminator, name))
-            )
-    return terminator
+        if (old := getattr(terminator, name, -1)) in labels:
+            setattr(terminator, name, labels[old])

@@ -5,11 +5,11 @@ import functools
 import operator
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Protocol
 
 import numpy as np
 from numba import from_dtype, prange, types
 
+from minirt.compile.kernels.library.emitted import Typing
 from minirt.compile.kernels.value_types import describe
 from minirt.compile.kernels.weak_types import WEAK, python_class, weak, without_literals
 from minirt.core.dtypes import KERNEL_DTYPES
@@ -21,15 +21,11 @@ _MATH = ("math", "cmath")
 _LARGEST_AXIS = 32
 
 
-class _Unifier(Protocol):
-    def unify_types(self, *kinds: types.Type) -> types.Type | None: ...
-
-
 def _is_number(kind: types.Type) -> bool:
     return isinstance(kind, types.Number | types.Boolean)
 
 
-def operands(typing: _Unifier, key: Hashable, kinds: Sequence[types.Type]) -> Sequence[types.Type]:
+def operands(typing: Typing, key: Hashable, kinds: Sequence[types.Type]) -> Sequence[types.Type]:
     """What Python converts the arguments to."""
     if key in (range, prange):
         return [types.int64 if isinstance(kind, types.Integer) else kind for kind in kinds]
@@ -41,7 +37,7 @@ def operands(typing: _Unifier, key: Hashable, kinds: Sequence[types.Type]) -> Se
 
 
 def result(
-    typing: _Unifier,
+    typing: Typing,
     key: Hashable,
     numbas: types.Type,
     kinds: Sequence[types.Type],

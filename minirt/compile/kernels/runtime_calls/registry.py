@@ -22,6 +22,7 @@ from minirt.compile.kernels.arguments import Argument, CallTypeError
 from minirt.compile.kernels.library.emitted import CallSite
 from minirt.compile.kernels.runtime_calls.call import OperandSpec, RuntimeCall
 from minirt.compile.kernels.runtime_calls.codegen import CallEmitter, result_type, target_type
+from minirt.compile.kernels.signatures import PythonSignature
 from minirt.compile.kernels.value_types import numba_type
 from minirt.compile.kernels.weak_types import python_class, weak
 from minirt.core.tree_util import tree_map
@@ -65,11 +66,9 @@ class RuntimeFunctionType(types.Callable, types.Dummy):
     def get_call_type(
         self, context: object, args: Sequence[types.Type], kws: dict[str, types.Type]
     ) -> Signature:
-        kinds, parameters = self._bound(args, kws), self.parameters.parameters.values()
-        # numba binds keyword-only parameters wrongly, and `bind` has already checked them.
-        plain = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) for p in parameters]
+        kinds = self._bound(args, kws)
         call = signature(result_type(self._apply_rule(kinds)), *kinds)
-        return call.replace(pysig=inspect.Signature(plain, __validate_parameters__=False))
+        return call.replace(pysig=PythonSignature(self.function))
 
     def result_with_weak_types(
         self, args: Sequence[types.Type], kws: Mapping[str, types.Type]
