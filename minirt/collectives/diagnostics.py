@@ -55,7 +55,7 @@ class Diagnosis:
                 else:
                     blockers = self._blockers(position, wait)
                 if blockers:
-                    yield Stall(position, wait, what, blockers, wait.since, not wait.receive)
+                    yield Stall(position, what, blockers, wait.since, not wait.receive)
 
     def _possible_senders(self, waiter: int, wait: Wait, what: str) -> frozenset[int]:
         """Empty if the answer may be on its way from another process."""

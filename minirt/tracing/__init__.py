@@ -20,7 +20,7 @@ from minirt.tracing.rules.elementwise import (
 )
 from minirt.tracing.rules.gather_scatter import scatter, take, take_along_axis
 from minirt.tracing.rules.reductions import arg_reduce, cumulative, dot_general, reduce
-from minirt.tracing.rules.resharding import per_device, replicate, reshard, unshard_axis
+from minirt.tracing.rules.resharding import replicate, reshard, unshard_axis
 from minirt.tracing.rules.shapes import broadcast_to, reshape, transpose
 from minirt.tracing.rules.slicing import concatenate, flip, pad, roll, slice_axis
 from minirt.tracing.trace import Trace, Tracer, is_tracing, lift, partition_for

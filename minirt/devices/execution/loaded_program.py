@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from minirt.core.dtypes import AbstractValue
@@ -52,8 +52,6 @@ class Stall:
     """A task that has waited for a while in a collective."""
 
     position: int
-    identity: Hashable
-    """Equal in two looks only if it is the very same wait."""
     what: str
     blockers: frozenset[int]
     since: int

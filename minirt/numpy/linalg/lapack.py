@@ -12,6 +12,7 @@ from minirt.core.numpy_internals import LINALG_LOOPS
 from minirt.errors import ArgumentTypeError
 from minirt.numpy.arguments import inexact, real_dtype
 from minirt.tracing import Tracer
+from minirt.tracing.trace import current_trace
 
 _LOOPS = LINALG_LOOPS + "."
 
@@ -57,15 +58,13 @@ def call(
         tr.Partition.of_dims(stacks.mesh, [*stacks.dims, *(((), (n,)) for n in shape)])
         for _, shape in results
     )
-
-    def piece(trace: tr.Trace, *blocks: ir.Value) -> tuple[ir.Value, ...]:
-        types = [
-            ir.Type(np.dtype(dtype), trace.block_shape(partition))
-            for (dtype, _), partition in zip(results, partitions, strict=True)
-        ]
-        return trace.builder.ufunc(_LOOPS + name, blocks, types)
-
-    return tr.per_device(piece, operands, [x.partition for x in operands], partitions)
+    trace = current_trace()
+    types = [
+        ir.Type(np.dtype(dtype), trace.block_shape(partition))
+        for (dtype, _), partition in zip(results, partitions, strict=True)
+    ]
+    blocks = trace.builder.ufunc(_LOOPS + name, [x.value for x in operands], types)
+    return tuple(map(Tracer, blocks, partitions))
 
 
 def check_success(result: Tracer, message: str, *operands: Tracer) -> None:
@@ -102,30 +101,24 @@ def qr(x: Tracer, mode: str) -> tuple[Tracer, ...]:
     if is_tall(x) and not is_complete:
         return _tall_qr(tr.replicate(x, [1]), mode != "r")
     x, rank = tr.replicate(x, [last - 1, last]), rows if is_complete else min(rows, columns)
-
-    def piece(trace: tr.Trace, block: ir.Value) -> tuple[ir.Value, ...]:
-        loop = "qr_complete" if is_complete else "qr_reduced"
-        return _householder(trace.builder, block, trace.integer(rank), mode != "r", loop)
-
+    trace, loop = current_trace(), "qr_complete" if is_complete else "qr_reduced"
+    blocks = _householder(trace.builder, x.value, trace.integer(rank), mode != "r", loop)
     partitions = x.partition.whole(last - 1, rank), x.partition.whole(last, rank)
-    return tr.per_device(piece, [x], [x.partition], partitions[: 1 + (mode != "r")])
+    return tuple(map(Tracer, blocks, partitions))
 
 
 def _tall_qr(x: Tracer, wants_q: bool) -> tuple[Tracer, ...]:
     """TSQR (Demmel and others): factor each block, then the stack of the blocks' triangles."""
     partition, columns = x.partition, x.shape[1]
     edges = np.cumsum([0, *(min(n, columns) for n in partition.lengths[0])])
-
-    def piece(trace: tr.Trace, block: ir.Value) -> tuple[ir.Value, ...]:
-        b, n = trace.builder, block.shape[1]
-        rank = trace.integer(np.minimum(partition.sizes(0), columns))
-        own = _householder(b, block, rank, wants_q)
-        stacked = b.all_gather(own[0], 0, trace.group(partition.axes[0]), trace.integer(edges[-1]))
-        joint = _householder(b, stacked, n, wants_q)
-        if not wants_q:
-            return joint
-        share = b.slice(joint[1], [trace.integer(edges[partition.block_index(0)]), 0], [rank, n])
-        return joint[0], b.dot_general(own[1], share, ([1], [0]))
-
-    partitions = tr.Partition.replicated(partition.mesh, (columns, columns)), partition
-    return tr.per_device(piece, [x], [partition], partitions[: 1 + wants_q])
+    trace = current_trace()
+    b, n = trace.builder, x.value.shape[1]
+    rank = trace.integer(np.minimum(partition.sizes(0), columns))
+    own = _householder(b, x.value, rank, wants_q)
+    stacked = b.all_gather(own[0], 0, trace.group(partition.axes[0]), trace.integer(edges[-1]))
+    joint = _householder(b, stacked, n, wants_q)
+    r = Tracer(joint[0], tr.Partition.replicated(partition.mesh, (columns, columns)))
+    if not wants_q:
+        return (r,)
+    share = b.slice(joint[1], [trace.integer(edges[partition.block_index(0)]), 0], [rank, n])
+    return r, Tracer(b.dot_general(own[1], share, ([1], [0])), partition)

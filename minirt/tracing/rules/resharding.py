@@ -1,6 +1,6 @@
 """Change an array's partition inside a program, by slices, gathers and all-to-alls."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,22 +70,6 @@ def with_axes_moved(partition: Partition, source: int, target: int) -> Partition
     axes = partition.axes[target] + partition.axes[source]
     lengths = even_lengths(partition.mesh, axes, partition.shape[target])
     return partition.whole(source).with_dim(target, axes, lengths)
-
-
-def per_device(
-    piece: Callable[..., Any],
-    operands: Sequence[Any],
-    in_partitions: Sequence[Partition],
-    out_partitions: Partition | Sequence[Partition],
-) -> Any:
-    """Emit `piece(trace, *blocks)`, which maps one device's blocks to those of the results."""
-    blocks = [
-        reshard(x, partition).value for x, partition in zip(operands, in_partitions, strict=True)
-    ]
-    results = piece(current_trace(), *blocks)
-    if isinstance(out_partitions, Partition):
-        return Tracer(results, out_partitions)
-    return tuple(Tracer(*pair) for pair in zip(results, out_partitions, strict=True))
 
 
 def _step_towards(x: Tracer, goal: Partition) -> Tracer:
