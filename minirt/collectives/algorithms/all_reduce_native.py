@@ -135,7 +135,8 @@ def _all_reduce(member: Member, operands: Operand, count: int, axis: int) -> boo
     elif total <= max(LAST_REDUCES_LIMIT, CACHE_LINE * member.size):
         return _last_reduces(member, operands, count, total, False)
     member.is_zero_copy = 1  # peers write to the receive buffers, wherever those are
-    return reduce_messages(Reducer.of(_reduce_own_part), member, operands, count, IN_PLACE, 0)
+    reducer = Reducer.of(_reduce_own_part)
+    return reduce_messages(reducer, member, operands, count, member.size, IN_PLACE, 0)
 
 
 @exported
@@ -155,7 +156,8 @@ def _scan(member: Member, operands: Operand, count: int, axis: int) -> bool:
     total = total_bytes(operands, count)
     if member.size > SMALL_GROUP and total <= EAGER_LIMIT:
         return _last_reduces(member, operands, count, total, True)
-    return reduce_messages(Reducer.of(_reduce_earlier), member, operands, count, PLAIN, 0)
+    reducer = Reducer.of(_reduce_earlier)
+    return reduce_messages(reducer, member, operands, count, member.rank, PLAIN, 0)
 
 
 @exported

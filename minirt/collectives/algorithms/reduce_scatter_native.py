@@ -56,7 +56,8 @@ def _reduce_scatter(member: Member, operands: Operand, count: int, axis: int) ->
     if member.span.address:
         division = divided(stack(Division.SIZE), EVENLY, axis, 0, False)
         return spanning(member).reduce_scatter(member, operands, count, division)
-    return reduce_messages(Reducer.of(_reduce_block), member, operands, count, PLAIN, axis)
+    reducer = Reducer.of(_reduce_block)
+    return reduce_messages(reducer, member, operands, count, member.size, PLAIN, axis)
 
 
 @exported

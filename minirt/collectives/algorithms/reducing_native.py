@@ -154,16 +154,23 @@ def reduce_bare(operands: Operand, count: int, target: int, sources: Words, memb
 
 @native
 def reduce_messages(
-    reducer: Reducer, member: Member, operands: Operand, count: int, options: int, axis: int
+    reducer: Reducer,
+    member: Member,
+    operands: Operand,
+    count: int,
+    ranks: int,
+    options: int,
+    axis: int,
 ) -> bool:
-    """A whole call in which each member reads all members' data, and fills receive buffers."""
+    """A whole call in which this member reads the data of the first `ranks`, and fills receive
+    buffers. Each other message that it looked at would cost a cache line."""
     offset = WORD * member.size
     sources = Words(pack_message(member, operands, count, offset, WITH_BUFFERS | options))
     if sources.address == 0:
         return False
     succeeded = rendezvous(member)
     for index in range(count if succeeded else 0):
-        for rank in range(member.size):
+        for rank in range(ranks):
             sources[rank] = part_of(member, rank, offset).data
         reducer(member, operands[index], sources, offset, axis)
         offset += part_bytes(operands[index])
