@@ -9,7 +9,7 @@ from minirt.collectives.ops import ELEMENTWISE_REDUCTIONS
 from minirt.core.dtypes import KERNEL_DTYPES
 from minirt.native.language import elements
 from minirt.native.language.functions import CompilationUnit, NativeFunction
-from minirt.native.language.intrinsics import copy_bytes, divide, stack
+from minirt.native.language.intrinsics import copy_bytes, divide, stack, zero_bytes
 from minirt.native.language.structs import WORD, Words, round_up
 
 COUNT_DTYPE = np.dtype(np.int32)
@@ -58,6 +58,8 @@ def _reduce_op(dtype: np.dtype, op: str) -> NativeFunction[..., None]:
                 combine(target, first, second, index)
         elif members == 1:
             copy_bytes(target, sources[0] + offset, nbytes)
+        elif low == 0 and high == 0:
+            zero_bytes(target, nbytes)
         else:
             identity = Words(stack(_LONGEST_ELEMENT))
             identity[0], identity[1] = low, high
