@@ -194,9 +194,10 @@ def adopt(
             ).on(root)
             view.flags.writeable = value.flags.writeable
             return x._viewed(view, root)
-    flags, is_shared = value.flags, any(np.may_share_memory(value, each) for each in foreign)
-    if flags.writeable and _is_on_a_buffer(value, is_shared):
+    flags = value.flags
+    if flags.writeable and is_on_a_buffer(value):
         return value  # Its owner reads and writes it unseen, so no work on it can be put off.
+    is_shared = any(np.may_share_memory(value, each) for each in foreign)
     if is_shared and posing.is_on:
         return value  # A script for NumPy may write through it.
     return from_host(value, mesh, copy=is_shared or not (flags.writeable and flags.aligned))
@@ -206,13 +207,11 @@ def names_fortran_order(arguments: Iterable[object]) -> bool:
     return any(type(x) is str and x == "F" for x in arguments)
 
 
-def _is_on_a_buffer(x: np.ndarray, views_an_argument: bool) -> bool:
+def is_on_a_buffer(x: np.ndarray) -> bool:
     """Whether its memory is another object's, such as a `bytearray` or a mapped file."""
     owner: object = x
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    if views_an_argument and isinstance(owner, memoryview):
-        owner = owner.obj  # What `np.asarray` gives for an `Array` has one too.
     return isinstance(owner, BUFFERS)
 
 

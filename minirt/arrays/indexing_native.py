@@ -30,10 +30,10 @@ from minirt.arrays.objects_native import (
     number_in,
     replace,
     scalar_at,
+    shown,
     the_world,
 )
 from minirt.arrays.shortcuts_native import COUNT, REFLECTED, Shortcut, call, fall_back
-from minirt.arrays.showing_native import raises_unreported, shown
 from minirt.native import cpython
 from minirt.native.language.functions import native
 from minirt.native.language.intrinsics import stack
@@ -230,8 +230,6 @@ def set_item_slot(x: int, key: int, value: int) -> I32:
 def show(shortcut: Shortcut, arguments: Words, flags: int, keywords: int) -> int:
     """`__array__`. NumPy's `asarray` sees to a `dtype` and a `copy`."""
     world, count, given = shortcut.world, flags & COUNT, Words(stack(_PAIR + WORD))
-    if raises_unreported(world):
-        return 0
     total = count + (Sequence(keywords).length if keywords else 0)
     x = (
         _own(world, arguments, 1, 0, 1)

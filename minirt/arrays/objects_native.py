@@ -3,9 +3,9 @@
 An object is its address. `shortcuts.py` checks each layout before any is relied on.
 """
 
-from minirt.arrays.base import SITE_SHIFT
+from minirt.arrays.auto_shard import LARGE
 from minirt.native import cpython
-from minirt.native.language.functions import CompilationUnit, native
+from minirt.native.language.functions import CompilationUnit, external, native
 from minirt.native.language.intrinsics import ProcessWide, copy_bytes
 from minirt.native.language.structs import I32, U8, WORD, Struct, Words, inline
 
@@ -16,7 +16,6 @@ C_CONTIGUOUS, WRITEABLE = 0x1, 0x400
 _LONG_DOUBLE, _COMPLEX_DOUBLE, _HALF = 13, 15, 23
 """NumPy's numbers for dtypes. Those up to the second are bools, integers, floats and complex."""
 _SWAPPED = ord(">")
-DTYPE_NUMBERS = _HALF + 1
 SCALAR_TYPES = 16
 SPARE_SCALARS = 16
 _MOST_DEAD = 32
@@ -108,11 +107,6 @@ class MappingSlots(Struct):
     set_item: int
 
 
-class BufferSlots(Struct):
-    get: int
-    release: int
-
-
 class Type(Sequence):
     name: int
     size: int
@@ -120,8 +114,6 @@ class Type(Sequence):
     destroy: int
     others: Words = inline(7 * WORD)
     mapping: MappingSlots
-    more: Words = inline(5 * WORD)
-    buffer: BufferSlots
 
 
 class Pool(Struct):
@@ -135,13 +127,8 @@ class Pool(Struct):
     dead: Words = inline(_MOST_DEAD * WORD)
 
 
-class Raised(Struct):
-    """An exception, and the instruction that it was raised to. All 0 for none."""
-
-    kind: int
-    value: int
-    traceback: int
-    site: int
+@external
+def PyArray_View(array: int, dtype: int, kind: int) -> int: ...
 
 
 class World(Struct):
@@ -173,10 +160,6 @@ class World(Struct):
     plain_types: int
     """A set of the other classes whose objects NumPy can be given as they are."""
     scalar_types: Words = inline(SCALAR_TYPES * WORD)
-    formats: Words = inline(DTYPE_NUMBERS * WORD)
-    """By a dtype's number, its text in the buffer protocol."""
-    unreported: Raised = inline()
-    """What the last request for a buffer raised: see `showing_native.get_buffer`."""
     traces: Sequence
     posing: Slot
     auto: Slot
@@ -203,9 +186,6 @@ class World(Struct):
     default_home: int
     adopt: int
     copy: int
-    asarray: int
-    buffer_error: int
-    lend: int
     delete_item: int
     get_item: int
     set_item: int
@@ -249,17 +229,6 @@ def replace(old: int, new: int) -> int:
     """For `field = replace(field, new)`, where dropping the old value runs no Python code."""
     drop(old)
     return new
-
-
-@native
-def calling_site() -> int:
-    """The instruction of Python's that is running, as `site_of` numbers it. Or 0."""
-    frame = cpython.PyEval_GetFrame()
-    if frame == 0:
-        return 0
-    code = cpython.PyFrame_GetCode(frame)
-    drop(code)
-    return code ^ (cpython.PyFrame_GetLasti(frame) << SITE_SHIFT)
 
 
 @native
@@ -458,3 +427,44 @@ def new_view(world: World, x: ArrayObject, data: int, root: int) -> int:
     return new_array(
         world, data, root, x.base, x.address if x.owner == world.none else x.owner, x.home
     )
+
+
+@UNIT.function
+def shown(world: World, x: ArrayObject) -> int:
+    """As `View._show`: a NumPy view whose base is the token that counts such views.
+
+    It is `DECLINED`, or 0 if there is no memory. Nothing here runs other code.
+    """
+    base = BaseObject(x.base)
+    is_alone = x.base == world.none
+    token = x.shown if is_alone else base.shown
+    if not (is_alone or base.writable == x.root) or size_of(NumPyArray(x.root)) >= LARGE:
+        return DECLINED
+    if kind_of(token) != world.token:
+        if token != world.none and Object(token).references > 1:
+            return DECLINED
+        if (token := cpython.PyType_GenericAlloc(world.token, 0)) == 0:
+            return 0
+        Slot(token).value = held(x.root)
+        if is_alone:
+            x.shown = replace(x.shown, token)
+        else:
+            base.shown = replace(base.shown, token)
+    view = NumPyArray(PyArray_View(x.data, 0, 0))
+    if view.address:
+        view.base = replace(view.base, held(token))
+    return view.address
+
+
+@UNIT.function
+def token_buffer(token: Slot, view: cpython.BufferView, flags: I32) -> I32:
+    """NumPy asks for this before it makes an array writable again, as libraries have it do."""
+    return cpython.PyObject_GetBuffer(token.value, view, flags)
+
+
+@UNIT.function
+def destroy_token(token: Slot) -> None:
+    kind = token.kind
+    drop(token.value)
+    cpython.PyObject_Free(token.address)
+    drop(kind)

@@ -114,15 +114,6 @@ class Readable(View):
             return np.array(x._read(), dtype, copy=copy if x._is_open_to_read() else None)
         return x._show() if x is self else x._snapshot()
 
-    def _lend(self, may_keep_address: bool) -> np.ndarray | str:
-        """What the buffer protocol gives for it, or else why it gives nothing."""
-        if self.is_traced or not (self._is_open_to_read() and self._is_held_here()):
-            return "The array is not one block in this process's memory. Use np.asarray(x)."
-        if self.dtype.isbuiltin == 2:
-            return f"A buffer has no format for {self.dtype}. Use x.tobytes()."
-        # Some who ask for a writable buffer, as np.ndarray does, release it and go on using it.
-        return self._for_good() if may_keep_address else self.__array__()
-
     def item(self, *index: Any) -> Any:
         """The only element, or that at an index or a flat index, as a Python number."""
         if index:
@@ -232,6 +223,10 @@ class Readable(View):
         """The elements' bytes."""
         return self._here()._read().tobytes(order)
 
+    def __bytes__(self) -> bytes:
+        """Python would otherwise take each integer element for one byte."""
+        return bytes(self._here()._read())
+
     def tofile(self, fid: Any, sep: str = "", format: str = "%s") -> None:
         """Write the elements' bytes, or with `sep` their text, to a file."""
         np.asarray(self._here()._read()).tofile(fid, sep, format)
@@ -253,18 +248,16 @@ class Readable(View):
     def ctypes(self) -> Any:
         """That of `np.asarray(self)`. A bare address may be kept, so from now on the elements
         stay where they are, and no work on them is put off."""
-        return self._for_good().ctypes
-
-    def _for_good(self) -> np.ndarray:
-        shown, owner = self.__array__(), self._owner if isinstance(self._owner, View) else self
+        shown, owner = np.asarray(self), self._owner if isinstance(self._owner, View) else self
         if not (self.is_fully_addressable or shown.flags.writeable or self.is_scalar):
             raise FailedPreconditionError(
                 "This array lies in several processes, so it has no one address, and what "
                 "C wrote there would be lost. Run on one process, or use a NumPy copy of it."
             )
-        if _addressed.setdefault(id(owner), shown) is shown:
+        if id(owner) not in _addressed:
             weakref.finalize(owner, _addressed.pop, id(owner))
-        return shown
+        _addressed[id(owner)] = shown  # After `resize`, the last one is on other memory.
+        return shown.ctypes
 
     def is_integer(self) -> bool:
         """Whether a scalar is a whole number."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minirt.arrays import host, indexing_native, objects_native, showing_native
+from minirt.arrays import host, indexing_native, objects_native
 from minirt.arrays import shortcuts_native as entries
 from minirt.arrays.array import Array
 from minirt.arrays.auto_shard import auto
@@ -75,7 +75,7 @@ class Loops(dict[np.dtype[Any], tuple[Any, ...] | None]):
         return self.setdefault(key, loop)
 
 
-_GET_BUFFER, _RELEASE_BUFFER, _CALL, _DEALLOC, _DESCR_GET, _MEMBERS = 1, 2, 50, 52, 54, 72
+_GET_BUFFER, _CALL, _DEALLOC, _DESCR_GET, _MEMBERS = 1, 50, 52, 54, 72
 """The numbers of a type's slots, in CPython's stable interface."""
 _NO_INSTANCES, _VECTORCALL, _METHOD_DESCRIPTOR = 1 << 7, 1 << 11, 1 << 17
 _OBJECT, _SIZE, _READ_ONLY = 6, 19, 1
@@ -212,9 +212,8 @@ def _world() -> World | None:
         return None
     world = objects_native.the_world()
     token_slots: dict[int, int | None] = {
-        _GET_BUFFER: showing_native.token_buffer.address,
-        _RELEASE_BUFFER: showing_native.release_buffer.address,
-        _DEALLOC: showing_native.destroy_token.address,
+        _GET_BUFFER: objects_native.token_buffer.address,
+        _DEALLOC: objects_native.destroy_token.address,
     }
     objects = {
         "array": Array,
@@ -244,9 +243,6 @@ def _world() -> World | None:
         "current": current,
         "defaults": default,
         "last_home": _last_home,
-        "asarray": np.asarray,
-        "buffer_error": BufferError,
-        "lend": Array._lend,
         "delete_item": Array.__delitem__,
         "learn": _learn,
         "default_home": _default_home,
@@ -257,9 +253,6 @@ def _world() -> World | None:
     common = [np.float64, np.int64, np.bool, np.float32, np.int32]
     for index, kind in enumerate([*common, *host.SCALAR_TYPES.difference(common)]):
         world.scalar_types[index] = id(kind)
-    for dtype in map(np.dtype, host.SCALAR_TYPES):
-        text = for_ever(ctypes.create_string_buffer(np.empty(0, dtype).data.format.encode()))
-        world.formats[dtype.num] = ctypes.addressof(text)
     world.traces, world.writers = (
         Sequence(id(for_ever(traces))),
         Words(ctypes.addressof(for_ever(writers))),
@@ -271,16 +264,13 @@ def _world() -> World | None:
     return world
 
 
-def fill_slots() -> None:
-    """Have `x[key]` go straight to the shortcuts that `Array` has for it, and make it a buffer."""
+def index_directly() -> None:
+    """Have `x[key]` go straight to the shortcuts that `Array` has for it."""
     if world := _world():
         world.get_item, world.set_item = id(Array.__getitem__), id(Array.__setitem__)
         slots = objects_native.Type(id(Array)).mapping
         slots.get_item = indexing_native.get_item_slot.address
         slots.set_item = indexing_native.set_item_slot.address
-        buffer = objects_native.Type(id(Array)).buffer
-        buffer.get = showing_native.get_buffer.address
-        buffer.release = showing_native.release_buffer.address
 
 
 def shortcut(

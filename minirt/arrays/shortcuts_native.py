@@ -6,7 +6,7 @@ NumPy, which orders all its accesses. `base.writers` tells other threads of a wr
 """
 
 from minirt.arrays.auto_shard import LARGE
-from minirt.arrays.base import MEDIUM, SMALL, WRITER_SLOTS
+from minirt.arrays.base import MEDIUM, SITE_SHIFT, SMALL, WRITER_SLOTS
 from minirt.arrays.loops_native import MOST_ELEMENTS, apply_loop, reduce_by_loop
 from minirt.arrays.objects_native import (
     C_CONTIGUOUS,
@@ -22,7 +22,6 @@ from minirt.arrays.objects_native import (
     Slot,
     Ufunc,
     World,
-    calling_site,
     drop,
     held,
     integers_in,
@@ -34,9 +33,9 @@ from minirt.arrays.objects_native import (
     new_scalar,
     new_view,
     replace,
+    shown,
     size_of,
 )
-from minirt.arrays.showing_native import shown
 from minirt.native import cpython
 from minirt.native.language.functions import native
 from minirt.native.language.intrinsics import stack
@@ -252,7 +251,13 @@ def _is_taken(shortcut: Shortcut, scan: Scan) -> bool:
 
 @native
 def _is_calm(world: World) -> bool:
-    site = cpython.PyLong_FromLongLong(calling_site())
+    """Whether the caller's instruction is in `calm_sites`, as `site_of` numbers it."""
+    frame = cpython.PyEval_GetFrame()
+    if frame == 0:
+        return False
+    code = cpython.PyFrame_GetCode(frame)
+    drop(code)
+    site = cpython.PyLong_FromLongLong(code ^ (cpython.PyFrame_GetLasti(frame) << SITE_SHIFT))
     is_calm = site != 0 and cpython.PyDict_GetItem(world.calm_sites, site) != 0
     drop(site)
     return is_calm

@@ -4,7 +4,7 @@ An object is its address. All but `Py_IsInitialized` and `PyEval_RestoreThread` 
 """
 
 from minirt.native.language.functions import external
-from minirt.native.language.structs import I32, Struct, Words
+from minirt.native.language.structs import I32, Struct, Words, inline
 
 FASTCALL = 0x80
 EQUAL = 2
@@ -14,16 +14,7 @@ class BufferView(Struct):
     """`Py_buffer`."""
 
     data: int
-    owner: int
-    nbytes: int
-    item_size: int
-    is_read_only: I32
-    ndim: I32
-    format: int
-    shape: Words
-    strides: Words
-    suboffsets: int
-    internal: int
+    rest: int = inline(72)
 
 
 @external
@@ -88,14 +79,6 @@ def PyObject_CallOneArg(function: int, argument: int) -> int: ...
 
 @external
 def PyErr_Fetch(kind: int, value: int, traceback: int) -> None: ...
-
-
-@external
-def PyErr_Restore(kind: int, value: int, traceback: int) -> None: ...
-
-
-@external
-def PyErr_SetObject(kind: int, value: int) -> None: ...
 
 
 @external

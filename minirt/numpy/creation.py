@@ -92,6 +92,8 @@ def _filled(partition: tr.Partition, value: Tracer, dtype: DType) -> Tracer:
 
 def _checked(value: Operand, dtype: DType) -> Operand:
     """A Python number becomes a `dtype` here, where NumPy can refuse one that does not fit."""
+    if dtype is not None and isinstance(value, Tracer) and value.dtype.kind == "f":
+        return tr.convert(value, value.dtype)  # NumPy refuses no float, and casts it as an array.
     is_number = dtype is not None and type(value) in (int, float, complex)
     return np.full((), value, dtype) if is_number else value
 

@@ -45,7 +45,7 @@ from minirt.tracing.trace import active
 from minirt.tracing.views import IndexedView, TracedView, captured_error, is_same_view, overwrite
 
 _BASIC = frozenset({int, slice, NoneType, EllipsisType})
-_LONG_RUN, _SAMPLES, _SAMPLE = 100, 256, 128
+_LONG_RUN, _SAMPLES, _SAMPLE = 100, 32, 128
 _NO_INTEGERS = bool, np.bool, np.ndarray
 
 _check = tr.operation("x", "*arrays")(check_key)
@@ -263,8 +263,10 @@ def _is_mottled(key: Any, mesh: Mesh) -> bool:
     """Whether it is a mask for which a launch is the quicker. NumPy takes long runs at once."""
     if type(key) is not Array or key.dtype != bool or key.size < LEAST_LAUNCHED:
         return False
-    flat = key._read().reshape(-1)[key.size % _SAMPLES :]
-    sample = flat.reshape(_SAMPLES, -1)[:, :_SAMPLE]
+    flat = key._read().flat  # It copies only what is sliced, whatever the mask's strides.
+    sample = np.array(
+        [flat[at : at + _SAMPLE] for at in np.arange(_SAMPLES) * (key.size // _SAMPLES)]
+    )
     has_short_runs = np.count_nonzero(sample[:, 1:] != sample[:, :-1]) * _LONG_RUN > sample.size
     return bool(has_short_runs) and is_worth_a_launch("compress", (), [key], mesh)
 

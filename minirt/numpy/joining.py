@@ -158,7 +158,10 @@ def pad(
         raise error(f"pad_width is {pad_width}. Give integers of at least 0.")
     pairs = [(before, after) for before, after in widths.tolist()]
     if mode in ("constant", "empty"):
-        return _pad_with_constants(array, pairs, tr.convert(tr.lift(constant_values), array.dtype))
+        values = tr.lift(constant_values)
+        if array.dtype.kind == "u" and values.dtype.kind == "i":
+            values = tr.convert(values, values.dtype)  # Here NumPy lets -1 wrap around.
+        return _pad_with_constants(array, pairs, tr.convert(values, array.dtype))
     if mode not in ("edge", "wrap", "reflect", "symmetric", *_STATISTICS):
         raise NotBuiltError(f"mode={mode!r}")
     for axis, (before, after) in enumerate(pairs):

@@ -12,7 +12,7 @@ from minirt.arrays import indexing_native as indexing
 from minirt.arrays import shortcuts_native as native
 from minirt.arrays.array import Array
 from minirt.arrays.readable import posing
-from minirt.arrays.shortcuts import Loops, Parameters, exactly, fill_slots, shortcut
+from minirt.arrays.shortcuts import Loops, Parameters, exactly, index_directly, shortcut
 from minirt.core.collector import for_ever
 from minirt.core.numpy_internals import undispatched
 from minirt.numpy import routes, views
@@ -203,8 +203,8 @@ def give_array_shortcuts() -> None:
         entry=indexing.set_item,
         is_method=True,
     )
+    index_directly()
     _replace("__array__", np.asarray, exactly(1), entry=indexing.show)
-    fill_slots()
     of_ufuncs: dict[str, Any] = {"measure": native.BROADCAST, "state": id(for_ever(ufunc_calls))}
     _replace("__array_ufunc__", np.ufunc, exactly(0), entry=native.array_ufunc, **of_ufuncs)
     for name in _METHODS:

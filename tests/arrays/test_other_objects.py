@@ -29,6 +29,22 @@ def test_an_array_on_a_buffer_stays_one_with_it():
     assert numbers[9] == 3
 
 
+def test_the_address_after_a_resize_holds_too():
+    x = mnp.zeros(COUNT)
+    assert x.ctypes.data
+    x.resize(2 * COUNT, refcheck=False)
+    first = ctypes.c_double.from_address(x.ctypes.data)
+    for _ in range(30):
+        x += 1
+        x[...] = mrt.jit(mnp.positive)(x)
+    assert first.value == 30
+
+
+def test_bytes_are_those_of_the_elements():
+    x, data = mnp.arange(6).reshape(2, 3), np.arange(6).reshape(2, 3)
+    assert [bytes(x.T), bytes(x[0]), bytes(x[0, 2])] == [bytes(data.T), bytes(data[0]), b"\0\0"]
+
+
 def test_an_address_holds_while_the_array_lives():
     x = mnp.zeros(COUNT)
     first = ctypes.c_double.from_address(x[:2].ctypes.data)

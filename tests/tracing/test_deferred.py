@@ -92,6 +92,17 @@ def test_a_number_that_a_loop_assigns_is_converted_as_in_numpy(dtype, monkeypatc
     assert our_errors == their_errors
 
 
+def test_a_fill_value_wraps_around_as_in_numpy():
+    def borders(xp):
+        x = xp.array((DATA * 9).astype(np.uint8))
+        for _ in range(12):
+            x = xp.pad(x + xp.full_like(x, -1.0), 1, constant_values=-1)[:-2, :-2]
+        return x
+
+    assert_array_equal(borders(mnp), borders(np), strict=True)
+    assert_array_equal(mrt.jit(mnp.full_like)(np.zeros(1, np.uint8), 300.5), [44])
+
+
 def test_what_is_seen_once_is_not_compiled(compiled):
     x = mnp.asarray(DATA)
     for n in range(300, 400, 10):
