@@ -51,7 +51,9 @@ def make_array_from_callback(
     found = found or next((data.dtype for data in first.values()), None)
     if found is None:
         raise InvalidArgumentError("This process holds no block of the array. Pass its dtype.")
-    return from_blocks(sharding, lengths, found, lambda at: first.pop(at) if first else fetch(at))
+    return from_blocks(
+        sharding, lengths, found, lambda at: first.pop(at) if at in first else fetch(at)
+    )
 
 
 def make_array_from_single_device_arrays(

@@ -1,8 +1,7 @@
 """Python values that pass between the hosts of a job's processes, in order with their launches."""
 
-import contextlib
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -48,32 +47,46 @@ def gather_bytes(
     return found
 
 
-@contextlib.contextmanager
-def together(client: Client, purpose: str, mesh: Mesh | None = None) -> Iterator[list[Any]]:
+class together:
     """A block that all processes run, or those of `mesh`. If it fails in one of them, all raise.
 
     Each may put reports in the list, which afterwards has those of all, in process order. A process
-    outside `mesh` runs the block alone.
+    outside `mesh` runs the block alone. It is no generator, as that would change some exceptions.
     """
-    reports: list[Any] = []
-    is_apart = mesh and (len(mesh.processes) == 1 or client.process_index not in mesh.processes)
-    if is_apart or is_alone(client):
-        yield reports
-        return
-    among = mesh.flat_ids if mesh else ()
-    try:
-        yield reports
-        outcome = pickle.dumps((None, reports))
-    except Exception as error:
-        gather_bytes(client.scheduler, pickle.dumps((pack_error(error), None)), purpose, among)
-        raise
-    outcomes = list(map(pickle.loads, gather_bytes(client.scheduler, outcome, purpose, among)))
-    for process, (packed, _) in enumerate(outcomes):
-        if packed is not None:
-            failure = unpack_error(packed)
-            failure.add_note(f"This happened in process {process}{' of the mesh' * bool(among)}.")
-            raise failure
-    reports[:] = [report for _, own in outcomes for report in own]
+
+    def __init__(self, client: Client, purpose: str, mesh: Mesh | None = None) -> None:
+        self._client, self._purpose, self._mesh = client, purpose, mesh
+        self._reports: list[Any] = []
+
+    def __enter__(self) -> list[Any]:
+        return self._reports
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        client, mesh = self._client, self._mesh
+        is_apart = mesh and (len(mesh.processes) == 1 or client.process_index not in mesh.processes)
+        if is_apart or is_alone(client) or not isinstance(error, Exception | None):
+            return
+        if error is not None:
+            self._gather(pickle.dumps((pack_error(error), None)))
+            return
+        try:
+            outcome = pickle.dumps((None, self._reports))
+        except Exception as unpicklable:
+            self._gather(pickle.dumps((pack_error(unpicklable), None)))
+            raise
+        outcomes = list(map(pickle.loads, self._gather(outcome)))
+        for process, (packed, _) in enumerate(outcomes):
+            if packed is not None:
+                failure = unpack_error(packed)
+                failure.add_note(
+                    f"This happened in process {process}{' of the mesh' * bool(mesh)}."
+                )
+                raise failure
+        self._reports[:] = [report for _, own in outcomes for report in own]
+
+    def _gather(self, data: bytes) -> list[bytes]:
+        among = self._mesh.flat_ids if self._mesh else ()
+        return gather_bytes(self._client.scheduler, data, self._purpose, among)
 
 
 def run_and_gather(client: Client, purpose: str, step: Callable[[], _Result]) -> list[_Result]:

@@ -15,7 +15,7 @@ from minirt.core.stores import with_stores_read
 from minirt.core.tree_util import Tree, tree_map
 from minirt.core.validation import as_int64s
 from minirt.errors import InvalidArgumentError
-from minirt.sharding.partition import Lengths, Tiling, block_slices, split_evenly
+from minirt.sharding.partition import Block, Lengths, Tiling, block_slices, split_evenly
 
 _Part = tuple[np.dtype, list[dict[int, int]]]
 """A process's data: its dtype and, for each dimension, the lengths of the blocks that it has."""
@@ -93,9 +93,11 @@ def make_array_from_process_local_data(
         )
     # For each dimension: where each of this process's blocks lies in its part.
     spans = [dict(zip(along, block_slices([*along.values()]), strict=True)) for along in own]
-    return from_blocks(
-        named, lengths, data.dtype, lambda at: data[*map(dict.__getitem__, spans, at)]
-    )
+
+    def own_block(block: Block) -> np.ndarray:
+        return data[*(along[index] for along, index in zip(spans, block, strict=True))]
+
+    return from_blocks(named, lengths, data.dtype, own_block)
 
 
 def _own_lengths(
@@ -103,6 +105,8 @@ def _own_lengths(
 ) -> dict[int, int]:
     """The length of each block along `dim` that this process has data for."""
     indices = sorted({tiling.blocks[position][dim] for position in tiling.local_positions})
+    if not indices:
+        return {}
     is_whole = global_shape is not None and global_shape[dim] == shape[dim]
     if is_whole or len(indices) == tiling.counts[dim]:
         return dict(enumerate(split_evenly(shape[dim], tiling.factors[dim])))

@@ -90,6 +90,8 @@ class Diagnosis:
         """Those that are known not to have come, or else those that may yet end the wait."""
         tasks = self._tasks
         absent = frozenset(at for at in others if at in tasks and self._holds_up(waiter, wait, at))
+        if wait.is_for_all and not self._spans:
+            return absent  # If all have come, the last is reducing, and holds nobody up.
         return absent or frozenset(at for at in others if at not in tasks or tasks[at].is_running)
 
     def _holds_up(self, waiter: int, wait: Wait, other: int) -> bool:

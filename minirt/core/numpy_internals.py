@@ -160,8 +160,5 @@ def check() -> None:
 
 check()
 
-linalg_results: Any = pkgutil.resolve_name("numpy.linalg._linalg")
-unique_results: Any = pkgutil.resolve_name("numpy.lib._arraysetops_impl")
-"""The modules that have NumPy's named tuples, such as `QRResult` and `UniqueAllResult`."""
 error_state: contextvars.ContextVar[object] = pkgutil.resolve_name(_ERROR_STATE)
 """It holds another object for each `np.errstate`, and is far quicker to read than `np.geterr`."""

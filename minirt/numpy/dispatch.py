@@ -149,6 +149,8 @@ def users_signature(function: Function) -> inspect.Signature:
 def _for_users(annotation: Any, tracer: str) -> Any:
     if not isinstance(annotation, str):
         return annotation
+    if re.match(r"[A-Z]\w+Result\b", annotation):  # a named tuple
+        annotation = re.sub(r"\w+", "tuple[Array, ...]", annotation, count=1)
     types = _USERS_TYPES | {"Tracer": tracer}
     return re.sub(r"\w+", lambda word: types.get(word[0], word[0]), annotation)
 

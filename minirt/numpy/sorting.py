@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
-from minirt.core.numpy_internals import unique_results
 from minirt.errors import InvalidArgumentError
 from minirt.numpy.arguments import Operand, ShapeLike, choice, integers, one_axis
 from minirt.numpy.conversion import asarray
@@ -251,22 +250,39 @@ def _run_lengths(starts: Tracer, total: Tracer) -> Tracer:
     return tr.where(is_last, total, tr.roll(starts, -1, 0)) - starts
 
 
+class UniqueAllResult(NamedTuple):
+    values: Array
+    indices: Array
+    inverse_indices: Array
+    counts: Array
+
+
+class UniqueCountsResult(NamedTuple):
+    values: Array
+    counts: Array
+
+
+class UniqueInverseResult(NamedTuple):
+    values: Array
+    inverse_indices: Array
+
+
 @public()
-def unique_all(x: Operand, /) -> tuple[Array, ...]:
+def unique_all(x: Operand, /) -> UniqueAllResult:
     """`unique` with first indices, inverse and counts. No NaN equals another."""
-    return unique_results.UniqueAllResult(*unique(x, True, True, True, equal_nan=False))
+    return UniqueAllResult(*unique(x, True, True, True, equal_nan=False))
 
 
 @public()
-def unique_counts(x: Operand, /) -> tuple[Array, ...]:
+def unique_counts(x: Operand, /) -> UniqueCountsResult:
     """`unique` with counts. No NaN equals another."""
-    return unique_results.UniqueCountsResult(*unique(x, return_counts=True, equal_nan=False))
+    return UniqueCountsResult(*unique(x, return_counts=True, equal_nan=False))
 
 
 @public()
-def unique_inverse(x: Operand, /) -> tuple[Array, ...]:
+def unique_inverse(x: Operand, /) -> UniqueInverseResult:
     """`unique` with the indices that rebuild `x`. No NaN equals another."""
-    return unique_results.UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False))
+    return UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False))
 
 
 @public()

@@ -177,6 +177,11 @@ def arrays_from_parts(folder):
     assert_whole(mrt.make_array_from_process_local_data(rows, parts[me]), whole)
     assert_whole(mrt.make_array_from_process_local_data(rows, whole, whole.shape), whole)
     np.testing.assert_array_equal(mrt.process_allgather(parts[me], tiled=True), whole)
+    first = mrt.make_mesh(1, "x", devices=mrt.devices()[:1])
+    own = mrt.make_array_from_process_local_data(
+        mrt.NamedSharding(first, P("x")), whole[:0] if me else whole
+    )
+    assert own.shape == whole.shape and len(own.addressable_shards) == (me == 0)
     with pytest.raises(ValueError, match="do not tile"):
         mrt.make_array_from_process_local_data(rows, np.zeros((2, 1 + me)))
 

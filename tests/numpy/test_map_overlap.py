@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import numpy as np
@@ -62,3 +63,15 @@ def test_mistakes_are_explained():
         mrt.map_overlap(np.sin, x.astype(int), 1, boundary=np.nan)
     with pytest.raises(TypeError, match="outside jit"):
         mrt.jit(lambda x: mrt.map_overlap(np.sin, x, 1))(x)
+
+
+def test_the_functions_exception_comes_out_as_it_is():
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        code: int
+
+    def fail(block):
+        raise Frozen(1)
+
+    with pytest.raises(Frozen):
+        mrt.map_overlap(fail, mnp.ones(8), 1)

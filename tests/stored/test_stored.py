@@ -54,6 +54,15 @@ def test_pickles_load(folder):
     assert str(pickle.loads((folder / "summary.pickle").read_bytes())).split()[0] == "device"
 
 
+@pytest.mark.parametrize("folder", RELEASES[1:], ids=lambda path: path.name)
+def test_named_results_load(folder):
+    found = pickle.loads((folder / "results.pickle").read_bytes())
+    expected = values.named_results(np, values.ARRAY)
+    assert [each._fields for each in found] == [each._fields for each in expected]
+    np.testing.assert_allclose(found[4].S, expected[4].S, atol=1e-3)
+    np.testing.assert_array_equal(found[6].values, expected[6].values)
+
+
 @each_release
 def test_pickles_load_in_a_process_that_has_not_imported_minirt(folder):
     source = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))['spec'])"

@@ -111,6 +111,14 @@ def sparse_matrices():
     return {"sharded": sharded, "transposed": sharded.T, "whole": mrt.sparse.csr_array(SPARSE)}
 
 
+def named_results(xp, x):
+    square = x[:5] @ x[:5].T
+    of_linalg = (
+        getattr(xp.linalg, name)(square) for name in ("eig", "eigh", "qr", "slogdet", "svd")
+    )
+    return [*of_linalg, xp.unique_all(x), xp.unique_counts(x), xp.unique_inverse(x)]
+
+
 def write(folder):
     sharding = mrt.NamedSharding(mrt.make_mesh((2,), "x"), mrt.P("x"))
     mrt.save(folder / "array.npy", mrt.device_put(ARRAY, sharding))
@@ -121,6 +129,8 @@ def write(folder):
     arrays = {name: checkpointed()[name] for name in ("placed", "computed", "bfloat16")}
     others = {"network": mrt.Network(1e-6, 1e9, 4), "mesh": mesh(), "function": mnp.sum}
     (folder / "arrays.pickle").write_bytes(pickle.dumps(arrays | others))
+    results = named_results(mnp, mnp.asarray(ARRAY, device=sharding))
+    (folder / "results.pickle").write_bytes(pickle.dumps(results))
     mrt.save_checkpoint(folder / "sparse_checkpoint", sparse_matrices())
     (folder / "sparse.pickle").write_bytes(pickle.dumps(sparse_matrices()))
     with mrt.profile(folder / "trace.json") as profile:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
+from typing import NamedTuple
 
 import numpy as np
 
 from minirt import tracing as tr
 from minirt.arrays.array import Array
-from minirt.core.numpy_internals import linalg_results
 from minirt.errors import InvalidArgumentError
 from minirt.numpy import reductions
 from minirt.numpy.arguments import Operand, choice, real_dtype
@@ -22,6 +22,32 @@ from minirt.numpy.shapes import matrix_transpose
 from minirt.tracing import Tracer
 
 _EIG_IS_ALWAYS_COMPLEX = np.lib.NumpyVersion(np.__version__) >= "2.5.0"
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class QRResult(NamedTuple):
+    Q: Array
+    R: Array
+
+
+class SlogdetResult(NamedTuple):
+    sign: Array
+    logabsdet: Array
+
+
+class SVDResult(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
 
 
 def _adjoint(x: Tracer) -> Tracer:
@@ -52,12 +78,12 @@ def det(x: Tracer, /) -> Tracer:
 
 
 @public("x")
-def slogdet(x: Tracer, /) -> tuple[Tracer, ...]:
+def slogdet(x: Tracer, /) -> SlogdetResult:
     """The sign of `det`, and the logarithm of its magnitude, which does not overflow."""
     x = matrices(x, square=True)
     results = (doubled(x).dtype, ()), (np.float64, ())
     parts = distributed.slogdet(x) if distributed.suits(x) else call("slogdet", [x], *results)
-    return linalg_results.SlogdetResult(*(narrowed(part, x) for part in parts))
+    return SlogdetResult(*(narrowed(part, x) for part in parts))
 
 
 @public("x")
@@ -102,10 +128,10 @@ def _symmetric(loop: str, x: Tracer, triangle: str) -> list[Tracer]:
 
 
 @public("x")
-def eigh(x: Tracer, /, UPLO: str = "L") -> tuple[Tracer, ...]:
+def eigh(x: Tracer, /, UPLO: str = "L") -> EighResult:
     """Rising eigenvalues, and eigenvectors in columns, of a Hermitian matrix, from its triangle
     `UPLO`. Each device gathers the matrix; a stack stays sharded."""
-    return linalg_results.EighResult(*_symmetric("eigh", x, UPLO))
+    return EighResult(*_symmetric("eigh", x, UPLO))
 
 
 @public("x")
@@ -134,10 +160,10 @@ def _real_if_possible(x: Operand, parts: list[Array]) -> list[Array]:
 
 
 @public()
-def eig(x: Operand, /) -> tuple[Array, ...]:
+def eig(x: Operand, /) -> EigResult:
     """Eigenvalues, and eigenvectors in columns. Each device gathers the matrix; a stack stays
     sharded. Under `jit` they are always complex."""
-    return linalg_results.EigResult(*_real_if_possible(x, _general("eig", x)))
+    return EigResult(*_real_if_possible(x, _general("eig", x)))
 
 
 @public()
@@ -147,7 +173,7 @@ def eigvals(x: Operand, /) -> Array:
 
 
 @public("x")
-def qr(x: Tracer, /, mode: str = "reduced") -> tuple[Tracer, ...] | Tracer:
+def qr(x: Tracer, /, mode: str = "reduced") -> QRResult | Tracer:
     """Orthonormal columns `Q` and a triangle `R` with `Q @ R == x`.
 
     A tall matrix that is sharded by rows stays so: devices exchange small triangles, and columns
@@ -158,7 +184,7 @@ def qr(x: Tracer, /, mode: str = "reduced") -> tuple[Tracer, ...] | Tracer:
     choice("mode", mode, ("reduced", "complete", "r"))
     x = matrices(x)
     r, *q = (narrowed(part, x) for part in lapack.qr(x, mode))
-    return linalg_results.QRResult(q[0], r) if q else r
+    return QRResult(q[0], r) if q else r
 
 
 def _completed(x: Tracer) -> Tracer:
@@ -194,7 +220,7 @@ def _svd(x: Tracer, full: bool) -> tuple[Tracer, ...]:
 @public("x")
 def svd(
     x: Tracer, /, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
-) -> tuple[Tracer, ...] | Tracer:
+) -> SVDResult | Tracer:
     """`U`, falling singular values `S`, and `Vh`, with `U * S @ Vh == x`.
 
     With `full_matrices=False`, a matrix that is sharded along its longer axis stays so, as in `qr`.
@@ -203,7 +229,7 @@ def svd(
     if not compute_uv:
         return svdvals(_completed(x) if hermitian else x)
     x = _completed(x) if hermitian else matrices(x)
-    return linalg_results.SVDResult(*(narrowed(part, x) for part in _svd(x, full_matrices)))
+    return SVDResult(*(narrowed(part, x) for part in _svd(x, full_matrices)))
 
 
 @public("x")
