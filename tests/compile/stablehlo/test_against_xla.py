@@ -310,6 +310,7 @@ def check(found, expected):
 
 
 ONLY_COMPILED = ("tops", "windows", "convolutions", "sparse_and_tridiagonal", "factorisations")
+ONLY_COMPILED += ("special_functions",)  # In newer versions of JAX, `lgamma` calls jaxlib.
 """They call routines that only JAX's programs have, and so the interpreter never meets."""
 
 
