@@ -18,7 +18,7 @@ from minirt.collectives.algorithms.all_gather_native import (
     all_to_all,
     ragged_all_to_all,
 )
-from minirt.collectives.algorithms.all_reduce_native import all_reduce, exclusive_scan
+from minirt.collectives.algorithms.all_reduce_native import all_reduce
 from minirt.collectives.algorithms.axis_index_native import block_range, rank_and_size
 from minirt.collectives.algorithms.broadcast_native import barrier, pbroadcast
 from minirt.collectives.algorithms.exchange_native import exchange
@@ -26,6 +26,7 @@ from minirt.collectives.algorithms.halo_native import halo_exchange, with_halo
 from minirt.collectives.algorithms.permute_native import ppermute, ppermute_by_table
 from minirt.collectives.algorithms.point_to_point_native import probe, recv_from, send_to
 from minirt.collectives.algorithms.reduce_scatter_native import psum_scatter
+from minirt.collectives.algorithms.scan_native import exclusive_scan
 
 __all__ = [
     "all_gather",

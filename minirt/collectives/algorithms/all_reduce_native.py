@@ -1,4 +1,4 @@
-"""all_reduce and exclusive_scan. Whatever the size, the members are reduced left to right."""
+"""all_reduce. Whatever the size, the members are reduced left to right."""
 
 from minirt.collectives.algorithms.reducing_native import (
     TILE_BYTES,
@@ -7,17 +7,14 @@ from minirt.collectives.algorithms.reducing_native import (
     part_start,
     reduce_bare,
     reduce_elementwise,
-    reduce_in_tiles,
     reduce_into,
     reduce_messages,
 )
 from minirt.collectives.communicator_native import EVERYONE, Member
-from minirt.collectives.ops import ALL_REDUCE, EXCLUSIVE_SCAN
+from minirt.collectives.ops import ALL_REDUCE
 from minirt.collectives.recording_native import end_call
-from minirt.collectives.transport.limits import EAGER_LIMIT
 from minirt.collectives.transport.packing_native import (
     IN_PLACE,
-    PLAIN,
     message_bytes,
     pack_bare,
     part_of,
@@ -80,8 +77,7 @@ def _everyone_reduces(member: Member, operands: Operand, count: int, total: int)
 
 
 @native
-def _last_reduces(member: Member, operands: Operand, count: int, total: int, is_scan: bool) -> bool:
-    """It writes the result after its own message, or for a scan each member's after theirs."""
+def _last_reduces(member: Member, operands: Operand, count: int, total: int) -> bool:
     body = pack_bare(member, operands, count, total, total)
     outcome = arrive(member) if body else FAILED
     if outcome == FAILED:
@@ -91,17 +87,11 @@ def _last_reduces(member: Member, operands: Operand, count: int, total: int, is_
         if sources.address == 0:
             return leave(member, False, EVERYONE)
         for rank in range(member.size):
-            own = mailbox_of(member, rank).body
-            if is_scan:  # from the previous member's result and operand: O(size) in all
-                reduce_bare(operands, count, own + total, sources, min(rank, 2))
-                sources[0], sources[1] = own + total if rank else own, own
-            else:
-                sources[rank] = own
-        if not is_scan:
-            reduce_bare(operands, count, body + total, sources, member.size)
-            member.group.result = body + total
+            sources[rank] = mailbox_of(member, rank).body
+        reduce_bare(operands, count, body + total, sources, member.size)
+        member.group.result = body + total
         release(member)
-    unpack_bare(operands, count, body + total if is_scan else member.group.result)
+    unpack_bare(operands, count, member.group.result)
     end_call(member)
     return True
 
@@ -133,7 +123,7 @@ def _all_reduce(member: Member, operands: Operand, count: int, axis: int) -> boo
         if total * member.size <= EVERYONE_REDUCES_LIMIT:
             return _everyone_reduces(member, operands, count, total)
     elif total <= max(LAST_REDUCES_LIMIT, CACHE_LINE * member.size):
-        return _last_reduces(member, operands, count, total, False)
+        return _last_reduces(member, operands, count, total)
     member.is_zero_copy = 1  # peers write to the receive buffers, wherever those are
     reducer = Reducer.of(_reduce_own_part)
     return reduce_messages(reducer, member, operands, count, member.size, IN_PLACE, 0)
@@ -142,24 +132,3 @@ def _all_reduce(member: Member, operands: Operand, count: int, axis: int) -> boo
 @exported
 def all_reduce(operands: Operand, count: int, key_index: int, op: int) -> bool:
     return reduce_elementwise(Algorithm.of(_all_reduce), ALL_REDUCE, operands, count, key_index, op)
-
-
-@native
-def _reduce_earlier(member: Member, operand: Operand, sources: Words, part: int, axis: int) -> None:
-    reduce_in_tiles(operand, operand.receive_buffer, sources, member.rank, 0, result_bytes(operand))
-
-
-@native
-def _scan(member: Member, operands: Operand, count: int, axis: int) -> bool:
-    if member.span.address:
-        return spanning(member).exclusive_scan(member, operands, count)
-    total = total_bytes(operands, count)
-    if member.size > SMALL_GROUP and total <= EAGER_LIMIT:
-        return _last_reduces(member, operands, count, total, True)
-    reducer = Reducer.of(_reduce_earlier)
-    return reduce_messages(reducer, member, operands, count, member.rank, PLAIN, 0)
-
-
-@exported
-def exclusive_scan(operands: Operand, count: int, key_index: int, op: int) -> bool:
-    return reduce_elementwise(Algorithm.of(_scan), EXCLUSIVE_SCAN, operands, count, key_index, op)
