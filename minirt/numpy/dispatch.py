@@ -62,12 +62,9 @@ def public(*operands: str) -> Callable[[Function], Function]:
         name = f"{theirs.__name__}.{function.__name__}"
 
         has_order = function.__module__.endswith(("creation", "conversion"))
-        reads_in_order = function.__name__ in ("ravel", "reshape")
         is_listed = function.__name__ in small_work.LISTED
 
         def either(*arguments: Any, **options: Any) -> Any:
-            if reads_in_order and arguments and (options or type(arguments[-1]) is str):
-                arguments, options = _with_plain_order(arguments, options)
             result = call(name, ours, namesake, arguments, options)
             if is_listed:
                 return tuple(result) if posing.is_on else list(result)
@@ -89,19 +86,6 @@ def public_as(name: str, doc: str, function: Function, *operands: str) -> Functi
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
     return public(*operands)(function)
-
-
-def _with_plain_order(arguments: Arguments, options: Options) -> tuple[Arguments, dict[str, Any]]:
-    """NumPy takes an order in either case, and "A" goes by strides, which a rule does not see."""
-    x, *rest = arguments
-
-    def plain(value: object) -> object:
-        if not isinstance(value, str):
-            return value
-        is_fortran = value in ("a", "A") and isinstance(x, Array) and x.flags.fnc
-        return "F" if is_fortran else value.upper()
-
-    return (x, *map(plain, rest)), {key: plain(value) for key, value in options.items()}
 
 
 def in_fortran_order(x: Any) -> Any:

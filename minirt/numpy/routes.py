@@ -176,10 +176,8 @@ def _routed(
     is_common = len(arguments) + len(options) >= least and theirs is not ours
     if options and is_common:
         is_common = keywords is None or keywords >= options.keys() - {"device"}
-    is_as_it_lies = name == "ravel" and "K" in (*arguments[1:], options.get("order"))
-    if is_as_it_lies and arguments and isinstance(x := arguments[0], Array):
-        order = memory_order(x._layout()[0])
-        arguments, options = [x.transpose(order) if order else x], {}
+    if name in ("ravel", "reshape") and arguments and (options or type(arguments[-1]) is str):
+        arguments, options = _with_plain_order(name, arguments, options)
     gives_view = is_common and name in views.NAMES
     if gives_view and (view := views.call(ours, theirs, arguments, options)) is not None:
         return view
@@ -192,6 +190,25 @@ def _routed(
     if is_common and active.trace is None and name not in OURS_ALONE and not is_plain_ufunc:
         result = _without_launch(name, ours, theirs, arguments, options)
     return ours(*arguments, **options) if result is NotImplemented else result
+
+
+def _with_plain_order(
+    name: str, arguments: Sequence[Any], options: Mapping[str, Any]
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """NumPy takes an order in either case. "A" and "K" go by strides, which a rule does not see."""
+    x, *rest = arguments
+
+    def plain(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        is_fortran = value in ("a", "A") and isinstance(x, Array) and x.flags.fnc
+        return "F" if is_fortran else value.upper()
+
+    rest, options = [*map(plain, rest)], {key: plain(value) for key, value in options.items()}
+    if name == "ravel" and isinstance(x, Array) and "K" in (*rest, options.get("order")):
+        order = memory_order(x._layout()[0])
+        return [x.transpose(order) if order else x], {}
+    return [x, *rest], options
 
 
 def as_array(x: Any) -> Any:
