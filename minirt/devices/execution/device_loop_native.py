@@ -173,6 +173,14 @@ def _limit_blas_again(task: int) -> None:
 
 
 @native
+def _clock_for(task: Task, may_move: bool) -> int:
+    """As exact as the task needs: two exact readings take a third of a fiber's shortest task."""
+    if may_move:
+        return now()
+    return roughly_now() if task.local_index == 0 else 0
+
+
+@native
 def _call_entry(task: Task) -> int:
     plan, start = task.launch.plan, now() if task.launch.recording else 0
     set_context(task.address)
@@ -185,11 +193,10 @@ def _call_entry(task: Task) -> int:
             task.waiter.gate_limit = plan.blas_gate_limit
     if start:
         resume_compute(task)
-    # Reading the clock twice takes a third of a fiber's shortest task.
     may_move = plan.local_count > 1 and task.waiter.fiber == 0
-    began = now() if may_move else roughly_now() if task.local_index == 0 else 0
+    began = _clock_for(task, may_move)
     exit_code = plan.entry(task, task.arguments, task.exception)
-    took = (now() if may_move else roughly_now() if began else 0) - began
+    took = _clock_for(task, may_move) - began
     if task.local_index == 0 and took > plan.longest_run_ns and not is_aborted(task.launch):
         plan.longest_run_ns = took
     if may_move:
