@@ -310,13 +310,14 @@ def check(found, expected):
 
 
 ONLY_COMPILED = ("tops", "windows", "convolutions", "sparse_and_tridiagonal", "factorisations")
-ONLY_COMPILED += ("special_functions",)  # In newer versions of JAX, `lgamma` calls jaxlib.
 """They call routines that only JAX's programs have, and so the interpreter never meets."""
 
 
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if not name.startswith(ONLY_COMPILED)])
 def test_interpreted(name):
     text, expected = lowered_and_expected(name)
+    if "cpu_lgamma" in text:
+        pytest.skip("This JAX takes lgamma from jaxlib, which only compiled code calls.")
     function = read_module(text)
     ir.verify(function)
     check(interpret(function, PROGRAMS[name][1], call=interpret_custom_call), expected)
